@@ -1,0 +1,1 @@
+//! Tests that cross processes or hosts, or use outside programs.

@@ -1,0 +1,3 @@
+//! The ferrule command: perftest, info and run.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! Ferrule behind the C ABI of UCX.

@@ -1,0 +1,1 @@
+//! Fast messaging and remote memory access between processes.

@@ -1,0 +1,1 @@
+//! Ferrule's services: locks, the async thread, pools, settings and errors.

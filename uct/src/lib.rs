@@ -1,0 +1,1 @@
+//! Ferrule's transports: shared memory, TCP and RDMA behind one trait.
