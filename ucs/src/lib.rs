@@ -1,1 +1,34 @@
 //! Ferrule's services: locks, the async thread, pools, settings and errors.
+//!
+//! This crate serves Ferrule's own layers. Programs use `ferrule-ucp`, which re-exports
+//! what they need from here.
+
+pub mod async_thread;
+pub mod barrier;
+mod error;
+pub mod fork;
+pub mod lock;
+pub mod log;
+pub mod pacing;
+pub mod poller;
+pub mod pool;
+pub mod request_state;
+pub mod segment;
+pub mod settings;
+pub mod slab;
+mod span;
+pub mod sync;
+
+pub use error::{Error, ErrorKind, OsContext, Result};
+pub use settings::Settings;
+pub use span::{Span, SpanMut};
+
+/// A number from the kernel's generator, fit for ids and keys.
+pub fn random() -> Result<u64> {
+    let mut bytes = [0; 8];
+    rustix::io::retry_on_intr(|| {
+        rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
+    })
+    .context("draw a random number")?;
+    Ok(u64::from_le_bytes(bytes))
+}

@@ -1,1 +1,21 @@
-//! Ferrule's transports: shared memory, TCP and RDMA behind one trait.
+//! Ferrule's transports, behind one trait.
+//!
+//! A context opens a [`Domain`] for each transport in the [`registry`]. Each worker opens a
+//! [`Transport`] from each domain, and hears from it through a [`Sink`].
+//!
+//! This crate serves Ferrule's own layers. Programs use `ferrule-ucp`.
+
+mod domain;
+pub mod registry;
+mod services;
+mod transport;
+
+pub use domain::{Access, Domain, Registration, SharedMemory};
+pub use services::{Identity, Services};
+pub use transport::{
+    AtomicOp, Caller, Capabilities, Conn, Cost, Ending, Exposure, MAX_EXPOSURE_KEY, MAX_HEADER,
+    MIN_MESSAGE, Message, Remote, Sent, Sink, Target, Transport,
+};
+
+/// Changes whenever two builds could not understand each other.
+pub const WIRE_VERSION: u8 = 1;

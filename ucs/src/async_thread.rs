@@ -1,0 +1,242 @@
+//! The async thread: one per process, asleep in mio until a client's descriptor or timer fires.
+//!
+//! It knows nothing of workers. What to do in a turn, and when to have the next, is the
+//! [`Client`]'s business.
+
+use crate::fork::Generation;
+use crate::slab::{Id, Slab};
+use crate::{OsContext, Result, log};
+use mio::{Events, Interest, Poll, Registry, Token, Waker, unix::SourceFd};
+use parking_lot::Mutex;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Weak};
+use std::thread::{self, JoinHandle};
+use std::time::Instant;
+
+/// Something that the async thread serves.
+pub trait Client: Send + Sync {
+    /// Does a bounded amount of work. Returns when it wants its next turn at the latest.
+    fn turn(&self, now: Instant, cause: Cause) -> Option<Instant>;
+}
+
+/// Which of a client's two descriptors became readable. Neither, if its time has come.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cause {
+    /// The one for connections and deaths.
+    pub control: bool,
+    /// The one for data.
+    pub data: bool,
+}
+
+/// One of a client's two descriptors.
+#[derive(Clone, Copy, Debug)]
+pub enum Channel {
+    /// Connections and deaths.
+    Control,
+    /// Data.
+    Data,
+}
+
+type Job = Box<dyn FnOnce() + Send>;
+
+struct Seat {
+    client: Option<Weak<dyn Client>>,
+    due: Option<Instant>,
+    cause: Cause,
+}
+
+#[derive(Default)]
+struct Agenda {
+    seats: Slab<Seat>,
+    jobs: Vec<Job>,
+    stopping: bool,
+}
+
+struct Shared {
+    agenda: Mutex<Agenda>,
+    registry: Registry,
+    waker: Waker,
+}
+
+/// Ends the thread when the last [`Handle`] goes.
+struct Thread {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+    generation: Generation,
+}
+
+const WAKER: Token = Token(usize::MAX);
+
+impl Thread {
+    fn of_this_process() -> Result<Arc<Self>> {
+        static RUNNING: Mutex<Weak<Thread>> = Mutex::new(Weak::new());
+        let mut running = RUNNING.lock();
+        if let Some(thread) = running.upgrade().filter(|thread| thread.generation.is_current()) {
+            return Ok(thread);
+        }
+        let thread = Arc::new(Self::start().context("start the async thread")?);
+        *running = Arc::downgrade(&thread);
+        Ok(thread)
+    }
+
+    fn start() -> std::io::Result<Self> {
+        let poll = Poll::new()?;
+        let shared = Arc::new(Shared {
+            agenda: Mutex::default(),
+            registry: poll.registry().try_clone()?,
+            waker: Waker::new(poll.registry(), WAKER)?,
+        });
+        let served = shared.clone();
+        let thread = spawn_without_signals("ferrule-async", move || served.run(poll))?;
+        Ok(Self { shared, thread: Some(thread), generation: Generation::current() })
+    }
+}
+
+impl Drop for Thread {
+    fn drop(&mut self) {
+        let Some(thread) = self.thread.take() else { return };
+        if !self.generation.is_current() {
+            return std::mem::forget(thread);
+        }
+        self.shared.agenda.lock().stopping = true;
+        let _ = self.shared.waker.wake();
+        if thread.thread().id() != thread::current().id() {
+            let _ = thread.join();
+        }
+    }
+}
+
+/// Starts a thread that is born with every signal blocked, so that the program's own threads
+/// keep receiving them.
+pub fn spawn_without_signals(
+    name: &str,
+    run: impl FnOnce() + Send + 'static,
+) -> std::io::Result<JoinHandle<()>> {
+    // SAFETY: the sets are plain data, and the caller's mask is restored before returning.
+    unsafe {
+        let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let thread = thread::Builder::new().name(name.into()).spawn(run);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+        thread
+    }
+}
+
+impl Shared {
+    fn run(&self, mut poll: Poll) {
+        let mut events = Events::with_capacity(64);
+        loop {
+            let next = {
+                let agenda = self.agenda.lock();
+                if agenda.stopping {
+                    return;
+                }
+                agenda.seats.iter().filter_map(|(_, seat)| seat.due).min()
+            };
+            let timeout = next.map(|due| due.saturating_duration_since(Instant::now()));
+            // Only a debugger's interruption can fail this, and then the events are empty.
+            let _ = poll.poll(&mut events, timeout);
+            let now = Instant::now();
+            self.note(&events, now);
+            if catch_unwind(AssertUnwindSafe(|| self.serve(now))).is_err() {
+                log!(Error, "the async thread met a bug in Ferrule; please report it");
+            }
+        }
+    }
+
+    fn note(&self, events: &Events, now: Instant) {
+        let seats = &mut self.agenda.lock().seats;
+        for Token(token) in events.iter().map(|event| event.token()) {
+            if let Some(seat) = seats.id_at(token / 2).and_then(|id| seats.get_mut(id)) {
+                seat.cause.control |= token % 2 == Channel::Control as usize;
+                seat.cause.data |= token % 2 == Channel::Data as usize;
+                seat.due = Some(now);
+            }
+        }
+    }
+
+    fn serve(&self, now: Instant) {
+        let jobs = std::mem::take(&mut self.agenda.lock().jobs);
+        jobs.into_iter().for_each(|job| job());
+        let due = self.agenda.lock().seats.ids_where(|seat| seat.due.is_some_and(|due| due <= now));
+        for id in due {
+            let called = self.agenda.lock().seats.get_mut(id).and_then(|seat| {
+                seat.due = None;
+                Some((seat.client.as_ref()?.upgrade()?, std::mem::take(&mut seat.cause)))
+            });
+            if let Some(next) = called.and_then(|(client, cause)| client.turn(now, cause)) {
+                self.bring_forward(id, next);
+            }
+        }
+    }
+
+    /// Says whether that made the turn earlier.
+    fn bring_forward(&self, id: Id, when: Instant) -> bool {
+        let mut agenda = self.agenda.lock();
+        let seat = agenda.seats.get_mut(id).filter(|seat| seat.due.is_none_or(|due| when < due));
+        seat.map(|seat| seat.due = Some(when)).is_some()
+    }
+}
+
+/// A client's seat on the async thread.
+pub struct Handle {
+    thread: Arc<Thread>,
+    id: Id,
+}
+
+impl Handle {
+    /// Takes a seat, starting the thread if this is the first.
+    pub fn new() -> Result<Self> {
+        let thread = Thread::of_this_process()?;
+        let seat = Seat { client: None, due: None, cause: Cause::default() };
+        let id = thread.shared.agenda.lock().seats.insert(seat);
+        Ok(Self { thread, id })
+    }
+
+    /// Names the client, and gives it a first turn.
+    pub fn serve(&self, client: Weak<dyn Client>) {
+        if let Some(seat) = self.thread.shared.agenda.lock().seats.get_mut(self.id) {
+            seat.client = Some(client);
+            seat.due = None;
+        }
+        self.turn_by(Instant::now());
+    }
+
+    /// Asks for a turn no later than `when`.
+    pub fn turn_by(&self, when: Instant) {
+        if self.thread.shared.bring_forward(self.id, when) {
+            let _ = self.thread.shared.waker.wake();
+        }
+    }
+
+    /// Runs `job` on the async thread, outside any turn.
+    pub fn run(&self, job: impl FnOnce() + Send + 'static) {
+        self.thread.shared.agenda.lock().jobs.push(Box::new(job));
+        let _ = self.thread.shared.waker.wake();
+    }
+
+    /// Asks for a turn if `source` is readable now, and whenever it becomes so.
+    pub fn watch(&self, source: BorrowedFd<'_>, channel: Channel) -> Result<()> {
+        let token = Token(self.id.index() * 2 + channel as usize);
+        let (registry, source) = (&self.thread.shared.registry, &mut SourceFd(&source.as_raw_fd()));
+        registry
+            .reregister(source, token, Interest::READABLE)
+            .or_else(|_| registry.register(source, token, Interest::READABLE))
+            .context("watch a descriptor from the async thread")
+    }
+
+    /// Undoes [`watch`](Self::watch).
+    pub fn unwatch(&self, source: BorrowedFd<'_>) {
+        let _ = self.thread.shared.registry.deregister(&mut SourceFd(&source.as_raw_fd()));
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        if self.thread.generation.is_current() {
+            self.thread.shared.agenda.lock().seats.remove(self.id);
+        }
+    }
+}

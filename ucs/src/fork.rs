@@ -1,0 +1,107 @@
+//! Surviving `fork`: a child must neither keep our sockets open nor use its parent's workers.
+
+use crate::{OsContext, Result};
+use parking_lot::lock_api::RawMutex as _;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::{collections::BTreeSet, fmt::Display, io, mem::ManuallyDrop, sync::Once};
+
+static GENERATION: AtomicU32 = AtomicU32::new(0);
+/// Locked across `fork`, so that the child sees a whole set.
+static OPEN: parking_lot::Mutex<BTreeSet<RawFd>> = parking_lot::Mutex::new(BTreeSet::new());
+
+/// Identifies this process among its forked ancestors and descendants.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Generation(u32);
+
+impl Generation {
+    /// The generation of the calling process.
+    pub fn current() -> Self {
+        install_handlers();
+        Self(GENERATION.load(Relaxed))
+    }
+
+    /// False in a child that was forked after `self` was taken.
+    #[inline(always)]
+    pub fn is_current(self) -> bool {
+        self.0 == GENERATION.load(Relaxed)
+    }
+}
+
+fn install_handlers() {
+    extern "C" fn before() {
+        std::mem::forget(OPEN.lock());
+    }
+    extern "C" fn in_parent() {
+        // SAFETY: `before` locked it on this thread.
+        unsafe { OPEN.force_unlock() };
+    }
+    extern "C" fn in_child() {
+        GENERATION.fetch_add(1, Relaxed);
+        // SAFETY: the child has one thread, and `before` kept the set whole. The lock is
+        // replaced, as unlocking could hand it to a waiter that exists only in the parent.
+        unsafe {
+            for descriptor in std::mem::take(&mut *OPEN.data_ptr()) {
+                libc::close(descriptor);
+            }
+            std::ptr::from_ref(OPEN.raw()).cast_mut().write(parking_lot::RawMutex::INIT);
+        }
+    }
+    static INSTALL: Once = Once::new();
+    // SAFETY: the handlers are functions of a library that is never unloaded.
+    INSTALL.call_once(|| unsafe {
+        libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child));
+    });
+}
+
+/// A descriptor that is closed in a forked child, where it would hide this process's death
+/// from its peers. Open it close-on-exec.
+#[derive(Debug)]
+pub struct Fd {
+    descriptor: ManuallyDrop<OwnedFd>,
+    generation: Generation,
+}
+
+impl Fd {
+    /// Runs `open` with forks held off. `action` completes the sentence "cannot ...".
+    pub fn open<E: Into<io::Error>>(
+        action: impl Display,
+        open: impl FnOnce() -> Result<OwnedFd, E>,
+    ) -> Result<Self> {
+        Self::try_open(open).context(action)
+    }
+
+    /// Like [`Fd::open`], for callers that look at the error number.
+    pub fn try_open<E>(open: impl FnOnce() -> Result<OwnedFd, E>) -> Result<Self, E> {
+        let generation = Generation::current();
+        let mut all = OPEN.lock();
+        let descriptor = ManuallyDrop::new(open()?);
+        all.insert(descriptor.as_raw_fd());
+        Ok(Self { descriptor, generation })
+    }
+}
+
+impl From<OwnedFd> for Fd {
+    fn from(descriptor: OwnedFd) -> Self {
+        let Ok(adopted) = Self::try_open(|| Ok::<_, std::convert::Infallible>(descriptor));
+        adopted
+    }
+}
+
+impl AsFd for Fd {
+    #[inline]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.descriptor.as_fd()
+    }
+}
+
+impl Drop for Fd {
+    fn drop(&mut self) {
+        if self.generation.is_current() {
+            let mut all = OPEN.lock();
+            all.remove(&self.descriptor.as_raw_fd());
+            // SAFETY: dropped once, here, and no fork has closed it.
+            unsafe { ManuallyDrop::drop(&mut self.descriptor) };
+        }
+    }
+}

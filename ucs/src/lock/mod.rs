@@ -1,0 +1,187 @@
+//! The adaptive lock: spin, yield, park, hand over, and optionally biased to one owner.
+//!
+//! Who may do what:
+//!
+//! 1. A *guest* is any thread. It passes the gate, raises `wanted`, issues the heavy barrier
+//!    and waits for `occupied` to fall.
+//! 2. The *owner* of a biased lock is one thread at a time. It raises `occupied`, issues the
+//!    light barrier and enters if `wanted` is down; otherwise it backs out and takes the gate.
+//! 3. An unbiased lock keeps `wanted` raised for good, so everyone takes the gate.
+
+mod gate;
+#[cfg(all(test, loom))]
+mod loom_models;
+
+use crate::barrier::{self, Scope};
+use crate::sync::{
+    self, Condvar, Mutex, UnsafeCell,
+    atomic::{
+        AtomicBool,
+        Ordering::{Acquire, Relaxed, Release},
+    },
+};
+use gate::Gate;
+use std::ops::{Deref, DerefMut};
+use std::sync::PoisonError;
+
+/// A mutex that stays quick when its users share a core.
+pub struct AdaptiveLock<T> {
+    occupied: AtomicBool,
+    wanted: AtomicBool,
+    /// Changes only under the gate, and only to false.
+    biased: AtomicBool,
+    value: UnsafeCell<T>,
+    gate: Gate,
+    parked_guest: Mutex<()>,
+    vacated: Condvar,
+}
+
+// SAFETY: the lock gives the value to one thread at a time.
+unsafe impl<T: Send> Sync for AdaptiveLock<T> {}
+
+impl<T> AdaptiveLock<T> {
+    /// A lock that treats all threads alike.
+    pub fn new(value: T) -> Self {
+        Self::with_bias(value, false)
+    }
+
+    /// A lock that costs its owner two plain stores, if the kernel offers `membarrier`.
+    pub fn biased(value: T) -> Self {
+        Self::with_bias(value, barrier::register(Scope::Process))
+    }
+
+    fn with_bias(value: T, biased: bool) -> Self {
+        Self {
+            occupied: AtomicBool::new(false),
+            wanted: AtomicBool::new(!biased),
+            biased: AtomicBool::new(biased),
+            value: UnsafeCell::new(value),
+            gate: Gate::default(),
+            parked_guest: Mutex::new(()),
+            vacated: Condvar::new(),
+        }
+    }
+
+    /// Locks from any thread. On a biased lock this costs a system call.
+    pub fn lock(&self) -> Guard<'_, T> {
+        self.gate.enter();
+        if self.biased.load(Relaxed) {
+            self.wanted.store(true, Relaxed);
+            if !barrier::heavy(Scope::Process) {
+                self.biased.store(false, Relaxed);
+            }
+            self.wait_for_owner();
+        }
+        Guard { lock: self, through_gate: true }
+    }
+
+    /// Locks by the quick way.
+    ///
+    /// # Safety
+    /// If the lock was made [`biased`](Self::biased), calls of this method and the lives of
+    /// their guards must not overlap.
+    #[inline(always)]
+    pub unsafe fn lock_as_owner(&self) -> Guard<'_, T> {
+        if !self.wanted.load(Relaxed) {
+            self.occupied.store(true, Relaxed);
+            barrier::light();
+            if !self.wanted.load(Acquire) {
+                return Guard { lock: self, through_gate: false };
+            }
+            self.vacate();
+        }
+        self.enter_gate();
+        Guard { lock: self, through_gate: true }
+    }
+
+    #[inline(never)]
+    fn enter_gate(&self) {
+        self.gate.enter();
+    }
+
+    #[inline(never)]
+    fn leave_gate(&self) {
+        if self.biased.load(Relaxed) {
+            self.wanted.store(false, Release);
+        }
+        self.gate.leave();
+    }
+
+    #[inline(always)]
+    fn vacate(&self) {
+        self.occupied.store(false, Release);
+        barrier::light();
+        if self.wanted.load(Relaxed) {
+            self.wake_guest();
+        }
+    }
+
+    #[cold]
+    fn wake_guest(&self) {
+        drop(self.parked_guest.lock());
+        self.vacated.notify_one();
+    }
+
+    fn wait_for_owner(&self) {
+        let vacant = || !self.occupied.load(Acquire);
+        if wait_briefly(vacant) {
+            return;
+        }
+        let mut parked = self.parked_guest.lock().unwrap_or_else(PoisonError::into_inner);
+        while !vacant() {
+            parked = self.vacated.wait(parked).unwrap_or_else(PoisonError::into_inner);
+        }
+    }
+}
+
+/// Spins in case the holder runs on another core, then yields in case it waits for this one.
+fn wait_briefly(mut ready: impl FnMut() -> bool) -> bool {
+    const SPINS: u32 = if cfg!(loom) { 1 } else { 40 };
+    const YIELDS: u32 = if cfg!(loom) { 0 } else { 64 };
+    (0..SPINS + YIELDS).any(|round| {
+        match round {
+            0 => {}
+            _ if round < SPINS => sync::spin_loop(),
+            _ => sync::yield_now(),
+        }
+        ready()
+    })
+}
+
+/// Access to the value of an [`AdaptiveLock`], until dropped.
+pub struct Guard<'a, T> {
+    lock: &'a AdaptiveLock<T>,
+    through_gate: bool,
+}
+
+// SAFETY: a shared guard gives out only `&T`.
+unsafe impl<T: Sync> Sync for Guard<'_, T> {}
+
+impl<T> Deref for Guard<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: the guard excludes every other thread.
+        self.lock.value.with(|value| unsafe { &*value })
+    }
+}
+
+impl<T> DerefMut for Guard<'_, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: the guard excludes every other thread.
+        self.lock.value.with_mut(|value| unsafe { &mut *value })
+    }
+}
+
+impl<T> Drop for Guard<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.through_gate {
+            self.lock.leave_gate();
+        } else {
+            self.lock.vacate();
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! When a polling loop should give its core away.
+
+use std::time::{Duration, Instant};
+
+/// Decides after how many empty polls to yield, from what earlier yields did.
+///
+/// A yield that returns at once had nobody to yield to, so the next comes later. One that returns
+/// soon ran another poller, so the next comes sooner. One that returns late ran a thread that
+/// computes through its whole time slice, and yielding more often would only delay our messages.
+#[derive(Debug)]
+pub struct Pacer {
+    polls_left: u32,
+    patience: u32,
+}
+
+const LEAST_PATIENCE: u32 = 2;
+const MOST_PATIENCE: u32 = 4096;
+const TIME_SLICE: Duration = Duration::from_micros(500);
+
+impl Default for Pacer {
+    fn default() -> Self {
+        Self { polls_left: MOST_PATIENCE, patience: MOST_PATIENCE }
+    }
+}
+
+impl Pacer {
+    /// Records a poll, and says whether it is time to [`yield_core`].
+    #[inline(always)]
+    pub fn should_yield(&mut self, found_work: bool) -> bool {
+        if found_work || self.polls_left == 0 {
+            self.polls_left = self.patience;
+            return !found_work;
+        }
+        self.polls_left -= 1;
+        false
+    }
+
+    /// Learns from a yield.
+    pub fn learn(&mut self, yielded: Yielded) {
+        self.patience = match yielded {
+            Yielded::ToPoller => (self.patience / 8).max(LEAST_PATIENCE),
+            Yielded::ToNobody | Yielded::ToHog => (self.patience * 2).min(MOST_PATIENCE),
+        };
+        self.polls_left = self.patience;
+    }
+}
+
+/// Who got the core.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Yielded {
+    /// No other thread wanted it.
+    ToNobody,
+    /// A thread that soon gave it back.
+    ToPoller,
+    /// A thread that kept it.
+    ToHog,
+}
+
+/// Offers the core to another thread. Call it with no lock held.
+#[cold]
+pub fn yield_core() -> Yielded {
+    // Two context switches and the other thread's polls take longer than this.
+    const BARE_YIELD: Duration = Duration::from_nanos(1200);
+    let start = Instant::now();
+    std::thread::yield_now();
+    match start.elapsed() {
+        away if away < BARE_YIELD => Yielded::ToNobody,
+        away if away < TIME_SLICE => Yielded::ToPoller,
+        _ => Yielded::ToHog,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn polls_before_a_yield(pacer: &mut Pacer) -> u32 {
+        (0..).find(|_| pacer.should_yield(false)).unwrap()
+    }
+
+    #[test]
+    fn patience_follows_who_shares_the_core() {
+        let mut pacer = Pacer::default();
+        (0..4).for_each(|_| pacer.learn(Yielded::ToPoller));
+        assert_eq!(polls_before_a_yield(&mut pacer), LEAST_PATIENCE);
+        (0..12).for_each(|_| pacer.learn(Yielded::ToNobody));
+        assert_eq!(polls_before_a_yield(&mut pacer), MOST_PATIENCE);
+    }
+
+    #[test]
+    fn a_busy_loop_never_yields() {
+        let mut pacer = Pacer::default();
+        assert!((0..100_000).all(|poll| !pacer.should_yield(poll % 100 == 0)));
+    }
+}

@@ -1,0 +1,95 @@
+//! Level-triggered epoll sets, and an event counter to put in them.
+//!
+//! Mio's are edge-triggered. A worker's descriptor must stay readable until it is served,
+//! since programs hand it to `poll` and to their own event loops.
+
+use crate::{OsContext, Result, fork::Fd};
+use rustix::event::{self, EventfdFlags, PollFd, PollFlags, Timespec, epoll};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+pub use epoll::EventFlags as Interest;
+
+/// A set of descriptors that is itself readable while one of them is ready.
+#[derive(Debug)]
+pub struct Poller(Fd);
+
+impl Poller {
+    /// An empty set.
+    pub fn new() -> Result<Self> {
+        Fd::open("create an epoll set", || epoll::create(epoll::CreateFlags::CLOEXEC)).map(Self)
+    }
+
+    /// Watches `source` until it is removed or closed.
+    pub fn add(&self, source: impl AsFd, token: u64, interest: Interest) -> Result<()> {
+        epoll::add(self, source, epoll::EventData::new_u64(token), interest)
+            .context("watch a descriptor")
+    }
+
+    /// Changes what is watched on `source`.
+    pub fn modify(&self, source: impl AsFd, token: u64, interest: Interest) -> Result<()> {
+        epoll::modify(self, source, epoll::EventData::new_u64(token), interest)
+            .context("watch a descriptor")
+    }
+
+    /// Stops watching `source`, if it was watched.
+    pub fn remove(&self, source: impl AsFd) {
+        let _ = epoll::delete(self, source);
+    }
+
+    /// The tokens of up to `N` ready descriptors. Never waits.
+    pub fn ready<const N: usize>(&self) -> impl Iterator<Item = u64> + use<N> {
+        let mut events = [MaybeUninit::uninit(); N];
+        let (mut tokens, mut count) = ([0; N], 0);
+        if let Ok((ready, _)) = epoll::wait(self, &mut events, Some(&Timespec::default())) {
+            count = ready.len();
+            for (token, event) in tokens.iter_mut().zip(ready) {
+                *token = event.data.u64();
+            }
+        }
+        tokens.into_iter().take(count)
+    }
+}
+
+impl AsFd for Poller {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// Waits until `source` shows one of `events`, hangs up or fails, and says whether it did.
+/// A signal ends the wait early.
+pub fn wait_for(source: impl AsFd, events: PollFlags, timeout: Option<Duration>) -> bool {
+    let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+    event::poll(&mut [PollFd::new(&source, events)], timeout.as_ref()).is_ok_and(|ready| ready > 0)
+}
+
+/// A descriptor that any thread can make readable.
+#[derive(Debug)]
+pub struct Signal(Fd);
+
+impl Signal {
+    /// A signal that is not raised.
+    pub fn new() -> Result<Self> {
+        let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
+        Fd::open("create an eventfd", || event::eventfd(0, flags)).map(Self)
+    }
+
+    /// Makes it readable.
+    pub fn raise(&self) {
+        // A full counter is readable already.
+        let _ = rustix::io::write(self, &1u64.to_ne_bytes());
+    }
+
+    /// Lowers it, and says whether it was raised.
+    pub fn take(&self) -> bool {
+        rustix::io::read(self, &mut [0; 8]).is_ok()
+    }
+}
+
+impl AsFd for Signal {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

@@ -1,0 +1,99 @@
+//! The life of a request, shared between the library and the one who waits for it.
+//!
+//! Each of the two holds the request's storage, and whoever lets go last recycles it.
+
+use crate::sync::atomic::{
+    AtomicU8,
+    Ordering::{AcqRel, Acquire, Relaxed, Release},
+};
+
+const COMPLETE: u8 = 1;
+const LIBRARY_LEFT: u8 = 2;
+const USER_LEFT: u8 = 4;
+const MUTED: u8 = 8;
+
+/// Whether a request is complete, and who still holds it.
+pub struct RequestState {
+    flags: AtomicU8,
+    /// Without other threads, plain loads and stores replace read-modify-writes.
+    threaded: bool,
+}
+
+impl RequestState {
+    /// A pending request that both sides hold.
+    #[inline]
+    pub fn new(threaded: bool) -> Self {
+        Self { flags: AtomicU8::new(0), threaded }
+    }
+
+    /// Sets `flags` and returns the earlier ones. This is one touch of the storage.
+    #[inline(always)]
+    fn set(&self, flags: u8) -> u8 {
+        if self.threaded {
+            return self.flags.fetch_or(flags, AcqRel);
+        }
+        let before = self.flags.load(Relaxed);
+        self.flags.store(before | flags, Release);
+        before
+    }
+
+    /// Once true, the outcome may be read.
+    #[inline]
+    pub fn is_complete(&self) -> bool {
+        self.flags.load(Acquire) & COMPLETE != 0
+    }
+
+    /// Publishes the outcome. Returns whether the user still wants a callback.
+    #[inline]
+    pub fn complete(&self) -> bool {
+        self.set(COMPLETE) & MUTED == 0
+    }
+
+    /// The library lets go, completing the request if it has not. Returns whether to recycle.
+    #[inline]
+    pub fn finish(&self) -> bool {
+        self.set(COMPLETE | LIBRARY_LEFT) & USER_LEFT != 0
+    }
+
+    /// The user lets go, and with `mute` gives up the callback. Returns whether to recycle.
+    /// A second release changes nothing.
+    #[inline]
+    pub fn release(&self, mute: bool) -> bool {
+        let flags = if mute { USER_LEFT | MUTED } else { USER_LEFT };
+        self.set(flags) & (LIBRARY_LEFT | USER_LEFT) == LIBRARY_LEFT
+    }
+}
+
+#[cfg(all(test, loom))]
+mod loom_models {
+    use super::*;
+    use loom::{cell::UnsafeCell, sync::Arc, thread};
+
+    #[test]
+    fn another_thread_sees_the_outcome_and_exactly_one_side_recycles() {
+        loom::model(|| {
+            let request = Arc::new((RequestState::new(true), UnsafeCell::new(0)));
+            let recycle_if = |last: bool, outcome: &UnsafeCell<u8>| {
+                if last {
+                    outcome.with_mut(|_| ());
+                }
+                last
+            };
+            let library = thread::spawn({
+                let request = request.clone();
+                move || {
+                    // SAFETY: loom checks the access.
+                    request.1.with_mut(|outcome| unsafe { *outcome = 7 });
+                    request.0.complete();
+                    recycle_if(request.0.finish(), &request.1)
+                }
+            });
+            if request.0.is_complete() {
+                // SAFETY: loom checks the access.
+                assert_eq!(request.1.with(|outcome| unsafe { *outcome }), 7);
+            }
+            let user_recycled = recycle_if(request.0.release(false), &request.1);
+            assert_ne!(user_recycled, library.join().unwrap());
+        });
+    }
+}

@@ -1,0 +1,181 @@
+//! Settings: one typed table drives parsing, `ferrule info` and the reference page.
+
+mod table;
+mod values;
+
+use crate::{Result, bail, error, log};
+use std::collections::BTreeMap;
+pub use table::Values;
+use table::{DEFINITIONS, Definition};
+pub use values::{Auto, NameList, RendezvousScheme, Secret, Size, Time, Value};
+
+/// Where a setting's value came from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Source {
+    /// Nobody set it.
+    Default,
+    /// The environment variable of this name.
+    Variable(String),
+    /// A call of [`Settings::set`].
+    Program,
+}
+
+/// One setting, as [`Settings::list`] describes it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Setting {
+    /// The name, without `FERRULE_`.
+    pub name: &'static str,
+    /// The value in effect.
+    pub value: String,
+    /// The value if nobody sets it.
+    pub default: &'static str,
+    /// Who set it.
+    pub source: Source,
+    /// Whether it is also read as `UCX_<name>`.
+    pub shared_with_ucx: bool,
+    /// What it does.
+    pub meaning: &'static str,
+}
+
+/// The settings of a context. `docs/settings.md` lists them.
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    values: Values,
+    sources: BTreeMap<&'static str, Source>,
+}
+
+impl Settings {
+    /// Reads each setting from `FERRULE_<name>`, or else from `UCX_<name>` if UCX has it.
+    pub fn from_env() -> Result<Self> {
+        Self::from_env_with_prefix("")
+    }
+
+    /// Like [`Settings::from_env`], but `<prefix>_UCX_<name>` comes before `UCX_<name>`.
+    pub fn from_env_with_prefix(prefix: &str) -> Result<Self> {
+        let text = |os: std::ffi::OsString| os.to_string_lossy().into_owned();
+        let variables = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
+        Self::from_variables(prefix, &variables.collect())
+    }
+
+    fn from_variables(prefix: &str, variables: &BTreeMap<String, String>) -> Result<Self> {
+        let mut settings = Self::default();
+        for definition in DEFINITIONS {
+            let families = ["FERRULE", &format!("{prefix}_UCX"), "UCX"];
+            let found = families[..if definition.shared_with_ucx { 3 } else { 1 }].iter().find_map(
+                |family| variables.get_key_value(&format!("{family}_{}", definition.name)),
+            );
+            if let Some((variable, value)) = found {
+                settings.assign(definition, variable, value, Source::Variable(variable.clone()))?;
+            }
+        }
+        for name in variables.keys().filter_map(|variable| variable.strip_prefix("FERRULE_")) {
+            if let Err(unknown) = find(name) {
+                log!(Warn, "{unknown}");
+            }
+        }
+        Ok(settings)
+    }
+
+    /// Sets one, by its name with or without `FERRULE_` or `UCX_`.
+    ///
+    /// An unknown name gives [`Unsupported`](crate::ErrorKind::Unsupported).
+    pub fn set(&mut self, name: &str, value: &str) -> Result<&mut Self> {
+        let name = name.trim().to_ascii_uppercase();
+        let bare = name.trim_start_matches("FERRULE_").trim_start_matches("UCX_");
+        self.assign(find(bare)?, &name, value, Source::Program)?;
+        Ok(self)
+    }
+
+    fn assign(&mut self, what: &Definition, name: &str, text: &str, source: Source) -> Result<()> {
+        // Launch scripts unset a variable by leaving it empty.
+        let text = Some(text.trim()).filter(|text| !text.is_empty()).unwrap_or(what.default);
+        (what.assign)(&mut self.values, text).map_err(|expected| {
+            error!(InvalidInput, "{name}={text} is not valid: expected {expected}")
+        })?;
+        self.sources.insert(what.name, source);
+        Ok(())
+    }
+
+    /// Every setting, with its value, source and meaning.
+    pub fn list(&self) -> Vec<Setting> {
+        let describe = |definition: &Definition| Setting {
+            name: definition.name,
+            value: (definition.show)(&self.values),
+            default: definition.default,
+            source: self.sources.get(definition.name).cloned().unwrap_or(Source::Default),
+            shared_with_ucx: definition.shared_with_ucx,
+            meaning: definition.meaning.trim(),
+        };
+        DEFINITIONS.iter().map(describe).collect()
+    }
+
+    /// The typed values, for Ferrule's own layers.
+    #[doc(hidden)]
+    pub fn values(&self) -> &Values {
+        &self.values
+    }
+}
+
+fn find(name: &str) -> Result<&'static Definition> {
+    if let Some(definition) = DEFINITIONS.iter().find(|definition| definition.name == name) {
+        return Ok(definition);
+    }
+    let nearest = nearest(name, DEFINITIONS.iter().map(|definition| definition.name));
+    bail!(Unsupported, "there is no setting FERRULE_{name}; the nearest is FERRULE_{nearest}")
+}
+
+/// The candidate that `word` most likely misspells.
+pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> &'a str {
+    let distance = |candidate: &&str| strsim::osa_distance(word, candidate);
+    candidates.into_iter().min_by_key(distance).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(variables: &[(&str, &str)]) -> Result<Settings> {
+        let owned = variables.iter().map(|&(name, value)| (name.into(), value.into()));
+        Settings::from_variables("MPI", &owned.collect())
+    }
+
+    #[test]
+    fn the_most_specific_variable_wins() {
+        let all = [("UCX_TLS", "self"), ("MPI_UCX_TLS", "sm"), ("FERRULE_TLS", "tcp")];
+        for (count, (variable, value)) in (1..).zip(all) {
+            let setting = read(&all[..count]).unwrap().list().remove(0);
+            assert_eq!(setting.value, value);
+            assert_eq!(setting.source, Source::Variable(variable.into()));
+        }
+    }
+
+    #[test]
+    fn errors_name_the_variable_and_the_choices() {
+        let message = read(&[("UCX_RNDV_SCHEME", "fast")]).unwrap_err().to_string();
+        assert!(message.contains("UCX_RNDV_SCHEME=fast") && message.contains("get_zcopy"));
+        let message = Settings::default().set("rndv_tresh", "1").unwrap_err().to_string();
+        assert!(message.ends_with("the nearest is FERRULE_RNDV_THRESH"));
+    }
+
+    #[test]
+    fn every_shown_value_reads_back() {
+        let mut settings = Settings::default();
+        for setting in Settings::default().list() {
+            settings.set(setting.name, &setting.value).unwrap();
+        }
+        assert_eq!(settings.values, Values::default());
+    }
+
+    proptest::proptest! {
+        #[test]
+        fn no_text_panics(text in "[ ,^:.0-9a-zA-Zµ\\\\-]{0,24}") {
+            for definition in DEFINITIONS {
+                if let Err(error) = Settings::default().set(definition.name, &text) {
+                    assert!(error.to_string().contains(definition.name));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! The table of settings.
+
+use super::values::{Auto, NameList, RendezvousScheme, Secret, Size, Time, Value};
+use crate::log::Level;
+
+pub(super) struct Definition {
+    pub name: &'static str,
+    pub default: &'static str,
+    pub shared_with_ucx: bool,
+    pub meaning: &'static str,
+    pub assign: fn(&mut Values, &str) -> Result<(), String>,
+    pub show: fn(&Values) -> String,
+}
+
+macro_rules! settings {
+    ($($(#[doc = $meaning:literal])+ $name:ident $(also $ucx:ident)? => $field:ident: $type:ty = $default:literal;)+) => {
+        /// The value of every setting.
+        #[derive(Clone, Debug, PartialEq)]
+        pub struct Values {
+            $($(#[doc = $meaning])+ pub $field: $type,)+
+        }
+
+        impl Default for Values {
+            fn default() -> Self {
+                Self { $($field: Value::parse($default).expect("a default is valid"),)+ }
+            }
+        }
+
+        pub(super) const DEFINITIONS: &[Definition] = &[$(Definition {
+            name: stringify!($name),
+            default: $default,
+            shared_with_ucx: !stringify!($($ucx)?).is_empty(),
+            meaning: concat!($($meaning),+),
+            assign: |values, text| Value::parse(text).map(|value| values.$field = value),
+            show: |values| values.$field.show(),
+        },)+];
+    };
+}
+
+settings! {
+    /// The transports to use, such as `sm,self`, or after `^` those to avoid.
+    TLS also UCX => transports: NameList = "all";
+    /// The network devices to use, such as `eth0` or `mlx5_0:1`, or after `^` those to avoid.
+    NET_DEVICES also UCX => net_devices: NameList = "all";
+    /// What is written to standard error: `error`, `warn`, `info` or `debug`.
+    LOG_LEVEL also UCX => log_level: Level = "warn";
+    /// Whether each worker prints its message counts when it ends.
+    STATS => stats: bool = "n";
+    /// Whether the async thread drives a worker whose owner is not calling progress.
+    ASYNC_PROGRESS => async_progress: bool = "y";
+    /// Whether progress yields the core after a run of empty polls.
+    YIELD => yield_when_idle: bool = "y";
+    /// The size from which messages go by rendezvous.
+    RNDV_THRESH also UCX => rendezvous_threshold: Auto<Size> = "auto";
+    /// How rendezvous moves data: `get_zcopy` reads the sender's memory, `am` sends messages.
+    RNDV_SCHEME also UCX => rendezvous_scheme: RendezvousScheme = "auto";
+    /// How much a worker buffers for receives that are not yet posted before it slows its senders.
+    UNEXPECTED_BUDGET => unexpected_budget: Size = "32M";
+    /// How long a peer has to answer a connection.
+    CONNECT_TIMEOUT => connect_timeout: Time = "60s";
+    /// How long closing an endpoint, destroying a worker or exiting waits for data to leave.
+    CLOSE_TIMEOUT => close_timeout: Time = "10s";
+    /// How long a peer on another host may be silent before it counts as dead, or `inf`.
+    KEEPALIVE_TIMEOUT => keepalive_timeout: Time = "60s";
+    /// A secret that clients must share with a listener in order to connect.
+    LISTENER_SECRET => listener_secret: Secret = "";
+    /// The size of the shared-memory ring in each direction between two endpoints.
+    SHM_RING_SIZE => shm_ring_size: Size = "256K";
+    /// A directory through which processes in separate network namespaces find each other's shared memory.
+    SHM_DIR => shm_directory: String = "";
+    /// Where `ferrule run` finds the libraries, if not beside the command.
+    LIBRARY_DIR => library_directory: String = "";
+}

@@ -1,0 +1,262 @@
+//! The types of settings, and their spellings.
+
+use crate::log::Level;
+use std::{fmt, time::Duration};
+
+/// A type that a setting can have.
+pub trait Value: Sized {
+    /// Reads trimmed `text` in any letter case. The error completes "expected ...".
+    fn parse(text: &str) -> Result<Self, String>;
+    /// A spelling that `parse` reads.
+    fn show(&self) -> String;
+}
+
+/// Gives a type its spellings. The first of each value is the one shown.
+macro_rules! spellings {
+    ($type:ty: $($value:expr => $shown:literal $($other:literal)*),+) => {
+        impl Value for $type {
+            fn parse(text: &str) -> Result<Self, String> {
+                match text.to_ascii_lowercase().as_str() {
+                    $($shown $(| $other)* => Ok($value),)+
+                    _ => Err(format!("one of {}", [$($shown),+].join(", "))),
+                }
+            }
+
+            fn show(&self) -> String {
+                let found = [$(($value, $shown)),+].into_iter().find(|(value, _)| value == self);
+                found.map(|(_, shown)| shown).unwrap_or_default().into()
+            }
+        }
+    };
+}
+
+spellings!(bool: true => "y" "yes" "on" "true" "1", false => "n" "no" "off" "false" "0");
+spellings!(Level:
+    Level::Error => "error" "fatal",
+    Level::Warn => "warn" "warning",
+    Level::Info => "info" "diag",
+    Level::Debug => "debug" "trace" "req" "data" "async" "func" "poll");
+spellings!(RendezvousScheme:
+    RendezvousScheme::Auto => "auto" "put_zcopy" "rkey_ptr" "get_ppln" "put_ppln",
+    RendezvousScheme::Get => "get_zcopy" "get",
+    RendezvousScheme::Messages => "am");
+
+/// How rendezvous moves its data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RendezvousScheme {
+    /// Whichever costs less.
+    Auto,
+    /// The receiver reads the sender's memory.
+    Get,
+    /// The sender sends messages.
+    Messages,
+}
+
+impl Value for String {
+    fn parse(text: &str) -> Result<Self, String> {
+        Ok(text.into())
+    }
+
+    fn show(&self) -> String {
+        self.clone()
+    }
+}
+
+impl Value for u32 {
+    fn parse(text: &str) -> Result<Self, String> {
+        text.parse().map_err(|_| "a whole number".into())
+    }
+
+    fn show(&self) -> String {
+        self.to_string()
+    }
+}
+
+/// Text that is never shown.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Secret(pub String);
+
+impl Value for Secret {
+    fn parse(text: &str) -> Result<Self, String> {
+        Ok(Self(text.into()))
+    }
+
+    fn show(&self) -> String {
+        if self.0.is_empty() { "" } else { "(hidden)" }.into()
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.show())
+    }
+}
+
+/// A value, or `None` for `auto`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Auto<T>(pub Option<T>);
+
+impl<T: Value> Value for Auto<T> {
+    fn parse(text: &str) -> Result<Self, String> {
+        if text.eq_ignore_ascii_case("auto") {
+            return Ok(Self(None));
+        }
+        T::parse(text).map(|value| Self(Some(value))).map_err(|other| format!("auto, or {other}"))
+    }
+
+    fn show(&self) -> String {
+        self.0.as_ref().map_or_else(|| "auto".into(), T::show)
+    }
+}
+
+/// Splits `1.5 KiB` into 1.5 and `kib`. Infinity has no unit.
+fn number_and_unit(text: &str) -> Option<(f64, String)> {
+    if text.eq_ignore_ascii_case("inf") {
+        return Some((f64::INFINITY, String::new()));
+    }
+    let unit = text.trim_start_matches(|c: char| c.is_ascii_digit() || c == '.');
+    let number = text[..text.len() - unit.len()].parse().ok()?;
+    Some((number, unit.trim().to_ascii_lowercase()))
+}
+
+/// A number of bytes. Every unit is a power of 1024, as in UCX.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Size(pub usize);
+
+const SIZE_UNITS: [&str; 5] = ["", "K", "M", "G", "T"];
+
+impl Value for Size {
+    fn parse(text: &str) -> Result<Self, String> {
+        let bytes = number_and_unit(text).and_then(|(number, unit)| {
+            let prefix = match unit.strip_suffix("ib") {
+                Some(prefix) if !prefix.is_empty() => prefix,
+                _ => unit.strip_suffix('b').unwrap_or(&unit),
+            };
+            let power = SIZE_UNITS.iter().position(|known| known.eq_ignore_ascii_case(prefix))?;
+            let whole = power > 0 || number.is_infinite() || number.fract() == 0.0;
+            whole.then(|| number * (1u64 << (10 * power)) as f64)
+        });
+        let expected = || "a size such as 512, 8k, 8KiB, 1.5M or inf".into();
+        bytes.map(|bytes| Self(bytes as usize)).ok_or_else(expected)
+    }
+
+    fn show(&self) -> String {
+        match self.0 {
+            0 => "0".into(),
+            usize::MAX => "inf".into(),
+            bytes => {
+                let power = (bytes.trailing_zeros() as usize / 10).min(SIZE_UNITS.len() - 1);
+                format!("{}{}", bytes >> (10 * power), SIZE_UNITS[power])
+            }
+        }
+    }
+}
+
+/// A length of time, short enough to add to any instant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Time(pub Duration);
+
+impl Time {
+    /// What `inf` stands for: a century.
+    pub const FOREVER: Self = Self(Duration::from_secs(100 * 365 * 86_400));
+}
+
+impl Value for Time {
+    fn parse(text: &str) -> Result<Self, String> {
+        let seconds = number_and_unit(text).and_then(|(number, unit)| match unit.as_str() {
+            "us" => Some(number / 1e6),
+            "ms" => Some(number / 1e3),
+            "" | "s" => Some(number),
+            "m" | "min" => Some(number * 60.0),
+            "h" => Some(number * 3600.0),
+            _ => None,
+        });
+        let seconds = seconds.ok_or("a time such as 500ms, 10s, 2m or inf")?;
+        Ok(Self(Duration::from_secs_f64(seconds.min(Self::FOREVER.0.as_secs_f64()))))
+    }
+
+    fn show(&self) -> String {
+        if *self == Self::FOREVER { "inf".into() } else { format!("{}s", self.0.as_secs_f64()) }
+    }
+}
+
+/// A choice among named things. Names keep their case, but compare without it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum NameList {
+    /// Everything.
+    All,
+    /// These alone.
+    Only(Vec<String>),
+    /// Everything but these.
+    Except(Vec<String>),
+}
+
+impl NameList {
+    /// The names that the user wrote.
+    pub fn names(&self) -> &[String] {
+        match self {
+            Self::All => &[],
+            Self::Only(names) | Self::Except(names) => names,
+        }
+    }
+
+    /// Whether the list admits the thing that goes by any of `spellings`.
+    pub fn allows(&self, spellings: &[&str]) -> bool {
+        let spelt = |name: &String| spellings.iter().any(|known| known.eq_ignore_ascii_case(name));
+        self.names().iter().any(spelt) == matches!(self, Self::Only(_))
+    }
+}
+
+impl Value for NameList {
+    fn parse(text: &str) -> Result<Self, String> {
+        let items = text.trim_start_matches('^').split(',').map(str::trim);
+        let names: Vec<_> = items.filter(|name| !name.is_empty()).map(String::from).collect();
+        let has_all = names.iter().any(|name| name.eq_ignore_ascii_case("all"));
+        match (text.starts_with('^'), has_all) {
+            (false, true) => Ok(Self::All),
+            (false, false) if !names.is_empty() => Ok(Self::Only(names)),
+            (true, false) if !names.is_empty() => Ok(Self::Except(names)),
+            _ => Err("all, or names between commas, or ^ and names to avoid".into()),
+        }
+    }
+
+    fn show(&self) -> String {
+        match self {
+            Self::All => "all".into(),
+            Self::Only(names) => names.join(","),
+            Self::Except(names) => format!("^{}", names.join(",")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_take_every_usual_spelling() {
+        for text in ["8192", "8192b", "8k", "8K", "8kb", "8KiB", "8 KIB"] {
+            assert_eq!(Size::parse(text), Ok(Size(8192)), "{text}");
+        }
+        assert_eq!(Size::parse("1.5m"), Ok(Size(3 << 19)));
+        assert_eq!(Size::parse("INF"), Ok(Size(usize::MAX)));
+        for text in ["k", "-1", "8x", "8ib", "8.192", "1,024"] {
+            assert!(Size::parse(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn times_take_units() {
+        assert_eq!(Time::parse("250 MS"), Ok(Time(Duration::from_millis(250))));
+        assert_eq!(Time::parse("2m"), Ok(Time(Duration::from_secs(120))));
+        assert_eq!(Time::parse("inf"), Ok(Time::FOREVER));
+    }
+
+    #[test]
+    fn lists_ignore_case_and_spaces() {
+        let only = NameList::parse("SM , Self,").unwrap();
+        assert!(only.allows(&["shm", "sm"]) && only.allows(&["self"]) && !only.allows(&["tcp"]));
+        let except = NameList::parse("^ TCP").unwrap();
+        assert!(except.allows(&["shm"]) && !except.allows(&["tcp"]));
+    }
+}

@@ -1,0 +1,113 @@
+//! A slab whose ids carry a generation, so that a stale or forged id finds nothing.
+
+/// An index and a generation in 64 bits. Never zero, so the wire can use zero for "none".
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Id(pub u64);
+
+impl Id {
+    /// The slot. Slots are reused, and stay as dense as the peak population.
+    #[inline(always)]
+    pub fn index(self) -> usize {
+        self.0 as u32 as usize
+    }
+}
+
+struct Slot<T> {
+    id: Id,
+    value: Option<T>,
+}
+
+/// Values addressed by [`Id`].
+pub struct Slab<T> {
+    slots: Vec<Slot<T>>,
+    vacant: Vec<u32>,
+}
+
+impl<T> Default for Slab<T> {
+    fn default() -> Self {
+        Self { slots: Vec::new(), vacant: Vec::new() }
+    }
+}
+
+impl<T> Slab<T> {
+    /// Stores `value`.
+    pub fn insert(&mut self, value: T) -> Id {
+        const GENERATION: u64 = 1 << 32;
+        let Some(index) = self.vacant.pop() else {
+            let id = Id(GENERATION | self.slots.len() as u64);
+            self.slots.push(Slot { id, value: Some(value) });
+            return id;
+        };
+        let slot = &mut self.slots[index as usize];
+        slot.id = Id(slot.id.0.checked_add(GENERATION).unwrap_or(GENERATION | u64::from(index)));
+        slot.value = Some(value);
+        slot.id
+    }
+
+    /// The value, unless it has been removed.
+    #[inline(always)]
+    pub fn get(&self, id: Id) -> Option<&T> {
+        self.slots.get(id.index()).filter(|slot| slot.id == id)?.value.as_ref()
+    }
+
+    /// The value, unless it has been removed.
+    #[inline(always)]
+    pub fn get_mut(&mut self, id: Id) -> Option<&mut T> {
+        self.slots.get_mut(id.index()).filter(|slot| slot.id == id)?.value.as_mut()
+    }
+
+    /// Takes the value out.
+    pub fn remove(&mut self, id: Id) -> Option<T> {
+        let value = self.slots.get_mut(id.index()).filter(|slot| slot.id == id)?.value.take()?;
+        self.vacant.push(id.index() as u32);
+        Some(value)
+    }
+
+    /// The id of the value in slot `index`.
+    pub fn id_at(&self, index: usize) -> Option<Id> {
+        self.slots.get(index).filter(|slot| slot.value.is_some()).map(|slot| slot.id)
+    }
+
+    /// How many values there are.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.slots.len() - self.vacant.len()
+    }
+
+    /// Whether there are none.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Every value, in slot order.
+    pub fn iter(&self) -> impl Iterator<Item = (Id, &T)> {
+        self.slots.iter().filter_map(|slot| Some((slot.id, slot.value.as_ref()?)))
+    }
+
+    /// Every value, in slot order.
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (Id, &mut T)> {
+        self.slots.iter_mut().filter_map(|slot| Some((slot.id, slot.value.as_mut()?)))
+    }
+
+    /// The ids of the values that satisfy `wanted`, for a loop that changes the slab.
+    pub fn ids_where(&self, wanted: impl Fn(&T) -> bool) -> Vec<Id> {
+        self.iter().filter(|(_, value)| wanted(value)).map(|(id, _)| id).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stale_id_misses_the_slots_next_tenant() {
+        let mut slab = Slab::default();
+        let first = slab.insert('a');
+        assert_eq!(slab.remove(first), Some('a'));
+        let second = slab.insert('b');
+        assert_eq!(second.index(), first.index());
+        assert_eq!((slab.remove(first), slab.get(Id(0))), (None, None));
+        assert_eq!(slab.get(second), Some(&'b'));
+    }
+}

@@ -1,0 +1,157 @@
+//! The one place that names transports, and the choice that `UCX_TLS` makes among them.
+
+use crate::Domain;
+use std::sync::Arc;
+use ucs::settings::{NameList, Values, nearest};
+use ucs::{Result, bail, log};
+
+/// A transport that this build knows.
+#[derive(Debug)]
+pub struct Kind {
+    /// Marks its contact in an address. Never reused.
+    pub id: u8,
+    /// Its name, then UCX's other spellings for it.
+    pub names: &'static [&'static str],
+    /// What `ucp_context_print_info` calls it, which is what Open MPI looks for.
+    pub ucx_name: &'static str,
+    /// Whether it reaches other hosts, through devices that `UCX_NET_DEVICES` names.
+    pub network: bool,
+    /// Whether it is used only when `UCX_TLS` lists it by name.
+    pub on_request: bool,
+    /// A worker with more connected endpoints than this prefers the next transport that works.
+    pub max_peers: fn(&Values) -> usize,
+    /// Finds the devices that the settings allow. An error says why there are none, and what to do.
+    pub open: fn(&Values) -> Result<Arc<dyn Domain>>,
+}
+
+impl Kind {
+    /// The name that Ferrule prints.
+    pub fn name(&self) -> &'static str {
+        self.names[0]
+    }
+}
+
+const LOCAL: Kind = Kind {
+    id: 0,
+    names: &[],
+    ucx_name: "",
+    network: false,
+    on_request: false,
+    max_peers: |_| usize::MAX,
+    open: |_| bail!(Unsupported, "it is not in this build; install its headers and run `make`"),
+};
+const NETWORK: Kind = Kind { network: true, ..LOCAL };
+
+/// Best first. TCP is last, and its contact takes the room that is left in an address.
+pub static KINDS: &[Kind] = &[
+    Kind { id: 1, names: &["self"], ucx_name: "self", ..LOCAL },
+    Kind { id: 2, names: &["shm", "sm", "mm", "posix", "sysv", "cma"], ucx_name: "posix", ..LOCAL },
+    Kind {
+        id: 5,
+        names: &["dc", "dc_x", "dc_mlx5"],
+        ucx_name: "dc_mlx5",
+        on_request: true,
+        ..NETWORK
+    },
+    Kind {
+        id: 3,
+        names: &["rc", "rc_v", "rc_x", "rc_verbs", "rc_mlx5", "ib"],
+        ucx_name: "rc_verbs",
+        ..NETWORK
+    },
+    Kind { id: 6, names: &["efa", "srd"], ucx_name: "srd", ..NETWORK },
+    Kind {
+        id: 4,
+        names: &["ud", "ud_v", "ud_x", "ud_verbs", "ud_mlx5", "ib"],
+        ucx_name: "ud_verbs",
+        ..NETWORK
+    },
+    Kind { id: 7, names: &["tcp"], ucx_name: "tcp", ..NETWORK },
+];
+
+/// UCX's transports that have no counterpart here. Site-wide settings often list them.
+const IGNORED: &[&str] = &[
+    "cuda",
+    "cuda_copy",
+    "cuda_ipc",
+    "gdr_copy",
+    "rocm",
+    "rocm_copy",
+    "rocm_ipc",
+    "ze",
+    "knem",
+    "xpmem",
+    "ugni",
+    "gga",
+    "rdmacm",
+    "sockcm",
+];
+
+/// A transport, with its devices or the reason why it is not in use.
+pub struct Opened {
+    /// Which transport.
+    pub kind: &'static Kind,
+    /// Its devices.
+    pub domain: Result<Arc<dyn Domain>>,
+}
+
+/// Tries every transport that the settings allow. The result lists all, best first.
+pub fn open(settings: &Values) -> Result<Vec<Opened>> {
+    check_spelling(&settings.transports)?;
+    let listed = matches!(settings.transports, NameList::Only(_));
+    let open_one = |kind: &'static Kind| {
+        if !settings.transports.allows(kind.names) {
+            bail!(NoDevice, "UCX_TLS leaves it out");
+        } else if kind.on_request && !listed {
+            bail!(NoDevice, "it is used only when UCX_TLS names it");
+        }
+        (kind.open)(settings).inspect_err(|why| match listed {
+            true => log!(Warn, "transport {} is not available: {why}", kind.name()),
+            false => log!(Debug, "transport {} is not available: {why}", kind.name()),
+        })
+    };
+    let all: Vec<_> = KINDS.iter().map(|kind| Opened { kind, domain: open_one(kind) }).collect();
+    check_devices(settings, &all)?;
+    if all.iter().all(|opened| opened.domain.is_err()) {
+        bail!(NoDevice, "no transport is available ({})", reasons(settings, &all, |_| true));
+    }
+    Ok(all)
+}
+
+fn check_spelling(transports: &NameList) -> Result<()> {
+    let spellings = || KINDS.iter().flat_map(|kind| kind.names).copied();
+    for name in transports.names().iter().map(|name| name.to_ascii_lowercase()) {
+        if !spellings().chain(IGNORED.iter().copied()).any(|known| known == name) {
+            let choices: Vec<_> = KINDS.iter().map(Kind::name).collect();
+            bail!(
+                InvalidInput,
+                "UCX_TLS names the unknown transport '{name}' (did you mean '{}'?); the choices are {}",
+                nearest(&name, spellings()),
+                choices.join(", "),
+            );
+        }
+    }
+    Ok(())
+}
+
+/// A list of devices may serve several kinds of host, so it fails only if none of it is here.
+fn check_devices(settings: &Values, all: &[Opened]) -> Result<()> {
+    let NameList::Only(wanted) = &settings.net_devices else { return Ok(()) };
+    let usable =
+        |opened: &&Opened| opened.kind.network && settings.transports.allows(opened.kind.names);
+    let mut network = all.iter().filter(usable).peekable();
+    if network.peek().is_none() || network.any(|opened| opened.domain.is_ok()) {
+        return Ok(());
+    }
+    let reasons = reasons(settings, all, |kind| kind.network);
+    bail!(NoDevice, "UCX_NET_DEVICES={} names no usable device ({reasons})", wanted.join(","))
+}
+
+fn reasons(settings: &Values, all: &[Opened], relevant: fn(&Kind) -> bool) -> String {
+    let tried =
+        all.iter().filter(|one| relevant(one.kind) && settings.transports.allows(one.kind.names));
+    let reason =
+        |one: &Opened| Some(format!("{}: {}", one.kind.name(), one.domain.as_ref().err()?));
+    let reasons: Vec<_> = tried.rev().filter_map(reason).collect();
+    if reasons.is_empty() { "UCX_TLS allows none".into() } else { reasons.join("; ") }
+}
