@@ -1,1 +1,22 @@
-//! Tests that cross processes or hosts, or use outside programs.
+//! What the cross-process tests share: children with deadlines, private hosts, and C programs.
+
+mod host;
+mod process;
+mod program;
+
+pub use host::Host;
+pub use process::{Finished, Process, run};
+pub use program::Program;
+use std::path::{Path, PathBuf};
+
+/// A path in the source tree.
+pub fn in_workspace(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(path)
+}
+
+/// A path under `dist/`, which `make` fills.
+pub fn in_dist(path: &str) -> PathBuf {
+    let path = in_workspace("dist").join(path);
+    assert!(path.exists(), "{} is missing: run `make`", path.display());
+    path
+}
