@@ -12,6 +12,7 @@ pub mod log;
 pub mod pacing;
 pub mod poller;
 pub mod pool;
+pub mod rcache;
 pub mod request_state;
 pub mod segment;
 pub mod settings;

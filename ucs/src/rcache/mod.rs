@@ -1,0 +1,168 @@
+//! The registration cache. It keeps a registration only while something reports unmaps: the
+//! program, through [`report_unmap`], or else userfaultfd.
+
+mod unmaps;
+mod userfault;
+
+use crate::Result;
+use parking_lot::Mutex;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+pub use unmaps::report_unmap;
+use userfault::Monitor;
+
+/// Devices have room for a limited number of regions.
+const MAX_REGIONS: usize = 1024;
+
+static PROGRAM_REPORTS: AtomicBool = AtomicBool::new(false);
+
+/// Says whether the program calls [`report_unmap`] for all memory that it unmaps, moves or
+/// discards from now on.
+pub fn set_external_reports(promised: bool) {
+    if PROGRAM_REPORTS.swap(promised, SeqCst) && !promised {
+        report_unmap(0, usize::MAX);
+    }
+}
+
+/// Registrations of type `R`, by address. One ends when its last `Arc` is dropped.
+pub struct Cache<R> {
+    max_bytes: usize,
+    regions: Mutex<Regions<R>>,
+}
+
+struct Regions<R> {
+    /// None contains another, so they are sorted by their ends too.
+    by_start: BTreeMap<usize, Region<R>>,
+    bytes: usize,
+    uses: u64,
+    unmaps: unmaps::Reader,
+    /// Ending a registration is slow, so lookups leave it for [`Cache::collect`].
+    garbage: Vec<Arc<R>>,
+}
+
+struct Region<R> {
+    end: usize,
+    last_use: u64,
+    registration: Arc<R>,
+}
+
+impl<R> Cache<R> {
+    /// A cache that keeps up to `max_bytes` registered.
+    pub fn new(max_bytes: usize) -> Self {
+        let (by_start, unmaps) = (BTreeMap::new(), unmaps::Reader::new());
+        let regions = Regions { by_start, bytes: 0, uses: 0, unmaps, garbage: Vec::new() };
+        Self { max_bytes, regions: Mutex::new(regions) }
+    }
+
+    /// A registration that covers `range`. Quick enough to call under a worker's lock.
+    pub fn lookup(&self, range: Range<usize>) -> Option<Arc<R>> {
+        if !Monitor::is_settled() {
+            return None;
+        }
+        let regions = &mut *self.regions.lock();
+        regions.forget_unmapped();
+        let (_, region) = regions.by_start.range_mut(..=range.start).next_back()?;
+        regions.uses += 1;
+        (region.end >= range.end).then(|| {
+            region.last_use = regions.uses;
+            region.registration.clone()
+        })
+    }
+
+    /// Like [`lookup`](Self::lookup), but on a miss calls `register` with the pages of `range`,
+    /// which must stay mapped during the call.
+    pub fn acquire(
+        &self,
+        range: Range<usize>,
+        register: impl Fn(Range<usize>) -> Result<R>,
+    ) -> Result<Arc<R>> {
+        if let Some(hit) = self.lookup(range.clone()) {
+            return Ok(hit);
+        }
+        self.collect();
+        let page = rustix::param::page_size();
+        let pages = range.start / page * page..range.end.next_multiple_of(page);
+        let keep = pages.len() <= self.max_bytes && is_watched(&pages);
+        let registration = Arc::new(register(pages.clone()).or_else(|_| {
+            // What is cached may be what fills the limit on locked memory.
+            self.clear();
+            register(pages.clone())
+        })?);
+        if keep {
+            self.regions.lock().insert(pages, registration.clone(), self.max_bytes);
+            self.collect();
+        }
+        Ok(registration)
+    }
+
+    /// Whether [`collect`](Self::collect) has work to do.
+    pub fn has_garbage(&self) -> bool {
+        let mut regions = self.regions.lock();
+        regions.forget_unmapped();
+        !regions.garbage.is_empty()
+    }
+
+    /// Ends the registrations of memory that is gone. Slow.
+    pub fn collect(&self) {
+        let garbage = std::mem::take(&mut self.regions.lock().garbage);
+        drop(garbage);
+    }
+
+    /// Ends every registration that is not in use. Slow.
+    pub fn clear(&self) {
+        self.regions.lock().forget(0..usize::MAX);
+        self.collect();
+    }
+}
+
+/// Whether whoever unmaps `pages` will be heard of.
+fn is_watched(pages: &Range<usize>) -> bool {
+    PROGRAM_REPORTS.load(SeqCst) || Monitor::get().is_some_and(|monitor| monitor.watch(pages))
+}
+
+impl<R> Regions<R> {
+    fn insert(&mut self, pages: Range<usize>, registration: Arc<R>, max_bytes: usize) {
+        self.forget_unmapped();
+        let before = self.by_start.range(..=pages.start).next_back();
+        if before.is_some_and(|(_, region)| region.end >= pages.end) {
+            return;
+        }
+        while let Some((&start, region)) = self.by_start.range(pages.start..).next()
+            && region.end <= pages.end
+        {
+            self.remove(start);
+        }
+        while (self.by_start.len() >= MAX_REGIONS || self.bytes + pages.len() > max_bytes)
+            && let Some((&oldest, _)) = self.by_start.iter().min_by_key(|(_, one)| one.last_use)
+        {
+            self.remove(oldest);
+        }
+        self.uses += 1;
+        self.bytes += pages.len();
+        let region = Region { end: pages.end, last_use: self.uses, registration };
+        self.by_start.insert(pages.start, region);
+    }
+
+    fn forget_unmapped(&mut self) {
+        while let Some(unmapped) = self.unmaps.next() {
+            self.forget(unmapped);
+        }
+    }
+
+    fn forget(&mut self, range: Range<usize>) {
+        while let Some((&start, region)) = self.by_start.range(..range.end).next_back()
+            && region.end > range.start
+        {
+            self.remove(start);
+        }
+    }
+
+    fn remove(&mut self, start: usize) {
+        if let Some(region) = self.by_start.remove(&start) {
+            self.bytes -= region.end - start;
+            self.garbage.push(region.registration);
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! Hears of unmaps from the kernel.
+//!
+//! Ranges are registered for write protection and never protected, so they raise no faults.
+//! Whoever unmaps one waits until the monitor has read the event, perhaps with the allocator
+//! locked: the monitor's thread must never allocate, free or take a lock.
+
+use super::report_unmap;
+use crate::fork::{Fd, Generation};
+use crate::{OsContext, Result, async_thread::spawn_without_signals, log, poller};
+use rustix::event::PollFlags;
+use rustix::mm::{UserfaultfdFlags, userfaultfd};
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
+use std::{io, thread};
+
+// From linux/userfaultfd.h.
+const API_VERSION: u64 = 0xaa;
+const USER_MODE_ONLY: u32 = 1;
+const FEATURES_REMAP_REMOVE_UNMAP: u64 = 1 << 2 | 1 << 3 | 1 << 6;
+const MODE_WRITE_PROTECT: u64 = 1 << 1;
+const EVENT_REMAP: u8 = 0x14;
+const API: u32 = 0x3f;
+const REGISTER: u32 = 0x00;
+const WRITE_PROTECT: u32 = 0x06;
+
+static MONITOR: OnceLock<Option<Arc<Monitor>>> = OnceLock::new();
+
+pub(super) struct Monitor {
+    descriptor: Fd,
+    generation: Generation,
+    /// Set from before an event is read, which releases its cause, until it is reported.
+    busy: AtomicBool,
+}
+
+impl Monitor {
+    /// Starts the monitor on first use. A forked child has none.
+    pub fn get() -> Option<&'static Self> {
+        let start = || {
+            let explain = |why: &_| log!(Info, "memory is registered for each transfer: {why}");
+            Self::start().inspect_err(explain).ok()
+        };
+        MONITOR.get_or_init(start).as_deref().filter(|monitor| monitor.generation.is_current())
+    }
+
+    fn start() -> Result<Arc<Self>> {
+        let flags = UserfaultfdFlags::CLOEXEC
+            | UserfaultfdFlags::NONBLOCK
+            | UserfaultfdFlags::from_bits_retain(USER_MODE_ONLY);
+        // SAFETY: the descriptor is never used to change memory.
+        let descriptor = Fd::open("open a userfaultfd", || unsafe { userfaultfd(flags) })?;
+        let busy = AtomicBool::new(true);
+        let monitor = Arc::new(Self { descriptor, generation: Generation::current(), busy });
+        monitor
+            .control(API, [API_VERSION, FEATURES_REMAP_REMOVE_UNMAP, 0])
+            .context("ask userfaultfd for unmap events")?;
+        let served = monitor.clone();
+        spawn_without_signals("ferrule-unmaps", move || served.run())
+            .context("start the thread that hears of unmaps")?;
+        // A thread allocates as it starts, so nothing may be watched until it has.
+        while monitor.busy.load(SeqCst) {
+            thread::yield_now();
+        }
+        Ok(monitor)
+    }
+
+    fn run(&self) {
+        loop {
+            self.busy.store(false, SeqCst);
+            poller::wait_for(&self.descriptor, PollFlags::IN, None);
+            self.busy.store(true, SeqCst);
+            let mut event = [0; 32];
+            while rustix::io::read(&self.descriptor, &mut event) == Ok(event.len()) {
+                let (words, _) = event.as_chunks();
+                let [start, end, len] = [1, 2, 3].map(|at| u64::from_ne_bytes(words[at]) as usize);
+                report_unmap(start, if event[0] == EVENT_REMAP { len } else { end - start });
+            }
+        }
+    }
+
+    /// False for memory that the kernel cannot watch, such as a mapped file.
+    pub fn watch(&self, pages: &Range<usize>) -> bool {
+        let request = [pages.start as u64, pages.len() as u64, MODE_WRITE_PROTECT, 0];
+        self.control(REGISTER, request).is_ok()
+    }
+
+    /// Whether every unmap so far has been reported.
+    ///
+    /// One thread can map an address again before another's unmap of it has raised its event.
+    /// In that gap the kernel answers `EAGAIN` even to an empty request.
+    pub fn is_settled() -> bool {
+        let Some(Some(monitor)) = MONITOR.get() else { return true };
+        if !monitor.generation.is_current() {
+            return true;
+        }
+        let answer = monitor.control(WRITE_PROTECT, [0; 3]);
+        !answer.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+            && !monitor.busy.load(SeqCst)
+    }
+
+    fn control<const N: usize>(&self, number: u32, mut argument: [u64; N]) -> io::Result<()> {
+        let request = libc::_IOWR::<[u64; N]>(API_VERSION as u32, number);
+        // SAFETY: the request carries the size of its argument, which is plain numbers.
+        match unsafe { libc::ioctl(self.descriptor.as_fd().as_raw_fd(), request, &mut argument) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+}
