@@ -1,1 +1,0 @@
-//! Ferrule's benchmarks, and its comparison with UCX.

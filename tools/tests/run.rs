@@ -1,0 +1,85 @@
+//! `ferrule run`, installed in a scratch prefix with empty stand-ins for the libraries.
+
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+use std::{fs, str};
+use tempfile::TempDir;
+
+struct Prefix(TempDir);
+
+impl Prefix {
+    fn new() -> Self {
+        let prefix = Self(TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
+        fs::create_dir_all(prefix.path("lib/ferrule")).unwrap();
+        fs::create_dir(prefix.path("bin")).unwrap();
+        fs::hard_link(env!("CARGO_BIN_EXE_ferrule"), prefix.path("bin/ferrule")).unwrap();
+        let mut cc = Command::new("cc");
+        cc.args(["-shared", "-x", "c", "/dev/null", "-o"]).arg(prefix.path("empty.so"));
+        assert!(cc.status().unwrap().success());
+        for library in prefix.libraries() {
+            symlink(prefix.path("empty.so"), library).unwrap();
+        }
+        prefix
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().canonicalize().unwrap().join(name)
+    }
+
+    fn libraries(&self) -> [String; 4] {
+        let path = |x| self.path(&format!("lib/ferrule/libuc{x}.so.0")).display().to_string();
+        ["p", "s", "t", "m"].map(path)
+    }
+
+    fn run(&self, variables: &[(&str, &Path)], arguments: &[&str]) -> Output {
+        let mut command = Command::new(self.path("bin/ferrule"));
+        command.env_clear().env("PATH", "/usr/bin:/bin").envs(variables.iter().copied());
+        command.arg("run").args(arguments).output().unwrap()
+    }
+}
+
+fn text(bytes: &[u8]) -> &str {
+    str::from_utf8(bytes).unwrap().trim()
+}
+
+#[test]
+fn the_libraries_follow_the_users_own_and_appear_once() {
+    let prefix = Prefix::new();
+    let (own, nested) = (prefix.path("empty.so"), prefix.path("bin/ferrule"));
+    let arguments = [nested.to_str().unwrap(), "run", "printenv", "LD_PRELOAD"];
+    let output = prefix.run(&[("LD_PRELOAD", &own)], &arguments);
+    assert_eq!(text(&output.stdout), format!("{}:{}", own.display(), prefix.libraries().join(":")));
+}
+
+#[test]
+fn the_users_settings_are_kept_under_any_of_their_names() {
+    let own = [("OMPI_MCA_osc", Path::new("rdma")), ("MPICH_NO_LOCAL", Path::new("0"))];
+    let output = Prefix::new().run(&own, &["env"]);
+    let lines: Vec<_> = text(&output.stdout).lines().collect();
+    assert!(lines.contains(&"OMPI_MCA_pml=ucx") && lines.contains(&"OMPI_MCA_osc=rdma"));
+    assert!(!lines.contains(&"MPIR_CVAR_NOLOCAL=1"));
+}
+
+#[test]
+fn open_mpi_is_told_to_pass_the_libraries_to_other_hosts() {
+    let prefix = Prefix::new();
+    let launcher = prefix.path("bin/orterun");
+    let mut cp = Command::new("cp");
+    assert!(cp.arg("/bin/echo").arg(&launcher).status().unwrap().success());
+    let setting = [("FERRULE_STATS", Path::new("y"))];
+    let output = prefix.run(&setting, &[launcher.to_str().unwrap(), "-n", "2", "./app"]);
+    assert_eq!(text(&output.stdout), "-x FERRULE_STATS -x LD_PRELOAD -n 2 ./app");
+}
+
+#[test]
+fn the_status_is_the_programs_or_says_what_was_missing() {
+    let prefix = Prefix::new();
+    assert_eq!(prefix.run(&[], &["sh", "-c", "exit 7"]).status.code(), Some(7));
+    assert_eq!(prefix.run(&[], &["no-such-program"]).status.code(), Some(127));
+
+    let output = prefix.run(&[("FERRULE_LIBRARY_DIR", &prefix.path("bin"))], &["true"]);
+    assert_eq!(output.status.code(), Some(125));
+    let wanted = format!("cannot find libucp.so.0 in {}", prefix.path("bin").display());
+    assert!(text(&output.stderr).contains(&wanted));
+}
