@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 use clap::Parser;
 use lab::Lab;
 use plot::Panel;
-use rows::Row;
+use rows::{Row, Unit};
 use score::{Score, Verdict};
 use std::{path::PathBuf, process::ExitCode};
 
@@ -21,8 +21,9 @@ Examples:
   compare --rounds 5 shm/tag tcp/tag-lat   rows whose names contain either
   compare --mpirun DIR/bin/mpirun mpi      Open MPI on Ferrule, on UCX and on ob1
   compare 'sweep/shm/*-bw' --sizes 4k,8k   some of the sweep
-  compare sweep/*/tag --plot sizes.svg     latency and bandwidth against size
+  compare 'sweep/*/tag' --plot sizes.svg   latency and bandwidth against size
 
+UCX 1.22 spends 0.4 s of each run hooking libc; UCX_MEM_MMAP_HOOK_MODE=reloc saves that.
 The exit status is 1 if a run failed, and 0 otherwise, even if a target was missed.";
 
 /// Compares Ferrule with UCX, in turn and in short rounds.
@@ -92,11 +93,15 @@ fn chosen_rows(options: &Options) -> Result<Vec<Row>> {
 
 fn add_to_plot(panels: &mut Vec<Panel>, row: &Row, score: &Score) {
     let Some((title, size)) = &row.swept else { return };
+    let (unit, scale) = match row.unit {
+        Unit::Nanoseconds => ("µs", 1e-3),
+        other => (other.symbol(), 1.0),
+    };
     if panels.last().is_none_or(|panel| panel.title != *title) {
-        panels.push(Panel::new(title, row.unit.symbol()));
+        panels.push(Panel::new(title, unit));
     }
     if let Some(panel) = panels.last_mut() {
-        score.medians().for_each(|(label, median)| panel.add(label, *size, median));
+        score.medians().for_each(|(label, median)| panel.add(label, *size, median * scale));
     }
 }
 
