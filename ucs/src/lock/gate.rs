@@ -2,7 +2,7 @@
 
 use super::wait_briefly;
 use crate::sync::{
-    Condvar, Mutex,
+    self, Condvar, Mutex,
     atomic::{
         AtomicU8,
         Ordering::{Acquire, Relaxed, Release},
@@ -14,6 +14,9 @@ const FREE: u8 = 0;
 const HELD: u8 = 1;
 /// Held, and the holder must hand over to a parked thread.
 const OWED: u8 = 2;
+/// Held, and a waiter has yielded its core. The holder yields back when it leaves; otherwise one
+/// that takes the gate again at once would keep the rest of the time slice, yield after yield.
+const LENT: u8 = 3;
 
 /// A mutex whose waiters spin, then yield, then park. A parked thread is handed the gate
 /// directly, so a thread that takes it in a tight loop cannot starve one that shares its core.
@@ -45,7 +48,8 @@ impl Gate {
 
     #[cold]
     fn wait(&self) {
-        if wait_briefly(|| self.state.load(Relaxed) == FREE && self.try_enter()) {
+        let lend = || _ = self.state.compare_exchange(HELD, LENT, Relaxed, Relaxed);
+        if wait_briefly(|| self.state.load(Relaxed) == FREE && self.try_enter(), lend) {
             return;
         }
         let mut tickets = self.parked.lock().unwrap_or_else(PoisonError::into_inner);
@@ -70,6 +74,9 @@ impl Gate {
 
     #[cold]
     fn hand_over(&self) {
+        if self.state.compare_exchange(LENT, FREE, Release, Relaxed).is_ok() {
+            return sync::yield_now();
+        }
         let mut tickets = self.parked.lock().unwrap_or_else(PoisonError::into_inner);
         tickets.served += 1;
         if tickets.served == tickets.issued {

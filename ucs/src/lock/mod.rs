@@ -124,7 +124,7 @@ impl<T> AdaptiveLock<T> {
 
     fn wait_for_owner(&self) {
         let vacant = || !self.occupied.load(Acquire);
-        if wait_briefly(vacant) {
+        if wait_briefly(vacant, || ()) {
             return;
         }
         let mut parked = self.parked_guest.lock().unwrap_or_else(PoisonError::into_inner);
@@ -135,14 +135,17 @@ impl<T> AdaptiveLock<T> {
 }
 
 /// Spins in case the holder runs on another core, then yields in case it waits for this one.
-fn wait_briefly(mut ready: impl FnMut() -> bool) -> bool {
+fn wait_briefly(mut ready: impl FnMut() -> bool, before_yield: impl Fn()) -> bool {
     const SPINS: u32 = if cfg!(loom) { 1 } else { 40 };
-    const YIELDS: u32 = if cfg!(loom) { 0 } else { 64 };
+    const YIELDS: u32 = if cfg!(loom) { 1 } else { 64 };
     (0..SPINS + YIELDS).any(|round| {
         match round {
             0 => {}
             _ if round < SPINS => sync::spin_loop(),
-            _ => sync::yield_now(),
+            _ => {
+                before_yield();
+                sync::yield_now();
+            }
         }
         ready()
     })
