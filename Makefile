@@ -1,0 +1,113 @@
+# `make` fills dist/. The other targets are described where they stand.
+
+# PROFILE=dev builds quickly and runs slowly.
+PROFILE ?= release
+PREFIX  ?= /usr/local
+CARGO   ?= cargo
+TARGET  := $(or $(CARGO_TARGET_DIR),target)
+BUILT   := $(TARGET)/$(PROFILE:dev=debug)
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+
+# $(call feature,NAME,HEADERS) is NAME if the compiler finds all of HEADERS.
+feature = $(shell grep -q "^$(1) =" ucp/capi/Cargo.toml && $(CC) -E $(addprefix -include ,$(2)) -x c /dev/null >/dev/null 2>&1 && echo $(1))
+OPTIONAL := verbs efa hwloc
+FEATURES ?= $(call feature,verbs,infiniband/verbs.h rdma/rdma_cma.h) \
+            $(call feature,efa,rdma/fabric.h) \
+            $(call feature,hwloc,hwloc.h)
+
+LIBRARIES := dist/lib/ferrule
+HEADERS   := dist/include/ferrule
+# Headers that programs written for UCX include beside ucp.h, which holds everything.
+ALIASES   := ucp/api/ucp_def.h ucp/api/ucp_compat.h ucp/api/ucp_version.h ucs/type/status.h
+
+.PHONY: all clean install package deps check check-loom check-abi check-mpi check-conda
+
+# libucp holds all the code. The other three only take the place of UCX's, by their sonames.
+all:
+	@echo "Features on: $(or $(strip $(FEATURES)),none). Off: $(or $(filter-out $(FEATURES),$(OPTIONAL)),none)."
+	$(CARGO) build --profile $(PROFILE) -p ferrule -p ferrule-capi --features "$(strip $(FEATURES))"
+	@install -D $(BUILT)/ferrule dist/bin/ferrule
+	@install -D $(BUILT)/libferrule_capi.so $(LIBRARIES)/libucp.so.0
+	@for name in ucs uct ucm; do \
+	    $(CC) -shared -nostdlib -o $(LIBRARIES)/lib$$name.so.0 \
+	        -Wl,-soname,lib$$name.so.0,-z,nodelete,-z,noexecstack,-rpath,'$$ORIGIN',--no-as-needed \
+	        $(LIBRARIES)/libucp.so.0 || exit; \
+	done
+	@for name in ucp ucs uct ucm; do ln -sf lib$$name.so.0 $(LIBRARIES)/lib$$name.so; done
+	@install -D -m 644 ucp/capi/include/ucp.h $(HEADERS)/ucp/api/ucp.h
+	@mkdir -p dist/lib/pkgconfig $(sort $(dir $(addprefix $(HEADERS)/,$(ALIASES))))
+	@for alias in $(ALIASES); do echo '#include <ucp/api/ucp.h>' >$(HEADERS)/$$alias; done
+	@sed 's/@VERSION@/$(VERSION)/' ucp/capi/ferrule.pc.in >dist/lib/pkgconfig/ferrule.pc
+	@echo "Ferrule $(VERSION) is in dist/."
+
+clean:
+	$(CARGO) clean
+	rm -rf dist
+
+# Copies what `make` built, so that `sudo make install` needs no Rust.
+install: | dist
+	mkdir -p "$(DESTDIR)$(PREFIX)"
+	cp -RP --remove-destination dist/bin dist/include dist/lib "$(DESTDIR)$(PREFIX)"
+
+dist:
+	$(MAKE) all
+
+# A Debian package, in target/package/.
+STAGE := $(TARGET)/package/debian/ferrule
+package: all
+	rm -rf $(TARGET)/package
+	$(MAKE) install DESTDIR=$(STAGE) PREFIX=/usr
+	mkdir $(STAGE)/DEBIAN
+	cp ucp/capi/debian.control $(TARGET)/package/debian/control
+	printf 'ferrule ($(VERSION)) unstable; urgency=low\n\n  * Build.\n\n -- %s  %s\n' \
+	    'Ferrule <root@localhost>' "$$(date -R)" >$(TARGET)/package/debian/changelog
+	cd $(TARGET)/package \
+	    && dpkg-shlibdeps debian/ferrule/usr/bin/ferrule debian/ferrule/usr/lib/ferrule/libucp.so.0 \
+	    && dpkg-gencontrol -Pdebian/ferrule \
+	    && dpkg-deb --root-owner-group --build debian/ferrule .
+
+# What the optional features and `make check` need, on Debian.
+PACKAGES += build-essential pkg-config dpkg-dev iproute2 util-linux valgrind cppcheck shellcheck
+PACKAGES += clang libclang-dev libibverbs-dev librdmacm-dev libfabric-dev libhwloc-dev
+PACKAGES += libucx-dev ucx-utils openmpi-bin libopenmpi-dev mpich libmpich-dev netpipe-openmpi hpcc
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+deps:
+	$(SUDO) apt-get update
+	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends $(PACKAGES)
+
+# The suites that `cargo test --workspace` leaves out. Each loads the machine, so none overlap.
+.NOTPARALLEL:
+check: check-loom check-abi check-mpi
+
+# $(call suite,NAME) runs the test target NAME, which needs the feature NAME.
+suite = $(CARGO) test -p ferrule-test --features $(1) --test $(1)
+
+check-loom:
+	RUSTFLAGS="--cfg loom" $(CARGO) test -p ferrule-ucs -p ferrule-uct --lib \
+	    --config profile.dev.opt-level=1 --target-dir $(TARGET)/loom loom
+
+check-abi: all
+	$(call suite,abi)
+
+check-mpi: all
+	$(call suite,mpi) -- --test-threads 1
+
+# conda-forge's Open MPI 5, MPICH 5, UCX headers and mpi4py. Needs micromamba, mamba or conda.
+CONDA      ?= micromamba
+CONDA_ENVS ?= $(abspath $(TARGET))/conda
+MPI4PY     := 4.1.2
+check-conda: all | $(CONDA_ENVS)/ompi5 $(CONDA_ENVS)/mpich5 $(CONDA_ENVS)/mpi4py
+	CONDA_ENVS=$(CONDA_ENVS) $(call suite,conda) -- --test-threads 1
+
+$(CONDA_ENVS)/ompi5:
+	$(CONDA) create -y -p $@ -c conda-forge ucx=1.22 openmpi=5 mpi4py=$(MPI4PY) python=3.12 numpy pip
+
+$(CONDA_ENVS)/mpich5:
+	$(CONDA) create -y -p $@ -c conda-forge mpich=5
+
+# Its tests come only with its source release.
+$(CONDA_ENVS)/mpi4py: | $(CONDA_ENVS)/ompi5
+	$(CONDA_ENVS)/ompi5/bin/python -m pip download --no-deps --no-binary mpi4py \
+	    --dest $(CONDA_ENVS) mpi4py==$(MPI4PY)
+	tar -xzf $(CONDA_ENVS)/mpi4py-$(MPI4PY).tar.gz -C $(CONDA_ENVS)
+	mv $(CONDA_ENVS)/mpi4py-$(MPI4PY) $@
