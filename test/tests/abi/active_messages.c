@@ -1,0 +1,197 @@
+/* Active messages: the old API and the new, eager and rendezvous, kept data and replies. */
+#include "fixture.h"
+
+enum { OLD, NEW, ECHO, ALIGNMENT = 256 };
+
+/* The last message, and what its handler is to do. */
+static struct {
+    int count, keep, fetch;
+    char header[32];
+    void *data, *copy, *request;
+    size_t header_length, length;
+    uint64_t attributes;
+    ucp_ep_h reply_ep;
+} last;
+
+static ucs_status_t on_old(void *arg, void *data, size_t length, ucp_ep_h reply_ep, unsigned flags)
+{
+    CHECK(arg == &last && matches(data, length, 1));
+    last.count++;
+    last.length = length;
+    last.reply_ep = reply_ep;
+    last.data = last.keep && flags & UCP_CB_PARAM_FLAG_DATA ? data : NULL;
+    return last.data ? UCS_INPROGRESS : UCS_OK;
+}
+
+static ucs_status_t on_new(void *worker, const void *header, size_t header_length, void *data,
+                           size_t length, const ucp_am_recv_param_t *param)
+{
+    last.count++;
+    last.header_length = header_length;
+    memcpy(last.header, header, header_length < 32 ? header_length : 32);
+    last.data = data;
+    last.length = length;
+    last.attributes = param->recv_attr;
+    last.reply_ep = param->recv_attr & UCP_AM_RECV_ATTR_FIELD_REPLY_EP ? param->reply_ep : NULL;
+    if (last.keep)
+        return UCS_INPROGRESS;
+    if (!(param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) && last.copy)
+        memcpy(last.copy, data, length);
+    else if (last.fetch)
+        last.request = ucp_am_recv_data_nbx(worker, data, last.copy, length, &plain);
+    return UCS_OK;
+}
+
+static void handle(ucp_worker_h worker, unsigned id, uint32_t flags)
+{
+    const ucp_am_handler_param_t param = {
+        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
+                      UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
+        .id = id,
+        .flags = flags,
+        .cb = on_new,
+        .arg = worker};
+    OK(ucp_worker_set_am_recv_handler(worker, &param));
+}
+
+static void *deliver(const void *data, size_t size, uint32_t flags)
+{
+    last.count = 0;
+    void *send = ucp_am_send_nbx(ep, NEW, "header", 7, data, size, FLAGGED(flags));
+    PROGRESS_UNTIL(last.count);
+    CHECK(last.length == size && last.header_length == 7 && !strcmp(last.header, "header"));
+    return send;
+}
+
+static void old_api(const char *out, size_t size)
+{
+    const ucp_dt_iov_t iov[] = {{(char *)out, size / 2}, {(char *)out + size / 2, size - size / 2}};
+    for (last.keep = 0; last.keep < 2; last.keep++) {
+        last.count = 0;
+        void *send = ucp_am_send_nb(ep, OLD, iov, 2, ucp_dt_make_iov(), record_in_request,
+                                    last.keep ? UCP_AM_SEND_REPLY : 0);
+        PROGRESS_UNTIL(last.count);
+        OK(await_old(send).status);
+        CHECK(last.length == size && !last.reply_ep == !last.keep);
+        if (last.data) {
+            round_trip();
+            CHECK(matches(last.data, size, 1));
+            ucp_am_data_release(receiver, last.data);
+        }
+    }
+}
+
+static void received_in_the_handler(const char *out, size_t size, uint32_t flags)
+{
+    last.keep = 0;
+    last.fetch = 1;
+    last.request = NULL;
+    last.copy = zeroed(size);
+    void *send = deliver(out, size, flags);
+    const int rendezvous = (last.attributes & UCP_AM_RECV_ATTR_FLAG_RNDV) != 0;
+    CHECK(!flags || rendezvous == (flags == UCP_AM_SEND_FLAG_RNDV));
+    /* MPICH would take a null for a request of its own, and release it. */
+    CHECK(rendezvous == UCS_PTR_IS_PTR(last.request));
+    OK(await(last.request));
+    OK(await(send));
+    CHECK(matches(last.copy, size, 1));
+    free(last.copy);
+    last.copy = NULL;
+}
+
+static void kept_and_received_later(const char *out, size_t size, uint32_t flags)
+{
+    char *in = zeroed(size);
+    struct outcome seen = {0};
+    last.keep = 1;
+    void *send = deliver(out, size, flags);
+    round_trip();
+    if (flags == UCP_AM_SEND_FLAG_EAGER)
+        CHECK(last.attributes & UCP_AM_RECV_ATTR_FLAG_DATA && matches(last.data, size, 1));
+    OK(await(ucp_am_recv_data_nbx(
+        receiver, last.data, in, size,
+        CALLING(recv_am, record_length, &seen, UCP_OP_ATTR_FLAG_NO_IMM_CMPL))));
+    CHECK(seen.calls == 1 && seen.info.length == size && matches(in, size, 1));
+    OK(await(send));
+    free(in);
+}
+
+static void declined_data_ends_the_send(const char *out, size_t size)
+{
+    last.fetch = 0;
+    for (last.keep = 0; last.keep < 2; last.keep++) {
+        void *send = deliver(out, size, UCP_AM_SEND_FLAG_RNDV);
+        if (last.keep)
+            ucp_am_data_release(receiver, last.data);
+        OK(await(send));
+    }
+}
+
+static void replies(void)
+{
+    last.keep = 0;
+    OK(await(deliver(NULL, 0, UCP_AM_SEND_FLAG_REPLY)));
+    ucp_ep_h back = last.reply_ep;
+    OK(await(deliver(NULL, 0, UCP_AM_SEND_FLAG_REPLY)));
+    CHECK(back && back == last.reply_ep);
+    handle(sender, ECHO, 0);
+    last.count = 0;
+    OK(await(ucp_am_send_nbx(back, ECHO, "echo", 5, NULL, 0, FLAGGED(UCP_AM_SEND_FLAG_REPLY))));
+    PROGRESS_UNTIL(last.count);
+    CHECK(!strcmp(last.header, "echo") && last.reply_ep == ep);
+}
+
+static void the_header_limit_is_exact(void)
+{
+    ucp_worker_attr_t attr = {.field_mask = UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER};
+    OK(ucp_worker_query(sender, &attr));
+    const size_t limit = attr.max_am_header;
+    char *header = zeroed(limit + 1);
+    last.count = 0;
+    OK(await(ucp_am_send_nbx(ep, NEW, header, limit, NULL, 0, &plain)));
+    PROGRESS_UNTIL(last.count);
+    CHECK(limit >= 8000 && last.header_length == limit);
+    CHECK(await(ucp_am_send_nbx(ep, NEW, header, limit + 1, NULL, 0, &plain)) < 0);
+    free(header);
+}
+
+static void data_is_aligned_on_request(void)
+{
+    ucp_worker_h aligned;
+    const ucp_worker_params_t params = {.field_mask = UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT,
+                                        .am_alignment = ALIGNMENT};
+    OK(ucp_worker_create(context, &params, &aligned));
+    handle(aligned, NEW, 0);
+    ucp_ep_h to_aligned = connect_workers(sender, aligned);
+    last.count = 0;
+    void *send = ucp_am_send_nbx(to_aligned, NEW, "odd", 3, "data", 4, &plain);
+    while (!last.count)
+        ucp_worker_progress(sender), ucp_worker_progress(aligned);
+    CHECK((uintptr_t)last.data % ALIGNMENT == 0 && await(send) == UCS_OK);
+    ucp_ep_destroy(to_aligned);
+    ucp_worker_destroy(aligned);
+}
+
+int main(void)
+{
+    set_up(UCS_THREAD_MODE_SINGLE);
+    OK(ucp_worker_set_am_handler(receiver, OLD, on_old, &last, UCP_AM_FLAG_WHOLE_MSG));
+    handle(receiver, NEW, UCP_AM_FLAG_WHOLE_MSG | UCP_AM_FLAG_PERSISTENT_DATA);
+    for (size_t i = 0; i < COUNT(sizes); i++) {
+        char *out = patterned(sizes[i], 1);
+        old_api(out, sizes[i]);
+        received_in_the_handler(out, sizes[i], 0);
+        received_in_the_handler(out, sizes[i], UCP_AM_SEND_FLAG_EAGER);
+        if (sizes[i]) {
+            received_in_the_handler(out, sizes[i], UCP_AM_SEND_FLAG_RNDV);
+            kept_and_received_later(out, sizes[i], UCP_AM_SEND_FLAG_EAGER);
+            kept_and_received_later(out, sizes[i], UCP_AM_SEND_FLAG_RNDV);
+            declined_data_ends_the_send(out, sizes[i]);
+        }
+        free(out);
+    }
+    replies();
+    the_header_limit_is_exact();
+    data_is_aligned_on_request();
+    return tear_down();
+}

@@ -1,0 +1,156 @@
+/* Contiguous, iov and generic datatypes, in every pairing. */
+#include "fixture.h"
+#include <pthread.h>
+
+/* The generic type is every other byte. Like MPICH's, it cannot split one of its elements. */
+enum { ELEMENT = 7 };
+struct cursor {
+    char *buffer;
+    size_t size;
+};
+static int started, finished;
+static pthread_t main_thread;
+static ucp_datatype_t generic, destroy_on_finish;
+
+static void *start_unpack(void *owner, void *buffer, size_t count)
+{
+    CHECK(owner == &generic);
+    struct cursor *cursor = zeroed(sizeof *cursor);
+    *cursor = (struct cursor){buffer, count};
+    started++;
+    return cursor;
+}
+
+static void *start_pack(void *owner, const void *buffer, size_t count)
+{
+    return start_unpack(owner, (void *)buffer, count);
+}
+
+static size_t packed_size(void *state)
+{
+    return ((struct cursor *)state)->size;
+}
+
+static size_t pack(void *state, size_t offset, void *packed, size_t room)
+{
+    const struct cursor *cursor = state;
+    const size_t rest = cursor->size - offset, most = room < 3000 ? room : 3000;
+    const size_t length = rest <= most ? rest : most - most % ELEMENT;
+    CHECK(pthread_equal(pthread_self(), main_thread));
+    for (size_t i = 0; i < length; i++)
+        ((char *)packed)[i] = cursor->buffer[2 * (offset + i)];
+    return length;
+}
+
+static ucs_status_t unpack(void *state, size_t offset, const void *packed, size_t length)
+{
+    const struct cursor *cursor = state;
+    CHECK(pthread_equal(pthread_self(), main_thread));
+    CHECK(offset % ELEMENT == 0 && offset + length <= cursor->size);
+    for (size_t i = 0; i < length; i++)
+        cursor->buffer[2 * (offset + i)] = ((const char *)packed)[i];
+    return UCS_OK;
+}
+
+static void finish(void *state)
+{
+    free(state);
+    finished++;
+    if (destroy_on_finish)
+        ucp_dt_destroy(destroy_on_finish);
+    destroy_on_finish = 0;
+}
+
+static ucp_datatype_t make_generic(void)
+{
+    const ucp_generic_dt_ops_t ops = {start_pack, start_unpack, packed_size, pack, unpack, finish};
+    ucp_datatype_t type;
+    OK(ucp_dt_create_generic(&ops, &generic, &type));
+    return type;
+}
+
+enum kind { CONTIGUOUS, IOV, GENERIC, KINDS };
+struct layout {
+    char *memory;
+    ucp_dt_iov_t iov[3];
+    void *buffer;
+    size_t count;
+    ucp_datatype_t type;
+};
+
+static void lay_out(struct layout *layout, enum kind kind, size_t size)
+{
+    char *memory = zeroed(2 * size + 1);
+    *layout = (struct layout){.memory = memory, .buffer = memory, .count = size, .type = BYTES};
+    if (kind == GENERIC) {
+        layout->type = generic;
+    } else if (kind == IOV) {
+        layout->iov[0] = (ucp_dt_iov_t){memory, size / 3};
+        layout->iov[2] = (ucp_dt_iov_t){memory + size / 3 + 1, size - size / 3};
+        layout->buffer = layout->iov;
+        layout->count = 3;
+        layout->type = ucp_dt_make_iov();
+    } else if (size % 4 == 0) {
+        layout->count = size / 4;
+        layout->type = ucp_dt_make_contig(4);
+    }
+}
+
+static size_t place(enum kind kind, size_t size, size_t index)
+{
+    return kind == GENERIC ? 2 * index : index + (kind == IOV && index >= size / 3);
+}
+
+static void transfer(enum kind from, enum kind to, size_t size, int arrives_first)
+{
+    struct layout out, in;
+    lay_out(&out, from, size);
+    lay_out(&in, to, size);
+    for (size_t i = 0; i < size; i++)
+        out.memory[place(from, size, i)] = (char)pattern_at(i, 1);
+    ucp_datatype_attr_t attr = {.field_mask = UCP_DATATYPE_ATTR_FIELD_PACKED_SIZE |
+                                              UCP_DATATYPE_ATTR_FIELD_BUFFER |
+                                              UCP_DATATYPE_ATTR_FIELD_COUNT,
+                                .buffer = out.buffer,
+                                .count = out.count};
+    CHECK(ucp_dt_query(out.type, &attr) == UCS_OK && attr.packed_size == size);
+
+    void *send = ucp_tag_send_nbx(ep, out.buffer, out.count, 1, TYPED(out.type));
+    if (arrives_first)
+        await_arrival(1);
+    OK(await(ucp_tag_recv_nbx(receiver, in.buffer, in.count, 1, EXACT, TYPED(in.type))));
+    OK(await(send));
+    for (size_t i = 0; i < size; i++)
+        CHECK((unsigned char)in.memory[place(to, size, i)] == pattern_at(i, 1));
+    CHECK(started == finished);
+    free(out.memory);
+    free(in.memory);
+}
+
+static void a_generic_receive_finishes_once_however_it_ends(void)
+{
+    char out[100] = "", in[2 * ELEMENT];
+    const int before = started;
+    void *receive = ucp_tag_recv_nbx(receiver, in, ELEMENT, 2, EXACT, TYPED(generic));
+    CHECK(started == before + 1 && finished == before);
+    ucp_request_cancel(receiver, receive);
+    CHECK(await(receive) == UCS_ERR_CANCELED && finished == started);
+
+    destroy_on_finish = make_generic();
+    receive = ucp_tag_recv_nbx(receiver, in, ELEMENT, 2, EXACT, TYPED(destroy_on_finish));
+    OK(await(ucp_tag_send_nbx(ep, out, sizeof out, 2, &plain)));
+    CHECK(await(receive) == UCS_ERR_MESSAGE_TRUNCATED && finished == started);
+}
+
+int main(void)
+{
+    main_thread = pthread_self();
+    set_up(UCS_THREAD_MODE_SINGLE);
+    generic = make_generic();
+    for (size_t i = 0; i < COUNT(sizes); i++)
+        for (int pair = 0; pair < 2 * KINDS * KINDS; pair++)
+            transfer(pair % KINDS, pair / KINDS % KINDS, sizes[i] % 300007, pair >= KINDS * KINDS);
+    a_generic_receive_finishes_once_however_it_ends();
+    ucp_dt_destroy(generic);
+    return tear_down();
+}

@@ -1,0 +1,237 @@
+/* Mapped memory, keys, puts, gets and atomics through every entry point. */
+#define _DEFAULT_SOURCE
+#include "fixture.h"
+#include <sys/mman.h>
+
+enum { LENGTH = 2 << 20 };
+
+struct region {
+    ucp_mem_h memh;
+    ucp_rkey_h key;
+    char *bytes;
+    uint64_t at;
+};
+
+static struct region expose(void *address, size_t length, unsigned flags, unsigned prot)
+{
+    struct region region;
+    const ucp_mem_map_params_t params = {
+        .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
+                      UCP_MEM_MAP_PARAM_FIELD_FLAGS | (prot ? UCP_MEM_MAP_PARAM_FIELD_PROT : 0),
+        .address = address,
+        .length = length,
+        .flags = flags,
+        .prot = prot};
+    OK(ucp_mem_map(context, &params, &region.memh));
+    ucp_mem_attr_t attr = {.field_mask = UCP_MEM_ATTR_FIELD_ADDRESS | UCP_MEM_ATTR_FIELD_LENGTH |
+                                         UCP_MEM_ATTR_FIELD_MEM_TYPE};
+    OK(ucp_mem_query(region.memh, &attr));
+    CHECK(attr.length >= length && attr.mem_type == UCS_MEMORY_TYPE_HOST);
+    CHECK(!address || attr.address == address);
+    region.bytes = attr.address;
+    region.at = (uintptr_t)attr.address;
+
+    void *packed;
+    size_t size;
+    OK(ucp_rkey_pack(context, region.memh, &packed, &size));
+    char *unaligned = zeroed(size + 1);
+    memcpy(unaligned + 1, packed, size);
+    ucp_rkey_buffer_release(packed);
+    CHECK(size <= 1024 && ucp_ep_rkey_unpack(ep, unaligned + 1, &region.key) == UCS_OK);
+    free(unaligned);
+    return region;
+}
+
+static void withdraw(struct region region)
+{
+    ucp_rkey_destroy(region.key);
+    OK(ucp_mem_unmap(context, region.memh));
+}
+
+static void puts_and_gets(struct region r, size_t size)
+{
+    char *out = zeroed(size), *in = zeroed(size);
+    const uint64_t at = r.at + 3;
+    for (size_t way = 0; way < 4; way++) {
+        fill(out, size, way);
+        if (way == 0) {
+            OK(await(ucp_put_nbx(ep, out, size, at, r.key, &plain)));
+            OK(await(ucp_ep_flush_nbx(ep, &plain)));
+            CHECK(matches(r.bytes + 3, size, way));
+            OK(await(ucp_get_nbx(ep, in, size, at, r.key, &plain)));
+        } else if (way == 1) {
+            OK(await_old(ucp_put_nb(ep, out, size, at, r.key, record_in_request)).status);
+            OK(await_old(ucp_ep_flush_nb(ep, 0, record_in_request)).status);
+            CHECK(matches(r.bytes + 3, size, way));
+            OK(await_old(ucp_get_nb(ep, in, size, at, r.key, record_in_request)).status);
+        } else if (way == 2) {
+            CHECK(ucp_put_nbi(ep, out, size, at, r.key) >= 0);
+            OK(ucp_worker_fence(sender));
+            CHECK(ucp_get_nbi(ep, in, size, at, r.key) >= 0);
+            OK(await(ucp_worker_flush_nbx(sender, &plain)));
+        } else {
+            OK(ucp_put(ep, out, size, at, r.key));
+            OK(ucp_ep_flush(ep));
+            OK(ucp_get(ep, in, size, at, r.key));
+        }
+        CHECK(matches(in, size, way));
+    }
+    free(out);
+    free(in);
+}
+
+static uint64_t load(const void *word, size_t width)
+{
+    return width == 4 ? *(const uint32_t *)word : *(const uint64_t *)word;
+}
+
+static void store(void *word, size_t width, uint64_t value)
+{
+    if (width == 4)
+        *(uint32_t *)word = (uint32_t)value;
+    else
+        *(uint64_t *)word = value;
+}
+
+/* Each step starts from 12, with 9 in the reply buffer. */
+static void atomics(struct region r, size_t width)
+{
+    static const struct {
+        unsigned op, fetch_op;
+        int post_op;
+        uint64_t operand, after;
+    } steps[] = {
+        {UCP_ATOMIC_OP_ADD, UCP_ATOMIC_FETCH_OP_FADD, UCP_ATOMIC_POST_OP_ADD, 10, 22},
+        {UCP_ATOMIC_OP_AND, UCP_ATOMIC_FETCH_OP_FAND, UCP_ATOMIC_POST_OP_AND, 10, 8},
+        {UCP_ATOMIC_OP_OR, UCP_ATOMIC_FETCH_OP_FOR, UCP_ATOMIC_POST_OP_OR, 10, 14},
+        {UCP_ATOMIC_OP_XOR, UCP_ATOMIC_FETCH_OP_FXOR, UCP_ATOMIC_POST_OP_XOR, 10, 6},
+        {UCP_ATOMIC_OP_SWAP, UCP_ATOMIC_FETCH_OP_SWAP, -1, 10, 10},
+        {UCP_ATOMIC_OP_CSWAP, UCP_ATOMIC_FETCH_OP_CSWAP, -1, 12, 9},
+        {UCP_ATOMIC_OP_CSWAP, UCP_ATOMIC_FETCH_OP_CSWAP, -1, 10, 12},
+    };
+    void *operand = zeroed(width), *reply = zeroed(width);
+    for (size_t i = 0; i < COUNT(steps); i++) {
+        for (int way = 0; way < (steps[i].post_op < 0 ? 2 : 4); way++) {
+            const uint64_t value = steps[i].operand;
+            store(r.bytes, width, 12);
+            store(operand, width, value);
+            store(reply, width, 9);
+            ucp_request_param_t *param = TYPED(ucp_dt_make_contig(width));
+            param->op_attr_mask |= way == 0 ? UCP_OP_ATTR_FIELD_REPLY_BUFFER : 0;
+            param->reply_buffer = reply;
+            if (way == 0) {
+                OK(await(ucp_atomic_op_nbx(ep, steps[i].op, operand, 1, r.at, r.key, param)));
+            } else if (way == 1) {
+                OK(await_old(ucp_atomic_fetch_nb(ep, steps[i].fetch_op, value, reply, width, r.at,
+                                                 r.key, record_in_request))
+                       .status);
+            } else if (way == 2) {
+                /* OpenSHMEM neither waits for this nor keeps its operand. */
+                CHECK(!ucp_atomic_op_nbx(ep, steps[i].op, operand, 1, r.at, r.key, param));
+                store(operand, width, 0);
+            } else {
+                OK(ucp_atomic_post(ep, steps[i].post_op, value, width, r.at, r.key));
+            }
+            CHECK(load(reply, width) == (way < 2 ? 12 : 9));
+            OK(await_old(ucp_worker_flush_nb(sender, 0, record_in_request)).status);
+            CHECK(load(r.bytes, width) == steps[i].after);
+        }
+    }
+    free(operand);
+    free(reply);
+}
+
+static void blocking_atomics(struct region r)
+{
+    uint32_t narrow;
+    uint64_t wide;
+    memset(r.bytes, 0, 16);
+    OK(ucp_atomic_add32(ep, 1, r.at, r.key));
+    CHECK(ucp_atomic_fadd32(ep, 2, r.at, r.key, &narrow) == UCS_OK && narrow == 1);
+    CHECK(ucp_atomic_swap32(ep, 5, r.at, r.key, &narrow) == UCS_OK && narrow == 3);
+    CHECK(ucp_atomic_cswap32(ep, 5, 8, r.at, r.key, &narrow) == UCS_OK && narrow == 5);
+    OK(ucp_atomic_add64(ep, 1ull << 40, r.at + 8, r.key));
+    CHECK(ucp_atomic_fadd64(ep, 2, r.at + 8, r.key, &wide) == UCS_OK && wide == 1ull << 40);
+    CHECK(ucp_atomic_swap64(ep, 5, r.at + 8, r.key, &wide) == UCS_OK && wide == (1ull << 40) + 2);
+    CHECK(ucp_atomic_cswap64(ep, 5, 8, r.at + 8, r.key, &wide) == UCS_OK && wide == 5);
+    OK(ucp_worker_flush(sender));
+    CHECK(load(r.bytes, 4) == 8 && load(r.bytes + 4, 4) == 0 && load(r.bytes + 8, 8) == 8);
+}
+
+static void keys(struct region r)
+{
+    void *packed, *direct;
+    size_t size;
+    ucp_rkey_h again;
+    int order;
+    OK(ucp_memh_pack(r.memh, &(ucp_memh_pack_params_t){0}, &packed, &size));
+    OK(ucp_ep_rkey_unpack(ep, packed, &again));
+    ucp_memh_buffer_release(packed, &(ucp_memh_buffer_release_params_t){0});
+    OK(ucp_rkey_compare(sender, r.key, again, &(ucp_rkey_compare_params_t){0}, &order));
+    CHECK(order == 0);
+    ucp_rkey_destroy(again);
+
+    struct region empty = expose(NULL, 0, 0, 0);
+    OK(ucp_rkey_compare(sender, r.key, empty.key, &(ucp_rkey_compare_params_t){0}, &order));
+    CHECK(order != 0);
+    withdraw(empty);
+
+    fill(r.bytes, 100, 5);
+    ucs_status_t status = ucp_rkey_ptr(r.key, r.at, &direct);
+    CHECK(status == UCS_OK ? matches(direct, 100, 5) : status == UCS_ERR_UNREACHABLE);
+    ucp_mem_advise_params_t advice = {
+        .field_mask = UCP_MEM_ADVISE_PARAM_FIELD_ADDRESS | UCP_MEM_ADVISE_PARAM_FIELD_LENGTH |
+                      UCP_MEM_ADVISE_PARAM_FIELD_ADVICE,
+        .address = r.bytes,
+        .length = LENGTH,
+        .advice = UCP_MADV_WILLNEED};
+    OK(ucp_mem_advise(context, r.memh, &advice));
+    advice.length *= 2;
+    CHECK(ucp_mem_advise(context, r.memh, &advice) == UCS_ERR_INVALID_PARAM);
+}
+
+static void a_bad_access_fails_alone_and_changes_nothing(struct region r)
+{
+    static char constant[8] = "constant";
+    const char out[8] = "XXXXXXXX";
+    char in[8];
+    memset(r.bytes, 0, LENGTH);
+    CHECK(await(ucp_put_nbx(ep, out, 8, r.at + LENGTH - 4, r.key, &plain)) == UCS_ERR_OUT_OF_RANGE);
+    CHECK(await(ucp_get_nbx(ep, in, 8, r.at - 1, r.key, &plain)) == UCS_ERR_OUT_OF_RANGE);
+    CHECK(ucp_put_nbi(ep, out, 8, UINT64_MAX - 3, r.key) == UCS_ERR_OUT_OF_RANGE);
+    CHECK(ucp_atomic_post(ep, UCP_ATOMIC_POST_OP_ADD, 1, 8, r.at + 4, r.key) < 0);
+    CHECK(ucp_atomic_post(ep, UCP_ATOMIC_POST_OP_ADD, 1, 2, r.at, r.key) == UCS_ERR_INVALID_PARAM);
+
+    struct region readable =
+        expose(constant, 8, 0, UCP_MEM_MAP_PROT_LOCAL_READ | UCP_MEM_MAP_PROT_REMOTE_READ);
+    CHECK(ucp_put(ep, out, 8, readable.at, readable.key) == UCS_ERR_INVALID_ADDR);
+    CHECK(ucp_get(ep, in, 8, readable.at, readable.key) == UCS_OK && !memcmp(in, "constant", 8));
+    OK(ucp_mem_unmap(context, readable.memh));
+    CHECK(ucp_get(ep, in, 8, readable.at, readable.key) == UCS_ERR_INVALID_PARAM);
+    ucp_rkey_destroy(readable.key);
+
+    OK(ucp_get(ep, in, 8, r.at + LENGTH - 8, r.key));
+    CHECK(!memcmp(in, r.bytes, 8) && load(r.bytes, 8) == 0 && load(r.bytes + 8, 8) == 0);
+}
+
+int main(void)
+{
+    set_up(UCS_THREAD_MODE_SINGLE);
+    void *own = zeroed(LENGTH);
+    void *reserved = mmap(NULL, LENGTH, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    const struct region regions[] = {
+        expose(own, LENGTH, 0, 0), expose(NULL, LENGTH, UCP_MEM_MAP_ALLOCATE, 0),
+        expose(reserved, LENGTH, UCP_MEM_MAP_ALLOCATE | UCP_MEM_MAP_FIXED, 0)};
+    for (size_t r = 0; r < COUNT(regions); r++) {
+        for (size_t s = 0; s < COUNT(sizes); s++)
+            puts_and_gets(regions[r], sizes[s]);
+        atomics(regions[r], 4);
+        atomics(regions[r], 8);
+        blocking_atomics(regions[r]);
+        keys(regions[r]);
+        a_bad_access_fails_alone_and_changes_nothing(regions[r]);
+        withdraw(regions[r]);
+    }
+    free(own);
+    return tear_down();
+}

@@ -1,0 +1,138 @@
+/* Sleeping workers, and threads that share one. */
+#include "fixture.h"
+#include <poll.h>
+#include <pthread.h>
+#include <sys/epoll.h>
+#include <unistd.h>
+
+enum { THREADS = 4, ROUNDS = 200 };
+
+static void sleep_on_descriptor(ucp_worker_h worker)
+{
+    struct pollfd watch = {.events = POLLIN};
+    OK(ucp_worker_get_efd(worker, &watch.fd));
+    ucs_status_t status = ucp_worker_arm(worker);
+    CHECK(status == UCS_ERR_BUSY || (status == UCS_OK && poll(&watch, 1, -1) == 1));
+}
+
+static void sleep_until_done(ucp_worker_h worker, void *request, int by_descriptor)
+{
+    while (UCS_PTR_IS_PTR(request) && !ucp_request_is_completed(request)) {
+        if (ucp_worker_progress(worker))
+            continue;
+        if (by_descriptor)
+            sleep_on_descriptor(worker);
+        else
+            OK(ucp_worker_wait(worker));
+    }
+    CHECK(!request || (UCS_PTR_IS_PTR(request) && ucp_request_check_status(request) == UCS_OK));
+    if (request)
+        ucp_request_free(request);
+}
+
+static size_t size_for(int round)
+{
+    return sizes[round % 20 < (int)COUNT(sizes) ? round % 20 : 2] % 300007;
+}
+
+static void *sleepy_receiver(void *unused)
+{
+    for (int round = 0; round < ROUNDS; round++) {
+        const size_t size = size_for(round);
+        char *in = zeroed(size);
+        sleep_until_done(receiver, ucp_tag_recv_nbx(receiver, in, size, 1, EXACT, &plain), round % 2);
+        CHECK(matches(in, size, round));
+        free(in);
+    }
+    return unused;
+}
+
+static void sleepers_are_woken(void)
+{
+    pthread_t thread;
+    CHECK(pthread_create(&thread, NULL, sleepy_receiver, NULL) == 0);
+    for (int round = 0; round < ROUNDS; round++) {
+        char *out = patterned(size_for(round), round);
+        sleep_until_done(sender, ucp_tag_send_sync_nbx(ep, out, size_for(round), 1, &plain), round % 3);
+        free(out);
+    }
+    pthread_join(thread, NULL);
+}
+
+static _Atomic int signalled;
+
+static void *signal_receiver(void *unused)
+{
+    signalled = 1;
+    OK(ucp_worker_signal(receiver));
+    return unused;
+}
+
+static void a_signal_is_never_lost(void)
+{
+    OK(ucp_worker_signal(receiver));
+    OK(ucp_worker_wait(receiver));
+    OK(ucp_worker_signal(receiver));
+    CHECK(ucp_worker_arm(receiver) == UCS_ERR_BUSY);
+    do
+        progress();
+    while (ucp_worker_arm(receiver) != UCS_OK);
+
+    pthread_t thread;
+    CHECK(pthread_create(&thread, NULL, signal_receiver, NULL) == 0);
+    while (!signalled)
+        OK(ucp_worker_wait(receiver));
+    pthread_join(thread, NULL);
+    ucp_worker_wait_mem(receiver, (void *)&signalled);
+}
+
+static void events_reach_the_callers_epoll_set(void)
+{
+    ucp_worker_h worker;
+    struct epoll_event event;
+    const ucp_worker_params_t params = {
+        .field_mask = UCP_WORKER_PARAM_FIELD_EVENT_FD | UCP_WORKER_PARAM_FIELD_USER_DATA,
+        .event_fd = epoll_create1(0),
+        .user_data = &event};
+    OK(ucp_worker_create(context, &params, &worker));
+    while (ucp_worker_arm(worker) != UCS_OK)
+        ucp_worker_progress(worker);
+    OK(ucp_worker_signal(worker));
+    CHECK(epoll_wait(params.event_fd, &event, 1, -1) == 1 && event.data.ptr == &event);
+    ucp_worker_destroy(worker);
+    close(params.event_fd);
+}
+
+static void *share_workers(void *tag)
+{
+    for (int round = 0; round < ROUNDS; round++) {
+        const size_t size = size_for(round), seed = round + (uintptr_t)tag;
+        char *out = patterned(size, seed), *in = zeroed(size);
+        void *send = ucp_tag_send_nbx(ep, out, size, (uintptr_t)tag, &plain);
+        OK(await(ucp_tag_recv_nbx(receiver, in, size, (uintptr_t)tag, EXACT, &plain)));
+        CHECK(await(send) == UCS_OK && matches(in, size, seed));
+        free(out);
+        free(in);
+    }
+    return NULL;
+}
+
+int main(void)
+{
+    set_up(UCS_THREAD_MODE_SERIALIZED);
+    sleepers_are_woken();
+    a_signal_is_never_lost();
+    events_reach_the_callers_epoll_set();
+    tear_down();
+
+    pthread_t threads[THREADS];
+    char tags[THREADS] = "";
+    set_up(UCS_THREAD_MODE_MULTI);
+    ucp_worker_attr_t attr = {.field_mask = UCP_WORKER_ATTR_FIELD_THREAD_MODE};
+    CHECK(ucp_worker_query(sender, &attr) == UCS_OK && attr.thread_mode == UCS_THREAD_MODE_MULTI);
+    for (int i = 0; i < THREADS; i++)
+        CHECK(pthread_create(&threads[i], NULL, share_workers, &tags[i]) == 0);
+    for (int i = 0; i < THREADS; i++)
+        pthread_join(threads[i], NULL);
+    return tear_down();
+}

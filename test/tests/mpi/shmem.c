@@ -1,0 +1,66 @@
+/* OpenSHMEM: puts, gets, atomics and locks, on the symmetric heap and on static data. */
+#include "../check.h"
+#include <shmem.h>
+
+enum { LARGEST = (1 << 20) + 5, ROUNDS = 20 };
+
+static long flag, lock, guarded;
+static int narrow;
+
+static void put_and_get(char *heap, size_t size)
+{
+    const int me = shmem_my_pe(), all = shmem_n_pes(), right = (me + 1) % all;
+    char *out = patterned(size, me + size), *in = zeroed(size);
+    shmem_putmem(heap, out, size, right);
+    /* The flag is in another segment, so the fence must order puts across keys. */
+    shmem_fence();
+    shmem_long_p(&flag, (long)size, right);
+    shmem_long_wait_until(&flag, SHMEM_CMP_EQ, (long)size);
+    CHECK(matches(heap, size, (me + all - 1) % all + size));
+    shmem_barrier_all();
+    shmem_getmem_nbi(in, heap, size, right);
+    shmem_quiet();
+    CHECK(matches(in, size, me + size));
+    shmem_barrier_all();
+    free(out);
+    free(in);
+}
+
+static void atomics(long *words)
+{
+    const int me = shmem_my_pe(), all = shmem_n_pes();
+    long *counter = &words[0], *winner = &words[1], *wins = &words[2], last = -1;
+    for (int round = 0; round < ROUNDS; round++) {
+        const long ticket = shmem_long_atomic_fetch_add(counter, 1, 0);
+        CHECK(ticket > last);
+        last = ticket;
+        shmem_int_atomic_add(&narrow, 2, 0);
+        shmem_set_lock(&lock);
+        shmem_long_p(&guarded, shmem_long_g(&guarded, 0) + 1, 0);
+        shmem_quiet();
+        shmem_clear_lock(&lock);
+    }
+    if (shmem_long_atomic_compare_swap(winner, 0, me + 1, 0) == 0)
+        shmem_long_atomic_inc(wins, 0);
+    shmem_barrier_all();
+    CHECK(shmem_long_g(counter, 0) == all * ROUNDS && shmem_long_g(wins, 0) == 1);
+    CHECK(shmem_int_g(&narrow, 0) == 2 * all * ROUNDS && shmem_long_g(&guarded, 0) == all * ROUNDS);
+}
+
+int main(void)
+{
+    static const size_t sizes[] = {1, 8, 1000, 65537, LARGEST};
+    shmem_init();
+    char *heap = shmem_malloc(LARGEST);
+    long *words = shmem_calloc(3, sizeof(long));
+    CHECK(heap && words);
+    shmem_barrier_all();
+    for (size_t i = 0; i < COUNT(sizes); i++)
+        put_and_get(heap, sizes[i]);
+    atomics(words);
+    shmem_free(words);
+    shmem_free(heap);
+    shmem_finalize();
+    puts("passed");
+    return 0;
+}
