@@ -100,14 +100,15 @@ check-conda: all | $(CONDA_ENVS)/ompi5 $(CONDA_ENVS)/mpich5 $(CONDA_ENVS)/mpi4py
 	CONDA_ENVS=$(CONDA_ENVS) $(call suite,conda) -- --test-threads 1
 
 $(CONDA_ENVS)/ompi5:
-	$(CONDA) create -y -p $@ -c conda-forge ucx=1.22 openmpi=5 mpi4py=$(MPI4PY) python=3.12 numpy pip
+	$(CONDA) create -y -p $@ -c conda-forge ucx=1.22 openmpi=5 mpi4py=$(MPI4PY) python=3.12 numpy \
+	    pip setuptools
 
 $(CONDA_ENVS)/mpich5:
 	$(CONDA) create -y -p $@ -c conda-forge mpich=5
 
 # Its tests come only with its source release.
 $(CONDA_ENVS)/mpi4py: | $(CONDA_ENVS)/ompi5
-	$(CONDA_ENVS)/ompi5/bin/python -m pip download --no-deps --no-binary mpi4py \
+	$(CONDA_ENVS)/ompi5/bin/python -m pip download --no-deps --no-binary mpi4py --no-build-isolation \
 	    --dest $(CONDA_ENVS) mpi4py==$(MPI4PY)
 	tar -xzf $(CONDA_ENVS)/mpi4py-$(MPI4PY).tar.gz -C $(CONDA_ENVS)
 	mv $(CONDA_ENVS)/mpi4py-$(MPI4PY) $@

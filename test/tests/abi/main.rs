@@ -8,7 +8,20 @@ use std::{fs, path::Path, process::Command};
 
 /// What was added to UCX after Debian's 1.13, or had another value there.
 const NEWER_THAN_DEBIANS: &str = "
-    UCP_API_MINOR";
+    UCP_API_MINOR UCS_MEMORY_TYPE_RDMA UCS_MEMORY_TYPE_ZE_HOST UCS_MEMORY_TYPE_ZE_DEVICE
+    UCS_MEMORY_TYPE_ZE_MANAGED UCS_MEMORY_TYPE_GAUDI UCS_MEMORY_TYPE_LAST UCS_MEMORY_TYPE_UNKNOWN
+    UCP_PARAM_FIELD_NODE_LOCAL_ID UCP_FEATURE_EXPORTED_MEMH UCP_FEATURE_DEVICE
+    UCP_ATTR_FIELD_DEVICE_COUNTER_SIZE UCP_ERR_HANDLING_MODE_FAILOVER UCP_EP_ATTR_FIELD_TRANSPORTS
+    UCP_EP_ATTR_FIELD_USER_DATA UCP_DATATYPE_SGL UCP_DATATYPE_ATTR_FIELD_PACKED_SIZE
+    UCP_DATATYPE_ATTR_FIELD_BUFFER UCP_DATATYPE_ATTR_FIELD_COUNT UCP_OP_ATTR_FIELD_REMOTE_DATATYPE
+    UCP_OP_ATTR_FIELD_REMOTE UCP_OP_ATTR_FIELD_REMOTE_COUNT
+    UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER UCP_MEM_MAP_SYMMETRIC_RKEY UCP_MEM_MAP_LOCK
+    UCP_MEMH_PACK_PARAM_FIELD_FLAGS UCP_MEMH_PACK_FLAG_EXPORT UCP_AM_SEND_FLAG_COPY_HEADER
+    ucp_transport_entry_t ucp_transports_t ucp_datatype_attr_t ucp_memh_pack_params_t
+    ucp_memh_buffer_release_params_t ucp_rkey_compare_params_t ucp_params_t.node_local_id
+    ucp_context_attr_t.device_counter_size ucp_ep_attr_t.transports ucp_ep_attr_t.user_data
+    ucp_mem_map_params_t.exported_memh_buffer ucp_request_param_t.remote_datatype
+    ucp_request_param_t.remote ucp_request_param_t.remote_count";
 
 #[test]
 fn every_size_offset_constant_and_prototype_is_that_of_debians_ucx() {

@@ -62,8 +62,5 @@ mod open_mpi {
 mod mpich {
     use super::*;
 
-    // Without this, ranks on one host bypass UCX.
-    const THROUGH_UCX: &[&str] = &["-genv", "MPIR_CVAR_NOLOCAL", "1"];
-
-    programs!(library("mpich5/bin/mpicc", "mpich5/bin/mpiexec", THROUGH_UCX));
+    programs!(library("mpich5/bin/mpicc", "mpich5/bin/mpiexec", &[]));
 }
