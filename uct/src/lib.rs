@@ -6,6 +6,8 @@
 //! This crate serves Ferrule's own layers. Programs use `ferrule-ucp`.
 
 mod domain;
+#[cfg(feature = "efa")]
+mod efa;
 pub mod registry;
 mod services;
 mod transport;

@@ -59,7 +59,14 @@ pub static KINDS: &[Kind] = &[
         ucx_name: "rc_verbs",
         ..NETWORK
     },
-    Kind { id: 6, names: &["efa", "srd"], ucx_name: "srd", ..NETWORK },
+    Kind {
+        id: 6,
+        names: &["efa", "srd"],
+        ucx_name: "srd",
+        #[cfg(feature = "efa")]
+        open: crate::efa::open,
+        ..NETWORK
+    },
     Kind {
         id: 4,
         names: &["ud", "ud_v", "ud_x", "ud_verbs", "ud_mlx5", "ib"],

@@ -1,6 +1,6 @@
 //! The table of settings.
 
-use super::values::{Auto, NameList, RendezvousScheme, Secret, Size, Time, Value};
+use super::values::{Auto, EfaStrictness, NameList, RendezvousScheme, Secret, Size, Time, Value};
 use crate::log::Level;
 
 pub(super) struct Definition {
@@ -68,6 +68,10 @@ settings! {
     SHM_RING_SIZE => shm_ring_size: Size = "256K";
     /// A directory through which processes in separate network namespaces find each other's shared memory.
     SHM_DIR => shm_directory: String = "";
+    /// The libfabric provider under the `efa` transport, such as `efa`, `opx`, `cxi` or `tcp`.
+    EFA_PROVIDER => efa_provider: String = "efa";
+    /// For tests: `y` holds the provider to the limits of an EFA device without RDMA, `rdma` of one with it.
+    EFA_STRICT => efa_strictness: EfaStrictness = "n";
     /// Where `ferrule run` finds the libraries, if not beside the command.
     LIBRARY_DIR => library_directory: String = "";
 }

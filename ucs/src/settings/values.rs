@@ -41,6 +41,22 @@ spellings!(RendezvousScheme:
     RendezvousScheme::Get => "get_zcopy" "get",
     RendezvousScheme::Messages => "am");
 
+spellings!(EfaStrictness:
+    EfaStrictness::Off => "n" "no" "off" "false" "0",
+    EfaStrictness::WithoutRdma => "y" "yes" "on" "true" "1",
+    EfaStrictness::WithRdma => "rdma");
+
+/// Whether a libfabric provider is held to the limits of an EFA device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EfaStrictness {
+    /// It is used as it is.
+    Off,
+    /// To those of one that only sends.
+    WithoutRdma,
+    /// To those of one that also reads and writes.
+    WithRdma,
+}
+
 /// How rendezvous moves its data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RendezvousScheme {

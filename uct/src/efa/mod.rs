@@ -1,0 +1,132 @@
+//! AWS's Elastic Fabric Adapter, and other reliable-datagram networks, through libfabric.
+//!
+//! The device delivers packets of about 8 KiB reliably and in any order. From the bottom up:
+//! [`libfabric`] gives a [`port`], which [`strict`] can make as awkward as EFA's; a [`link`] sends
+//! packets through it to named peers; a [`connection`] adds a handshake, order and liveness; and
+//! the [`transport`] joins those to the rest of Ferrule. `docs/efa.md` lists what is assumed.
+
+mod buffers;
+mod connection;
+mod libfabric;
+mod link;
+mod pace;
+mod pinning;
+mod port;
+mod rma;
+mod self_test;
+mod sequence;
+mod strict;
+mod transport;
+mod wire;
+
+use crate::{Access, Domain, Registration, Services, Transport};
+use connection::Patience;
+use libfabric::{Device, Endpoint, Usage};
+use link::Link;
+use pinning::Registrar;
+use port::Port;
+use std::sync::Arc;
+use std::time::Duration;
+use strict::Strict;
+use transport::Efa;
+use ucs::settings::{EfaStrictness, NameList, Values};
+use ucs::{Result, SpanMut, bail, error};
+
+const SELF_TEST_TIMEOUT: Duration = Duration::from_secs(10);
+/// With shorter packets, the longest message would not fit the window beside its acks.
+const MIN_PACKET: usize = 1024;
+
+/// Opens the device that the settings ask for, and tries it.
+pub fn open(settings: &Values) -> Result<Arc<dyn Domain>> {
+    Ok(Arc::new(EfaDomain::open(settings)?))
+}
+
+struct EfaDomain {
+    device: Arc<Device>,
+    registrar: Arc<Registrar>,
+    strictness: EfaStrictness,
+    patience: Patience,
+    rma: bool,
+}
+
+impl EfaDomain {
+    fn open(settings: &Values) -> Result<Self> {
+        let provider = settings.efa_provider.as_str();
+        let asked_for = provider != "efa" || matches!(settings.transports, NameList::Only(_));
+        if !asked_for && !has_efa_device() {
+            bail!(
+                NoDevice,
+                "there is no EFA device; FERRULE_EFA_PROVIDER can name another network"
+            );
+        }
+        let device = Device::open(provider, &settings.net_devices)?;
+        let mut domain = Self {
+            registrar: Registrar::new(device.clone()),
+            device,
+            strictness: settings.efa_strictness,
+            patience: Patience::new(settings.keepalive_timeout.0),
+            rma: false,
+        };
+        let (link, name) = (domain.link()?, domain.device.name());
+        if link.limits.packet < MIN_PACKET {
+            bail!(Unsupported, "{name} sends at most {} bytes at a time", link.limits.packet);
+        }
+        domain.rma = link.limits.reads && link.limits.writes;
+        let hint = match provider {
+            "efa" => "; the security group must allow all traffic to and from itself",
+            _ => "",
+        };
+        self_test::run(link, SELF_TEST_TIMEOUT.min(settings.connect_timeout.0)).map_err(
+            |cause| error!(NoDevice, "{name} failed to send a message to itself: {cause}{hint}"),
+        )?;
+        Ok(domain)
+    }
+
+    fn link(&self) -> Result<Link> {
+        let endpoint = Endpoint::open(&self.device)?;
+        let port: Box<dyn Port> = match self.strictness {
+            EfaStrictness::Off => Box::new(endpoint),
+            EfaStrictness::WithoutRdma => Box::new(Strict::new(endpoint, false)),
+            EfaStrictness::WithRdma => Box::new(Strict::new(endpoint, true)),
+        };
+        Link::new(port, &self.device)
+    }
+
+    fn transport(&self, services: &Arc<Services>) -> Result<Efa> {
+        Efa::new(self.link()?, self.registrar.clone(), services.clone(), self.patience)
+    }
+}
+
+/// Asks the kernel, since loading libfabric is slow and starts every provider.
+fn has_efa_device() -> bool {
+    let devices = std::fs::read_dir("/sys/class/infiniband").into_iter().flatten().flatten();
+    let mut drivers =
+        devices.filter_map(|device| device.path().join("device/driver").read_link().ok());
+    drivers.any(|driver| driver.ends_with("efa"))
+}
+
+impl Domain for EfaDomain {
+    fn devices(&self) -> Vec<String> {
+        vec![self.device.name().into()]
+    }
+
+    fn open(&self, services: &Arc<Services>) -> Result<Box<dyn Transport>> {
+        Ok(Box::new(self.transport(services)?))
+    }
+
+    unsafe fn register(
+        &self,
+        region: SpanMut<'static>,
+        access: Access,
+    ) -> Result<Option<Box<dyn Registration>>> {
+        if !self.rma || region.is_empty() {
+            return Ok(None);
+        }
+        let usage = match access {
+            Access::Read => Usage::RemoteRead,
+            Access::ReadWrite => Usage::RemoteReadWrite,
+        };
+        // SAFETY: the caller keeps the region mapped until the registration is dropped.
+        Ok(Some(Box::new(unsafe { self.device.register(region.as_span(), usage) }?)))
+    }
+}

@@ -1,0 +1,212 @@
+//! Reads and writes of a peer's memory: splitting and queueing them.
+
+use super::buffers::Buffer;
+use super::libfabric::Region;
+use super::link::{Link, PeerId};
+use super::pinning::Pinning;
+use super::port::{Action, Offer, Operation, Place, Tag};
+use super::wire::Token;
+use crate::{Exposure, Registration};
+use std::collections::VecDeque;
+use std::task::Poll;
+use ucs::slab::{Id, Slab};
+use ucs::{Result, SpanMut, error};
+
+/// Up to this length, copying through registered buffers is cheaper than pinning the user's.
+const MAX_COPIED: usize = 256 << 10;
+/// Short enough that probes get their turn between the pieces.
+const MAX_PIECE: usize = 4 << 20;
+const MAX_IN_FLIGHT: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    Read,
+    Write,
+}
+
+/// How the provider reaches the user's buffer.
+pub enum Path {
+    Direct,
+    Copied,
+    Pinned(Pinning),
+}
+
+impl Path {
+    /// Whether a transfer of `len` bytes goes through our buffers, where memory must be pinned.
+    pub fn is_worth_copying(len: usize) -> bool {
+        len <= MAX_COPIED
+    }
+}
+
+/// A get or a put.
+pub struct Transfer {
+    pub direction: Direction,
+    pub path: Path,
+    /// What is still to be posted.
+    pub local: SpanMut<'static>,
+    pub remote: Place,
+    pub token: u64,
+}
+
+struct Progress {
+    transfer: Transfer,
+    in_flight: usize,
+    result: Result<u64>,
+}
+
+/// The part of a transfer that one operation moves.
+pub struct Piece {
+    pub owner: Token,
+    transfer: Id,
+    local: SpanMut<'static>,
+    copy: Option<Buffer>,
+}
+
+/// One connection's transfers and exposures.
+#[derive(Default)]
+pub struct Accesses {
+    transfers: Slab<Progress>,
+    waiting: VecDeque<Id>,
+    in_flight: usize,
+    exposures: Slab<Pinning>,
+}
+
+impl Accesses {
+    pub fn expose(&mut self, pinning: Pinning) -> Exposure {
+        Exposure(self.exposures.insert(pinning).0)
+    }
+
+    pub fn key(&self, exposure: Exposure) -> Poll<Result<&[u8]>> {
+        match self.exposures.get(Id(exposure.0)) {
+            Some(pinning) => pinning.region().map_ok(Region::key),
+            None => Poll::Ready(Err(error!(InvalidKey, "the exposure has ended"))),
+        }
+    }
+
+    pub fn conceal(&mut self, exposure: Exposure) {
+        self.exposures.remove(Id(exposure.0));
+    }
+
+    pub fn push(&mut self, transfer: Transfer) {
+        let progress = Progress { transfer, in_flight: 0, result: Ok(0) };
+        self.waiting.push_back(self.transfers.insert(progress));
+    }
+
+    pub fn has_waiting(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
+    /// Whether the provider holds none of the user's buffers. It cannot be made to give one back.
+    pub fn is_idle(&self) -> bool {
+        self.in_flight == 0
+    }
+
+    /// Posts what can be posted, and returns how many steps that took.
+    pub fn advance(
+        &mut self,
+        link: &mut Link,
+        pieces: &mut Slab<Piece>,
+        (owner, peer): (Token, PeerId),
+        mut report: impl FnMut(u64, Result<u64>),
+    ) -> usize {
+        let mut steps = 0;
+        while self.in_flight < MAX_IN_FLIGHT
+            && let Some(&id) = self.waiting.front()
+            && let Some(progress) = self.transfers.get_mut(id)
+        {
+            if progress.result.is_ok() {
+                match progress.transfer.post_piece(link, pieces, (owner, peer), id) {
+                    Ok(Offer::Busy) => break,
+                    Ok(Offer::Taken) => {
+                        progress.in_flight += 1;
+                        self.in_flight += 1;
+                    }
+                    Err(error) => progress.result = Err(error),
+                }
+            }
+            steps += 1;
+            if progress.result.is_err() || progress.transfer.local.is_empty() {
+                progress.transfer.local = SpanMut::EMPTY;
+                self.waiting.pop_front();
+                self.finish(id, &mut report);
+            }
+        }
+        steps
+    }
+
+    /// Takes the completion of a piece.
+    pub fn complete(
+        &mut self,
+        link: &mut Link,
+        piece: Piece,
+        result: Result<usize>,
+        report: impl FnMut(u64, Result<u64>),
+    ) {
+        let Some(progress) = self.transfers.get_mut(piece.transfer) else { return };
+        if let Some(copy) = piece.copy {
+            if progress.transfer.direction == Direction::Read && result.is_ok() {
+                copy.bytes.as_span().copy_to(piece.local);
+            }
+            link.buffers.put(copy);
+        }
+        if let (Ok(_), Err(error)) = (&progress.result, result) {
+            progress.result = Err(error);
+        }
+        progress.in_flight -= 1;
+        self.in_flight -= 1;
+        self.finish(piece.transfer, report);
+    }
+
+    fn finish(&mut self, id: Id, mut report: impl FnMut(u64, Result<u64>)) {
+        let is_done =
+            |progress: &Progress| progress.in_flight == 0 && progress.transfer.local.is_empty();
+        if self.transfers.get(id).is_some_and(is_done)
+            && let Some(Progress { transfer, result, .. }) = self.transfers.remove(id)
+        {
+            drop(transfer.path);
+            report(transfer.token, result);
+        }
+    }
+}
+
+impl Transfer {
+    fn post_piece(
+        &mut self,
+        link: &mut Link,
+        pieces: &mut Slab<Piece>,
+        (owner, peer): (Token, PeerId),
+        transfer: Id,
+    ) -> Result<Offer> {
+        let action = match self.direction {
+            Direction::Read => Action::Read(link.address(peer), self.remote),
+            Direction::Write => Action::Write(link.address(peer), self.remote),
+        };
+        let mut local = self.local.take(link.limits.transfer.min(MAX_PIECE));
+        let (buffer, region, copy) = match &self.path {
+            Path::Direct => (local, None, None),
+            Path::Pinned(pinning) => match pinning.region()? {
+                Poll::Ready(region) => (local, Some(region), None),
+                Poll::Pending => return Ok(Offer::Busy),
+            },
+            Path::Copied => {
+                let copy = link.buffers.take()?;
+                local = local.take(copy.bytes.len());
+                if self.direction == Direction::Write {
+                    local.as_span().copy_to(copy.bytes);
+                }
+                (copy.bytes.take(local.len()), link.buffers.region(&copy), Some(copy))
+            }
+        };
+        let id = pieces.insert(Piece { owner, transfer, local, copy });
+        // SAFETY: a transfer is neither reported nor dropped while it has a piece in flight.
+        let offer =
+            unsafe { link.port.post(Operation { action, buffer, region, tag: Tag::Transfer(id) }) };
+        if offer == Ok(Offer::Taken) {
+            self.local = self.local.skip(local.len());
+            self.remote.offset = self.remote.offset.wrapping_add(local.len() as u64);
+        } else if let Some(copy) = pieces.remove(id).and_then(|piece| piece.copy) {
+            link.buffers.put(copy);
+        }
+        offer
+    }
+}
