@@ -44,3 +44,43 @@ impl Segment {
         unsafe { std::slice::from_raw_parts(self.0.as_ptr().cast(), self.0.len() / 8) }
     }
 }
+
+/// A writable mapping at an address of the caller's choice, which `memmap2` does not offer.
+#[derive(Debug)]
+pub struct Pages(SpanMut<'static>);
+
+impl Pages {
+    /// Maps `len` bytes, of a file from an offset or else private and zeroed.
+    ///
+    /// # Safety
+    /// With `at`, whatever is mapped there is replaced.
+    pub unsafe fn map(len: usize, at: Option<*mut u8>, file: Option<(&Fd, usize)>) -> Result<Self> {
+        use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
+        let (hint, access) = (at.unwrap_or_default().cast(), ProtFlags::READ | ProtFlags::WRITE);
+        let fixed = if at.is_some() { MapFlags::FIXED } else { MapFlags::empty() };
+        // SAFETY: a new mapping harms nothing but what the caller has given up.
+        let start = unsafe {
+            match file {
+                Some((file, from)) => {
+                    mmap(hint, len, access, fixed | MapFlags::SHARED, file, from as u64)
+                }
+                None => mmap_anonymous(hint, len, access, fixed | MapFlags::PRIVATE),
+            }
+        };
+        let start = start.context(format_args!("map {len} bytes"))?;
+        // SAFETY: mapped until `drop`.
+        Ok(Self(unsafe { SpanMut::new(start.cast(), len) }))
+    }
+
+    /// All of it.
+    pub fn bytes(&self) -> SpanMut<'_> {
+        self.0
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: mapped by `map`, and no span of it outlives `self`.
+        let _ = unsafe { rustix::mm::munmap(self.0.as_ptr().cast(), self.0.len()) };
+    }
+}

@@ -68,10 +68,26 @@ impl<T> Slab<T> {
         self.slots.get(index).filter(|slot| slot.value.is_some()).map(|slot| slot.id)
     }
 
+    /// The value in slot `index`, for holders who cannot outlive it.
+    #[inline(always)]
+    pub fn at_mut(&mut self, index: usize) -> Option<&mut T> {
+        self.slots.get_mut(index)?.value.as_mut()
+    }
+
+    /// Takes the value out of slot `index`.
+    pub fn remove_at(&mut self, index: usize) -> Option<T> {
+        self.remove(self.id_at(index)?)
+    }
+
     /// How many values there are.
     #[inline]
     pub fn len(&self) -> usize {
         self.slots.len() - self.vacant.len()
+    }
+
+    /// How many slots there are, vacant or not.
+    pub fn slots(&self) -> usize {
+        self.slots.len()
     }
 
     /// Whether there are none.

@@ -21,7 +21,9 @@ fn an_owner_in_a_tight_loop_neither_meets_nor_starves_its_guests() {
             });
             while *lock.lock() == 0 {}
             let guest = || (0..GUEST_TURNS).for_each(|_| bump(&mut lock.lock()));
-            [scope.spawn(guest), scope.spawn(guest)].map(|guest| guest.join().unwrap());
+            for guest in [scope.spawn(guest), scope.spawn(guest)] {
+                guest.join().unwrap();
+            }
             done.store(true, Relaxed);
             owner.join().unwrap()
         });

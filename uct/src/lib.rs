@@ -5,11 +5,17 @@
 //!
 //! This crate serves Ferrule's own layers. Programs use `ferrule-ucp`.
 
+#[cfg(any(test, feature = "conformance"))]
+pub mod conformance;
 mod domain;
 #[cfg(feature = "efa")]
 mod efa;
+pub mod handshake;
+mod loopback;
 pub mod registry;
 mod services;
+mod shm;
+mod tcp;
 mod transport;
 
 pub use domain::{Access, Domain, Registration, SharedMemory};

@@ -1,6 +1,6 @@
 //! The one place that names transports, and the choice that `UCX_TLS` makes among them.
 
-use crate::Domain;
+use crate::{Domain, Identity};
 use std::sync::Arc;
 use ucs::settings::{NameList, Values, nearest};
 use ucs::{Result, bail, log};
@@ -14,8 +14,8 @@ pub struct Kind {
     pub names: &'static [&'static str],
     /// What `ucp_context_print_info` calls it, which is what Open MPI looks for.
     pub ucx_name: &'static str,
-    /// Whether it reaches other hosts, through devices that `UCX_NET_DEVICES` names.
-    pub network: bool,
+    /// Which workers it can connect.
+    pub reach: Reach,
     /// Whether it is used only when `UCX_TLS` lists it by name.
     pub on_request: bool,
     /// A worker with more connected endpoints than this prefers the next transport that works.
@@ -29,23 +29,63 @@ impl Kind {
     pub fn name(&self) -> &'static str {
         self.names[0]
     }
+
+    /// Whether it goes through devices that `UCX_NET_DEVICES` names.
+    pub fn is_network(&self) -> bool {
+        self.reach == Reach::Network
+    }
+}
+
+/// How far a transport goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    /// From a worker to itself.
+    Worker,
+    /// Within one host.
+    Host,
+    /// To other hosts as well.
+    Network,
+}
+
+impl Reach {
+    /// Whether it is worth trying between these two.
+    pub fn covers(self, one: Identity, other: Identity) -> bool {
+        match self {
+            Self::Worker => one.worker == other.worker,
+            Self::Host => one.host == other.host,
+            Self::Network => true,
+        }
+    }
 }
 
 const LOCAL: Kind = Kind {
     id: 0,
     names: &[],
     ucx_name: "",
-    network: false,
+    reach: Reach::Host,
     on_request: false,
     max_peers: |_| usize::MAX,
     open: |_| bail!(Unsupported, "it is not in this build; install its headers and run `make`"),
 };
-const NETWORK: Kind = Kind { network: true, ..LOCAL };
+const NETWORK: Kind = Kind { reach: Reach::Network, ..LOCAL };
 
 /// Best first. TCP is last, and its contact takes the room that is left in an address.
 pub static KINDS: &[Kind] = &[
-    Kind { id: 1, names: &["self"], ucx_name: "self", ..LOCAL },
-    Kind { id: 2, names: &["shm", "sm", "mm", "posix", "sysv", "cma"], ucx_name: "posix", ..LOCAL },
+    Kind {
+        id: 1,
+        names: &["self"],
+        ucx_name: "self",
+        reach: Reach::Worker,
+        open: crate::loopback::open,
+        ..LOCAL
+    },
+    Kind {
+        id: 2,
+        names: &["shm", "sm", "mm", "posix", "sysv", "cma"],
+        ucx_name: "posix",
+        open: crate::shm::open,
+        ..LOCAL
+    },
     Kind {
         id: 5,
         names: &["dc", "dc_x", "dc_mlx5"],
@@ -73,7 +113,7 @@ pub static KINDS: &[Kind] = &[
         ucx_name: "ud_verbs",
         ..NETWORK
     },
-    Kind { id: 7, names: &["tcp"], ucx_name: "tcp", ..NETWORK },
+    Kind { id: 7, names: &["tcp"], ucx_name: "tcp", open: crate::tcp::open, ..NETWORK },
 ];
 
 /// UCX's transports that have no counterpart here. Site-wide settings often list them.
@@ -144,13 +184,14 @@ fn check_spelling(transports: &NameList) -> Result<()> {
 /// A list of devices may serve several kinds of host, so it fails only if none of it is here.
 fn check_devices(settings: &Values, all: &[Opened]) -> Result<()> {
     let NameList::Only(wanted) = &settings.net_devices else { return Ok(()) };
-    let usable =
-        |opened: &&Opened| opened.kind.network && settings.transports.allows(opened.kind.names);
+    let usable = |opened: &&Opened| {
+        opened.kind.is_network() && settings.transports.allows(opened.kind.names)
+    };
     let mut network = all.iter().filter(usable).peekable();
     if network.peek().is_none() || network.any(|opened| opened.domain.is_ok()) {
         return Ok(());
     }
-    let reasons = reasons(settings, all, |kind| kind.network);
+    let reasons = reasons(settings, all, Kind::is_network);
     bail!(NoDevice, "UCX_NET_DEVICES={} names no usable device ({reasons})", wanted.join(","))
 }
 

@@ -115,7 +115,6 @@ pub struct Exposure(pub u64);
 
 /// A read-modify-write of a 32- or 64-bit word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum AtomicOp {
     /// Wrapping addition.
     Add(u64),
@@ -205,6 +204,9 @@ pub trait Transport: Send {
 
     /// Sends on an established connection.
     fn send(&mut self, conn: Conn, message: &Message<'_>) -> Sent;
+
+    /// Says that a burst of sends is over, so that posted ones need not wait for progress.
+    fn flush(&mut self) {}
 
     /// Ends a connection. No more messages arrive on it, and [`Sink::closed`] follows.
     fn close(&mut self, conn: Conn, ending: Ending);

@@ -68,6 +68,22 @@ settings! {
     SHM_RING_SIZE => shm_ring_size: Size = "256K";
     /// A directory through which processes in separate network namespaces find each other's shared memory.
     SHM_DIR => shm_directory: String = "";
+    /// How many endpoints a worker connects over `rc` before it prefers `ud`.
+    RC_MAX_PEERS => rc_max_peers: u32 = "256";
+    /// How many initiators a worker's `dc` peers share.
+    DC_INITIATORS => dc_initiators: u32 = "32";
+    /// Whether the NIC, not the target's CPU, does atomics: then only 64-bit add and compare-and-swap work. Set it alike everywhere.
+    NIC_ATOMICS => nic_atomics: bool = "n";
+    /// The entry of an RDMA port's GID table to use; `auto` prefers a routable RoCE v2 one.
+    IB_GID_INDEX also UCX => ib_gid_index: Auto<u32> = "auto";
+    /// The service level of RDMA traffic, from 0 to 15.
+    IB_SL also UCX => ib_service_level: Auto<u32> = "auto";
+    /// The traffic class of RDMA traffic, from 0 to 255; on RoCE v2, four times the DSCP.
+    IB_TRAFFIC_CLASS also UCX => ib_traffic_class: Auto<u32> = "auto";
+    /// How much of the program's memory each RDMA transport keeps registered between transfers.
+    RCACHE_MAX_SIZE also UCX => rcache_max_size: Size = "8G";
+    /// For tests: the percentage of arriving RDMA datagrams to drop.
+    UD_LOSS_PERCENT => ud_loss_percent: u32 = "0";
     /// The libfabric provider under the `efa` transport, such as `efa`, `opx`, `cxi` or `tcp`.
     EFA_PROVIDER => efa_provider: String = "efa";
     /// For tests: `y` holds the provider to the limits of an EFA device without RDMA, `rdma` of one with it.

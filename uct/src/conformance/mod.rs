@@ -1,0 +1,33 @@
+//! The tests that every transport must pass. [`conformance_tests!`](crate::conformance_tests)
+//! instantiates them for a [`Fixture`].
+
+#![allow(missing_docs, clippy::missing_panics_doc)]
+
+pub mod cases;
+mod rig;
+
+pub use rig::{Arrival, Fixture, Recorder, Rig};
+
+/// Defines one test for each case of the suite. `$fixture` is evaluated in each.
+#[macro_export]
+macro_rules! conformance_tests {
+    ($fixture:expr) => {
+        $crate::conformance_tests!($fixture;
+            every_size_arrives_intact
+            a_flood_in_both_directions_keeps_its_order
+            divisible_messages_reassemble
+            connections_between_two_workers_stay_apart
+            a_wrong_key_or_worker_never_connects
+            a_damaged_contact_is_an_error
+            a_drain_delivers_everything_and_both_ends_hear
+            an_abandoned_dial_ends_once
+            a_vanished_peer_is_noticed
+            a_sleeper_wakes_for_data_and_for_room
+            exposed_buffers_can_be_read
+            registered_memory_takes_puts_and_gets
+        );
+    };
+    ($fixture:expr; $($case:ident)+) => {
+        $(#[cfg(not(loom))] #[test] fn $case() { $crate::conformance::cases::$case(&$fixture); })+
+    };
+}

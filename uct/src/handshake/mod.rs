@@ -1,0 +1,224 @@
+//! The handshake on stream sockets, shared by shm, TCP and listeners.
+//!
+//! The listener greets with its worker and wire version, the caller shows the key, and the
+//! listener welcomes or refuses. Until then a caller costs a descriptor and a few bytes, for a
+//! bounded time, and only so many wait at once.
+
+mod dial;
+pub mod socket;
+#[cfg(test)]
+mod tests;
+mod wire;
+
+use crate::{Caller, Services};
+use dial::Dial;
+pub use dial::{Answer, Call};
+use rustix::io::Errno;
+use socket::Incoming;
+use std::collections::BTreeMap;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use ucs::poller::{Interest, Poller};
+use ucs::{OsContext, Result, bail, fork::Fd, log};
+use wire::{Greeting, Hello, Welcome};
+use zerocopy::IntoBytes;
+
+const MAX_UNPROVEN: usize = 512;
+const UNPROVEN_PATIENCE: Duration = Duration::from_secs(20);
+const EXHAUSTED_PAUSE: Duration = Duration::from_millis(100);
+/// Few, since a turn holds the worker's lock.
+const EVENTS_PER_TURN: usize = 4;
+
+/// The two top bits of an epoll token say what it stands for. A dial's are zero.
+const LISTENER: u64 = 1 << 63;
+const UNPROVEN: u64 = 1 << 62;
+
+/// What [`Lobby::service`] has to report.
+pub enum Event {
+    /// A caller has shown the key.
+    Knock(Knock),
+    /// The dial with this token is over.
+    Dialled(u64, Result<Answer>),
+}
+
+/// A proven caller that waits for a welcome.
+pub struct Knock {
+    /// The connection.
+    pub socket: Fd,
+    /// Who calls.
+    pub caller: Caller,
+    /// The caller's [`Call::client_id`].
+    pub client_id: u64,
+    /// What it passed along.
+    pub files: Vec<Fd>,
+}
+
+impl Knock {
+    /// Welcomes the caller with `body` and `files`.
+    pub fn admit(&self, body: &[u8], files: &[BorrowedFd<'_>]) -> Result<()> {
+        socket::send(&self.socket, Welcome::new(Welcome::ADMITTED, body).as_bytes(), files)
+    }
+
+    /// Turns the caller down.
+    pub fn refuse(self) {
+        let _ = socket::send(&self.socket, Welcome::new(Welcome::REFUSED, &[]).as_bytes(), &[]);
+    }
+}
+
+struct Unproven {
+    socket: Fd,
+    incoming: Incoming,
+    deadline: Instant,
+}
+
+/// Listening sockets, and the handshakes in progress in both directions.
+pub struct Lobby {
+    services: Arc<Services>,
+    poller: Poller,
+    worker: u64,
+    key: u64,
+    listeners: Vec<Fd>,
+    paused_until: Option<Instant>,
+    warned_of_exhaustion: bool,
+    /// By token, which is also by age.
+    unproven: BTreeMap<u64, Unproven>,
+    callers_seen: u64,
+    dials: BTreeMap<u64, Dial>,
+}
+
+impl Lobby {
+    /// A lobby that greets as `worker` on `listeners`, and admits those who show `key`.
+    pub fn new(
+        services: &Arc<Services>,
+        worker: u64,
+        key: u64,
+        listeners: Vec<Fd>,
+    ) -> Result<Self> {
+        let poller = Poller::new()?;
+        services.control.add(&poller, 0, Interest::IN)?;
+        for (index, listener) in (0..).zip(&listeners) {
+            poller.add(listener, LISTENER | index, Interest::IN)?;
+        }
+        Ok(Self {
+            services: services.clone(),
+            poller,
+            worker,
+            key,
+            listeners,
+            paused_until: None,
+            warned_of_exhaustion: false,
+            unproven: BTreeMap::new(),
+            callers_seen: 0,
+            dials: BTreeMap::new(),
+        })
+    }
+
+    /// Starts a call, which ends in [`Event::Dialled`] with `token`, a number below 2^62.
+    pub fn dial(&mut self, token: u64, call: Call) -> Result<()> {
+        let mut dial = Dial::new(call);
+        dial.start_due(Instant::now(), &self.poller, token)?;
+        dial.next_start.into_iter().for_each(|start| self.services.service_by(start));
+        self.dials.insert(token, dial);
+        Ok(())
+    }
+
+    /// Gives up a call.
+    pub fn hang_up(&mut self, token: u64) {
+        self.dials.remove(&token);
+    }
+
+    /// Advances the handshakes. Call it whenever the worker's control descriptor or timer fires.
+    pub fn service(&mut self, now: Instant) -> Vec<Event> {
+        let mut events = Vec::new();
+        for token in self.poller.ready::<EVENTS_PER_TURN>() {
+            if token & LISTENER != 0 {
+                self.accept((token & !LISTENER) as usize, now);
+            } else if token & UNPROVEN != 0 {
+                events.extend(self.read_hello(token).map(Event::Knock));
+            } else if let Some(answer) = self.dials.get_mut(&token).and_then(Dial::read) {
+                self.poller.remove(&answer.socket);
+                self.dials.remove(&token);
+                events.push(Event::Dialled(token, Ok(answer)));
+            }
+        }
+        self.dials.retain(|&token, dial| {
+            let racing = dial.start_due(now, &self.poller, token);
+            racing.map_err(|error| events.push(Event::Dialled(token, Err(error)))).is_ok()
+        });
+        self.run_timers(now);
+        events
+    }
+
+    fn run_timers(&mut self, now: Instant) {
+        while let Some(late) = self.unproven.first_entry().filter(|one| one.get().deadline <= now) {
+            late.remove();
+        }
+        if self.paused_until.take_if(|until| *until <= now).is_some() {
+            self.set_listening(Interest::IN);
+        }
+        let oldest = self.unproven.values().next().map(|caller| caller.deadline);
+        let starts = self.dials.values().filter_map(|dial| dial.next_start);
+        if let Some(next) = starts.chain(oldest).chain(self.paused_until).min() {
+            self.services.service_by(next);
+        }
+    }
+
+    fn set_listening(&self, interest: Interest) {
+        for (index, listener) in (0..).zip(&self.listeners) {
+            let _ = self.poller.modify(listener, LISTENER | index, interest);
+        }
+    }
+
+    fn accept(&mut self, listener: usize, now: Instant) {
+        match socket::accept(&self.listeners[listener]) {
+            Ok(socket) => {
+                self.greet(socket, now).unwrap_or_else(|why| log!(Debug, "dropped a caller: {why}"))
+            }
+            Err(cause @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS)) => {
+                // The caller stays in the kernel's queue, which would wake us without end.
+                self.set_listening(Interest::empty());
+                self.paused_until = Some(now + EXHAUSTED_PAUSE);
+                self.unproven.pop_first();
+                if let Err(error) = Err::<(), _>(cause).context("accept a connection")
+                    && !std::mem::replace(&mut self.warned_of_exhaustion, true)
+                {
+                    log!(Warn, "{error}");
+                }
+            }
+            Err(_) => {}
+        }
+    }
+
+    fn greet(&mut self, socket: Fd, now: Instant) -> Result<()> {
+        socket::send(&socket, Greeting::new(self.worker).as_bytes(), &[])?;
+        socket::check_user(&socket)?;
+        if self.unproven.len() == MAX_UNPROVEN {
+            self.unproven.pop_first();
+        }
+        self.callers_seen += 1;
+        let token = UNPROVEN | self.callers_seen;
+        self.poller.add(&socket, token, Interest::IN)?;
+        let deadline = now + UNPROVEN_PATIENCE;
+        self.unproven.insert(token, Unproven { socket, incoming: Incoming::default(), deadline });
+        Ok(())
+    }
+
+    fn read_hello(&mut self, token: u64) -> Option<Knock> {
+        let Unproven { socket, incoming, .. } = self.unproven.get_mut(&token)?;
+        let hello = incoming.read::<Hello>(socket).and_then(|hello| {
+            wire::check_preamble(&incoming.bytes)?;
+            if hello.as_ref().is_some_and(|hello| hello.key != self.key) {
+                socket::send(socket, Welcome::new(Welcome::WRONG_KEY, &[]).as_bytes(), &[])?;
+                bail!(Rejected, "its key is wrong");
+            }
+            Ok(hello)
+        });
+        let hello = hello.transpose()?;
+        let Unproven { socket, incoming, .. } = self.unproven.remove(&token)?;
+        self.poller.remove(&socket);
+        let hello = hello.inspect_err(|why| log!(Debug, "dropped a caller: {why}")).ok()?;
+        let caller = Caller { worker: hello.worker.get(), pairing: hello.pairing.get() };
+        Some(Knock { socket, caller, client_id: hello.client_id.get(), files: incoming.files })
+    }
+}

@@ -1,0 +1,86 @@
+use super::socket::Place;
+use super::*;
+use crate::Identity;
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+
+const KEY: u64 = 42;
+
+fn lobby() -> (Lobby, SocketAddr) {
+    let services = Services::new(Identity::generate().unwrap(), None).unwrap();
+    let listener = Place::Network(([127, 0, 0, 1], 0).into()).listen().unwrap();
+    let address = socket::local_address(&listener).unwrap();
+    (Lobby::new(&services, 7, KEY, vec![listener]).unwrap(), address)
+}
+
+/// Has the lobby call `places`, which may include its own, and admits whoever knocks.
+fn call(lobby: &mut Lobby, places: &[SocketAddr], key: u64) -> Result<Answer> {
+    let places = places.iter().copied().map(Place::Network).collect();
+    let caller = Caller { worker: 8, pairing: 9 };
+    lobby.dial(0, Call { places, worker: 7, key, caller, client_id: 0, file: None })?;
+    let deadline = Instant::now() + Duration::from_secs(20);
+    while Instant::now() < deadline {
+        for event in lobby.service(Instant::now()) {
+            match event {
+                Event::Knock(knock) => {
+                    assert_eq!(knock.caller, caller);
+                    knock.admit(b"hi", &[]).unwrap();
+                }
+                Event::Dialled(_, result) => return result,
+            }
+        }
+    }
+    panic!("the call never ended");
+}
+
+#[test]
+fn a_race_passes_over_a_silent_place() {
+    let (mut lobby, address) = lobby();
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let answer = call(&mut lobby, &[silent.local_addr().unwrap(), address], KEY).unwrap();
+    assert_eq!(
+        (&answer.body[..2], socket::peer_address(&answer.socket)),
+        (&b"hi"[..], Some(address))
+    );
+}
+
+#[test]
+fn a_wrong_key_is_rejected() {
+    let (mut lobby, address) = lobby();
+    let error = call(&mut lobby, &[address], KEY + 1).err().unwrap();
+    assert_eq!(error.kind(), ucs::ErrorKind::Rejected);
+}
+
+#[test]
+fn the_key_is_not_shown_to_another_version_or_worker() {
+    let other_version = (b"ferrule\x63\x07\0\0\0\0\0\0\0", "version 99 and this one version 1");
+    let other_worker = (b"ferrule\x01\x06\0\0\0\0\0\0\0", "another worker");
+    for (greeting, complaint) in [other_version, other_worker] {
+        let impostor = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = impostor.local_addr().unwrap();
+        let heard = std::thread::spawn(move || {
+            let (mut socket, _) = impostor.accept().unwrap();
+            socket.write_all(greeting).unwrap();
+            socket.read(&mut [0; 64]).unwrap_or(0)
+        });
+        let error = call(&mut lobby().0, &[address], KEY).err().unwrap().to_string();
+        assert!(error.contains(complaint), "{error}");
+        assert_eq!(heard.join().unwrap(), 0);
+    }
+}
+
+#[test]
+fn strangers_are_bounded_and_do_not_keep_a_peer_out() {
+    let (mut lobby, address) = lobby();
+    let openings: [&[u8]; 4] = [b"", b"ferr", b"GET / HTTP/1.0\r\n\r\n", b"ferrule\x01\x01"];
+    let mut strangers = std::collections::VecDeque::new();
+    for opening in openings.iter().cycle().take(2 * MAX_UNPROVEN) {
+        let mut stranger = TcpStream::connect(address).unwrap();
+        stranger.write_all(opening).unwrap();
+        strangers.push_back(stranger);
+        assert!(lobby.service(Instant::now()).is_empty() && lobby.unproven.len() <= MAX_UNPROVEN);
+    }
+    call(&mut lobby, &[address], KEY).unwrap();
+    lobby.service(Instant::now() + 2 * UNPROVEN_PATIENCE);
+    assert!(lobby.unproven.is_empty());
+}

@@ -1,0 +1,135 @@
+//! A connection's segment, as two rings.
+
+use super::ring::{Memory, control};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use ucs::{Result, Span, SpanMut, bail, segment::Segment};
+
+/// The least leaves room for the longest header; the most keeps claim generations from wrapping.
+pub const CAPACITIES: std::ops::RangeInclusive<usize> = 64 << 10..=16 << 20;
+
+pub fn segment_size(capacity: usize) -> usize {
+    2 * (control::SIZE + capacity)
+}
+
+/// One ring of a segment.
+pub struct Mapped {
+    bytes: SpanMut<'static>,
+    _segment: Arc<Segment>,
+}
+
+impl Mapped {
+    /// The listener's ring to the caller, and the caller's to the listener.
+    pub fn pair(segment: Segment) -> Result<[Self; 2]> {
+        let len = segment.bytes().len();
+        let capacity = (len / 2).saturating_sub(control::SIZE);
+        if !capacity.is_power_of_two() || !CAPACITIES.contains(&capacity) {
+            bail!(Protocol, "the peer's segment of {len} bytes does not hold two rings");
+        }
+        let (segment, half) = (Arc::new(segment), segment_size(capacity) / 2);
+        Ok([0, half].map(|start| Self {
+            // SAFETY: the span is kept beside its segment, and lent out for no longer.
+            bytes: unsafe { segment.bytes().skip(start).take(half).detach() },
+            _segment: segment.clone(),
+        }))
+    }
+
+    #[inline(always)]
+    pub fn word(&self, at: usize) -> &AtomicU64 {
+        assert!(at.is_multiple_of(8) && at < self.bytes.len());
+        // SAFETY: aligned and within the mapping; atomics allow any contents and any writer.
+        unsafe { AtomicU64::from_ptr(self.bytes.as_ptr().add(at).cast()) }
+    }
+}
+
+impl Memory for Mapped {
+    #[inline(always)]
+    fn capacity(&self) -> usize {
+        self.bytes.len() - control::SIZE
+    }
+
+    #[inline(always)]
+    fn load(&self, at: usize, order: Ordering) -> u64 {
+        self.word(at).load(order)
+    }
+
+    #[inline(always)]
+    fn store(&self, at: usize, value: u64, order: Ordering) {
+        self.word(at).store(value, order);
+    }
+
+    fn clear(&self, at: usize, bits: u64) -> u64 {
+        self.word(at).fetch_and(!bits, Ordering::Relaxed)
+    }
+
+    #[inline(always)]
+    fn readable(&self, at: usize, len: usize) -> Span<'_> {
+        self.writable(at, len).as_span()
+    }
+
+    #[inline(always)]
+    fn writable(&self, at: usize, len: usize) -> SpanMut<'_> {
+        self.bytes.skip(at).take(len)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::ring::{Reader, Writer, max_body};
+    use super::*;
+    use crate::Message;
+
+    const CAPACITY: usize = *CAPACITIES.start();
+
+    fn ring() -> (Writer<Mapped>, Reader<Mapped>) {
+        let file = ucs::segment::create(segment_size(CAPACITY)).unwrap();
+        let [[written, _], [read, _]] =
+            [(); 2].map(|()| Mapped::pair(Segment::map(&file).unwrap()).unwrap());
+        (Writer::new(written, true), Reader::new(read))
+    }
+
+    /// Each payload is made of the headers that the next lap will have in its place.
+    #[test]
+    fn old_payload_never_passes_for_a_record() {
+        let (mut writer, mut reader) = ring();
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut position = 0;
+        for word in 0..20_000 {
+            let len = if random.bool() { 8 } else { random.usize(..=max_body(CAPACITY)) };
+            let size = (16 + len).next_multiple_of(64);
+            if position % CAPACITY + size > CAPACITY {
+                position = position.next_multiple_of(CAPACITY);
+            }
+            let mut body = vec![0; len];
+            for at in (48..len.saturating_sub(3)).step_by(64) {
+                let stamp = ((position + 16 + at + CAPACITY) / 64) as u32 | 1 << 31;
+                body[at..at + 4].copy_from_slice(&stamp.to_le_bytes());
+            }
+            position += size;
+            assert!(writer.write(&Message::new(1, word, &[], body[..].into())));
+            let mut got = Vec::new();
+            while reader.read(|_, word, body| got.push((word, body.to_vec()))).unwrap() {}
+            assert_eq!(got, [(word, body)]);
+            reader.release_room();
+        }
+    }
+
+    proptest::proptest! {
+        #[test]
+        fn no_header_leads_outside_the_ring(lengths: Vec<u32>) {
+            let (writer, mut reader) = ring();
+            let (start, mut position) = (reader.memory.bytes.as_ptr() as usize, 0);
+            for len in lengths.iter().map(|&bits| u64::from(bits >> 8) >> (bits % 24)) {
+                let header = position / 64 | 1 << 31 | len << 40;
+                writer.memory.store(writer.memory.offset_of(position), header, Ordering::Relaxed);
+                let within = |_, _, body: Span<'_>| {
+                    assert_eq!(body.len() as u64, len);
+                    assert!(body.as_ptr() as usize + body.len() <= start + control::SIZE + CAPACITY);
+                };
+                if reader.read(within).is_ok() {
+                    position += (16 + len).next_multiple_of(64);
+                }
+            }
+        }
+    }
+}

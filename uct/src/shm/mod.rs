@@ -1,0 +1,72 @@
+//! `shm`: processes on one host, through a pair of rings in a sealed memfd.
+//!
+//! The memfd is passed over a Unix socket, which then carries wake-ups and tells of the peer's
+//! death. A killed sender spoils only its own ring, and nothing has a name that could collide.
+
+mod allocation;
+mod channel;
+#[cfg(all(test, loom))]
+mod loom_models;
+mod mapped;
+mod places;
+mod process;
+mod ring;
+mod shared_copy;
+mod transport;
+
+use crate::{Domain, Services, SharedMemory, Transport};
+use allocation::Allocation;
+use std::{path::PathBuf, sync::Arc};
+use ucs::settings::{Size, Value, Values};
+use ucs::{Result, bail, barrier, log};
+
+#[derive(Clone)]
+struct Config {
+    ring_capacity: usize,
+    directory: Option<PathBuf>,
+    /// Whether a sleeping peer's heavy barrier reaches this process.
+    light_barrier: bool,
+}
+
+pub(crate) fn open(settings: &Values) -> Result<Arc<dyn Domain>> {
+    let Size(ring_capacity) = settings.shm_ring_size;
+    if !ring_capacity.is_power_of_two() || !mapped::CAPACITIES.contains(&ring_capacity) {
+        let size = settings.shm_ring_size.show();
+        bail!(InvalidInput, "FERRULE_SHM_RING_SIZE={size} is not a power of two from 64K to 16M");
+    }
+    let light_barrier = barrier::register(barrier::Scope::Host);
+    if !light_barrier {
+        log!(Info, "membarrier is refused, so each shared-memory send pays for a fence");
+    }
+    let directory =
+        Some(&settings.shm_directory).filter(|path| !path.is_empty()).map(PathBuf::from);
+    Ok(Arc::new(Config { ring_capacity, directory, light_barrier }))
+}
+
+impl Domain for Config {
+    fn devices(&self) -> Vec<String> {
+        vec!["memory".into()]
+    }
+
+    fn open(&self, services: &Arc<Services>) -> Result<Box<dyn Transport>> {
+        Ok(Box::new(transport::Shm::new(self.clone(), services)?))
+    }
+
+    unsafe fn allocate(
+        &self,
+        len: usize,
+        at: Option<*mut u8>,
+    ) -> Result<Option<Box<dyn SharedMemory>>> {
+        // SAFETY: the caller's promise.
+        Ok(Some(Box::new(unsafe { Allocation::new(len, at) }?)))
+    }
+
+    fn attach(&self, key: &[u8]) -> Option<Box<dyn SharedMemory>> {
+        Some(Box::new(Allocation::attach(key)?))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    crate::conformance_tests!(crate::conformance::Fixture::named("shm"));
+}

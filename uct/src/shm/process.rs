@@ -1,0 +1,71 @@
+//! Copying to and from the peer's memory by cross-memory attach.
+
+use super::mapped::Mapped;
+use super::ring::control;
+use crate::handshake::socket::peer_credentials;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use std::sync::atomic::Ordering::Relaxed;
+use ucs::{OsContext, Result, Span, SpanMut, bail, error, fork::Fd};
+
+type Attach = unsafe extern "C" fn(
+    libc::pid_t,
+    *const libc::iovec,
+    libc::c_ulong,
+    *const libc::iovec,
+    libc::c_ulong,
+    libc::c_ulong,
+) -> isize;
+
+/// A peer whose memory we have been able to read.
+pub struct Process {
+    pid: Pid,
+    /// Missing on old kernels, where the socket alone vouches for the pid.
+    pidfd: Option<Fd>,
+}
+
+impl Process {
+    /// Finds the process behind `socket`, and proves it by reading the cookie from its mapping.
+    pub fn probe(socket: &Fd, inbound: &Mapped) -> Result<Self> {
+        let pid = Pid::from_raw(peer_credentials(socket)?.pid.max(0))
+            .ok_or_else(|| error!(Unsupported, "the peer is in another PID namespace"))?;
+        let pidfd = Fd::try_open(|| pidfd_open(pid, PidfdFlags::empty())).ok();
+        let (process, mut cookie) = (Self { pid, pidfd }, [0; 8]);
+        process
+            .read(inbound.word(control::COOKIE_ADDRESS).load(Relaxed), (&mut cookie[..]).into())?;
+        if u64::from_ne_bytes(cookie) != inbound.word(control::COOKIE).load(Relaxed) {
+            bail!(Unsupported, "process {} is not the peer", pid.as_raw_nonzero());
+        }
+        Ok(process)
+    }
+
+    /// Whether the pid still names the peer. The socket also closes when the peer calls `exec`.
+    pub fn is_alive(&self, socket: &Fd) -> bool {
+        let exit = self.pidfd.as_ref().map(|pidfd| PollFd::new(pidfd, PollFlags::IN));
+        let hangup = || PollFd::new(socket, PollFlags::RDHUP);
+        let mut signs = [hangup(), exit.unwrap_or_else(hangup)];
+        rustix::io::retry_on_intr(|| poll(&mut signs, Some(&Timespec::default()))) == Ok(0)
+    }
+
+    pub fn read(&self, from: u64, target: SpanMut<'_>) -> Result<()> {
+        self.copy(libc::process_vm_readv, target.as_span(), from).context("read the peer's memory")
+    }
+
+    pub fn write(&self, source: Span<'_>, to: u64) -> Result<()> {
+        self.copy(libc::process_vm_writev, source, to).context("write the peer's memory")
+    }
+
+    fn copy(&self, attach: Attach, mut local: Span<'_>, mut remote: u64) -> std::io::Result<()> {
+        while !local.is_empty() {
+            let [here, there] = [local.as_ptr() as u64, remote]
+                .map(|address| libc::iovec { iov_base: address as *mut _, iov_len: local.len() });
+            // SAFETY: `local` is writable when reading. The kernel checks the remote range.
+            let copied = unsafe { attach(self.pid.as_raw_nonzero().get(), &here, 1, &there, 1, 0) };
+            if copied <= 0 {
+                return Err(std::io::Error::last_os_error());
+            }
+            (local, remote) = (local.skip(copied as usize), remote.wrapping_add(copied as u64));
+        }
+        Ok(())
+    }
+}

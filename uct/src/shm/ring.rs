@@ -1,0 +1,321 @@
+//! A ring of variable records with one writer and one reader, and their sleep handshake.
+//!
+//! A record is a header word, the message's word and its body, padded to whole cache lines.
+//! The header is stored last and carries a stamp of its position, so the reader polls the very
+//! line that brings a short message, and writes nothing to it.
+//!
+//! Either side may be hostile or dead. Positions are private, and every word that is read from
+//! the ring is read once and checked.
+
+use crate::Message;
+use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
+use ucs::sync::atomic::fence;
+use ucs::{Span, SpanMut, barrier};
+
+pub const LINE: usize = 64;
+/// The header word and the message's word.
+const PREFIX: usize = 16;
+/// The kind of the record that fills the end of the ring when the next one would wrap.
+const PADDING: u8 = 255;
+
+/// The words that stand before a ring's records. Each has a pair of cache lines to itself.
+pub mod control {
+    /// How far the reader has come, published a quarter of the ring at a time.
+    pub const CONSUMED: usize = 0;
+    /// What the reader wants the writer to do after a record.
+    pub const ATTENTION: usize = 128;
+    /// Non-zero once the writer has closed.
+    pub const CLOSED: usize = 256;
+    /// Where the writer has mapped [`COOKIE`], to test whether its memory can be read.
+    pub const COOKIE_ADDRESS: usize = 264;
+    pub const COOKIE: usize = 272;
+    /// The claims of the reader's large copies.
+    pub const CLAIMS: usize = 512;
+    /// Where the records start.
+    pub const SIZE: usize = 4096;
+}
+
+/// The reader no longer polls this ring: ring its doorbell.
+pub const QUIET: u64 = 1;
+/// The reader sleeps: wake it.
+pub const ASLEEP: u64 = 2;
+/// The reader sleeps too often to pay for the heavy barrier: fence before looking here.
+const FENCE: u64 = 4;
+
+/// Sleeping again within this many records counts as often.
+const OFTEN: u32 = 256;
+/// Staying awake for this many takes the fence off again.
+const SELDOM: u32 = 2048;
+
+/// The memory of one ring: a mapping, or loom's model of one. Offsets are in bytes.
+pub trait Memory {
+    /// The room for records: a power of two.
+    fn capacity(&self) -> usize;
+    fn load(&self, at: usize, order: Ordering) -> u64;
+    fn store(&self, at: usize, value: u64, order: Ordering);
+    /// Clears `bits`, and returns the word as it was.
+    fn clear(&self, at: usize, bits: u64) -> u64;
+    fn readable(&self, at: usize, len: usize) -> Span<'_>;
+    fn writable(&self, at: usize, len: usize) -> SpanMut<'_>;
+
+    #[inline(always)]
+    fn offset_of(&self, position: u64) -> usize {
+        control::SIZE + (position as usize & (self.capacity() - 1))
+    }
+}
+
+/// Never zero, and different on each lap.
+#[inline(always)]
+fn stamp(position: u64) -> u32 {
+    (position / LINE as u64) as u32 | 1 << 31
+}
+
+#[inline(always)]
+fn header(position: u64, kind: u8, len: usize) -> u64 {
+    u64::from(stamp(position)) | u64::from(kind) << 32 | (len as u64) << 40
+}
+
+#[inline(always)]
+fn record_size(len: usize) -> usize {
+    (PREFIX + len + LINE - 1) & !(LINE - 1)
+}
+
+/// The longest body that a ring of `capacity` takes without stalling on unpublished room.
+pub fn max_body(capacity: usize) -> usize {
+    capacity / 4 - PREFIX
+}
+
+pub struct Writer<M> {
+    pub memory: M,
+    position: u64,
+    /// Records may be written up to here without looking at the reader's progress.
+    limit: u64,
+    /// Up to here, a line may begin with old payload and not an old header.
+    suspect_until: u64,
+    /// [`FENCE`] if this process cannot be reached by the heavy barrier.
+    own_attention: u64,
+}
+
+impl<M: Memory> Writer<M> {
+    pub fn new(memory: M, light_barrier: bool) -> Self {
+        let own_attention = if light_barrier { 0 } else { FENCE };
+        Self {
+            limit: memory.capacity() as u64,
+            memory,
+            position: 0,
+            suspect_until: 0,
+            own_attention,
+        }
+    }
+
+    /// Publishes a record, if there is room. Follow it with [`Self::attention`].
+    #[inline(always)]
+    pub fn write(&mut self, message: &Message<'_>) -> bool {
+        let (len, capacity) = (message.body_len(), self.memory.capacity());
+        let size = record_size(len);
+        let wraps = self.memory.offset_of(self.position) + size > control::SIZE + capacity;
+        if (wraps || self.position + size as u64 > self.limit) && !self.make_room(size) {
+            return false;
+        }
+        let (at, next) = (self.memory.offset_of(self.position), self.position + size as u64);
+        if next < self.suspect_until {
+            self.disarm_old_payload(next);
+        }
+        if size > LINE {
+            self.suspect_until = next + capacity as u64;
+        }
+        let record = self.memory.writable(at + 8, 8 + len);
+        Span::from(&message.word.to_le_bytes()[..]).copy_to(record);
+        let body = record.skip(8);
+        if !message.header.is_empty() {
+            Span::from(message.header).copy_to(body);
+        }
+        message.payload.copy_to(body.skip(message.header.len()));
+        self.memory.store(at, header(self.position, message.kind, len), Release);
+        self.position = next;
+        true
+    }
+
+    /// Keeps last lap's payload from passing for the header that the reader polls next.
+    #[inline(always)]
+    fn disarm_old_payload(&self, next: u64) {
+        let at = self.memory.offset_of(next);
+        if self.memory.load(at, Relaxed) as u32 == stamp(next) {
+            self.memory.store(at, 0, Relaxed);
+        }
+    }
+
+    #[cold]
+    fn make_room(&mut self, size: usize) -> bool {
+        let capacity = self.memory.capacity();
+        let at = self.memory.offset_of(self.position);
+        let until_end = control::SIZE + capacity - at;
+        let padding = if size > until_end { until_end as u64 } else { 0 };
+        let consumed = self.memory.load(control::CONSUMED, Acquire).min(self.position);
+        self.limit = consumed + capacity as u64;
+        if self.position + padding + size as u64 > self.limit {
+            return false;
+        }
+        if padding > 0 {
+            self.memory.store(at, header(self.position, PADDING, until_end - PREFIX), Release);
+            self.position += padding;
+            self.suspect_until = self.position + capacity as u64;
+        }
+        true
+    }
+
+    /// What the reader needs, now that there is news for it: [`QUIET`], [`ASLEEP`] or nothing.
+    /// Each sleep is reported once.
+    #[inline(always)]
+    pub fn attention(&self) -> u64 {
+        barrier::light();
+        match self.memory.load(control::ATTENTION, Relaxed) | self.own_attention {
+            0 => 0,
+            wanted => self.take_attention(wanted),
+        }
+    }
+
+    #[cold]
+    fn take_attention(&self, mut wanted: u64) -> u64 {
+        if wanted & FENCE != 0 {
+            fence(SeqCst);
+            wanted = self.memory.load(control::ATTENTION, Relaxed);
+        }
+        if wanted & ASLEEP != 0 {
+            wanted = self.memory.clear(control::ATTENTION, ASLEEP);
+        }
+        wanted & (QUIET | ASLEEP)
+    }
+}
+
+/// A record that does not fit its ring.
+#[derive(Debug, PartialEq)]
+pub struct Corrupt;
+
+/// What must stand between announcing sleep and the last look at the ring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Barrier {
+    Fence,
+    Heavy,
+}
+
+pub struct Reader<M> {
+    pub memory: M,
+    position: u64,
+    publish_at: u64,
+    /// The [`QUIET`] and [`FENCE`] bits that the writer has been given.
+    attention: u64,
+    records_since_sleep: u32,
+    must_fence: bool,
+    /// Whether the word in memory is as our last barrier found it, unless the writer woke us.
+    announced: bool,
+}
+
+impl<M: Memory> Reader<M> {
+    pub fn new(memory: M) -> Self {
+        let publish_at = memory.capacity() as u64 / 4;
+        Self {
+            memory,
+            position: 0,
+            publish_at,
+            attention: 0,
+            records_since_sleep: 0,
+            must_fence: false,
+            announced: false,
+        }
+    }
+
+    #[inline(always)]
+    pub fn has_record(&self) -> bool {
+        self.memory.load(self.memory.offset_of(self.position), Relaxed) as u32
+            == stamp(self.position)
+    }
+
+    /// Lends the next record to `deliver`, and says whether there was one.
+    #[inline(always)]
+    pub fn read(&mut self, deliver: impl FnOnce(u8, u64, Span<'_>)) -> Result<bool, Corrupt> {
+        let at = self.memory.offset_of(self.position);
+        let header = self.memory.load(at, Acquire);
+        if header as u32 != stamp(self.position) {
+            return Ok(false);
+        }
+        let (kind, len) = ((header >> 32) as u8, (header >> 40) as usize);
+        if at + record_size(len) > control::SIZE + self.memory.capacity() {
+            return Err(Corrupt);
+        }
+        if kind != PADDING {
+            let record = self.memory.readable(at + 8, 8 + len);
+            deliver(kind, u64::from_le_bytes(record.array().ok_or(Corrupt)?), record.skip(8));
+        }
+        self.position += record_size(len) as u64;
+        self.records_since_sleep = self.records_since_sleep.saturating_add(1);
+        Ok(true)
+    }
+
+    #[inline(always)]
+    pub fn has_room_to_release(&self) -> bool {
+        self.position >= self.publish_at
+    }
+
+    /// Gives room back once enough has been read. If it did, the writer has news.
+    #[inline(always)]
+    pub fn release_room(&mut self) -> bool {
+        if !self.has_room_to_release() {
+            return false;
+        }
+        self.memory.store(control::CONSUMED, self.position, Release);
+        self.publish_at = self.position + self.memory.capacity() as u64 / 4;
+        if self.attention & FENCE != 0 && self.records_since_sleep > SELDOM && !self.must_fence {
+            self.set_attention(self.attention & !FENCE);
+        }
+        true
+    }
+
+    /// Says whether the ring is polled. The writer may miss the change, so a quiet ring must
+    /// still be looked at now and then.
+    pub fn set_quiet(&mut self, quiet: bool) {
+        self.set_attention(if quiet { self.attention | QUIET } else { self.attention & !QUIET });
+    }
+
+    pub fn is_quiet(&self) -> bool {
+        self.attention & QUIET != 0
+    }
+
+    /// Leaves an announced sleep standing, as this may run in the last look before it.
+    /// If the writer has just taken it, we are woken twice.
+    fn set_attention(&mut self, attention: u64) {
+        self.attention = attention;
+        let asleep = self.memory.load(control::ATTENTION, Relaxed) & ASLEEP;
+        self.memory.store(control::ATTENTION, attention | asleep, Relaxed);
+        self.announced = false;
+    }
+
+    /// Asks to be woken by the writer's next news.
+    pub fn announce_sleep(&mut self, heavy_barrier_works: bool) -> Barrier {
+        if self.announced && self.memory.load(control::ATTENTION, Relaxed) & ASLEEP != 0 {
+            // Still standing from the last sleep, whose barrier has been paid for.
+            return Barrier::Fence;
+        }
+        let barrier = if self.attention & FENCE != 0 { Barrier::Fence } else { Barrier::Heavy };
+        self.must_fence = !heavy_barrier_works;
+        if self.records_since_sleep < OFTEN || self.must_fence {
+            self.attention |= FENCE;
+        }
+        (self.records_since_sleep, self.announced) = (0, true);
+        self.memory.store(control::ATTENTION, self.attention | ASLEEP, Relaxed);
+        barrier
+    }
+}
+
+impl Barrier {
+    /// Returns false if the kernel refused the heavy barrier, which was then waited out.
+    pub fn issue(self) -> bool {
+        match self {
+            Self::Fence => {
+                fence(SeqCst);
+                true
+            }
+            Self::Heavy => barrier::heavy(barrier::Scope::Host),
+        }
+    }
+}

@@ -1,0 +1,370 @@
+//! A worker's shared-memory connections: making them, polling them and ending them.
+
+use super::channel::{Channel, Parts, doorbell_bit};
+use super::mapped::{self, Mapped};
+use super::{Config, places, ring};
+use crate::handshake::{Answer, Call, Event, Knock, Lobby};
+use crate::{
+    Caller, Capabilities, Conn, Cost, Ending, Exposure, Message, Remote, Sent, Services, Sink,
+    Target, Transport,
+};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::task::Poll;
+use std::time::{Duration, Instant};
+use ucs::poller::{Interest, Poller};
+use ucs::segment::{self, Segment};
+use ucs::slab::{Id, Slab};
+use ucs::{Result, Span, SpanMut, bail, error, fork::Fd, log};
+
+/// One quiet ring is looked at in every so many polls, in case its doorbell was missed.
+const PATROL_PERIOD: u32 = 64;
+/// A ring that has been silent for this many polls is no longer polled.
+const SWEEP_PERIOD: u32 = 16 << 10;
+
+enum Connection {
+    Dialling,
+    Open(Channel),
+    /// Waiting to be reported, and for the peer to finish a chunk that it is writing.
+    Ending(Option<Channel>, Result<()>),
+}
+
+pub struct Shm {
+    connections: Slab<Connection>,
+    /// The rings that every progress polls.
+    busy: Vec<Conn>,
+    doorbell: Segment,
+    polls: u32,
+    next_patrolled: usize,
+    ending: Vec<Conn>,
+    config: Config,
+    services: Arc<Services>,
+    lobby: Lobby,
+    hangups: Poller,
+    wakeups: Poller,
+    doorbell_file: Arc<Fd>,
+    heavy_barrier_works: bool,
+    key: [u8; 8],
+    _socket_file: Option<places::SocketFile>,
+}
+
+#[inline(always)]
+fn open_channel(connections: &mut Slab<Connection>, conn: Conn) -> Option<&mut Channel> {
+    match connections.at_mut(conn.0 as usize)? {
+        Connection::Open(channel) => Some(channel),
+        _ => None,
+    }
+}
+
+fn open_channels(connections: &mut Slab<Connection>) -> impl Iterator<Item = (Conn, &mut Channel)> {
+    connections.iter_mut().filter_map(|(id, connection)| match connection {
+        Connection::Open(channel) => Some((Conn(id.index() as u32), channel)),
+        _ => None,
+    })
+}
+
+fn make_busy(busy: &mut Vec<Conn>, conn: Conn, channel: &mut Channel) {
+    if channel.reader.is_quiet() {
+        channel.reader.set_quiet(false);
+        busy.push(conn);
+    }
+}
+
+impl Shm {
+    pub fn new(config: Config, services: &Arc<Services>) -> Result<Self> {
+        let me = services.identity;
+        let (listeners, socket_file) = places::listen(me.worker, config.directory.as_deref())?;
+        let (hangups, wakeups) = (Poller::new()?, Poller::new()?);
+        services.control.add(&hangups, 0, Interest::IN)?;
+        services.data.add(&wakeups, 0, Interest::IN)?;
+        let doorbell_file = segment::create(ring::LINE)?;
+        Ok(Self {
+            connections: Slab::default(),
+            busy: Vec::new(),
+            doorbell: Segment::map(&doorbell_file)?,
+            polls: 0,
+            next_patrolled: 0,
+            ending: Vec::new(),
+            heavy_barrier_works: config.light_barrier,
+            config,
+            services: services.clone(),
+            lobby: Lobby::new(services, me.worker, me.key, listeners)?,
+            hangups,
+            wakeups,
+            doorbell_file: Arc::new(doorbell_file),
+            key: [0; 8],
+            _socket_file: socket_file,
+        })
+    }
+
+    fn admit(&mut self, conn: Conn, knock: Knock) -> Result<()> {
+        let [peer_doorbell] = &knock.files[..] else { bail!(Protocol, "it passed no doorbell") };
+        let file = segment::create(mapped::segment_size(self.config.ring_capacity))?;
+        let [outbound, inbound] = Mapped::pair(Segment::map(&file)?)?;
+        let peer_doorbell = Segment::map(peer_doorbell)?;
+        knock.admit(&conn.0.to_le_bytes(), &[file.as_fd(), self.doorbell_file.as_fd()])?;
+        let (socket, peer_conn) = (knock.socket, knock.client_id);
+        self.establish(conn, Parts { socket, outbound, inbound, peer_doorbell, peer_conn })
+    }
+
+    fn enter(&mut self, conn: Conn, Answer { socket, body, files }: Answer) -> Result<()> {
+        let [file, peer_doorbell] = &files[..] else { bail!(Protocol, "the peer passed no rings") };
+        let [inbound, outbound] = Mapped::pair(Segment::map(file)?)?;
+        let (peer_doorbell, peer_conn) = (Segment::map(peer_doorbell)?, body[0].into());
+        self.establish(conn, Parts { socket, outbound, inbound, peer_doorbell, peer_conn })
+    }
+
+    fn establish(&mut self, conn: Conn, parts: Parts) -> Result<()> {
+        self.hangups.add(&parts.socket, conn.0.into(), Interest::RDHUP)?;
+        self.wakeups.add(&parts.socket, conn.0.into(), Interest::IN)?;
+        let channel = Channel::new(parts, self.config.light_barrier)?;
+        if let Some(connection) = self.connections.at_mut(conn.0 as usize) {
+            *connection = Connection::Open(channel);
+            self.busy.push(conn);
+        }
+        Ok(())
+    }
+
+    fn reserve(&mut self) -> Conn {
+        Conn(self.connections.insert(Connection::Dialling).index() as u32)
+    }
+
+    fn greet(&mut self, event: Event, sink: &mut dyn Sink) {
+        match event {
+            Event::Knock(knock) => {
+                let (conn, caller) = (self.reserve(), knock.caller);
+                match self.admit(conn, knock) {
+                    Ok(()) => sink.accepted(conn, caller),
+                    Err(why) => {
+                        log!(Warn, "cannot share memory with a peer: {why}");
+                        self.connections.remove_at(conn.0 as usize);
+                    }
+                }
+            }
+            Event::Dialled(token, answer) => {
+                let conn = Conn(token as u32);
+                match answer.and_then(|answer| self.enter(conn, answer)) {
+                    Ok(()) => sink.connected(conn),
+                    Err(error) => self.end(conn, Err(error)),
+                }
+            }
+        }
+    }
+
+    fn hung_up(&mut self, conn: Conn, sink: &mut dyn Sink) {
+        if let Some(channel) = open_channel(&mut self.connections, conn) {
+            // A ring holds no more records than this, whatever its writer does now.
+            let mut allowance = mapped::CAPACITIES.end() / ring::LINE;
+            while let Ok(count @ 1..) = channel.deliver(conn, sink)
+                && allowance > count
+            {
+                allowance -= count;
+            }
+            self.end(conn, Err(error!(Disconnected, "the peer has closed or exited")));
+        }
+    }
+
+    #[cold]
+    fn end(&mut self, conn: Conn, result: Result<()>) {
+        let Some(connection) = self.connections.at_mut(conn.0 as usize) else { return };
+        *connection = match std::mem::replace(connection, Connection::Dialling) {
+            Connection::Dialling => {
+                self.lobby.hang_up(conn.0.into());
+                Connection::Ending(None, result)
+            }
+            Connection::Open(mut channel) => {
+                channel.shut();
+                self.hangups.remove(&channel.socket);
+                self.wakeups.remove(&channel.socket);
+                self.busy.retain(|&other| other != conn);
+                Connection::Ending(Some(channel), result)
+            }
+            ending => return *connection = ending,
+        };
+        self.ending.push(conn);
+    }
+
+    #[cold]
+    fn report_ended(&mut self, sink: &mut dyn Sink) -> usize {
+        let before = self.ending.len();
+        self.ending.retain(|&conn| {
+            if let Some(Connection::Ending(Some(channel), _)) =
+                self.connections.at_mut(conn.0 as usize)
+                && !channel.shut()
+            {
+                self.services.service_by(Instant::now() + Duration::from_millis(1));
+                return true;
+            }
+            if let Some(Connection::Ending(_, result)) = self.connections.remove_at(conn.0 as usize)
+            {
+                sink.closed(conn, result);
+            }
+            false
+        });
+        before - self.ending.len()
+    }
+
+    /// Starts to poll the quiet rings that have records, among those that `bits` select.
+    #[cold]
+    fn find_news(&mut self, bits: u64) {
+        for (conn, channel) in open_channels(&mut self.connections) {
+            if bits & doorbell_bit(conn.0.into()) != 0 && channel.has_work() {
+                make_busy(&mut self.busy, conn, channel);
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn patrol(&mut self) {
+        if self.busy.len() < self.connections.len() {
+            self.next_patrolled = (self.next_patrolled + 1) % self.connections.slots();
+            let conn = Conn(self.next_patrolled as u32);
+            if let Some(channel) =
+                open_channel(&mut self.connections, conn).filter(|one| one.has_work())
+            {
+                make_busy(&mut self.busy, conn, channel);
+            }
+        }
+        if self.polls.is_multiple_of(SWEEP_PERIOD) && self.busy.len() > 1 {
+            self.busy.retain(|&conn| {
+                open_channel(&mut self.connections, conn).is_some_and(|channel| {
+                    let busy = std::mem::take(&mut channel.heard) || channel.has_work();
+                    if !busy {
+                        channel.reader.set_quiet(true);
+                    }
+                    busy
+                })
+            });
+        }
+    }
+}
+
+impl Transport for Shm {
+    fn capabilities(&self) -> Capabilities {
+        // The listener chooses the size of the rings, so a message must fit the smallest.
+        let max_message = ring::max_body(*mapped::CAPACITIES.start());
+        Capabilities {
+            max_message,
+            max_divisible: max_message,
+            send: Cost { fixed: 100.0, per_byte: 0.08 },
+            get: Some(Cost { fixed: 1500.0, per_byte: 0.045 }),
+            always_poll: false,
+        }
+    }
+
+    fn contact(&self, _room: usize) -> Option<Vec<u8>> {
+        Some(Vec::new())
+    }
+
+    fn connect(&mut self, target: Target<'_>) -> Result<Conn> {
+        let me = self.services.identity;
+        if target.identity.host != me.host {
+            bail!(Unreachable, "the peer is on another host");
+        }
+        let places = places::of(target.identity.worker, self.config.directory.as_deref())?;
+        let conn = self.reserve();
+        let call = Call {
+            places,
+            worker: target.identity.worker,
+            key: target.identity.key,
+            caller: Caller { worker: me.worker, pairing: target.pairing },
+            client_id: conn.0.into(),
+            file: Some(self.doorbell_file.clone()),
+        };
+        self.lobby.dial(conn.0.into(), call).map(|()| conn).inspect_err(|_| {
+            self.connections.remove_at(conn.0 as usize);
+        })
+    }
+
+    fn send(&mut self, conn: Conn, message: &Message<'_>) -> Sent {
+        match open_channel(&mut self.connections, conn).is_some_and(|channel| channel.send(message))
+        {
+            true => Sent::Done,
+            false => Sent::Retry,
+        }
+    }
+
+    /// What was sent is in the peer's mapping already, so there is nothing to drain.
+    fn close(&mut self, conn: Conn, _: Ending) {
+        self.end(conn, Ok(()));
+    }
+
+    fn progress(&mut self, sink: &mut dyn Sink) -> usize {
+        let doorbell = &self.doorbell.words()[0];
+        if doorbell.load(Relaxed) != 0 {
+            let bits = doorbell.swap(0, Acquire);
+            self.find_news(bits);
+        }
+        self.polls = self.polls.wrapping_add(1);
+        if self.polls.is_multiple_of(PATROL_PERIOD) {
+            self.patrol();
+        }
+        let (mut count, mut corrupt) = (0, None);
+        for &conn in &self.busy {
+            if let Some(channel) =
+                open_channel(&mut self.connections, conn).filter(|one| one.has_work())
+            {
+                match channel.poll(conn, sink) {
+                    Ok(done) => count += done,
+                    Err(ring::Corrupt) => corrupt = Some(conn),
+                }
+            }
+        }
+        if let Some(conn) = corrupt {
+            self.end(conn, Err(error!(Protocol, "the peer has damaged its ring")));
+        }
+        if self.ending.is_empty() { count } else { count + self.report_ended(sink) }
+    }
+
+    fn service(&mut self, now: Instant, sink: &mut dyn Sink) {
+        self.lobby.service(now).into_iter().for_each(|event| self.greet(event, sink));
+        self.hangups.ready::<8>().for_each(|token| self.hung_up(Conn(token as u32), sink));
+        self.report_ended(sink);
+    }
+
+    fn arm(&mut self) {
+        for token in self.wakeups.ready::<64>() {
+            open_channel(&mut self.connections, Conn(token as u32))
+                .inspect(|one| one.discard_wakeups());
+        }
+        let announce =
+            |(_, one): (_, &mut Channel)| one.reader.announce_sleep(self.heavy_barrier_works);
+        if let Some(barrier) = open_channels(&mut self.connections).map(announce).max() {
+            self.heavy_barrier_works &= barrier.issue();
+        }
+        self.find_news(!0);
+    }
+
+    unsafe fn expose(&mut self, conn: Conn, source: Span<'static>) -> Result<Exposure> {
+        let channel = open_channel(&mut self.connections, conn).ok_or_else(closed)?;
+        Ok(Exposure(channel.copies.helper.exposed.insert(source).0))
+    }
+
+    fn exposure_key(&mut self, _: Conn, exposure: Exposure) -> Poll<Result<&[u8]>> {
+        self.key = exposure.0.to_le_bytes();
+        Poll::Ready(Ok(&self.key))
+    }
+
+    fn conceal(&mut self, conn: Conn, exposure: Exposure) {
+        if let Some(channel) = open_channel(&mut self.connections, conn) {
+            channel.copies.helper.exposed.remove(Id(exposure.0));
+        }
+    }
+
+    unsafe fn get(
+        &mut self,
+        conn: Conn,
+        target: SpanMut<'static>,
+        from: Remote<'_>,
+        token: u64,
+    ) -> Result<()> {
+        let channel = open_channel(&mut self.connections, conn).ok_or_else(closed)?;
+        make_busy(&mut self.busy, conn, channel);
+        channel.start_get(target, from, token)
+    }
+}
+
+fn closed() -> ucs::Error {
+    error!(Disconnected, "the connection is closed")
+}

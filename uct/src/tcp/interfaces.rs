@@ -1,0 +1,185 @@
+//! The host's interfaces, and the contact that advertises them.
+
+use crate::handshake::socket::{Place, local_address};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use ucs::settings::NameList;
+use ucs::{ErrorKind, OsContext, Result, bail, fork::Fd};
+
+const LOOPBACKS: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
+/// Bridges to containers and guests, which other hosts seldom reach.
+const PRIVATE_BRIDGES: [&str; 5] = ["docker", "virbr", "br-", "cni", "podman"];
+
+#[derive(Clone, Debug)]
+struct Interface {
+    name: String,
+    address: IpAddr,
+    prefix: u8,
+}
+
+impl Interface {
+    fn is_neighbour_of(&self, other: IpAddr) -> bool {
+        let common = match (self.address, other) {
+            (IpAddr::V4(ours), IpAddr::V4(theirs)) => {
+                (ours.to_bits() ^ theirs.to_bits()).leading_zeros()
+            }
+            (IpAddr::V6(ours), IpAddr::V6(theirs)) => {
+                (ours.to_bits() ^ theirs.to_bits()).leading_zeros()
+            }
+            _ => 0,
+        };
+        common >= u32::from(self.prefix)
+    }
+}
+
+/// The addresses that the settings allow, likeliest to be reachable first.
+#[derive(Clone, Debug)]
+pub struct Interfaces {
+    allowed: Vec<Interface>,
+    narrowed: bool,
+}
+
+impl Interfaces {
+    pub fn find(wanted: &NameList) -> Result<Self> {
+        let found = if_addrs::get_if_addrs().context("list the network interfaces")?;
+        let usable = found
+            .iter()
+            .filter(|one| !one.is_link_local() && (one.is_loopback() || one.is_oper_up()));
+        let describe = |one: &if_addrs::Interface| {
+            let prefix = match &one.addr {
+                if_addrs::IfAddr::V4(address) => address.prefixlen,
+                if_addrs::IfAddr::V6(address) => address.prefixlen,
+            };
+            Interface { name: one.name.clone(), address: one.ip(), prefix }
+        };
+        let mut present =
+            Self { allowed: usable.map(describe).collect(), narrowed: *wanted != NameList::All };
+        let names = present.names();
+        present.allowed.retain(|one| wanted.allows(&[&one.name]));
+        if names.is_empty() {
+            bail!(NoDevice, "no network interface is up; try `ip link set lo up`");
+        } else if present.allowed.is_empty() {
+            bail!(NoDevice, "UCX_NET_DEVICES allows none of the interfaces {}", names.join(", "));
+        }
+        let is_bridge = |name: &str| PRIVATE_BRIDGES.iter().any(|prefix| name.starts_with(prefix));
+        present.allowed.sort_by_key(|one| (is_bridge(&one.name), one.address.is_ipv6()));
+        Ok(present)
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        let names: std::collections::BTreeSet<_> =
+            self.allowed.iter().map(|one| &one.name).collect();
+        names.into_iter().cloned().collect()
+    }
+
+    /// Listens on one port of every allowed address.
+    pub fn listen(&self) -> Result<(Vec<Fd>, u16)> {
+        if !self.narrowed {
+            return listen_on(&[Ipv6Addr::UNSPECIFIED.into()])
+                .or_else(|_| listen_on(&[Ipv4Addr::UNSPECIFIED.into()]));
+        }
+        let mut addresses: Vec<_> = self.allowed.iter().map(|one| one.address).collect();
+        addresses.sort();
+        addresses.dedup();
+        // The port that the first address gets may be taken on another.
+        let taken = |result: &Result<_>| {
+            result.as_ref().is_err_and(|error| error.kind() == ErrorKind::InUse)
+        };
+        let free = (0..16).map(|_| listen_on(&addresses)).find(|result| !taken(result));
+        free.unwrap_or_else(|| listen_on(&addresses))
+    }
+
+    /// The port, a byte of two loopback flags and the count of IPv4 addresses, those addresses,
+    /// and then the IPv6 ones.
+    pub fn contact(&self, port: u16, room: usize) -> Option<Vec<u8>> {
+        let (mut room, mut flags) = (room.checked_sub(3)?, 0u8);
+        let (mut v4, mut v6) = (Vec::new(), Vec::new());
+        for Interface { address, .. } in &self.allowed {
+            let (list, bytes) = match address {
+                IpAddr::V4(address) => (&mut v4, address.octets().to_vec()),
+                IpAddr::V6(address) => (&mut v6, address.octets().to_vec()),
+            };
+            if let Some(bit) = LOOPBACKS.iter().position(|loopback| loopback == address) {
+                flags |= 1 << bit;
+            } else if !address.is_loopback() && bytes.len() <= room {
+                room -= bytes.len();
+                list.extend(bytes);
+            }
+        }
+        Some([&port.to_le_bytes()[..], &[flags | (v4.len() as u8 / 4) << 2], &v4, &v6].concat())
+    }
+
+    /// The places in a peer's contact that are worth a try, best first.
+    pub fn places(&self, contact: &[u8], same_host: bool) -> Vec<Place> {
+        let Some((&[low, high, flags], rest)) = contact.split_first_chunk() else {
+            return Vec::new();
+        };
+        let Some((v4, v6)) = rest.split_at_checked(usize::from(flags >> 2) * 4) else {
+            return Vec::new();
+        };
+        let v4 = v4.as_chunks::<4>().0.iter().map(|&octets| IpAddr::from(octets));
+        let v6 = v6.as_chunks::<16>().0.iter().map(|&octets| IpAddr::from(octets));
+        let may_leave_host = self.allowed.iter().any(|one| !one.address.is_loopback());
+        let mut outside: Vec<_> = v4.chain(v6).filter(|_| may_leave_host).collect();
+        outside.sort_by_key(|&address| {
+            let is_ours_too = !same_host && self.allowed.iter().any(|one| one.address == address);
+            (is_ours_too, !self.allowed.iter().any(|one| one.is_neighbour_of(address)))
+        });
+        let loopbacks =
+            (0..2).filter(|bit| same_host && flags & 1 << bit != 0).map(|bit| LOOPBACKS[bit]);
+        let port = u16::from_le_bytes([low, high]);
+        loopbacks
+            .chain(outside)
+            .map(|address| Place::Network(SocketAddr::new(address, port)))
+            .collect()
+    }
+}
+
+/// Passes over addresses that cannot be bound yet, such as tentative IPv6 ones.
+fn listen_on(addresses: &[IpAddr]) -> Result<(Vec<Fd>, u16)> {
+    let (mut listeners, mut port, mut failure) = (Vec::new(), 0, None);
+    for &address in addresses {
+        match Place::Network(SocketAddr::new(address, port)).listen() {
+            Ok(listener) => {
+                port = local_address(&listener).map_or(0, |bound| bound.port());
+                listeners.push(listener);
+            }
+            Err(error) if error.kind() == ErrorKind::InUse => return Err(error),
+            Err(error) => failure = Some(error),
+        }
+    }
+    failure.filter(|_| listeners.is_empty()).map_or(Ok((listeners, port)), Err)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn host(addresses: &[&str]) -> Interfaces {
+        let describe = |text: &&str| Interface {
+            name: "net".into(),
+            address: text.parse().unwrap(),
+            prefix: 24,
+        };
+        Interfaces { allowed: addresses.iter().map(describe).collect(), narrowed: false }
+    }
+
+    #[test]
+    fn neighbours_come_first_and_our_own_address_last() {
+        let peer = host(&["127.0.0.1", "192.0.2.1", "2001:db8::1", "198.51.100.2"])
+            .contact(9, 40)
+            .unwrap();
+        let order = |us: &Interfaces, same_host| -> Vec<_> {
+            us.places(&peer, same_host).iter().map(Place::to_string).collect()
+        };
+        let us = host(&["192.0.2.1", "198.51.100.1"]);
+        assert_eq!(order(&us, false), ["198.51.100.2:9", "[2001:db8::1]:9", "192.0.2.1:9"]);
+        assert_eq!(order(&host(&["127.0.0.1"]), true), ["127.0.0.1:9"]);
+    }
+
+    proptest::proptest! {
+        #[test]
+        fn no_contact_panics(contact: Vec<u8>) {
+            assert!(host(&["192.0.2.1"]).places(&contact, true).len() <= 2 + contact.len() / 4);
+        }
+    }
+}

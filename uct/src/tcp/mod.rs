@@ -1,0 +1,39 @@
+//! `tcp`: one connection per pair, over IPv4 or IPv6.
+
+mod frames;
+mod interfaces;
+mod socket;
+mod stream;
+mod transport;
+
+use crate::{Domain, Services, Transport};
+use interfaces::Interfaces;
+use std::sync::Arc;
+use ucs::Result;
+use ucs::settings::{Time, Values};
+
+#[derive(Clone)]
+struct Config {
+    interfaces: Interfaces,
+    keepalive: Time,
+}
+
+pub(crate) fn open(settings: &Values) -> Result<Arc<dyn Domain>> {
+    let interfaces = Interfaces::find(&settings.net_devices)?;
+    Ok(Arc::new(Config { interfaces, keepalive: settings.keepalive_timeout }))
+}
+
+impl Domain for Config {
+    fn devices(&self) -> Vec<String> {
+        self.interfaces.names()
+    }
+
+    fn open(&self, services: &Arc<Services>) -> Result<Box<dyn Transport>> {
+        Ok(Box::new(transport::Tcp::new(self.clone(), services)?))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    crate::conformance_tests!(crate::conformance::Fixture::with("tcp", &[("NET_DEVICES", "lo")]));
+}

@@ -1,0 +1,101 @@
+//! The system calls on an established socket. They take spans, which std's sockets cannot.
+
+use crate::handshake::socket::peer_address;
+use rustix::io::Errno;
+use rustix::net::sockopt;
+use std::os::fd::{AsFd, AsRawFd};
+use std::time::Duration;
+use ucs::{Span, SpanMut, fork::Fd, settings::Time};
+
+/// Sets a new connection up for latency, and for noticing a cut link within `keepalive`.
+pub fn tune(socket: &Fd, keepalive: Time) {
+    // Every option is an improvement that the connection can do without.
+    let _ = sockopt::set_tcp_nodelay(socket, true);
+    if peer_address(socket).is_some_and(|peer| peer.ip().is_loopback()) {
+        // Loopback cannot be cut or congested, and a pacing default such as BBR only slows it.
+        let _ = sockopt::set_tcp_congestion(socket, "reno");
+    } else if keepalive != Time::FOREVER {
+        let probe = (keepalive.0 / 4).clamp(Duration::from_secs(1), Duration::from_secs(3600));
+        let _ = sockopt::set_socket_keepalive(socket, true);
+        let _ = sockopt::set_tcp_keepidle(socket, probe);
+        let _ = sockopt::set_tcp_keepintvl(socket, probe);
+        let millis = keepalive.0.as_millis().clamp(1, i32::MAX as u128) as u32;
+        let _ = sockopt::set_tcp_user_timeout(socket, millis);
+    }
+}
+
+fn vector(span: Span<'_>) -> libc::iovec {
+    libc::iovec { iov_base: span.as_ptr().cast_mut().cast(), iov_len: span.len() }
+}
+
+fn message(vectors: &mut [libc::iovec]) -> libc::msghdr {
+    // SAFETY: all zeroes is an empty header.
+    let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
+    (message.msg_iov, message.msg_iovlen) = (vectors.as_mut_ptr(), vectors.len() as _);
+    message
+}
+
+/// `None` if the call would block.
+fn outcome(returned: libc::c_long) -> Result<Option<usize>, Errno> {
+    if returned >= 0 {
+        return Ok(Some(returned as usize));
+    }
+    match Errno::from_io_error(&std::io::Error::last_os_error()) {
+        Some(Errno::AGAIN | Errno::INTR) => Ok(None),
+        other => Err(other.unwrap_or(Errno::IO)),
+    }
+}
+
+// These go through `syscall`, since libc's wrappers are cancellation points, which cost two
+// atomic operations and would let `pthread_cancel` unwind through a held lock.
+
+/// Writes what the socket takes of `first` and then `second`.
+pub fn write(socket: &Fd, first: Span<'_>, second: Span<'_>) -> Result<usize, Errno> {
+    let (socket, flags) = (socket.as_fd().as_raw_fd(), libc::MSG_NOSIGNAL);
+    let vectors = &mut [vector(first), vector(second)];
+    // SAFETY: the spans are readable.
+    let returned = unsafe {
+        match second.is_empty() {
+            true => libc::syscall(
+                libc::SYS_sendto,
+                socket,
+                first.as_ptr(),
+                first.len(),
+                flags,
+                0usize,
+                0usize,
+            ),
+            false => libc::syscall(libc::SYS_sendmsg, socket, &message(vectors), flags),
+        }
+    };
+    outcome(returned).map(|written| written.unwrap_or(0))
+}
+
+/// Reads into `first` and then `second`. Zero bytes mean the end, and `None` nothing yet.
+pub fn read(socket: &Fd, first: SpanMut<'_>, second: SpanMut<'_>) -> Result<Option<usize>, Errno> {
+    let socket = socket.as_fd().as_raw_fd();
+    let vectors = &mut [vector(first.as_span()), vector(second.as_span())];
+    // SAFETY: the spans are writable.
+    outcome(unsafe {
+        match second.is_empty() {
+            true => libc::syscall(
+                libc::SYS_recvfrom,
+                socket,
+                first.as_ptr(),
+                first.len(),
+                0,
+                0usize,
+                0usize,
+            ),
+            false => libc::syscall(libc::SYS_recvmsg, socket, &mut message(vectors), 0),
+        }
+    })
+}
+
+/// How many written bytes the peer's kernel has not acknowledged. A shutdown counts as one.
+pub fn unacknowledged(socket: &Fd) -> usize {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: the request writes one integer.
+    unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
+    bytes as usize
+}

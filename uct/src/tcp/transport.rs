@@ -1,0 +1,324 @@
+//! A worker's TCP connections: making them, polling them and ending them.
+
+use super::stream::Stream;
+use super::{Config, frames, socket};
+use crate::handshake::{Call, Event, Lobby};
+use crate::{
+    Caller, Capabilities, Conn, Cost, Ending, Message, Sent, Services, Sink, Target, Transport,
+};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use ucs::poller::{Interest, Poller};
+use ucs::{Result, fork::Fd, log, slab::Slab};
+
+const SCRATCH: usize = 64 << 10;
+/// Hot sockets are read directly and taken out of epoll, which saves a call on each side.
+const MAX_HOT: usize = 2;
+/// A socket turns hot after this many reads with no sleep between them.
+const READS_TO_HEAT: u32 = 16;
+/// It cools after this many empty reads in a row.
+const MISSES_TO_COOL: u32 = 4096;
+/// After this many empty answers, epoll is asked only on every eighth progress, so that idle
+/// sockets cost the hot ones and the other transports little.
+const EAGER_EPOLLS: u32 = 32;
+const DRAIN_CHECK: Duration = Duration::from_millis(1);
+
+struct Open {
+    stream: Stream,
+    /// What epoll watches for. `None` while the socket is hot.
+    watched: Option<Interest>,
+    /// Reads while cool, misses while hot.
+    streak: u32,
+    is_sending: bool,
+}
+
+enum Connection {
+    Dialling,
+    Open(Open),
+    Draining(Stream),
+    Ended(Result<()>),
+}
+
+pub struct Tcp {
+    connections: Slab<Connection>,
+    hot: Vec<Conn>,
+    /// Those that have sent since the last progress, or have output waiting.
+    sending: Vec<Conn>,
+    ending: Vec<Conn>,
+    empty_epolls: u32,
+    reads_since_sleep: u32,
+    scratch: Vec<u8>,
+    poller: Poller,
+    lobby: Lobby,
+    port: u16,
+    config: Config,
+    services: Arc<Services>,
+}
+
+fn open(connections: &mut Slab<Connection>, conn: Conn) -> Option<&mut Open> {
+    match connections.at_mut(conn.0 as usize)? {
+        Connection::Open(open) => Some(open),
+        _ => None,
+    }
+}
+
+impl Open {
+    fn watch(&mut self, poller: &Poller, conn: Conn, interest: Interest) -> Result<()> {
+        match self.watched {
+            None => poller.add(&self.stream.socket, conn.0.into(), interest)?,
+            Some(watched) if watched == interest => {}
+            Some(_) => poller.modify(&self.stream.socket, conn.0.into(), interest)?,
+        }
+        self.watched = Some(interest);
+        Ok(())
+    }
+}
+
+impl Tcp {
+    pub fn new(config: Config, services: &Arc<Services>) -> Result<Self> {
+        let (listeners, port) = config.interfaces.listen()?;
+        let poller = Poller::new()?;
+        services.data.add(&poller, 0, Interest::IN)?;
+        Ok(Self {
+            connections: Slab::default(),
+            hot: Vec::new(),
+            sending: Vec::new(),
+            ending: Vec::new(),
+            empty_epolls: 0,
+            reads_since_sleep: 0,
+            scratch: vec![0; SCRATCH],
+            poller,
+            lobby: Lobby::new(
+                services,
+                services.identity.worker,
+                services.identity.key,
+                listeners,
+            )?,
+            port,
+            config,
+            services: services.clone(),
+        })
+    }
+
+    fn reserve(&mut self) -> Conn {
+        Conn(self.connections.insert(Connection::Dialling).index() as u32)
+    }
+
+    fn establish(&mut self, conn: Conn, socket: Fd) -> Result<()> {
+        socket::tune(&socket, self.config.keepalive);
+        let mut open =
+            Open { stream: Stream::new(socket), watched: None, streak: 0, is_sending: false };
+        open.watch(&self.poller, conn, Interest::IN)?;
+        if let Some(connection) = self.connections.at_mut(conn.0 as usize) {
+            *connection = Connection::Open(open);
+        }
+        self.empty_epolls = 0;
+        Ok(())
+    }
+
+    fn greet(&mut self, event: Event, sink: &mut dyn Sink) {
+        match event {
+            Event::Knock(knock) => {
+                let conn = self.reserve();
+                match knock.admit(&[], &[]).and_then(|()| self.establish(conn, knock.socket)) {
+                    Ok(()) => sink.accepted(conn, knock.caller),
+                    Err(why) => {
+                        log!(Info, "cannot admit a TCP peer: {why}");
+                        self.connections.remove_at(conn.0 as usize);
+                    }
+                }
+            }
+            Event::Dialled(token, answer) => {
+                let conn = Conn(token as u32);
+                match answer.and_then(|answer| self.establish(conn, answer.socket)) {
+                    Ok(()) => sink.connected(conn),
+                    Err(error) => self.end(conn, Ending::Abort, Err(error)),
+                }
+            }
+        }
+    }
+
+    fn end(&mut self, conn: Conn, ending: Ending, result: Result<()>) {
+        let Some(connection) = self.connections.at_mut(conn.0 as usize) else { return };
+        self.lobby.hang_up(conn.0.into());
+        for list in [&mut self.hot, &mut self.sending, &mut self.ending] {
+            list.retain(|&other| other != conn);
+        }
+        self.ending.push(conn);
+        match (std::mem::replace(connection, Connection::Ended(result)), ending) {
+            (
+                Connection::Open(Open { stream, .. }) | Connection::Draining(stream),
+                Ending::Drain,
+            ) => {
+                self.poller.remove(&stream.socket);
+                *connection = Connection::Draining(stream);
+            }
+            (Connection::Open(Open { stream, .. }), Ending::Abort) => {
+                self.poller.remove(&stream.socket)
+            }
+            (ended @ Connection::Ended(_), _) => *connection = ended,
+            _ => {}
+        }
+    }
+
+    #[cold]
+    fn report_ended(&mut self, sink: &mut dyn Sink) -> usize {
+        let before = self.ending.len();
+        self.ending.retain(|&conn| {
+            if let Some(Connection::Draining(stream)) = self.connections.at_mut(conn.0 as usize)
+                && !stream.drain(&mut self.scratch)
+            {
+                // No event tells of an acknowledgement.
+                self.services.service_by(Instant::now() + DRAIN_CHECK);
+                return true;
+            }
+            let result = match self.connections.remove_at(conn.0 as usize) {
+                Some(Connection::Ended(result)) => result,
+                _ => Ok(()),
+            };
+            sink.closed(conn, result);
+            false
+        });
+        before - self.ending.len()
+    }
+
+    fn finish_bursts(&mut self, sink: &mut dyn Sink) -> usize {
+        let mut count = 0;
+        self.sending.retain(|&conn| {
+            let Some(open) = open(&mut self.connections, conn) else { return false };
+            count += usize::from(open.stream.flush());
+            open.stream.in_burst = false;
+            if let sent @ 1.. = std::mem::take(&mut open.stream.unreported) {
+                sink.sent(conn, sent);
+                count += sent;
+            }
+            open.is_sending = open.stream.blocked;
+            if !open.is_sending && open.watched.is_some() {
+                // On failure we keep being told of room, which is harmless.
+                let _ = open.watch(&self.poller, conn, Interest::IN);
+            }
+            open.is_sending
+        });
+        count
+    }
+
+    /// Reads a socket once, and lets it heat or cool.
+    fn receive(&mut self, conn: Conn, sink: &mut dyn Sink) -> usize {
+        let Some(open) = open(&mut self.connections, conn) else { return 0 };
+        let received = match open.stream.receive(&mut self.scratch, conn, sink) {
+            Ok(received) => received,
+            Err(error) => {
+                self.end(conn, Ending::Abort, Err(error));
+                return 1;
+            }
+        };
+        let is_hot = open.watched.is_none();
+        open.streak = if received == is_hot { 0 } else { open.streak.saturating_add(1) };
+        self.reads_since_sleep = self.reads_since_sleep.saturating_add(received.into());
+        let has_heat = open.streak.min(self.reads_since_sleep) > READS_TO_HEAT;
+        if is_hot && open.streak > MISSES_TO_COOL {
+            self.cool(conn);
+        } else if !is_hot && has_heat && self.hot.len() < MAX_HOT {
+            self.poller.remove(&open.stream.socket);
+            (open.watched, open.streak) = (None, 0);
+            self.hot.push(conn);
+        }
+        received.into()
+    }
+
+    /// Puts a socket under epoll, for room too if it is blocked.
+    fn cool(&mut self, conn: Conn) {
+        let Some(open) = open(&mut self.connections, conn) else { return };
+        let interest =
+            if open.stream.blocked { Interest::IN | Interest::OUT } else { Interest::IN };
+        open.streak = 0;
+        self.hot.retain(|&other| other != conn);
+        if let Err(error) = open.watch(&self.poller, conn, interest) {
+            self.end(conn, Ending::Abort, Err(error));
+        }
+    }
+}
+
+impl Transport for Tcp {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            max_message: frames::MAX_MESSAGE,
+            max_divisible: 512 << 10,
+            send: Cost { fixed: 8000.0, per_byte: 0.2 },
+            get: None,
+            always_poll: false,
+        }
+    }
+
+    fn contact(&self, room: usize) -> Option<Vec<u8>> {
+        self.config.interfaces.contact(self.port, room)
+    }
+
+    fn connect(&mut self, target: Target<'_>) -> Result<Conn> {
+        let (me, conn) = (self.services.identity, self.reserve());
+        let call = Call {
+            places: self.config.interfaces.places(target.contact, target.identity.host == me.host),
+            worker: target.identity.worker,
+            key: target.identity.key,
+            caller: Caller { worker: me.worker, pairing: target.pairing },
+            client_id: 0,
+            file: None,
+        };
+        self.lobby.dial(conn.0.into(), call).map(|()| conn).inspect_err(|_| {
+            self.connections.remove_at(conn.0 as usize);
+        })
+    }
+
+    fn send(&mut self, conn: Conn, message: &Message<'_>) -> Sent {
+        let Some(open) = open(&mut self.connections, conn) else { return Sent::Retry };
+        if !std::mem::replace(&mut open.is_sending, true) {
+            self.sending.push(conn);
+        }
+        open.stream.send(message)
+    }
+
+    fn flush(&mut self) {
+        for &conn in &self.sending {
+            if let Some(open) =
+                open(&mut self.connections, conn).filter(|open| !open.stream.blocked)
+            {
+                open.stream.flush();
+                open.stream.in_burst = false;
+            }
+        }
+    }
+
+    fn close(&mut self, conn: Conn, ending: Ending) {
+        self.end(conn, ending, Ok(()));
+    }
+
+    fn progress(&mut self, sink: &mut dyn Sink) -> usize {
+        let mut count = self.finish_bursts(sink);
+        for index in (0..self.hot.len()).rev() {
+            count += self.receive(self.hot[index], sink);
+        }
+        if self.connections.len() > self.hot.len() {
+            self.empty_epolls = self.empty_epolls.wrapping_add(1);
+            if self.empty_epolls < EAGER_EPOLLS || self.empty_epolls.is_multiple_of(8) {
+                for token in self.poller.ready::<16>() {
+                    count += self.receive(Conn(token as u32), sink);
+                    self.empty_epolls = 0;
+                }
+            }
+        }
+        if self.ending.is_empty() { count } else { count + self.report_ended(sink) }
+    }
+
+    fn service(&mut self, now: Instant, sink: &mut dyn Sink) {
+        self.lobby.service(now).into_iter().for_each(|event| self.greet(event, sink));
+        self.report_ended(sink);
+    }
+
+    fn arm(&mut self) {
+        self.flush();
+        let unwatched: Vec<_> = self.hot.iter().chain(&self.sending).copied().collect();
+        unwatched.into_iter().for_each(|conn| self.cool(conn));
+        self.empty_epolls = 0;
+        self.reads_since_sleep = 0;
+    }
+}
