@@ -16,6 +16,8 @@ mod rma;
 mod self_test;
 mod sequence;
 mod strict;
+#[cfg(test)]
+mod tests;
 mod transport;
 mod wire;
 
@@ -59,25 +61,23 @@ impl EfaDomain {
                 "there is no EFA device; FERRULE_EFA_PROVIDER can name another network"
             );
         }
-        let device = Device::open(provider, &settings.net_devices)?;
+        let advised = |cause| error!(NoDevice, "{cause}{}", advice(provider));
+        let offer = Device::find(provider, &settings.net_devices)?;
+        let device = Device::open(offer).map_err(advised)?;
         let mut domain = Self {
-            registrar: Registrar::new(device.clone()),
+            registrar: Registrar::new(device.clone(), settings.rcache_max_size.0),
             device,
             strictness: settings.efa_strictness,
             patience: Patience::new(settings.keepalive_timeout.0),
             rma: false,
         };
-        let (link, name) = (domain.link()?, domain.device.name());
+        let (link, name) = (domain.link().map_err(advised)?, domain.device.name());
         if link.limits.packet < MIN_PACKET {
             bail!(Unsupported, "{name} sends at most {} bytes at a time", link.limits.packet);
         }
         domain.rma = link.limits.reads && link.limits.writes;
-        let hint = match provider {
-            "efa" => "; the security group must allow all traffic to and from itself",
-            _ => "",
-        };
         self_test::run(link, SELF_TEST_TIMEOUT.min(settings.connect_timeout.0)).map_err(
-            |cause| error!(NoDevice, "{name} failed to send a message to itself: {cause}{hint}"),
+            |cause| advised(error!(NoDevice, "{name} failed to send a message to itself: {cause}")),
         )?;
         Ok(domain)
     }
@@ -94,6 +94,18 @@ impl EfaDomain {
 
     fn transport(&self, services: &Arc<Services>) -> Result<Efa> {
         Efa::new(self.link()?, self.registrar.clone(), services.clone(), self.patience)
+    }
+}
+
+/// What most often keeps a provider's device from working. Those that need a job key take the
+/// launcher's, and otherwise a default, but do not say when it is at fault.
+fn advice(provider: &str) -> &'static str {
+    match provider {
+        "efa" => "; the security group must allow all traffic to and from itself",
+        "psm2" => "; if another job has the same key, set FI_PSM2_UUID alike on all ranks",
+        "opx" => "; if another job has the same key, set FI_OPX_UUID alike on all ranks",
+        "cxi" => "; it needs SLINGSHOT_VNIS and SLINGSHOT_SVC_IDS, or a default CXI service",
+        _ => "",
     }
 }
 

@@ -9,13 +9,12 @@ use std::task::Poll;
 use ucs::rcache::Cache;
 use ucs::{Result, Span};
 
-/// The most that each cache keeps pinned.
-const CACHE_BYTES: usize = 4 << 30;
+const USAGES: usize = 4;
 
 /// A device, and the registrations that its workers share.
 pub struct Registrar {
     /// One for each [`Usage`], so that no region allows more than it must.
-    caches: [Cache<Region>; 4],
+    caches: [Cache<Region>; USAGES],
     pub device: Arc<Device>,
 }
 
@@ -30,8 +29,9 @@ struct Shared {
 }
 
 impl Registrar {
-    pub fn new(device: Arc<Device>) -> Arc<Self> {
-        Arc::new(Self { caches: std::array::from_fn(|_| Cache::new(CACHE_BYTES)), device })
+    /// The caches together keep at most `max_bytes` pinned.
+    pub fn new(device: Arc<Device>, max_bytes: usize) -> Arc<Self> {
+        Arc::new(Self { caches: std::array::from_fn(|_| Cache::new(max_bytes / USAGES)), device })
     }
 
     /// Registers `memory`. Where that is slow, give the `services` to do it through.

@@ -181,6 +181,12 @@ impl Transfer {
             Direction::Read => Action::Read(link.address(peer), self.remote),
             Direction::Write => Action::Write(link.address(peer), self.remote),
         };
+        // Memory that cannot be pinned, as when `ulimit -l` is reached, can still be copied.
+        if let Path::Pinned(pinning) = &self.path
+            && matches!(pinning.region(), Poll::Ready(Err(_)))
+        {
+            self.path = Path::Copied;
+        }
         let mut local = self.local.take(link.limits.transfer.min(MAX_PIECE));
         let (buffer, region, copy) = match &self.path {
             Path::Direct => (local, None, None),

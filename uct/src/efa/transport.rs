@@ -1,7 +1,7 @@
 //! One worker's end: routes completions to connections, and reports to the sink.
 
 use super::connection::{Connection, Patience, max_message};
-use super::libfabric::Usage;
+use super::libfabric::{Usage, locate};
 use super::link::Link;
 use super::pace::Pace;
 use super::pinning::{Pinning, Registrar};
@@ -250,7 +250,7 @@ impl Efa {
         if !supported {
             bail!(Unsupported, "{} has no RDMA of this kind", self.registrar.device.name());
         }
-        let remote = self.registrar.device.locate(remote)?;
+        let remote = locate(remote)?;
         let path = match self.link.limits.pins {
             false => Path::Direct,
             true if Path::is_worth_copying(local.len()) => Path::Copied,

@@ -9,7 +9,8 @@ use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
 use ucs::settings::NameList;
-use ucs::{Result, Span, bail, error};
+use ucs::{Result, Span, bail};
+use zerocopy::{FromBytes, Immutable, IntoBytes, little_endian::U64};
 
 /// An open libfabric domain.
 pub struct Device {
@@ -34,14 +35,17 @@ pub enum Usage {
 }
 
 impl Device {
-    /// Opens the best device of `provider` that `allowed` admits.
-    pub fn open(provider: &str, allowed: &NameList) -> Result<Arc<Self>> {
+    /// The best device of `provider` that `allowed` admits.
+    pub fn find(provider: &str, allowed: &NameList) -> Result<Info> {
         let library = Library::get()?;
         let mut found = library.find(provider, sys::FI_MSG | sys::FI_RMA)?;
         found.extend(library.find(provider, sys::FI_MSG)?);
         let offers: Vec<_> = found.iter().map(Info::attributes).collect();
-        let best = choose(provider, &offers, allowed)?;
-        let (info, attributes) = (found.swap_remove(best), offers[best].clone());
+        Ok(found.swap_remove(choose(provider, &offers, allowed)?))
+    }
+
+    pub fn open(info: Info) -> Result<Arc<Self>> {
+        let (library, attributes) = (Library::get()?, info.attributes());
         // SAFETY: each call opens an object from an `fi_info` that the library made.
         unsafe {
             let fabric = Object::open("open the fabric", |fabric| {
@@ -80,7 +84,8 @@ impl Device {
             Usage::Local => sys::FI_SEND | sys::FI_RECV,
             Usage::LocalSource => sys::FI_WRITE,
             Usage::RemoteRead => sys::FI_REMOTE_READ,
-            Usage::RemoteReadWrite => sys::FI_REMOTE_READ | sys::FI_REMOTE_WRITE,
+            // Older EFA providers derive the right to write to the pages from `FI_RECV` alone.
+            Usage::RemoteReadWrite => sys::FI_REMOTE_READ | sys::FI_REMOTE_WRITE | sys::FI_RECV,
         };
         // Used only where the key is ours to choose.
         let wish = ucs::random()? >> (64 - 8 * self.attributes.key_size.clamp(1, 8));
@@ -93,18 +98,30 @@ impl Device {
                     domain.fid(), start.cast(), len, access.into(), 0, wish, 0, region, none
                 ))
             })?;
-            let key = (*object.raw()).key.to_le_bytes();
+            let origin =
+                if self.attributes.demands(sys::FI_MR_VIRT_ADDR) { 0 } else { start.addr() };
+            let key = Key { value: (*object.raw()).key.into(), origin: (origin as u64).into() };
             let range = start.addr()..start.addr() + len;
             Ok(Region { object, key, range, _device: self.clone() })
         }
     }
+}
 
-    /// How this provider addresses `remote`.
-    pub fn locate(&self, remote: Remote<'_>) -> Result<Place> {
-        let key = remote.key.try_into().map_err(|_| error!(InvalidKey, "the key is damaged"))?;
-        let origin = if self.attributes.demands(sys::FI_MR_VIRT_ADDR) { 0 } else { remote.base };
-        Ok(Place { offset: remote.address.wrapping_sub(origin), key: u64::from_le_bytes(key) })
-    }
+/// What a peer needs to reach a region.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Key {
+    value: U64,
+    /// The address that the provider calls zero. A cached region begins before its user's buffer.
+    origin: U64,
+}
+
+/// How the provider addresses `remote`.
+pub fn locate(remote: Remote<'_>) -> Result<Place> {
+    let Ok(Key { value, origin }) = Key::read_from_bytes(remote.key) else {
+        bail!(InvalidKey, "the key is damaged");
+    };
+    Ok(Place { offset: remote.address.wrapping_sub(origin.get()), key: value.get() })
 }
 
 /// The index of the best offer: efa-direct if it is there, and otherwise libfabric's first.
@@ -132,7 +149,7 @@ fn choose(provider: &str, offers: &[Attributes], allowed: &NameList) -> Result<u
 /// Registered memory.
 pub struct Region {
     object: Object<sys::fid_mr>,
-    key: [u8; 8],
+    key: Key,
     range: Range<usize>,
     _device: Arc<Device>,
 }
@@ -151,7 +168,7 @@ impl Region {
 
 impl Registration for Region {
     fn key(&self) -> &[u8] {
-        &self.key
+        self.key.as_bytes()
     }
 }
 

@@ -42,9 +42,10 @@ impl Endpoint {
     pub fn open(device: &Arc<Device>) -> Result<Self> {
         let attributes = &device.attributes;
         let receives = attributes.receives.min(MAX_RECEIVES);
-        // EFA does not guard its queue against overruns, so it has room for every context.
         let depth = receives + attributes.sends.min(MAX_SENDS);
-        let (queue, descriptor) = open_queue(device, depth)?;
+        // EFA does not guard its queue against overruns, and injected packets pass through it too.
+        let entries = if attributes.is_efa() { receives + attributes.sends } else { depth };
+        let (queue, descriptor) = open_queue(device, entries)?;
         let (domain, none) = (device.domain.raw(), ptr::null_mut());
         // SAFETY: each call is on an open object, with arguments as its manual page describes.
         unsafe {
@@ -123,7 +124,7 @@ fn open_queue(device: &Device, size: usize) -> Result<(Object<sys::fid_cq>, Opti
             )
         }
     };
-    // Before efa-direct's time, EFA's wait objects did not hear from the device.
+    // The `efa` fabric has work to do, such as resending, that no completion announces.
     let trusted = !device.attributes.is_efa() || device.attributes.is_direct();
     if trusted && let Ok(queue) = open(sys::FI_WAIT_FD) {
         let (fid, mut descriptor): (_, RawFd) = (queue.fid(), -1);

@@ -5,7 +5,7 @@ mod device;
 mod endpoint;
 mod library;
 
-pub use device::{Device, Region, Usage};
+pub use device::{Device, Region, Usage, locate};
 pub use endpoint::Endpoint;
 
 use std::ffi::CStr;
