@@ -19,6 +19,7 @@ pub mod settings;
 pub mod slab;
 mod span;
 pub mod sync;
+pub mod topology;
 
 pub use error::{Error, ErrorKind, OsContext, Result};
 pub use settings::Settings;

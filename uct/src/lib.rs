@@ -17,6 +17,7 @@ mod services;
 mod shm;
 mod tcp;
 mod transport;
+pub mod verbs;
 
 pub use domain::{Access, Domain, Registration, SharedMemory};
 pub use services::{Identity, Services};

@@ -1,5 +1,6 @@
 //! The one place that names transports, and the choice that `UCX_TLS` makes among them.
 
+use crate::verbs::{self, Service};
 use crate::{Domain, Identity};
 use std::sync::Arc;
 use ucs::settings::{NameList, Values, nearest};
@@ -91,12 +92,15 @@ pub static KINDS: &[Kind] = &[
         names: &["dc", "dc_x", "dc_mlx5"],
         ucx_name: "dc_mlx5",
         on_request: true,
+        open: |settings| verbs::open(Service::Dc, settings),
         ..NETWORK
     },
     Kind {
         id: 3,
         names: &["rc", "rc_v", "rc_x", "rc_verbs", "rc_mlx5", "ib"],
         ucx_name: "rc_verbs",
+        max_peers: |settings| settings.rc_max_peers as usize,
+        open: |settings| verbs::open(Service::Rc, settings),
         ..NETWORK
     },
     Kind {
@@ -111,6 +115,7 @@ pub static KINDS: &[Kind] = &[
         id: 4,
         names: &["ud", "ud_v", "ud_x", "ud_verbs", "ud_mlx5", "ib"],
         ucx_name: "ud_verbs",
+        open: |settings| verbs::open(Service::Ud, settings),
         ..NETWORK
     },
     Kind { id: 7, names: &["tcp"], ucx_name: "tcp", open: crate::tcp::open, ..NETWORK },

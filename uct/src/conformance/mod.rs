@@ -6,7 +6,7 @@
 pub mod cases;
 mod rig;
 
-pub use rig::{Arrival, Fixture, Recorder, Rig};
+pub use rig::{Arrival, Fixture, Node, Recorder, Rig};
 
 /// Defines one test for each case of the suite. `$fixture` is evaluated in each.
 #[macro_export]

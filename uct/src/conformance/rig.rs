@@ -106,6 +106,12 @@ pub struct Node {
 }
 
 impl Node {
+    pub fn new(domain: &dyn Domain) -> Self {
+        let services = Services::new(Identity::generate().unwrap(), None).unwrap();
+        let transport = domain.open(&services).unwrap();
+        Self { transport, services, sink: Recorder::default(), posted: 0 }
+    }
+
     pub fn progress(&mut self) -> usize {
         self.transport.progress(&mut self.sink)
     }
@@ -137,11 +143,7 @@ pub struct Rig {
 
 impl Rig {
     pub fn new(fixture: &Fixture) -> Self {
-        let node = |_| {
-            let services = Services::new(Identity::generate().unwrap(), None).unwrap();
-            let transport = fixture.domain.open(&services).unwrap();
-            Node { transport, services, sink: Recorder::default(), posted: 0 }
-        };
+        let node = |_| Node::new(&*fixture.domain);
         Self { nodes: (0..if fixture.one_worker { 1 } else { 2 }).map(node).collect() }
     }
 

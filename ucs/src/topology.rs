@@ -1,0 +1,118 @@
+//! Which device is nearest, and which NUMA node should hold its buffers.
+//!
+//! The machine's shape comes from hwloc (feature `hwloc`). Without it, a device is either local
+//! to the thread or not, and buffers go wherever the kernel puts them.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::path::Path;
+
+/// Processors, by the kernel's numbers.
+pub type Cpus = BTreeSet<u32>;
+
+/// Where a device is attached.
+#[derive(Clone, Debug, Default)]
+pub struct Locality {
+    /// The processors next to it; none if that is unknown.
+    pub cpus: Cpus,
+}
+
+impl Locality {
+    /// Reads it from the device's directory under `/sys/class`.
+    pub fn of_device(directory: &Path) -> Self {
+        let list = std::fs::read_to_string(directory.join("device/local_cpulist"));
+        Self::from_list(&list.unwrap_or_default())
+    }
+
+    /// From a list such as `0-3,8`.
+    pub fn from_list(list: &str) -> Self {
+        let range = |part: &str| {
+            let (first, last) = part.split_once('-').unwrap_or((part, part));
+            Some(first.parse::<u16>().ok()?..=last.parse().ok()?)
+        };
+        Self { cpus: list.trim().split(',').filter_map(range).flatten().map(u32::from).collect() }
+    }
+}
+
+/// The machine, as seen from a thread.
+#[derive(Debug, Default)]
+pub struct Topology {
+    binding: Cpus,
+    /// The processors of every core, cache, package and group.
+    groups: Vec<Cpus>,
+    nodes: Vec<(u32, Cpus)>,
+}
+
+impl Topology {
+    /// From the processors that the calling thread may run on.
+    pub fn of_this_thread() -> Self {
+        let allowed = rustix::thread::sched_getaffinity(None).unwrap_or_default();
+        let cpus = (0..rustix::thread::CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
+        Self::seen_from(cpus.map(|cpu| cpu as u32).collect())
+    }
+
+    /// From the processors in `binding`.
+    pub fn seen_from(binding: Cpus) -> Self {
+        Self { binding, ..Self::load().unwrap_or_default() }
+    }
+
+    #[cfg(feature = "hwloc")]
+    fn load() -> Option<Self> {
+        /// `HWLOC_TYPE_DEPTH_NUMANODE`: memory hangs beside the tree of processors.
+        const NUMA_DEPTH: u32 = -3i32 as u32;
+        let machine = hwloc2::Topology::new()?;
+        let level = |depth| {
+            let objects = machine.objects_at_depth(depth).into_iter();
+            objects
+                .filter_map(|it| Some((it.os_index(), it.cpuset()?.into_iter().collect::<Cpus>())))
+        };
+        let groups = (0..machine.depth()).flat_map(level).map(|(_, cpus)| cpus).collect();
+        Some(Self { binding: Cpus::new(), groups, nodes: level(NUMA_DEPTH).collect() })
+    }
+
+    #[cfg(not(feature = "hwloc"))]
+    fn load() -> Option<Self> {
+        None
+    }
+
+    /// Lower is nearer: the size of the smallest part of the machine that holds the thread and
+    /// touches the device, or zero if the thread never leaves the device's side.
+    pub fn distance(&self, device: &Locality) -> usize {
+        if !device.cpus.is_empty() && self.binding.is_subset(&device.cpus) {
+            return 0;
+        }
+        let joins =
+            |group: &&Cpus| self.binding.is_subset(group) && !group.is_disjoint(&device.cpus);
+        self.groups.iter().filter(joins).map(Cpus::len).min().unwrap_or(usize::MAX)
+    }
+
+    /// The thread's node if it stays in one, and otherwise the device's.
+    pub fn node_for_buffers(&self, device: &Locality) -> Option<u32> {
+        let node_of = |cpus: &Cpus| {
+            self.nodes.iter().find(|(_, node)| !cpus.is_empty() && cpus.is_subset(node))
+        };
+        let found = node_of(&self.binding).or_else(|| node_of(&device.cpus));
+        found.filter(|_| self.nodes.len() > 1).map(|&(node, _)| node)
+    }
+}
+
+/// Asks that the untouched pages at `bytes` come from `node`, and says whether the kernel agreed.
+pub fn prefer_node(bytes: Range<usize>, node: u32) -> bool {
+    const MPOL_PREFERRED: usize = 1;
+    let mut mask = vec![0u64; node as usize / 64 + 1];
+    mask[node as usize / 64] = 1 << (node % 64);
+    // The kernel reads one bit fewer than it is told.
+    let bits = 64 * mask.len() + 1;
+    // SAFETY: a preference changes no memory's contents, and the mask is as long as is said.
+    unsafe {
+        libc::syscall(
+            libc::SYS_mbind,
+            bytes.start,
+            bytes.len(),
+            MPOL_PREFERRED,
+            mask.as_ptr(),
+            bits,
+            0,
+        ) == 0
+    }
+}

@@ -1,0 +1,142 @@
+//! What the device reports: packets that have arrived, and requests that have landed.
+
+use super::control::Note;
+use super::queue::{self, Flight};
+use super::{Connected, HEADER, Operation, State, conn};
+use crate::Sink;
+use crate::verbs::buffers::RECEIVE;
+use crate::verbs::device::{Completion, Status};
+use crate::verbs::record;
+use ucs::slab::Id;
+use ucs::{Result, Span, error};
+
+impl Connected {
+    /// Handles one batch of completions, and returns its size.
+    #[inline]
+    pub(super) fn poll(&mut self, sink: &mut dyn Sink) -> usize {
+        let Some(batch) = self.inbox.poll() else { return 0 };
+        let count = batch.len();
+        for &completion in &batch {
+            match completion.id & RECEIVE {
+                0 => self.complete_sends(completion, sink),
+                _ => self.complete_receive(completion, sink),
+            }
+        }
+        self.inbox.recycle(batch);
+        if let Some(receives) = &mut self.shared_receives {
+            // SAFETY: the buffers are read only once their receives have completed.
+            let post = |receives: &_| unsafe { self.inbox.station.post_receives(receives) };
+            if let Err(why) = receives.refill(self.inbox.polls_to_drain.min(8), post) {
+                self.break_down(&why);
+            }
+        }
+        count
+    }
+
+    fn complete_receive(
+        &mut self,
+        Completion { id, status, len }: Completion,
+        sink: &mut dyn Sink,
+    ) {
+        if let Some(receives) = &mut self.shared_receives {
+            // SAFETY: the packet is not used after `receive`.
+            let packet = unsafe { receives.consume(id, len) };
+            // A failure is also reported to the queue pair's holder, as a fault.
+            if status == Status::Done {
+                self.receive(packet, sink);
+            }
+            return;
+        }
+        let Some(queue) = queue::find(&mut self.queues, id) else { return };
+        let (Some(holder), Some(receives)) = (queue.holder, &mut queue.receives) else { return };
+        if status != Status::Done {
+            return self.end(holder, Some(status.error()));
+        }
+        // SAFETY: the packet is not used after `receive`, which drops no queue.
+        let packet = unsafe { receives.consume(id, len) };
+        self.receive(packet, sink);
+        if let Some(Err(why)) = queue::find(&mut self.queues, id).map(|queue| queue.refill()) {
+            self.end(holder, Some(why));
+        }
+    }
+
+    #[inline]
+    fn receive(&mut self, packet: Span<'_>, sink: &mut dyn Sink) {
+        let (Some(id), Some(grant)) = (packet.array(), packet.skip(8).array()) else { return };
+        let (id, mut records) = (Id(u64::from_le_bytes(id)), packet.skip(HEADER));
+        self.tally.receive_completions += 1;
+        self.note_ready(id, sink);
+        let Some(peer) = self.peers.get_mut(id).filter(|peer| peer.was_opened) else { return };
+        peer.credits.accept_grant(u32::from_le_bytes(grant));
+        if peer.is_closed || records.is_empty() {
+            return;
+        }
+        while let Some(record) = record::read(&mut records) {
+            sink.message(conn(id), record.kind, record.word, record.body);
+        }
+        if !records.is_empty() {
+            self.end(id, Some(error!(Protocol, "the peer sent a malformed packet")));
+        } else if peer.credits.consume(self.window) {
+            self.control.tell(id, Note::Grant);
+        }
+    }
+
+    fn complete_sends(&mut self, Completion { id, status, .. }: Completion, sink: &mut dyn Sink) {
+        self.tally.send_completions += 1;
+        let Some(queue) = queue::find(&mut self.queues, id) else { return };
+        let (Some(holder), Some(earlier)) = (queue.holder, queue.position(id)) else { return };
+        queue.has_failed |= status != Status::Done;
+        if status == Status::Flushed {
+            return self.end(holder, Some(status.error()));
+        }
+        // Requests complete in order, so those before a failed one have succeeded.
+        for index in 0..=earlier {
+            let Some(flight) = queue::find(&mut self.queues, id).and_then(|queue| queue.land())
+            else {
+                break;
+            };
+            let result = if index < earlier || status == Status::Done {
+                Ok(())
+            } else {
+                Err(status.error())
+            };
+            self.finish(holder, flight, result, sink);
+        }
+        if status != Status::Done {
+            self.end(holder, Some(error!(Disconnected, "{}", status.error())));
+        }
+        self.mark_dirty(holder);
+        if !self.stalled.is_empty() {
+            self.unstall();
+        }
+    }
+
+    fn finish(&mut self, id: Id, flight: Flight, result: Result<()>, sink: &mut dyn Sink) {
+        if let Some(access) = &flight.access {
+            let landed =
+                flight.buffer.as_ref().map_or(Span::EMPTY, |buffer| buffer.bytes().as_span());
+            let old_value = result.map(|()| match access.operation {
+                Operation::Put => 0,
+                Operation::Get => {
+                    landed.copy_to(access.local);
+                    0
+                }
+                _ => landed.array().map_or(0, u64::from_ne_bytes),
+            });
+            sink.completed(conn(id), access.token, old_value);
+        } else if flight.is_farewell
+            && self.peers.get(id).is_some_and(|it| it.state == State::Draining)
+        {
+            self.end(id, None);
+        }
+        self.recycle(flight);
+    }
+
+    pub(super) fn recycle(&mut self, flight: Flight) {
+        self.budget += 1;
+        flight.buffer.into_iter().for_each(|buffer| self.buffers.put(buffer));
+        if let Some(pin) = flight.access.and_then(|access| access.pin) {
+            self.memory.unpin(pin, &self.services);
+        }
+    }
+}

@@ -1,0 +1,418 @@
+//! `rc` and `dc`: the device supplies the reliability, and reads and writes memory.
+//!
+//! What a peer is to be sent waits in its backlog, and goes from there to a send queue: its own
+//! in `rc`, and a borrowed one in `dc`. Beside each connection runs one of `ud`, for the
+//! handshake, credits and keepalives.
+
+mod completions;
+mod control;
+mod credits;
+mod initiators;
+mod posting;
+mod queue;
+mod teardown;
+
+use super::Options;
+use super::buffers::{Buffer, Pool, Receives};
+use super::device::{Destination, Device, Far, QueuePair, Rights, Role};
+use super::inbox::{Inbox, Tally};
+use super::jobs::Jobs;
+use super::memory::{Memory, Pin};
+use super::record::{self, Burst};
+use super::ud::{Datagrams, Purpose};
+use crate::{
+    AtomicOp, Caller, Capabilities, Conn, Cost, Ending, Exposure, MIN_MESSAGE, Message, Remote,
+    Sent, Services, Sink, Target, Transport,
+};
+use credits::Credits;
+use initiators::Initiators;
+use queue::Queue;
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Instant;
+use ucs::fork::Generation;
+use ucs::slab::{Id, Slab};
+use ucs::{Error, Result, Span, SpanMut, bail, error};
+
+/// A packet starts with the receiver's id for the connection, and a grant of credits.
+const HEADER: usize = 12;
+const PACKET: usize = HEADER + record::OVERHEAD + MIN_MESSAGE;
+const SHARED_RECEIVES: usize = 256;
+/// The packets that a peer may have under way, into a shared receive queue or its own.
+const SHARED_WINDOW: u32 = 64;
+const PRIVATE_WINDOW: u32 = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum State {
+    /// Exchanging queue-pair numbers.
+    Wiring,
+    /// A caller that can receive, and waits to hear that the listener can.
+    Answered,
+    Open,
+    Draining,
+    /// Waiting for the device to let go.
+    Ending,
+}
+
+struct Peer {
+    backlog: VecDeque<Item>,
+    credits: Credits,
+    /// Who called, until the sink has been told.
+    caller: Option<Box<Caller>>,
+    /// Why it is ending, unless its owner closed it.
+    failure: Option<Error>,
+    queue: Option<Id>,
+    control: Option<Conn>,
+    /// The connection, as the peer knows it.
+    remote: u64,
+    to: Destination,
+    max_transfer: u32,
+    /// Sends that were answered [`Sent::Posted`], and have since been posted.
+    sent: u32,
+    state: State,
+    /// The sink has been told that it can be used.
+    was_opened: bool,
+    /// Its owner has closed it.
+    is_closed: bool,
+    is_dirty: bool,
+    is_in_line: bool,
+    is_stalled: bool,
+}
+
+enum Item {
+    /// Messages, of which `deferred` were answered [`Sent::Posted`].
+    Packet {
+        buffer: Buffer,
+        len: usize,
+        deferred: u32,
+    },
+    Access(Access),
+    /// An empty packet. Once it completes, the peer has all that went before.
+    Farewell,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Operation {
+    Get,
+    Put,
+    Add(u64),
+    CompareSwap { expected: u64, new: u64 },
+}
+
+/// A get, put or atomic.
+struct Access {
+    operation: Operation,
+    /// Never written for a put.
+    local: SpanMut<'static>,
+    far: Far,
+    token: u64,
+    /// A short access has none: it is copied through a buffer.
+    pin: Option<Pin>,
+}
+
+struct Exposed {
+    peer: Id,
+    pin: Pin,
+    key: [u8; 4],
+}
+
+enum Finished {
+    /// A listener's queue pair, to be offered.
+    Made(Id, Result<Queue>),
+    /// A caller's queue pair, connected to the offer.
+    MadeAndJoined(Id, Result<Queue>),
+    Joined(Id, Result<()>),
+    Halted(Id),
+    /// A peer's queue pair is destroyed, or its initiator revived.
+    Released(Id, teardown::Remains),
+}
+
+/// What `dc` has in place of a queue pair for each peer.
+struct Dynamic {
+    target: Arc<dyn QueuePair>,
+    key: u64,
+    initiators: Initiators<Id, Id>,
+}
+
+pub struct Connected {
+    /// These two are first, so that queue pairs are gone before their routes and buffers are.
+    queues: Slab<Queue>,
+    dynamic: Option<Dynamic>,
+    inbox: Inbox,
+    shared_receives: Option<Receives>,
+    peers: Slab<Peer>,
+    exposures: Slab<Exposed>,
+    buffers: Pool,
+    control: control::Control,
+    /// Peers that the next `tend` must look at.
+    dirty: Vec<Id>,
+    /// Peers that wait for a buffer, a registration, or room in the completion queue.
+    stalled: Vec<Id>,
+    draining: Vec<Id>,
+    next_wake: Instant,
+    /// Empty backlogs, so that an idle peer holds no memory and a busy one allocates none.
+    spare_backlogs: Vec<VecDeque<Item>>,
+    chain: posting::Chain,
+    /// How many more requests the completion queue could take, were all to fail at once.
+    budget: usize,
+    full_budget: usize,
+    depth: usize,
+    window: u32,
+    burst: Burst,
+    jobs: Jobs<Finished>,
+    broken: Option<Error>,
+    tally: Tally,
+    options: Options,
+    generation: Generation,
+    memory: Arc<Memory>,
+    device: Arc<dyn Device>,
+    services: Arc<Services>,
+}
+
+impl Connected {
+    /// Opens `dc` if there are to be `initiators`, and otherwise `rc`.
+    pub fn open(
+        device: &Arc<dyn Device>,
+        memory: &Arc<Memory>,
+        services: &Arc<Services>,
+        options: Options,
+        initiators: usize,
+    ) -> Result<Self> {
+        let port = device.port();
+        let completions = port.max_completions.min(8192);
+        let shared = port.max_shared_receives.min(SHARED_RECEIVES).min(completions / 4);
+        let (depth, budget) = (
+            port.max_work.min(128),
+            (completions - shared).min(if shared > 0 { 4096 } else { 8192 }),
+        );
+        let station = device.station(shared + budget, shared)?;
+        let mut shared_receives = None;
+        if shared > 0 {
+            let receives = shared_receives.insert(Receives::new(&**device, PACKET, shared)?);
+            receives.reset(0);
+            // SAFETY: the buffers are read only once their receives have completed.
+            receives.refill(1, |receives| unsafe { station.post_receives(receives) })?;
+        }
+        let (mut queues, mut dynamic) = (Slab::default(), None);
+        if initiators > 0 {
+            let key = ucs::random()?;
+            let target = station.clone().queue_pair(Role::Target { key }, 0, 0)?;
+            let initiator = |_| {
+                let pair = station.clone().queue_pair(Role::Initiator, depth, 0)?;
+                Ok(queue::adopt(&mut queues, Queue::new(pair, None)))
+            };
+            let initiators =
+                Initiators::new((0..initiators).map(initiator).collect::<Result<_>>()?);
+            dynamic = Some(Dynamic { target, key, initiators });
+        }
+        Ok(Self {
+            queues,
+            dynamic,
+            shared_receives,
+            peers: Slab::default(),
+            exposures: Slab::default(),
+            buffers: Pool::new(device, services, PACKET, 128)?,
+            control: control::Control::new(Datagrams::open(
+                device,
+                services,
+                options,
+                Purpose::Control,
+            )?),
+            dirty: Vec::new(),
+            stalled: Vec::new(),
+            draining: Vec::new(),
+            next_wake: Instant::now(),
+            spare_backlogs: Vec::new(),
+            chain: posting::Chain::default(),
+            budget,
+            full_budget: budget,
+            depth,
+            window: if shared > 0 { SHARED_WINDOW } else { PRIVATE_WINDOW },
+            burst: Burst::default(),
+            jobs: Jobs::new(services),
+            broken: None,
+            tally: Tally::default(),
+            options,
+            generation: Generation::current(),
+            memory: memory.clone(),
+            device: device.clone(),
+            services: services.clone(),
+            inbox: Inbox::new(station, shared + budget, services)?,
+        })
+    }
+
+    fn open_peer(&self, conn: Conn) -> Result<Id> {
+        let is_open = |id: &Id| self.peers.get(*id).is_some_and(|peer| peer.state == State::Open);
+        let found = self.peers.id_at(conn.0 as usize).filter(is_open);
+        found.ok_or_else(|| error!(Disconnected, "the connection is not open"))
+    }
+
+    fn mark_dirty(&mut self, id: Id) {
+        if let Some(peer) = self.peers.get_mut(id)
+            && !std::mem::replace(&mut peer.is_dirty, true)
+        {
+            self.dirty.push(id);
+        }
+    }
+}
+
+fn conn(id: Id) -> Conn {
+    Conn(id.index() as u32)
+}
+
+impl Transport for Connected {
+    fn capabilities(&self) -> Capabilities {
+        let get = match self.options.max_cached {
+            0 => Cost { fixed: 40_000.0, per_byte: 0.13 },
+            _ => Cost { fixed: 3000.0, per_byte: 0.08 },
+        };
+        Capabilities {
+            max_message: MIN_MESSAGE,
+            max_divisible: MIN_MESSAGE,
+            send: Cost { fixed: 1100.0, per_byte: 0.18 },
+            get: Some(get),
+            always_poll: false,
+        }
+    }
+
+    fn contact(&self, room: usize) -> Option<Vec<u8>> {
+        self.control.link.contact(room)
+    }
+
+    fn connect(&mut self, target: Target<'_>) -> Result<Conn> {
+        if let Some(why) = &self.broken {
+            return Err(why.clone());
+        }
+        let control = self.control.link.connect(target)?;
+        Ok(conn(self.admit(control, None)))
+    }
+
+    #[inline]
+    fn send(&mut self, conn: Conn, message: &Message<'_>) -> Sent {
+        self.peers.id_at(conn.0 as usize).map_or(Sent::Retry, |id| self.enqueue(id, *message))
+    }
+
+    fn flush(&mut self) {
+        (0..self.dirty.len()).for_each(|index| self.pump(self.dirty[index]));
+    }
+
+    fn close(&mut self, conn: Conn, ending: Ending) {
+        if let Some(id) = self.peers.id_at(conn.0 as usize) {
+            self.begin_closing(id, ending);
+        }
+    }
+
+    #[inline]
+    fn progress(&mut self, sink: &mut dyn Sink) -> usize {
+        self.inbox.note_progress();
+        self.burst.end();
+        let mut work = self.poll(sink) + self.control.progress();
+        if self.control.has_business() {
+            work += self.attend_to_control(sink);
+        }
+        if !self.dirty.is_empty() {
+            work += self.tend(sink);
+        }
+        work
+    }
+
+    fn service(&mut self, _now: Instant, sink: &mut dyn Sink) {
+        self.inbox.listen_again();
+        let finished = self.jobs.take_finished();
+        let mut work = finished.len() + usize::from(self.control.serve() | self.buffers.restock());
+        // This also delivers all that came over the queue pairs that have been halted.
+        for _ in 0..self.inbox.polls_to_drain {
+            match self.poll(sink) {
+                0 => break,
+                count => work += count,
+            }
+        }
+        finished.into_iter().for_each(|finished| self.take_result(finished, sink));
+        self.take_faults();
+        self.wake_drain_targets();
+        self.unstall();
+        work += self.attend_to_control(sink) + self.tend(sink);
+        if work > 0 {
+            self.inbox.wake_owner();
+        }
+    }
+
+    fn arm(&mut self) {
+        self.inbox.arm();
+        self.control.link.arm();
+    }
+
+    unsafe fn expose(&mut self, conn: Conn, source: Span<'static>) -> Result<Exposure> {
+        let peer = self.open_peer(conn)?;
+        let pin = self.memory.pin(source, Rights::Source, &self.services);
+        Ok(Exposure(self.exposures.insert(Exposed { peer, pin, key: [0; 4] }).0))
+    }
+
+    fn exposure_key(&mut self, _conn: Conn, exposure: Exposure) -> Poll<Result<&[u8]>> {
+        let Some(Exposed { pin, key, .. }) = self.exposures.get_mut(Id(exposure.0)) else {
+            return Poll::Ready(Err(error!(Disconnected, "the connection is not open")));
+        };
+        pin.region().map_ok(|region| {
+            *key = region.remote_key.to_le_bytes();
+            &key[..]
+        })
+    }
+
+    fn conceal(&mut self, _conn: Conn, exposure: Exposure) {
+        if let Some(exposed) = self.exposures.remove(Id(exposure.0)) {
+            self.memory.unpin(exposed.pin, &self.services);
+        }
+    }
+
+    unsafe fn get(
+        &mut self,
+        conn: Conn,
+        target: SpanMut<'static>,
+        from: Remote<'_>,
+        token: u64,
+    ) -> Result<()> {
+        self.access(conn, Operation::Get, target, from, token)
+    }
+
+    unsafe fn put(
+        &mut self,
+        conn: Conn,
+        source: Span<'static>,
+        to: Remote<'_>,
+        token: u64,
+    ) -> Result<()> {
+        // SAFETY: a put only reads its span.
+        let source = unsafe { SpanMut::new(source.as_ptr().cast_mut(), source.len()) };
+        self.access(conn, Operation::Put, source, to, token)
+    }
+
+    fn atomic(&mut self, conn: Conn, op: AtomicOp, at: Remote<'_>, token: u64) -> Result<()> {
+        let operation = match op {
+            _ if !self.device.port().atomics => {
+                bail!(Unsupported, "{} has no atomics", self.device.port().name)
+            }
+            _ if !at.address.is_multiple_of(8) => {
+                bail!(InvalidInput, "the address of an atomic must be a multiple of 8")
+            }
+            AtomicOp::Add(addend) => Operation::Add(addend),
+            AtomicOp::CompareSwap { expected, new } => Operation::CompareSwap { expected, new },
+            _ => bail!(Unsupported, "an RDMA device can only add, and compare and swap"),
+        };
+        self.access(conn, operation, SpanMut::EMPTY, at, token)
+    }
+}
+
+impl Drop for Connected {
+    fn drop(&mut self) {
+        if self.generation.is_current() {
+            // A job may share a queue pair, and keep it beyond the user's buffers.
+            let busy = self.queues.iter().filter(|(_, queue)| !queue.flights.is_empty());
+            busy.for_each(|(_, queue)| queue.pair.halt());
+            self.inbox.leave(&self.services);
+            if self.options.stats {
+                self.tally.print(if self.dynamic.is_some() { "dc" } else { "rc" });
+            }
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! How connections end. The queue pair is halted, what had arrived is delivered, the queue pair
+//! is destroyed or revived, and only then is the sink told.
+
+use super::control::{Note, PRIVATE_RECEIVES};
+use super::queue::{self, Queue};
+use super::{Connected, Finished, Item, State, conn};
+use crate::{Ending, Sink};
+use std::time::{Duration, Instant};
+use ucs::slab::Id;
+use ucs::{Error, Result, error, log};
+
+const WAKE_EVERY: Duration = Duration::from_millis(10);
+
+impl Connected {
+    pub(super) fn begin_closing(&mut self, id: Id, ending: Ending) {
+        let Some(peer) = self.peers.get_mut(id) else { return };
+        peer.is_closed = true;
+        let queue = peer.queue.and_then(|queue| self.queues.get(queue));
+        let is_busy =
+            !peer.backlog.is_empty() || queue.is_some_and(|queue| !queue.flights.is_empty());
+        match (ending, peer.state) {
+            (Ending::Drain, State::Draining) => {}
+            (Ending::Drain, State::Open) if is_busy => {
+                peer.state = State::Draining;
+                self.push(id, Item::Farewell);
+                self.pump(id);
+                self.draining.push(id);
+                self.services.service_by(Instant::now() + WAKE_EVERY);
+            }
+            _ => self.end(id, None),
+        }
+    }
+
+    /// A peer whose receive queue is full takes nothing more until somebody there looks.
+    pub(super) fn wake_drain_targets(&mut self) {
+        self.draining
+            .retain(|&id| self.peers.get(id).is_some_and(|it| it.state == State::Draining));
+        let now = Instant::now();
+        if !self.draining.is_empty() {
+            if now >= self.next_wake {
+                self.draining.iter().for_each(|&id| self.control.tell(id, Note::Wake));
+                self.next_wake = now + WAKE_EVERY;
+            }
+            self.services.service_by(self.next_wake);
+        }
+    }
+
+    pub(super) fn end(&mut self, id: Id, why: Option<Error>) {
+        let Some(peer) = self.peers.get_mut(id).filter(|peer| peer.state != State::Ending) else {
+            return;
+        };
+        peer.is_in_line = false;
+        (peer.state, peer.failure) = (State::Ending, why);
+        peer.control.take().into_iter().for_each(|control| self.control.hang_up(control));
+        let pair =
+            peer.queue.and_then(|queue| self.queues.get(queue)).map(|queue| queue.pair.clone());
+        // A sound initiator with nothing on it is passed on as it is.
+        let is_idle = |queue: &Id| {
+            self.queues.get(*queue).is_some_and(|it| it.flights.is_empty() && !it.has_failed)
+        };
+        let idle = peer.queue.take_if(|queue| self.dynamic.is_some() && is_idle(queue));
+        self.jobs.run(move || {
+            pair.filter(|_| idle.is_none()).inspect(|pair| pair.halt());
+            Finished::Halted(id)
+        });
+        idle.into_iter().for_each(|initiator| self.pass_on(initiator));
+    }
+
+    pub(super) fn take_result(&mut self, finished: Finished, sink: &mut dyn Sink) {
+        let (id, result) = match finished {
+            Finished::Made(id, queue) => {
+                let installed = queue.and_then(|queue| self.install(id, queue));
+                (
+                    id,
+                    installed.map(|wanted| {
+                        if wanted {
+                            self.control.tell(id, Note::Terms)
+                        }
+                    }),
+                )
+            }
+            Finished::MadeAndJoined(id, queue) => {
+                let installed = queue.and_then(|queue| self.install(id, queue));
+                (
+                    id,
+                    installed.map(|wanted| {
+                        if wanted {
+                            self.answer(id)
+                        }
+                    }),
+                )
+            }
+            Finished::Joined(id, joined) => (id, joined.map(|()| self.note_joined(id, sink))),
+            Finished::Halted(id) => return self.release(id, sink),
+            Finished::Released(id, remains) => return self.bury(id, Some(remains), sink),
+        };
+        if let Err(why) = result {
+            log!(Warn, "cannot connect a queue pair on {}: {why}", self.device.port().name);
+            self.end(id, Some(error!(Unreachable, "{why}")));
+        }
+    }
+
+    fn release(&mut self, id: Id, sink: &mut dyn Sink) {
+        let queue = self.peers.get_mut(id).and_then(|peer| peer.queue.take());
+        let Some(Queue { pair, receives, flights, .. }) =
+            queue.and_then(|queue| self.queues.remove(queue))
+        else {
+            return self.bury(id, None, sink);
+        };
+        let is_initiator = self.dynamic.is_some();
+        self.jobs.run(move || {
+            let revived =
+                is_initiator.then(|| pair.revive().map(|()| Queue::new(pair.clone(), None)));
+            drop(pair);
+            Finished::Released(
+                id,
+                Remains { flights: flights.into(), had_receives: receives.is_some(), revived },
+            )
+        });
+    }
+
+    fn bury(&mut self, id: Id, remains: Option<Remains>, sink: &mut dyn Sink) {
+        if let Some(Remains { flights, had_receives, revived }) = remains {
+            flights.into_iter().for_each(|flight| self.recycle(flight));
+            self.budget += if had_receives { PRIVATE_RECEIVES } else { 0 };
+            match revived {
+                Some(Ok(initiator)) => {
+                    let initiator = queue::adopt(&mut self.queues, initiator);
+                    self.pass_on(initiator);
+                }
+                // A device that cannot reset a queue pair is past use.
+                Some(Err(why)) => self.break_down(&why),
+                None => {}
+            }
+        }
+        let Some(peer) = self.peers.remove(id) else { return };
+        let mut pins = Vec::new();
+        for item in peer.backlog {
+            match item {
+                Item::Packet { buffer, .. } => self.buffers.put(buffer),
+                Item::Access(access) => pins.extend(access.pin),
+                Item::Farewell => {}
+            }
+        }
+        let exposures = self.exposures.ids_where(|exposed| exposed.peer == id);
+        pins.extend(exposures.into_iter().filter_map(|id| Some(self.exposures.remove(id)?.pin)));
+        pins.into_iter().for_each(|pin| self.memory.unpin(pin, &self.services));
+        if peer.sent > 0 {
+            sink.sent(conn(id), peer.sent as usize);
+        }
+        // The sink has never heard of a caller whose wireup failed.
+        if peer.caller.is_none() {
+            sink.closed(conn(id), peer.failure.filter(|_| !peer.is_closed).map_or(Ok(()), Err));
+        }
+    }
+
+    pub(super) fn take_faults(&mut self) {
+        for fault in self.inbox.station.take_faults() {
+            let target = self.dynamic.as_ref().map(|dynamic| dynamic.target.number());
+            if fault.queue.is_none() || fault.queue == target {
+                self.break_down(&fault.error);
+            }
+            // An initiator's errors come as completions too. By now it may serve another peer.
+            let is_victim =
+                |queue: &Queue| target.is_none() && Some(queue.pair.number()) == fault.queue;
+            for victim in self.queues.ids_where(is_victim) {
+                if let Some(holder) = self.queues.get(victim).and_then(|queue| queue.holder) {
+                    self.end(holder, Some(fault.error.clone()));
+                }
+            }
+        }
+    }
+
+    pub(super) fn break_down(&mut self, why: &Error) {
+        self.broken = Some(why.clone());
+        self.peers.ids_where(|_| true).into_iter().for_each(|id| self.end(id, Some(why.clone())));
+    }
+}
+
+/// What is left of a queue that the device has let go of.
+pub struct Remains {
+    flights: Vec<queue::Flight>,
+    had_receives: bool,
+    revived: Option<Result<Queue>>,
+}

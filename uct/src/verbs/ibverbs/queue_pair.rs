@@ -1,0 +1,238 @@
+//! Queue pairs: their states, and posting to them.
+
+use super::station::{self, Queues};
+use super::{Owned, Plain, check, mlx5};
+use crate::verbs::device::{BATCH, Partner, QueuePair, Receive, Role, Verb, Work};
+use ibv_qp_attr_mask as Mask;
+use ibv_qp_state::*;
+use rdma_sys::*;
+use std::mem::MaybeUninit;
+use std::ptr::null_mut;
+use std::sync::Arc;
+use ucs::Result;
+
+/// Datagram queue pairs with another key ignore ours.
+const QUEUE_KEY: u32 = 0x4665_7272;
+/// A send is retried 7 times, about a second apart, before the peer counts as gone.
+const ACK_TIMEOUT: u8 = 18;
+const RETRIES: u8 = 7;
+/// A peer with no free receive is tried again every 0.64 ms, for ever.
+const NOT_READY_DELAY: u8 = 12;
+const NOT_READY_FOR_EVER: u8 = 7;
+/// Devices do not say how much they can send inline, so each size is tried.
+const INLINE_SIZES: [u32; 4] = [192, 128, 64, 0];
+
+pub struct Pair {
+    pair: Owned<ibv_qp>,
+    role: Role,
+    max_inline: usize,
+    initiator: Option<mlx5::Initiator>,
+    station: Arc<Queues>,
+}
+
+impl Pair {
+    pub fn new(station: Arc<Queues>, role: Role, sends: usize, receives: usize) -> Result<Self> {
+        let sized = |max_inline_data| {
+            let capacity = ibv_qp_cap {
+                max_send_wr: sends as u32,
+                max_recv_wr: receives as u32,
+                max_send_sge: (sends > 0).into(),
+                max_recv_sge: (receives > 0).into(),
+                max_inline_data: if sends > 0 { max_inline_data } else { 0 },
+            };
+            create(&station, role, capacity).map(|pair| (pair, capacity.max_inline_data as usize))
+        };
+        let [largest, smaller @ ..] = INLINE_SIZES;
+        let (pair, max_inline) =
+            smaller.into_iter().fold(sized(largest), |made, size| made.or_else(|_| sized(size)))?;
+        let initiator =
+            station.nic.mlx5.filter(|_| role == Role::Initiator).map(|mlx5| mlx5.initiator(&pair));
+        let this = Self { pair, role, max_inline, initiator: initiator.transpose()?, station };
+        this.start().map(|()| this)
+    }
+
+    /// Takes it from the reset state as far as it can go without a partner.
+    fn start(&self) -> Result<()> {
+        let nic = &self.station.nic;
+        let mut attributes = self.attributes();
+        (attributes.path_mtu, attributes.max_rd_atomic) =
+            (mtu_code(nic.port.mtu), nic.port.max_reads);
+        attributes.ah_attr = nic.path_to(nic.port.address);
+        let port = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT;
+        let path = Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU;
+        let steps: &[Mask] = match self.role {
+            Role::Datagram => &[port | Mask::IBV_QP_QKEY, Mask(0), Mask::IBV_QP_SQ_PSN],
+            Role::Connected => &[port | Mask::IBV_QP_ACCESS_FLAGS],
+            Role::Initiator => &[port, path, sending()],
+            Role::Target { .. } => {
+                &[port | Mask::IBV_QP_ACCESS_FLAGS, path | Mask::IBV_QP_MIN_RNR_TIMER]
+            }
+        };
+        let states = [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS].into_iter();
+        states.zip(steps).try_for_each(|(state, &mask)| self.enter(state, &mut attributes, mask))
+    }
+
+    fn attributes(&self) -> ibv_qp_attr {
+        ibv_qp_attr {
+            port_num: self.station.nic.number,
+            qkey: QUEUE_KEY,
+            qp_access_flags: self.station.nic.remote_access(),
+            min_rnr_timer: NOT_READY_DELAY,
+            rnr_retry: NOT_READY_FOR_EVER,
+            timeout: ACK_TIMEOUT,
+            retry_cnt: RETRIES,
+            ..ibv_qp_attr::zeroed()
+        }
+    }
+
+    fn enter(
+        &self,
+        state: ibv_qp_state::Type,
+        attributes: &mut ibv_qp_attr,
+        mask: Mask,
+    ) -> Result<()> {
+        attributes.qp_state = state;
+        // SAFETY: the attributes are read only during the call.
+        let status = unsafe {
+            ibv_modify_qp(self.pair.raw(), attributes, (mask | Mask::IBV_QP_STATE).0 as i32)
+        };
+        let action = match state {
+            IBV_QPS_RTR => "make a queue pair ready to receive",
+            IBV_QPS_RTS => "make a queue pair ready to send",
+            _ => "initialise a queue pair",
+        };
+        check(status, action)
+    }
+
+    #[inline]
+    fn request(&self, work: &Work) -> ibv_send_wr {
+        use ibv_wr_opcode::*;
+        let mut request =
+            ibv_send_wr { wr_id: work.id, num_sge: 1, send_flags: flags(work), ..Plain::zeroed() };
+        let atomic = |at: crate::verbs::device::Far, compare_add, swap| wr_t {
+            atomic: atomic_t { remote_addr: at.address, compare_add, swap, rkey: at.key },
+        };
+        let rdma = |at: crate::verbs::device::Far| wr_t {
+            rdma: rdma_t { remote_addr: at.address, rkey: at.key },
+        };
+        let ud =
+            ud_t { ah: work.to.route as *mut _, remote_qpn: work.to.queue, remote_qkey: QUEUE_KEY };
+        (request.opcode, request.wr) = match work.verb {
+            Verb::Send => (IBV_WR_SEND, wr_t { ud }),
+            Verb::Write(to) => (IBV_WR_RDMA_WRITE, rdma(to)),
+            Verb::Read(from) => (IBV_WR_RDMA_READ, rdma(from)),
+            Verb::Add(at, addend) => (IBV_WR_ATOMIC_FETCH_AND_ADD, atomic(at, addend, 0)),
+            Verb::CompareSwap { at, expected, new } => {
+                (IBV_WR_ATOMIC_CMP_AND_SWP, atomic(at, expected, new))
+            }
+        };
+        request
+    }
+}
+
+fn create(station: &Queues, role: Role, cap: ibv_qp_cap) -> Result<Owned<ibv_qp>> {
+    let (nic, queue) = (&station.nic, station.completions.raw());
+    let srq = station.shared.as_ref().map_or(null_mut(), Owned::raw);
+    let mut wanted =
+        ibv_qp_init_attr { send_cq: queue, recv_cq: queue, srq, cap, ..Plain::zeroed() };
+    wanted.qp_type = match (role, nic.mlx5) {
+        (Role::Datagram, _) => ibv_qp_type::IBV_QPT_UD,
+        (Role::Connected, _) => ibv_qp_type::IBV_QPT_RC,
+        (_, Some(mlx5)) => return mlx5.create(nic, role, &wanted),
+        (_, None) => ucs::bail!(Unsupported, "{} was not opened for dc", nic.port.name),
+    };
+    // SAFETY: the queues outlive the pair, which holds their station.
+    unsafe {
+        Owned::new(
+            ibv_create_qp(nic.domain.raw(), &mut wanted),
+            ibv_destroy_qp,
+            "create a queue pair",
+        )
+    }
+}
+
+fn sending() -> Mask {
+    Mask::IBV_QP_SQ_PSN
+        | Mask::IBV_QP_TIMEOUT
+        | Mask::IBV_QP_RETRY_CNT
+        | Mask::IBV_QP_RNR_RETRY
+        | Mask::IBV_QP_MAX_QP_RD_ATOMIC
+}
+
+fn mtu_code(mtu: u16) -> ibv_mtu::Type {
+    (mtu / 128).ilog2()
+}
+
+#[inline]
+pub(super) fn flags(work: &Work) -> u32 {
+    let flag = |is_set: bool, flag: ibv_send_flags| if is_set { flag.0 } else { 0 };
+    flag(work.signalled, ibv_send_flags::IBV_SEND_SIGNALED)
+        | flag(work.solicited, ibv_send_flags::IBV_SEND_SOLICITED)
+        | flag(work.inline, ibv_send_flags::IBV_SEND_INLINE)
+}
+
+impl QueuePair for Pair {
+    fn number(&self) -> u32 {
+        self.pair.read(|pair| pair.qp_num)
+    }
+
+    fn max_inline(&self) -> usize {
+        self.max_inline
+    }
+
+    fn connect(&self, partner: Partner) -> Result<()> {
+        let mut attributes = ibv_qp_attr {
+            ah_attr: self.station.nic.path_to(partner.address),
+            path_mtu: mtu_code(partner.mtu),
+            dest_qp_num: partner.queue,
+            rq_psn: partner.sequence,
+            sq_psn: partner.sequence,
+            max_rd_atomic: partner.max_reads,
+            max_dest_rd_atomic: partner.max_reads,
+            ..self.attributes()
+        };
+        let receiving = Mask::IBV_QP_AV
+            | Mask::IBV_QP_PATH_MTU
+            | Mask::IBV_QP_DEST_QPN
+            | Mask::IBV_QP_RQ_PSN
+            | Mask::IBV_QP_MAX_DEST_RD_ATOMIC
+            | Mask::IBV_QP_MIN_RNR_TIMER;
+        self.enter(IBV_QPS_RTR, &mut attributes, receiving)?;
+        self.enter(IBV_QPS_RTS, &mut attributes, sending())
+    }
+
+    unsafe fn post(&self, work: &[Work]) -> Result<()> {
+        if let Some(initiator) = &self.initiator {
+            // SAFETY: the caller's promise.
+            return unsafe { initiator.post(work) };
+        }
+        let mut list = [const { MaybeUninit::<(ibv_send_wr, ibv_sge)>::uninit() }; BATCH];
+        let mut next = null_mut();
+        for (place, work) in list[..work.len()].iter_mut().zip(work).rev() {
+            let segment =
+                ibv_sge { addr: work.local.address, length: work.local.len, lkey: work.local.key };
+            let (request, segment) = place.write((self.request(work), segment));
+            (request.sg_list, request.next) = (segment, next);
+            next = request;
+        }
+        // SAFETY: the list is read only during the call, and the caller vouches for the rest.
+        check(unsafe { ibv_post_send(self.pair.raw(), next, &mut null_mut()) }, "post a send")
+    }
+
+    unsafe fn post_receives(&self, receives: &[Receive]) -> Result<()> {
+        // SAFETY: the list is read only during the call, and the caller vouches for the segments.
+        station::post_receives(receives, |first, bad| unsafe {
+            ibv_post_recv(self.pair.raw(), first, bad)
+        })
+    }
+
+    fn halt(&self) {
+        // It can fail only on a device that has stopped altogether.
+        let _ = self.enter(IBV_QPS_ERR, &mut self.attributes(), Mask(0));
+    }
+
+    fn revive(&self) -> Result<()> {
+        self.enter(IBV_QPS_RESET, &mut self.attributes(), Mask(0))?;
+        self.start()
+    }
+}

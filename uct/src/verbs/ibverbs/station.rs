@@ -1,0 +1,225 @@
+//! Completion queues, shared receive queues and asynchronous errors.
+
+use super::queue_pair::Pair;
+use super::{Nic, Owned, blame_memlock, check};
+use crate::verbs::device::{
+    BATCH, Completion, Fault, Notify, QueuePair, Receive, Role, Station, Status,
+};
+use parking_lot::Mutex;
+use rdma_sys::*;
+use rustix::fs::{OFlags, fcntl_setfl};
+use std::ffi::{CStr, c_int};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::null_mut;
+use std::sync::Arc;
+use ucs::poller::{Interest, Poller, Signal};
+use ucs::{OsContext, Result, error, log};
+
+/// The errors that a station has yet to hear of.
+pub struct Mailbox {
+    faults: Mutex<Vec<Fault>>,
+    signal: Signal,
+    /// The addresses of its completion queue and shared receive queue.
+    queues: [usize; 2],
+}
+
+pub struct Queues {
+    pub(super) shared: Option<Owned<ibv_srq>>,
+    pub(super) completions: Owned<ibv_cq>,
+    channel: Owned<ibv_comp_channel>,
+    mailbox: Arc<Mailbox>,
+    /// The mailbox, and the device's descriptor, which one epoll set could not hold twice.
+    faults: Poller,
+    pub(super) nic: Arc<Nic>,
+}
+
+impl Queues {
+    pub(super) fn new(nic: &Arc<Nic>, depth: usize, shared_receives: usize) -> Result<Self> {
+        let (context, max_wr) = (nic.context.raw(), shared_receives as u32);
+        let attr = ibv_srq_attr { max_wr, max_sge: 1, srq_limit: 0 };
+        let mut wanted = ibv_srq_init_attr { srq_context: null_mut(), attr };
+        // SAFETY: the device is open, and outlives these by the order of fields.
+        let (channel, completions, shared) = unsafe {
+            let channel = ibv_create_comp_channel(context);
+            let channel =
+                Owned::new(channel, ibv_destroy_comp_channel, "create a completion channel")?;
+            let queue = ibv_create_cq(context, depth as c_int, null_mut(), channel.raw(), 0);
+            let queue = Owned::new(queue, ibv_destroy_cq, "create a completion queue")?;
+            let shared = (max_wr > 0).then(|| {
+                let shared = ibv_create_srq(nic.domain.raw(), &mut wanted);
+                Owned::new(shared, ibv_destroy_srq, "create a shared receive queue")
+            });
+            (channel, queue, shared.transpose()?)
+        };
+        let queues =
+            [completions.raw() as usize, shared.as_ref().map_or(0, |it| it.raw() as usize)];
+        let mailbox =
+            Arc::new(Mailbox { faults: Mutex::default(), signal: Signal::new()?, queues });
+        let this = Self {
+            shared,
+            completions,
+            channel,
+            mailbox,
+            faults: Poller::new()?,
+            nic: nic.clone(),
+        };
+        // SAFETY: the device is open.
+        let errors =
+            unsafe { BorrowedFd::borrow_raw(nic.context.read(|context| context.async_fd)) };
+        for source in [errors, this.events()] {
+            fcntl_setfl(source, OFlags::NONBLOCK).context("make a descriptor non-blocking")?;
+        }
+        this.faults.add(errors, 0, Interest::IN)?;
+        this.faults.add(&this.mailbox.signal, 1, Interest::IN)?;
+        let mut mailboxes = nic.mailboxes.lock();
+        mailboxes.retain(|mailbox| mailbox.strong_count() > 0);
+        mailboxes.push(Arc::downgrade(&this.mailbox));
+        drop(mailboxes);
+        Ok(this)
+    }
+}
+
+impl Nic {
+    /// Reads the device's events, and puts the errors among them in the mailboxes.
+    fn sort_events(&self) {
+        use ibv_event_type::*;
+        // Room for the event, which is not a valid Rust value if its type is new to the bindings.
+        let mut event = MaybeUninit::<ibv_async_event>::uninit();
+        let event = event.as_mut_ptr();
+        // SAFETY: the library fills the event in, and its object lives until it is acknowledged.
+        while unsafe { ibv_get_async_event(self.context.raw(), event) } == 0 {
+            // SAFETY: as above.
+            let kind = unsafe { (&raw const (*event).event_type).cast::<u32>().read() };
+            let among =
+                |kinds: &[ibv_event_type]| kinds.iter().copied().find(|&it| it as u32 == kind);
+            let of_a_pair =
+                among(&[IBV_EVENT_QP_FATAL, IBV_EVENT_QP_REQ_ERR, IBV_EVENT_QP_ACCESS_ERR]);
+            let of_a_station = among(&[IBV_EVENT_CQ_ERR, IBV_EVENT_SRQ_ERR]);
+            if let Some(failure) = of_a_pair.or(of_a_station).or(among(&[IBV_EVENT_DEVICE_FATAL])) {
+                // SAFETY: as above; the type says which object it is.
+                let (text, queue, station) = unsafe {
+                    let text = CStr::from_ptr(ibv_event_type_str(failure)).to_string_lossy();
+                    let queue = of_a_pair.map(|_| (*(*event).element.qp).qp_num);
+                    (text, queue, of_a_station.map(|_| (*event).element.cq as usize))
+                };
+                let error = error!(Disconnected, "{} reports a {text}", self.port.name);
+                self.deliver(&Fault { queue, error }, station);
+            } else if among(&[IBV_EVENT_PORT_ERR]).is_some() {
+                // It may come back before any connection runs out of retries.
+                log!(Warn, "a port of the device of {} has gone down", self.port.name);
+            }
+            // SAFETY: acknowledged once.
+            unsafe { ibv_ack_async_event(event) };
+        }
+    }
+
+    fn deliver(&self, fault: &Fault, only_to: Option<usize>) {
+        for mailbox in self.mailboxes.lock().iter().filter_map(|mailbox| mailbox.upgrade()) {
+            if only_to.is_none_or(|queue| mailbox.queues.contains(&queue)) {
+                mailbox.faults.lock().push(fault.clone());
+                mailbox.signal.raise();
+            }
+        }
+    }
+}
+
+/// Links `receives` into a list for `post`.
+#[inline]
+pub(super) fn post_receives(
+    receives: &[Receive],
+    post: impl FnOnce(*mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int,
+) -> Result<()> {
+    let mut list = [const { MaybeUninit::<(ibv_recv_wr, ibv_sge)>::uninit() }; BATCH];
+    let mut next = null_mut();
+    for (place, Receive { id, into }) in list[..receives.len()].iter_mut().zip(receives).rev() {
+        let request = ibv_recv_wr { wr_id: *id, next, sg_list: null_mut(), num_sge: 1 };
+        let segment = ibv_sge { addr: into.address, length: into.len, lkey: into.key };
+        let (request, segment) = place.write((request, segment));
+        request.sg_list = segment;
+        next = request;
+    }
+    check(post(next, &mut null_mut()), "post receives")
+}
+
+impl Station for Queues {
+    fn queue_pair(
+        self: Arc<Self>,
+        role: Role,
+        sends: usize,
+        receives: usize,
+    ) -> Result<Arc<dyn QueuePair>> {
+        Ok(Arc::new(blame_memlock(Pair::new(self, role, sends, receives), 0)?))
+    }
+
+    unsafe fn post_receives(&self, receives: &[Receive]) -> Result<()> {
+        let shared =
+            self.shared.as_ref().ok_or_else(|| error!(Unsupported, "no shared receive queue"))?;
+        // SAFETY: the list is read only during the call, and the caller vouches for the segments.
+        post_receives(receives, |first, bad| unsafe { ibv_post_srq_recv(shared.raw(), first, bad) })
+    }
+
+    fn poll(&self, completions: &mut Vec<Completion>) {
+        let mut batch = [const { MaybeUninit::<ibv_wc>::uninit() }; BATCH];
+        // SAFETY: there is room for `BATCH`. A broken queue is reported as a fault.
+        let count =
+            unsafe { ibv_poll_cq(self.completions.raw(), BATCH as i32, batch.as_mut_ptr().cast()) };
+        completions.extend(batch[..count.max(0) as usize].iter().map(|entry| {
+            use ibv_wc_status::*;
+            let entry = entry.as_ptr();
+            // SAFETY: the library fills in these two always, and the length of a receive.
+            let (id, status) = unsafe { ((*entry).wr_id, (*entry).status) };
+            let status = match status {
+                IBV_WC_SUCCESS => Status::Done,
+                IBV_WC_WR_FLUSH_ERR => Status::Flushed,
+                IBV_WC_RETRY_EXC_ERR | IBV_WC_RNR_RETRY_EXC_ERR => Status::Unanswered,
+                IBV_WC_REM_ACCESS_ERR => Status::Denied,
+                other => Status::Other(other),
+            };
+            // SAFETY: as above.
+            let received = || unsafe {
+                ((*entry).opcode & ibv_wc_opcode::IBV_WC_RECV != 0).then(|| (*entry).byte_len)
+            };
+            Completion {
+                id,
+                status,
+                len: (status == Status::Done).then(received).flatten().unwrap_or(0),
+            }
+        }));
+    }
+
+    fn notify(&self, of: Notify) {
+        // SAFETY: the queue is alive. A broken one is reported as a fault.
+        unsafe { ibv_req_notify_cq(self.completions.raw(), (of == Notify::Solicited).into()) };
+    }
+
+    fn events(&self) -> BorrowedFd<'_> {
+        // SAFETY: the channel lives as long as `self`.
+        unsafe { BorrowedFd::borrow_raw(self.channel.read(|channel| channel.fd)) }
+    }
+
+    fn take_events(&self) -> bool {
+        let (mut queue, mut context, mut any) = (null_mut(), null_mut(), false);
+        // SAFETY: the channel is alive, and each event is acknowledged once.
+        unsafe {
+            while ibv_get_cq_event(self.channel.raw(), &mut queue, &mut context) == 0 {
+                ibv_ack_cq_events(queue, 1);
+                any = true;
+            }
+        }
+        any
+    }
+
+    fn faults(&self) -> BorrowedFd<'_> {
+        self.faults.as_fd()
+    }
+
+    fn take_faults(&self) -> Vec<Fault> {
+        if self.faults.ready::<1>().next().is_none() {
+            return Vec::new();
+        }
+        self.nic.sort_events();
+        self.mailbox.signal.take();
+        std::mem::take(&mut self.mailbox.faults.lock())
+    }
+}

@@ -1,0 +1,121 @@
+//! A completion queue, and who is woken by it.
+//!
+//! While its owner is awake, the queue raises events only for solicited packets: handshakes,
+//! resends and probes. Those bring the async thread, so they are answered while the owner
+//! computes, and ordinary traffic costs no interrupts. For a sleeping owner, every completion
+//! raises one.
+
+use super::device::{Completion, Notify, Station};
+use crate::Services;
+use std::sync::Arc;
+use ucs::poller::{Interest, Signal};
+use ucs::{Result, log};
+
+pub struct Inbox {
+    pub station: Arc<dyn Station>,
+    /// This many polls reach everything that was in the queue before the first.
+    pub polls_to_drain: usize,
+    batch: Vec<Completion>,
+    /// Wakes a sleeper whose event the async thread took.
+    wake: Signal,
+    owner: Owner,
+}
+
+#[derive(PartialEq)]
+enum Owner {
+    Awake,
+    Asleep,
+    Woken,
+}
+
+impl Inbox {
+    pub fn new(station: Arc<dyn Station>, depth: usize, services: &Services) -> Result<Self> {
+        let wake = Signal::new()?;
+        services.data.add(&wake, 0, Interest::IN)?;
+        services.data.add(station.events(), 0, Interest::IN)?;
+        for source in [station.faults(), station.events()] {
+            services.control.add(source, 0, Interest::IN)?;
+        }
+        station.notify(Notify::Solicited);
+        let polls_to_drain = depth.div_ceil(super::device::BATCH);
+        Ok(Self { station, polls_to_drain, batch: Vec::new(), wake, owner: Owner::Awake })
+    }
+
+    /// The next completions, to be handed back to [`recycle`](Self::recycle).
+    #[inline]
+    pub fn poll(&mut self) -> Option<Vec<Completion>> {
+        self.station.poll(&mut self.batch);
+        (!self.batch.is_empty()).then(|| std::mem::take(&mut self.batch))
+    }
+
+    #[inline]
+    pub fn recycle(&mut self, mut batch: Vec<Completion>) {
+        batch.clear();
+        self.batch = batch;
+    }
+
+    pub fn arm(&mut self) {
+        self.note_progress();
+        if self.station.take_events() || self.owner != Owner::Asleep {
+            self.station.notify(Notify::All);
+        }
+        self.owner = Owner::Asleep;
+    }
+
+    #[inline]
+    pub fn note_progress(&mut self) {
+        if self.owner == Owner::Woken {
+            self.wake.take();
+            self.owner = Owner::Awake;
+        }
+    }
+
+    /// Consumes events on behalf of `service`, which must then drain the queue.
+    pub fn listen_again(&mut self) {
+        if self.station.take_events() {
+            self.station.notify(Notify::Solicited);
+            self.wake_owner();
+        }
+    }
+
+    pub fn wake_owner(&mut self) {
+        if self.owner == Owner::Asleep {
+            self.wake.raise();
+            self.owner = Owner::Woken;
+        }
+    }
+
+    /// A job may keep the station beyond its transport, and nobody would consume their events.
+    pub fn leave(&self, services: &Services) {
+        services.data.remove(self.station.events());
+        for source in [self.station.faults(), self.station.events()] {
+            services.control.remove(source);
+        }
+    }
+}
+
+/// What a transport has asked of its device.
+#[derive(Clone, Copy, Default)]
+pub struct Tally {
+    pub messages: u64,
+    pub requests: u64,
+    pub doorbells: u64,
+    pub send_completions: u64,
+    pub receive_completions: u64,
+    pub resends: u64,
+}
+
+impl Tally {
+    pub fn print(&self, name: &str) {
+        let Self { messages, requests, doorbells, send_completions, receive_completions, resends } =
+            self;
+        if *requests > 0 {
+            log::print_line(format_args!(
+                "device pid={} queue={name} messages={messages} requests={requests} \
+                 doorbells={doorbells} send_completions={send_completions} \
+                 receive_completions={receive_completions} resends={resends}",
+                std::process::id(),
+            ));
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! RDMA: the transports `ud`, `rc` and `dc`.
+//!
+//! They are written against [`device`], which `ibverbs` implements on libibverbs (feature `verbs`)
+//! and [`simulated`] in memory, so all but the calls into the library is tested on any machine.
+
+mod buffers;
+mod connected;
+mod contact;
+mod device;
+#[cfg(feature = "verbs")]
+mod ibverbs;
+mod inbox;
+mod jobs;
+mod memory;
+mod neighbours;
+mod record;
+pub mod simulated;
+#[cfg(all(test, not(loom)))]
+mod tests;
+mod ud;
+
+use crate::{Access, Domain, Registration, Services, Transport};
+use connected::Connected;
+use device::{Device, Region, Rights};
+use memory::Memory;
+use std::sync::Arc;
+use std::time::Duration;
+use ucs::settings::Values;
+use ucs::{Result, SpanMut, bail, log};
+use ud::{Datagrams, Purpose};
+
+/// One of the RDMA transports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Service {
+    /// Unreliable datagrams, with reliability of our own.
+    Ud,
+    /// A reliable connection to each peer.
+    Rc,
+    /// Dynamic connections, from a pool of initiators.
+    Dc,
+}
+
+/// Opens `service` on the nearest port that the settings allow.
+#[cfg(feature = "verbs")]
+pub fn open(service: Service, settings: &Values) -> Result<Arc<dyn Domain>> {
+    domain(ibverbs::open(settings, service == Service::Dc)?, service, settings)
+}
+
+/// Says why RDMA is absent.
+#[cfg(not(feature = "verbs"))]
+pub fn open(_: Service, _: &Values) -> Result<Arc<dyn Domain>> {
+    bail!(
+        Unsupported,
+        "this build has no RDMA; install libibverbs-dev, librdmacm-dev and libclang-dev, and run `make`"
+    )
+}
+
+fn domain(device: Arc<dyn Device>, service: Service, settings: &Values) -> Result<Arc<dyn Domain>> {
+    if service == Service::Dc && settings.dc_initiators == 0 {
+        bail!(InvalidInput, "FERRULE_DC_INITIATORS must be at least 1");
+    }
+    let options = Options {
+        keepalive: settings.keepalive_timeout.0,
+        loss_percent: settings.ud_loss_percent,
+        max_cached: settings.rcache_max_size.0,
+        stats: settings.stats,
+    };
+    let initiators = if service == Service::Dc { settings.dc_initiators as usize } else { 0 };
+    let memory = Arc::new(Memory::new(device.clone(), options.max_cached));
+    Ok(Arc::new(Rdma { service, initiators, options, memory, device }))
+}
+
+#[derive(Clone, Copy)]
+struct Options {
+    keepalive: Duration,
+    loss_percent: u32,
+    max_cached: usize,
+    stats: bool,
+}
+
+struct Rdma {
+    service: Service,
+    initiators: usize,
+    options: Options,
+    memory: Arc<Memory>,
+    device: Arc<dyn Device>,
+}
+
+impl Domain for Rdma {
+    fn devices(&self) -> Vec<String> {
+        vec![self.device.port().name.clone()]
+    }
+
+    fn open(&self, services: &Arc<Services>) -> Result<Box<dyn Transport>> {
+        let Self { device, memory, options, initiators, .. } = self;
+        Ok(match self.service {
+            Service::Ud => Box::new(Datagrams::open(device, services, *options, Purpose::Data)?),
+            _ => Box::new(Connected::open(device, memory, services, *options, *initiators)?),
+        })
+    }
+
+    unsafe fn register(
+        &self,
+        region: SpanMut<'static>,
+        access: Access,
+    ) -> Result<Option<Box<dyn Registration>>> {
+        if self.service == Service::Ud || region.is_empty() {
+            return Ok(None);
+        }
+        let start = region.as_ptr() as usize;
+        let rights = if access == Access::Read { Rights::Source } else { Rights::Shared };
+        match self.memory.register(start..start + region.len(), rights) {
+            Ok(region) => Ok(Some(Box::new(Registered {
+                key: region.remote_key.to_le_bytes(),
+                _region: region,
+            }))),
+            Err(why) => {
+                log!(Warn, "access to a region will go by message: {why}");
+                Ok(None)
+            }
+        }
+    }
+}
+
+struct Registered {
+    key: [u8; 4],
+    _region: Region,
+}
+
+impl Registration for Registered {
+    fn key(&self) -> &[u8] {
+        &self.key
+    }
+}

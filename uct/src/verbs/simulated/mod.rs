@@ -1,0 +1,259 @@
+//! An RDMA fabric in memory, for tests and benchmarks.
+//!
+//! It is stricter than hardware: where a device would overrun a queue or read stray memory, this
+//! panics. It is the only device on which `dc` has run.
+
+mod engine;
+
+use super::Service;
+use super::device::{
+    Address, BATCH, Completion, Device, Fault, Notify, Partner, Port, QueuePair, Receive, Region,
+    Rights, Role, Route, Station, Work,
+};
+use crate::Domain;
+use engine::{Engine, Pair, Queues};
+use parking_lot::Mutex;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use ucs::settings::Values;
+use ucs::{Result, bail, poller::Signal};
+
+/// A kind of device.
+#[derive(Clone, Copy, Debug)]
+pub struct Model {
+    /// A power of two from 256 to 4096.
+    pub mtu: u16,
+    /// The longest inline send.
+    pub max_inline: usize,
+    /// The longest read or write.
+    pub max_transfer: u32,
+    /// The most requests in a queue.
+    pub max_work: usize,
+    /// Whether it has shared receive queues.
+    pub shared_receives: bool,
+}
+
+impl Model {
+    /// Like a current NIC.
+    pub const RICH: Self = Self {
+        mtu: 4096,
+        max_inline: 192,
+        max_transfer: 1 << 30,
+        max_work: 32768,
+        shared_receives: true,
+    };
+    /// With little of everything.
+    pub const POOR: Self = Self {
+        mtu: 512,
+        max_inline: 0,
+        max_transfer: 20_000,
+        max_work: 16,
+        shared_receives: false,
+    };
+}
+
+/// Ports that can reach each other.
+#[derive(Clone, Default)]
+pub struct Fabric(Arc<Mutex<Engine>>);
+
+impl Fabric {
+    /// Plugs in a device, and opens `service` on it. Ports are numbered from 1.
+    pub fn plug(
+        &self,
+        service: Service,
+        model: Model,
+        settings: &Values,
+    ) -> Result<Arc<dyn Domain>> {
+        let lid = self.0.lock().add_port(model);
+        let port = Port {
+            name: format!("simulated_{lid}:1"),
+            address: Address { lid, gid: None },
+            mtu: model.mtu,
+            max_transfer: model.max_transfer,
+            max_reads: 16,
+            max_work: model.max_work,
+            max_completions: 1 << 16,
+            max_shared_receives: if model.shared_receives { model.max_work } else { 0 },
+            atomics: true,
+            numa_node: None,
+        };
+        super::domain(Arc::new(Nic { fabric: self.clone(), port }), service, settings)
+    }
+
+    /// From now on nothing reaches the port, or leaves it.
+    pub fn unplug(&self, port: u16) {
+        self.0.lock().unplug(port);
+    }
+
+    /// Fails the port's datagram queue pairs, as an error in the device would.
+    pub fn fail_datagram_queues(&self, port: u16) {
+        self.0.lock().fail_datagram_queues(port);
+    }
+
+    /// How many regions are registered, and how many queue pairs exist.
+    pub fn census(&self) -> (usize, usize) {
+        let engine = self.0.lock();
+        (engine.regions.len(), engine.pairs.len())
+    }
+}
+
+/// Removes something from the fabric when it is dropped.
+struct Handle {
+    fabric: Fabric,
+    number: u32,
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.fabric.0.lock().destroy(self.number);
+    }
+}
+
+struct Nic {
+    fabric: Fabric,
+    port: Port,
+}
+
+impl Device for Nic {
+    fn port(&self) -> &Port {
+        &self.port
+    }
+
+    fn register(&self, bytes: Range<usize>, rights: Rights) -> Result<Region> {
+        let mut engine = self.fabric.0.lock();
+        let number = engine.next_number();
+        engine.regions.insert(number, (self.port.address.lid, bytes, rights));
+        let owner = Box::new(Handle { fabric: self.fabric.clone(), number });
+        Ok(Region { local_key: number, remote_key: number, _owner: owner })
+    }
+
+    fn route(&self, address: Address) -> Result<Route> {
+        if !self.fabric.0.lock().has_port(address.lid) {
+            bail!(Unreachable, "there is no LID {}", address.lid);
+        }
+        Ok(Route { address, handle: address.lid.into(), _owner: Box::new(()) })
+    }
+
+    fn station(&self, depth: usize, shared_receives: usize) -> Result<Arc<dyn Station>> {
+        assert!(
+            depth <= self.port.max_completions && shared_receives <= self.port.max_shared_receives
+        );
+        let (events, faults) = (Arc::new(Signal::new()?), Arc::new(Signal::new()?));
+        let queues = Queues::new(
+            self.port.address.lid,
+            depth,
+            shared_receives,
+            [events.clone(), faults.clone()],
+        );
+        let mut engine = self.fabric.0.lock();
+        let number = engine.next_number();
+        engine.stations.insert(number, queues);
+        Ok(Arc::new(Stop {
+            handle: Handle { fabric: self.fabric.clone(), number },
+            events,
+            faults,
+        }))
+    }
+}
+
+struct Stop {
+    handle: Handle,
+    events: Arc<Signal>,
+    faults: Arc<Signal>,
+}
+
+impl Handle {
+    fn with<T>(&self, act: impl FnOnce(&mut Engine, u32) -> T) -> T {
+        act(&mut self.fabric.0.lock(), self.number)
+    }
+}
+
+impl Station for Stop {
+    fn queue_pair(
+        self: Arc<Self>,
+        role: Role,
+        sends: usize,
+        receives: usize,
+    ) -> Result<Arc<dyn QueuePair>> {
+        let number = self
+            .handle
+            .with(|engine, station| engine.create(Pair::new(station, role, sends, receives)))?;
+        Ok(Arc::new(End {
+            handle: Handle { fabric: self.handle.fabric.clone(), number },
+            _station: self,
+        }))
+    }
+
+    unsafe fn post_receives(&self, receives: &[Receive]) -> Result<()> {
+        self.handle.with(|engine, station| engine.post_shared_receives(station, receives));
+        Ok(())
+    }
+
+    fn poll(&self, completions: &mut Vec<Completion>) {
+        self.handle.with(|engine, station| {
+            completions.extend(std::iter::from_fn(|| engine.poll(station)).take(BATCH));
+        });
+    }
+
+    fn notify(&self, of: Notify) {
+        self.handle.with(|engine, station| engine.station(station).arm(of));
+    }
+
+    fn events(&self) -> BorrowedFd<'_> {
+        self.events.as_fd()
+    }
+
+    fn take_events(&self) -> bool {
+        self.events.take()
+    }
+
+    fn faults(&self) -> BorrowedFd<'_> {
+        self.faults.as_fd()
+    }
+
+    fn take_faults(&self) -> Vec<Fault> {
+        self.faults.take();
+        self.handle.with(|engine, station| std::mem::take(&mut engine.station(station).faults))
+    }
+}
+
+struct End {
+    handle: Handle,
+    _station: Arc<Stop>,
+}
+
+impl QueuePair for End {
+    fn number(&self) -> u32 {
+        self.handle.number
+    }
+
+    fn max_inline(&self) -> usize {
+        self.handle.with(|engine, pair| engine.model_of(pair).max_inline)
+    }
+
+    fn connect(&self, partner: Partner) -> Result<()> {
+        self.handle.with(|engine, pair| engine.connect(pair, partner));
+        Ok(())
+    }
+
+    unsafe fn post(&self, work: &[Work]) -> Result<()> {
+        assert!(work.len() <= BATCH);
+        self.handle.with(|engine, pair| work.iter().for_each(|work| engine.post(pair, *work)));
+        Ok(())
+    }
+
+    unsafe fn post_receives(&self, receives: &[Receive]) -> Result<()> {
+        self.handle.with(|engine, pair| engine.post_receives(pair, receives));
+        Ok(())
+    }
+
+    fn halt(&self) {
+        self.handle.with(Engine::halt);
+    }
+
+    fn revive(&self) -> Result<()> {
+        self.handle.with(Engine::revive);
+        Ok(())
+    }
+}

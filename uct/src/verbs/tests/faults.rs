@@ -1,0 +1,114 @@
+//! What fails harms only the connections concerned, and leaves nothing behind.
+
+use super::*;
+use crate::Ending;
+use ucs::ErrorKind;
+
+const SERVICES: [Service; 3] = [Service::Rc, Service::Ud, Service::Dc];
+
+#[test]
+fn a_peer_that_is_cut_off_fails_alone() {
+    for service in SERVICES {
+        let lab = Lab::new(service, &[("KEEPALIVE_TIMEOUT", "300ms"), ("DC_INITIATORS", "1")]);
+        let mut rig = lab.rig(&[Model::RICH; 3]);
+        let ((doomed, _), (healthy, _)) = (connect_to(&mut rig, 1), connect_to(&mut rig, 2));
+        lab.fabric.unplug(2);
+        let (body, mut sent) = ([7; 5000], 0);
+        rig.until("the loss", |rig| {
+            let is_over = !rig.near().sink.closed.is_empty();
+            if !is_over {
+                rig.near().try_send(doomed, &numbered(0, &body));
+            }
+            sent += usize::from(sent < 500 && rig.near().try_send(healthy, &numbered(sent, &body)));
+            is_over && sent == 500
+        });
+        rig.until("the other peer's messages", |rig| has_in_order(rig.far(), 500));
+        let [(conn, Err(why))] = &rig.near().sink.closed[..] else { panic!("{service:?}") };
+        assert_eq!((*conn, why.kind()), (doomed, ErrorKind::Disconnected), "{service:?}");
+    }
+}
+
+#[test]
+fn a_silent_peer_is_found_by_keepalive_and_an_idle_one_is_not_blamed() {
+    for service in SERVICES {
+        let lab = Lab::new(service, &[("KEEPALIVE_TIMEOUT", "100ms")]);
+        let mut rig = lab.rig(&[Model::RICH; 3]);
+        let ((_, _), (silent, _)) = (connect_to(&mut rig, 2), connect_to(&mut rig, 1));
+        lab.fabric.unplug(2);
+        rig.until("the loss", |rig| !rig.near().sink.closed.is_empty());
+        let [(conn, Err(why))] = &rig.near().sink.closed[..] else { panic!("{service:?}") };
+        assert!(*conn == silent && why.to_string().contains("KEEPALIVE_TIMEOUT"), "{why}");
+    }
+}
+
+#[test]
+fn a_failed_datagram_queue_is_reset_and_loses_no_message() {
+    for service in SERVICES {
+        let lab = Lab::new(service, &[]);
+        let mut rig = lab.rig(&[Model::RICH; 2]);
+        let (near, _) = rig.connect(0);
+        for word in 0..600 {
+            if word % 100 == 50 {
+                lab.fabric.fail_datagram_queues(1 + (word / 100 % 2) as u16);
+            }
+            rig.send(near, &numbered(word, &[3; 6000]));
+        }
+        rig.until("every message", |rig| has_in_order(rig.far(), 600));
+    }
+}
+
+#[test]
+fn unlike_devices_agree_on_the_smaller_limits() {
+    for service in [Service::Rc, Service::Ud] {
+        let mut rig = Lab::new(service, &[]).rig(&[Model::RICH, Model::POOR]);
+        let (near, far) = rig.connect(0);
+        for word in 0..100 {
+            rig.send(near, &numbered(word, &[1; 8000]));
+            rig.until("room", |rig| rig.far().try_send(far, &numbered(word, &[2; 8000])));
+        }
+        rig.until("both ways", |rig| rig.nodes.iter().all(|node| has_in_order(node, 100)));
+    }
+}
+
+#[test]
+fn dc_refuses_a_peer_with_another_mtu() {
+    let mut rig =
+        Lab::new(Service::Dc, &[]).rig(&[Model::RICH, Model { mtu: 1024, ..Model::RICH }]);
+    rig.dial(0, |_, _| ()).unwrap();
+    rig.until("the refusal", |rig| !rig.near().sink.closed.is_empty());
+    let why = rig.near().sink.closed[0].1.clone().unwrap_err();
+    assert!(why.kind() == ErrorKind::Unreachable && why.to_string().contains("MTU"), "{why}");
+}
+
+#[test]
+fn connections_that_end_at_any_moment_leave_nothing_behind() {
+    for (service, model) in
+        SERVICES.map(|it| (it, Model::RICH)).into_iter().chain([(Service::Rc, Model::POOR)])
+    {
+        let lab = Lab::new(service, &[("DC_INITIATORS", "2")]);
+        let mut rig = lab.rig(&[model; 2]);
+        let (pairs, mut random) = (lab.fabric.census().1, fastrand::Rng::with_seed(1));
+        for round in 0..300 {
+            let near = rig.dial(round, |_, _| ()).unwrap();
+            (0..random.u32(..12)).for_each(|_| rig.step());
+            if rig.near().sink.connected.pop().is_some() {
+                for word in 0..random.usize(..100) {
+                    rig.near().try_send(near, &numbered(word, &[0; 3000]));
+                }
+            }
+            let ending = if random.bool() { Ending::Drain } else { Ending::Abort };
+            rig.near().transport.close(near, ending);
+            rig.until("the end", |rig| rig.near().sink.closed.pop().is_some());
+        }
+        rig.until("the far ends", |rig| {
+            let sink = &rig.far().sink;
+            sink.closed.len() == sink.accepted.len() && lab.fabric.census().1 == pairs
+        });
+        let (near, _) = rig.connect(0);
+        rig.far().sink.messages.clear();
+        (0..500).for_each(|word| rig.send(near, &numbered(word, &[0; 8000])));
+        rig.until("a last connection's messages", |rig| has_in_order(rig.far(), 500));
+        drop(rig);
+        assert_eq!(lab.fabric.census(), (0, 0), "{service:?}");
+    }
+}

@@ -1,0 +1,51 @@
+//! Peers that share a queue pair, a receive queue or a pool of initiators.
+
+use super::*;
+
+const PEERS: usize = 12;
+const COUNT: usize = 200;
+
+#[test]
+fn one_to_many_is_ordered_and_initiators_are_shared_fairly() {
+    for service in [Service::Rc, Service::Ud, Service::Dc] {
+        let mut rig = Lab::new(service, &[("DC_INITIATORS", "2")]).rig(&[Model::RICH; PEERS + 1]);
+        let mut senders: Vec<_> =
+            (1..=PEERS).map(|peer| (connect_to(&mut rig, peer).0, 0)).collect();
+        let mut first_done_saw_all_served = None;
+        rig.until("every peer's messages", |rig| {
+            for (conn, sent) in &mut senders {
+                while *sent < COUNT && rig.near().try_send(*conn, &numbered(*sent, &[0; 4000])) {
+                    *sent += 1;
+                }
+            }
+            let counts = || rig.nodes[1..].iter().map(|node| node.sink.messages.len());
+            if counts().any(|count| count == COUNT) {
+                first_done_saw_all_served.get_or_insert(counts().all(|count| count > 0));
+            }
+            counts().all(|count| count == COUNT)
+        });
+        assert!(rig.nodes[1..].iter().all(|node| has_in_order(node, COUNT)), "{service:?}");
+        assert!(service != Service::Dc || first_done_saw_all_served == Some(true));
+    }
+}
+
+#[test]
+fn many_to_one_survives_a_full_receive_queue() {
+    for service in [Service::Rc, Service::Ud, Service::Dc] {
+        let mut rig = Lab::new(service, &[]).rig(&[Model::RICH; PEERS + 1]);
+        let ends: Vec<_> = (1..=PEERS).map(|peer| connect_to(&mut rig, peer)).collect();
+        let mut sent = [0; PEERS];
+        rig.until("every peer's messages", |rig| {
+            for ((node, (_, conn)), sent) in rig.nodes[1..].iter_mut().zip(&ends).zip(&mut sent) {
+                while *sent < COUNT && node.try_send(*conn, &numbered(*sent, &[0; 8000])) {
+                    *sent += 1;
+                }
+            }
+            rig.near().sink.messages.len() == PEERS * COUNT
+        });
+        for (conn, _) in ends {
+            let arrivals = rig.near().sink.messages.iter().filter(|got| got.conn == conn);
+            assert!(arrivals.map(|got| got.word).eq(0..COUNT as u64), "{service:?}");
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! The three transports on the simulated device.
+
+mod access;
+mod faults;
+mod many_peers;
+
+use super::Service;
+use super::simulated::{Fabric, Model};
+use crate::conformance::{Fixture, Node, Rig};
+use crate::{Conn, Message};
+use ucs::Settings;
+
+/// Ports of one fabric.
+struct Lab {
+    fabric: Fabric,
+    service: Service,
+    settings: Settings,
+}
+
+impl Lab {
+    fn new(service: Service, overrides: &[(&str, &str)]) -> Self {
+        let mut settings = Settings::default();
+        for (name, value) in [("KEEPALIVE_TIMEOUT", "5s")].iter().chain(overrides) {
+            settings.set(name, value).unwrap();
+        }
+        Self { fabric: Fabric::default(), service, settings }
+    }
+
+    fn port(&self, model: Model) -> Fixture {
+        Fixture::new(self.fabric.plug(self.service, model, self.settings.values()).unwrap())
+    }
+
+    /// A node on a port of its own for each model.
+    fn rig(&self, models: &[Model]) -> Rig {
+        Rig { nodes: models.iter().map(|&model| Node::new(&*self.port(model).domain)).collect() }
+    }
+}
+
+/// Connects the first node to node `index`.
+fn connect_to(rig: &mut Rig, index: usize) -> (Conn, Conn) {
+    let last = rig.nodes.len() - 1;
+    rig.nodes.swap(index, last);
+    let ends = rig.connect(0);
+    rig.nodes.swap(index, last);
+    ends
+}
+
+fn numbered(word: usize, body: &[u8]) -> Message<'_> {
+    Message::new(1, word as u64, &[], body.into())
+}
+
+fn has_in_order(node: &Node, count: usize) -> bool {
+    node.sink.messages.iter().map(|got| got.word).eq(0..count as u64)
+}
+
+macro_rules! conformance {
+    ($($name:ident: $service:ident, $model:expr, $overrides:expr;)+) => {$(
+        mod $name {
+            use super::*;
+            crate::conformance_tests!(Lab::new(Service::$service, $overrides).port($model));
+        }
+    )+};
+}
+
+conformance! {
+    rc: Rc, Model::RICH, &[];
+    rc_on_a_poor_device: Rc, Model::POOR, &[];
+    rc_with_lossy_wireup: Rc, Model::RICH, &[("UD_LOSS_PERCENT", "30")];
+    ud: Ud, Model::RICH, &[];
+    ud_on_a_poor_device: Ud, Model::POOR, &[];
+    ud_with_loss: Ud, Model::RICH, &[("UD_LOSS_PERCENT", "10")];
+    dc: Dc, Model::RICH, &[];
+    dc_with_one_initiator: Dc, Model { shared_receives: true, ..Model::POOR }, &[("DC_INITIATORS", "1")];
+}

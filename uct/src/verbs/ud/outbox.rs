@@ -1,0 +1,122 @@
+//! The send queue that all peers share.
+
+use super::reliability::{Ack, Label};
+use super::wire::{Card, Header, Kind};
+use crate::Services;
+use crate::verbs::buffers::{Buffer, Pool};
+use crate::verbs::device::{BATCH, Destination, Device, QueuePair, Segment, Verb, Work};
+use crate::verbs::inbox::Tally;
+use std::sync::Arc;
+use ucs::{Error, Result, Span};
+use zerocopy::IntoBytes;
+
+pub struct Outbox {
+    pub queue: Arc<dyn QueuePair>,
+    pub tally: Tally,
+    /// Set when the queue pair fails, until it has been revived.
+    pub failure: Option<Error>,
+    max_inline: usize,
+    staged: Vec<Work>,
+    posted: u64,
+    completed: u64,
+    /// One for each place in the queue. Resends are copied here, since the original may be
+    /// acknowledged and reused before the device has read it.
+    scratch: Vec<Buffer>,
+    _memory: Pool,
+}
+
+impl Outbox {
+    pub fn new(
+        queue: Arc<dyn QueuePair>,
+        device: &Arc<dyn Device>,
+        services: &Arc<Services>,
+        packet: usize,
+        depth: usize,
+    ) -> Result<Self> {
+        let mut memory = Pool::new(device, services, packet, depth)?;
+        Ok(Self {
+            max_inline: queue.max_inline(),
+            queue,
+            tally: Tally::default(),
+            failure: None,
+            staged: Vec::with_capacity(BATCH),
+            posted: 0,
+            completed: 0,
+            scratch: (0..depth).filter_map(|_| memory.take()).collect(),
+            _memory: memory,
+        })
+    }
+
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.posted - self.completed < self.scratch.len() as u64 && self.failure.is_none()
+    }
+
+    /// Sends from a buffer that is kept until the peer has it. There must be room.
+    #[inline]
+    pub fn stage(&mut self, to: Destination, local: Segment, solicited: bool) {
+        self.posted += 1;
+        let inline = local.len as usize <= self.max_inline;
+        let signalled = self.posted.is_multiple_of((self.scratch.len() as u64 / 4).max(1));
+        let (id, verb) = (self.posted, Verb::Send);
+        self.staged.push(Work { id, verb, local, to, inline, signalled, solicited });
+        if self.staged.len() == BATCH {
+            self.ring();
+        }
+    }
+
+    /// Sends a copy, or loses it if there is no room.
+    pub fn stage_copy(&mut self, to: Destination, header: Header, body: Span<'_>, solicited: bool) {
+        if self.has_room() {
+            let buffer = &self.scratch[self.posted as usize % self.scratch.len()];
+            Span::from(header.as_bytes()).copy_to(buffer.bytes());
+            let len = Header::LEN + body.copy_to(buffer.bytes().skip(Header::LEN));
+            self.stage(to, buffer.segment(len), solicited);
+        }
+    }
+
+    pub fn stage_ack(&mut self, to: Destination, remote: u64, ack: Ack) {
+        let header = Header::new(Kind::Ack, remote, Label::default(), ack);
+        self.stage_copy(to, header, ack.held.unwrap_or(0).to_le_bytes()[..].into(), false);
+    }
+
+    pub fn stage_card(&mut self, to: Destination, remote: u64, kind: Kind, card: Card) {
+        let header = Header::new(kind, remote, Label::default(), Ack::default());
+        self.stage_copy(to, header, card.as_bytes().into(), true);
+    }
+
+    /// Posts what is staged.
+    #[inline]
+    pub fn ring(&mut self) {
+        if !self.staged.is_empty() {
+            self.tally.requests += self.staged.len() as u64;
+            self.tally.doorbells += 1;
+            // SAFETY: scratch is reused only after its completion, a peer's buffers only after
+            // its answer or a long silence, and routes outlive the queue pair.
+            self.failure = self.failure.take().or(unsafe { self.queue.post(&self.staged) }.err());
+            self.staged.clear();
+        }
+    }
+
+    /// Like [`ring`](Self::ring), and [`is_idle`](Self::is_idle) will tell when it has left.
+    pub fn ring_signalled(&mut self) {
+        self.staged.last_mut().into_iter().for_each(|work| work.signalled = true);
+        self.ring();
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.completed == self.posted
+    }
+
+    #[inline]
+    pub fn complete(&mut self, id: u64) {
+        self.tally.send_completions += 1;
+        self.completed = self.completed.max(id);
+    }
+
+    /// The queue pair has been revived, and is empty.
+    pub fn restart(&mut self) {
+        self.staged.clear();
+        (self.completed, self.failure) = (self.posted, None);
+    }
+}

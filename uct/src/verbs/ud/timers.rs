@@ -1,0 +1,215 @@
+//! Deadlines: resends, delayed acks, unanswered control packets and silent peers.
+//!
+//! Progress meets them to the microsecond. The async thread is only a backstop, and is asked
+//! for so seldom that a busy worker hardly notices it.
+
+use super::reliability::{Micros, NEVER};
+use super::{Datagrams, Peer, State};
+use crate::Sink;
+use std::time::{Duration, Instant};
+use ucs::error;
+use ucs::slab::Id;
+
+/// The async thread is not asked to come sooner than this.
+const BACKSTOP: Micros = 4000;
+/// Deadlines that are closer together than this are met in one pass.
+const GRAIN: Micros = 200;
+/// How many peers one call checks for silence.
+const SWEEP_STEP: usize = 256;
+/// A process that was stopped must ask before it takes its peers for dead.
+const MIN_PROBES: u8 = 4;
+pub const MAX_BYES: u8 = 10;
+
+pub(super) struct Timers {
+    epoch: Instant,
+    /// The peers that have a deadline, or lately had one.
+    timed: Vec<Id>,
+    /// No deadline is earlier.
+    due: Micros,
+    /// When `service` has been asked for.
+    wish: Micros,
+    sweep_due: Micros,
+    sweep_from: usize,
+    /// The slots that have ever held a peer.
+    slots: usize,
+    polls: u8,
+}
+
+impl Timers {
+    pub fn new() -> Self {
+        let (epoch, timed) = (Instant::now(), Vec::new());
+        Self {
+            epoch,
+            timed,
+            due: NEVER,
+            wish: NEVER,
+            sweep_due: NEVER,
+            sweep_from: 0,
+            slots: 0,
+            polls: 0,
+        }
+    }
+
+    #[inline]
+    pub fn now(&self) -> Micros {
+        let elapsed = self.epoch.elapsed();
+        elapsed.as_secs() * 1_000_000 + Micros::from(elapsed.subsec_micros())
+    }
+
+    /// Spares most empty polls a reading of the clock.
+    #[inline]
+    pub fn is_worth_a_look(&mut self) -> bool {
+        self.polls = self.polls.wrapping_add(1);
+        self.due != NEVER && self.polls.is_multiple_of(16)
+    }
+
+    /// To be called whenever one of a peer's deadlines may have come closer.
+    #[inline]
+    pub fn watch(&mut self, id: Id, peer: &mut Peer) {
+        self.due = self.due.min(peer.deadline());
+        if !std::mem::replace(&mut peer.is_timed, true) {
+            self.timed.push(id);
+        }
+    }
+
+    pub fn timed(&self) -> Vec<Id> {
+        self.timed.clone()
+    }
+
+    pub fn forget_wish(&mut self) {
+        self.wish = NEVER;
+    }
+}
+
+impl Peer {
+    #[inline]
+    fn deadline(&self) -> Micros {
+        match self.is_established() {
+            true => self.chase.min(self.sender.deadline()).min(self.receiver.deadline()),
+            false => self.chase,
+        }
+    }
+
+    #[inline]
+    pub(super) fn note_life(&mut self, now: Micros) {
+        (self.heard, self.chase, self.tries) = (now, NEVER, 0);
+    }
+}
+
+impl Datagrams {
+    #[inline]
+    pub(super) fn ask_for_service(&mut self, now: Micros) {
+        let timers = &mut self.timers;
+        let is_ailing = self.outbox.failure.is_some() && !self.is_reviving && self.broken.is_none();
+        let due = if self.dirty.is_empty() && !is_ailing {
+            timers.due.min(timers.sweep_due)
+        } else {
+            now
+        };
+        let due = due.max(now + BACKSTOP);
+        if due < timers.wish {
+            timers.wish = due;
+            self.services.service_by(timers.epoch + Duration::from_micros(due));
+        }
+    }
+
+    /// Brings a new peer under the keepalive.
+    pub(super) fn enrol(&mut self, id: Id, now: Micros) {
+        self.timers.slots = self.timers.slots.max(id.index() + 1);
+        self.timers.sweep_due = self.timers.sweep_due.min(now + self.keepalive() / 8);
+    }
+
+    fn keepalive(&self) -> Micros {
+        self.options.keepalive.as_micros().min((NEVER / 4).into()) as Micros
+    }
+
+    /// Starts to probe the peers that have been silent for a quarter of the keepalive timeout.
+    pub(super) fn sweep(&mut self, now: Micros) {
+        if now < self.timers.sweep_due {
+            return;
+        }
+        let (keepalive, timers) = (self.keepalive(), &mut self.timers);
+        let end = timers.slots.min(timers.sweep_from + SWEEP_STEP);
+        for index in timers.sweep_from..end {
+            if let Some(id) = self.peers.id_at(index)
+                && let Some(peer) = self.peers.get_mut(id)
+                && peer.chase == NEVER
+                && now.saturating_sub(peer.heard) >= keepalive / 4
+            {
+                peer.chase = now;
+                timers.watch(id, peer);
+            }
+        }
+        (timers.sweep_from, timers.sweep_due) = match end < timers.slots {
+            true => (end, now),
+            false if self.peers.is_empty() => (0, NEVER),
+            false => (0, now + keepalive / 8),
+        };
+    }
+
+    /// Acts on the deadlines that have passed, and returns how many connections that ended.
+    pub(super) fn expire(&mut self, now: Micros, sink: &mut dyn Sink) -> usize {
+        if now < self.timers.due {
+            return 0;
+        }
+        self.timers.due = NEVER;
+        let mut ended = 0;
+        let mut timed = std::mem::take(&mut self.timers.timed);
+        timed.retain(|&id| {
+            ended += usize::from(self.expire_peer(id, now, sink));
+            let Some(peer) = self.peers.get_mut(id) else { return false };
+            self.timers.due = self.timers.due.min(peer.deadline().max(now + GRAIN));
+            peer.is_timed = peer.deadline() != NEVER;
+            if !peer.is_timed && peer.sender.queued() == 0 {
+                peer.sender.rest();
+                peer.partial.shrink_to_fit();
+            }
+            peer.is_timed
+        });
+        timed.append(&mut self.timers.timed);
+        self.timers.timed = timed;
+        ended
+    }
+
+    fn expire_peer(&mut self, id: Id, now: Micros, sink: &mut dyn Sink) -> bool {
+        let keepalive = self.keepalive();
+        let Some(peer) = self.peers.get_mut(id).filter(|peer| peer.deadline() <= now) else {
+            return false;
+        };
+        if peer.is_established() {
+            peer.sender.expire(now);
+            // Only a probe can be answered by a peer that has forgotten the connection.
+            if peer.sender.timeouts() >= 2 && peer.chase == NEVER {
+                peer.chase = now;
+            }
+        }
+        let (state, tries, is_due) = (peer.state, peer.tries, peer.chase <= now);
+        let is_dead = tries >= MIN_PROBES && now.saturating_sub(peer.heard) >= keepalive;
+        self.mark_dirty(id);
+        match state {
+            _ if !is_due => {}
+            State::Leaving if tries >= MAX_BYES => self.remove(id),
+            State::Leaving => self.chase(id, now),
+            _ if is_dead => {
+                let timeout = self.options.keepalive;
+                let why = match state {
+                    State::Knocking | State::Greeted => {
+                        error!(
+                            Unreachable,
+                            "no answer over {} in {timeout:?}",
+                            self.device.port().name
+                        )
+                    }
+                    _ => error!(
+                        Disconnected,
+                        "the peer has been silent for {timeout:?} (FERRULE_KEEPALIVE_TIMEOUT)"
+                    ),
+                };
+                self.leave(id, Err(why), now, sink);
+                return true;
+            }
+            _ => self.chase(id, now),
+        }
+        false
+    }
+}

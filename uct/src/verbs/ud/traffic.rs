@@ -1,0 +1,212 @@
+//! Messages into packets, and packets into messages.
+
+use super::reliability::{Micros, WINDOW};
+use super::wire::{Card, Header, Kind};
+use super::{Datagrams, MAX_MESSAGE, Packet, Peer, Purpose, State, URGENT, conn};
+use crate::verbs::buffers::RECEIVE;
+use crate::verbs::device::{ROUTING_HEADER, Status};
+use crate::verbs::record;
+use crate::{Conn, Message, Sent, Sink};
+use ucs::slab::Id;
+use ucs::{Span, error};
+use zerocopy::IntoBytes;
+
+impl Datagrams {
+    pub(super) fn enqueue(&mut self, id: Id, mut message: Message<'_>) -> Sent {
+        let Some(peer) = self.peers.get_mut(id).filter(|peer| peer.state == State::Open) else {
+            return Sent::Retry;
+        };
+        let (mtu, len, urgent) =
+            (usize::from(peer.mtu), message.body_len(), message.kind >= URGENT);
+        let fits = |tail: &Packet| usize::from(tail.len) + record::OVERHEAD + len <= mtu;
+        let mut fills_a_packet = false;
+        match peer.sender.unsent_tail() {
+            Some(tail) if fits(tail) => {
+                let room = tail.buffer.bytes().skip(tail.len.into());
+                tail.len += record::write(&mut message, room) as u16;
+                tail.urgent |= urgent;
+            }
+            tail => {
+                let count = len.div_ceil(mtu - Header::LEN - record::OVERHEAD).max(1);
+                fills_a_packet = tail.is_some() || count > 1;
+                let queued = peer.sender.queued();
+                if queued >= WINDOW || !self.buffers.reserve(count, queued == 0) {
+                    return Sent::Retry;
+                }
+                for buffer in (0..count).filter_map(|_| self.buffers.take()) {
+                    let room = buffer.bytes().take(mtu).skip(Header::LEN);
+                    let len = (Header::LEN + record::write(&mut message, room)) as u16;
+                    peer.sender.push(Packet { buffer, len, urgent });
+                }
+            }
+        }
+        self.outbox.tally.messages += 1;
+        if self.purpose == Purpose::Data && self.burst.defers(len) && !fills_a_packet {
+            peer.posted += 1;
+            self.mark_dirty(id);
+            return Sent::Posted;
+        }
+        let now = self.timers.now();
+        self.transmit(id, now);
+        self.outbox.ring();
+        self.ask_for_service(now);
+        Sent::Done
+    }
+
+    /// Stages what a peer's window allows, and its acknowledgement if that is due.
+    pub(super) fn transmit(&mut self, id: Id, now: Micros) {
+        let Some(peer) = self.peers.get_mut(id).filter(|peer| peer.is_established()) else {
+            return;
+        };
+        let Some(to) = peer.destination() else { return };
+        while self.outbox.has_room()
+            && let Some(next) = peer.sender.transmit(now)
+        {
+            let Packet { buffer, len, urgent } = next.packet;
+            let header =
+                Header::new(Kind::Data, peer.remote, next.label, peer.receiver.ack_on_data());
+            let solicited = *urgent || next.after_timeout || peer.state == State::Draining;
+            if next.repeated {
+                let body = buffer.bytes().as_span().take((*len).into()).skip(Header::LEN);
+                self.outbox.stage_copy(to, header, body, solicited);
+                self.outbox.tally.resends += 1;
+            } else {
+                Span::from(header.as_bytes()).copy_to(buffer.bytes());
+                self.outbox.stage(to, buffer.segment((*len).into()), solicited);
+            }
+        }
+        if peer.receiver.deadline() <= now && self.outbox.has_room() {
+            self.outbox.stage_ack(to, peer.remote, peer.receiver.ack());
+        }
+        self.timers.watch(id, peer);
+        if !self.outbox.has_room() {
+            self.mark_dirty(id);
+        }
+    }
+
+    /// Looks after the dirty peers, and returns how much there was to report.
+    pub(super) fn tend(&mut self, now: Micros, sink: &mut dyn Sink) -> usize {
+        let (count, mut reports) = (self.dirty.len(), 0);
+        // Peers that find the queue full line up again behind `count`.
+        for index in 0..count {
+            let id = self.dirty[index];
+            let Some(peer) = self.peers.get_mut(id) else { continue };
+            peer.is_dirty = false;
+            if peer.posted > 0 {
+                sink.sent(conn(id), std::mem::take(&mut peer.posted) as usize);
+                reports += 1;
+            }
+            let drained = peer.state == State::Draining && peer.sender.queued() == 0;
+            if drained || peer.state == State::Aborted {
+                self.leave(id, Ok(()), now, sink);
+                reports += 1;
+            }
+            self.transmit(id, now);
+        }
+        self.dirty.drain(..count);
+        self.outbox.ring();
+        reports
+    }
+
+    /// Handles one batch of completions, and returns its size.
+    #[inline]
+    pub(super) fn poll(&mut self, sink: &mut dyn Sink) -> usize {
+        let Some(batch) = self.inbox.poll() else { return 0 };
+        let (now, count) = (self.timers.now(), batch.len());
+        for completion in &batch {
+            if completion.status != Status::Done {
+                self.outbox.failure.get_or_insert_with(|| completion.status.error());
+            } else if completion.id & RECEIVE == 0 {
+                self.outbox.complete(completion.id);
+            } else {
+                self.outbox.tally.receive_completions += 1;
+                // SAFETY: the packet is not used after this loop.
+                let packet = unsafe { self.receives.consume(completion.id, completion.len) };
+                if !self.loses_on_purpose() {
+                    self.receive(packet.skip(ROUTING_HEADER), now, sink);
+                }
+            }
+        }
+        self.inbox.recycle(batch);
+        self.refill(self.inbox.polls_to_drain.min(16));
+        self.outbox.ring();
+        self.ask_for_service(now);
+        count
+    }
+
+    pub(super) fn refill(&mut self, at_least: usize) {
+        if self.outbox.failure.is_none() {
+            // SAFETY: the buffers are read only once their receives have completed.
+            let post = |receives: &_| unsafe { self.outbox.queue.post_receives(receives) };
+            self.outbox.failure = self.receives.refill(at_least, post).err();
+        }
+    }
+
+    #[inline]
+    fn loses_on_purpose(&mut self) -> bool {
+        self.options.loss_percent > 0 && {
+            self.random = self.random.wrapping_mul(0xd134_2543_de82_ef95).wrapping_add(1);
+            (self.random >> 32) % 100 < self.options.loss_percent.into()
+        }
+    }
+
+    fn receive(&mut self, packet: Span<'_>, now: Micros, sink: &mut dyn Sink) {
+        let Some(header) = Header::read(packet) else { return };
+        let (id, body) = (Id(header.to.get() ^ self.salt), packet.skip(Header::LEN));
+        let held = match header.kind {
+            Kind::Data => None,
+            Kind::Ack => body.array().map(u128::from_le_bytes),
+            _ => {
+                return Card::read(body)
+                    .into_iter()
+                    .for_each(|card| self.hear(header, card, now, sink));
+            }
+        };
+        let Some(peer) = self.peers.get_mut(id).filter(|peer| peer.is_established()) else {
+            return;
+        };
+        peer.note_life(now);
+        peer.sender.acknowledge(now, header.ack(held), |packet| self.buffers.put(packet.buffer));
+        if header.kind == Kind::Data
+            && peer.receiver.arrive(now, header.label(), || body.to_vec().into())
+        {
+            let mut is_sound = peer.deliver(conn(id), body, sink);
+            while is_sound && let Some(early) = peer.receiver.pop() {
+                is_sound = peer.deliver(conn(id), early[..].into(), sink);
+            }
+            if !is_sound {
+                let why = error!(Protocol, "the peer sent a malformed datagram");
+                return self.leave(id, Err(why), now, sink);
+            }
+        }
+        self.timers.watch(id, peer);
+        if peer.sender.queued() > 0 || peer.receiver.deadline() <= now || peer.state != State::Open
+        {
+            self.mark_dirty(id);
+        }
+    }
+}
+
+impl Peer {
+    /// False if the packet is malformed.
+    fn deliver(&mut self, conn: Conn, mut records: Span<'_>, sink: &mut dyn Sink) -> bool {
+        if self.state != State::Open {
+            return true;
+        }
+        while let Some(record) = record::read(&mut records) {
+            if !record.continued && self.partial.is_empty() {
+                sink.message(conn, record.kind, record.word, record.body);
+                continue;
+            }
+            if self.partial.len() + record.body.len() > MAX_MESSAGE {
+                return false;
+            }
+            record.body.append_to(&mut self.partial);
+            if !record.continued {
+                sink.message(conn, record.kind, record.word, self.partial[..].into());
+                self.partial.clear();
+            }
+        }
+        records.is_empty()
+    }
+}
