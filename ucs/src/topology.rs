@@ -3,9 +3,10 @@
 //! The machine's shape comes from hwloc (feature `hwloc`). Without it, a device is either local
 //! to the thread or not, and buffers go wherever the kernel puts them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::Path;
+use std::sync::LazyLock;
 
 /// Processors, by the kernel's numbers.
 pub type Cpus = BTreeSet<u32>;
@@ -35,12 +36,12 @@ impl Locality {
 }
 
 /// The machine, as seen from a thread.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Topology {
     binding: Cpus,
     /// The processors of every core, cache, package and group.
     groups: Vec<Cpus>,
-    nodes: Vec<(u32, Cpus)>,
+    nodes: BTreeMap<u32, Cpus>,
 }
 
 impl Topology {
@@ -53,21 +54,24 @@ impl Topology {
 
     /// From the processors in `binding`.
     pub fn seen_from(binding: Cpus) -> Self {
-        Self { binding, ..Self::load().unwrap_or_default() }
+        // Discovery takes many milliseconds on a large machine.
+        static MACHINE: LazyLock<Topology> = LazyLock::new(|| Topology::load().unwrap_or_default());
+        Self { binding, ..MACHINE.clone() }
     }
 
     #[cfg(feature = "hwloc")]
     fn load() -> Option<Self> {
-        /// `HWLOC_TYPE_DEPTH_NUMANODE`: memory hangs beside the tree of processors.
-        const NUMA_DEPTH: u32 = -3i32 as u32;
         let machine = hwloc2::Topology::new()?;
-        let level = |depth| {
-            let objects = machine.objects_at_depth(depth).into_iter();
-            objects
-                .filter_map(|it| Some((it.os_index(), it.cpuset()?.into_iter().collect::<Cpus>())))
-        };
-        let groups = (0..machine.depth()).flat_map(level).map(|(_, cpus)| cpus).collect();
-        Some(Self { binding: Cpus::new(), groups, nodes: level(NUMA_DEPTH).collect() })
+        let mut this = Self::default();
+        for object in (0..machine.depth()).flat_map(|depth| machine.objects_at_depth(depth)) {
+            let cpus: Cpus = object.cpuset()?.into_iter().collect();
+            // Memory hangs beside the tree of processors, where hwloc2 cannot list it.
+            if let [node] = object.nodeset()?.into_iter().collect::<Vec<_>>()[..] {
+                this.nodes.entry(node).or_default().extend(&cpus);
+            }
+            this.groups.push(cpus);
+        }
+        Some(this)
     }
 
     #[cfg(not(feature = "hwloc"))]
@@ -92,7 +96,7 @@ impl Topology {
             self.nodes.iter().find(|(_, node)| !cpus.is_empty() && cpus.is_subset(node))
         };
         let found = node_of(&self.binding).or_else(|| node_of(&device.cpus));
-        found.filter(|_| self.nodes.len() > 1).map(|&(node, _)| node)
+        found.filter(|_| self.nodes.len() > 1).map(|(&node, _)| node)
     }
 }
 

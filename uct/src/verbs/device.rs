@@ -129,6 +129,7 @@ pub enum Status {
     Unanswered,
     Denied,
     /// Another status, by the device's number.
+    #[cfg(feature = "verbs")]
     Other(u32),
 }
 
@@ -139,6 +140,7 @@ impl Status {
             Self::Denied => {
                 error!(InvalidKey, "the peer's RDMA device refused an access; was it unmapped?")
             }
+            #[cfg(feature = "verbs")]
             Self::Other(status) => error!(Io, "an RDMA request failed with ibv_wc_status {status}"),
             Self::Done | Self::Flushed => error!(Disconnected, "the queue pair has failed"),
         }

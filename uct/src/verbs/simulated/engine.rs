@@ -319,7 +319,8 @@ impl Engine {
                 key == work.to.key && self.model_of(number).mtu == self.model_of(queue).mtu
             }
             (_, _, Some((ours, theirs))) => {
-                (theirs.queue, theirs.sequence, theirs.mtu) == (number, ours.sequence, ours.mtu)
+                let terms = |it: Partner| (it.sequence, it.mtu, it.max_reads);
+                theirs.queue == number && terms(theirs) == terms(ours)
             }
             _ => false,
         };
