@@ -120,7 +120,7 @@ mod tests {
             let (writer, mut reader) = ring();
             let (start, mut position) = (reader.memory.bytes.as_ptr() as usize, 0);
             for len in lengths.iter().map(|&bits| u64::from(bits >> 8) >> (bits % 24)) {
-                let header = position / 64 | 1 << 31 | len << 40;
+                let header = (position / 64) | (1 << 31) | (len << 40);
                 writer.memory.store(writer.memory.offset_of(position), header, Ordering::Relaxed);
                 let within = |_, _, body: Span<'_>| {
                     assert_eq!(body.len() as u64, len);
