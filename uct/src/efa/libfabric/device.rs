@@ -84,8 +84,7 @@ impl Device {
             Usage::Local => sys::FI_SEND | sys::FI_RECV,
             Usage::LocalSource => sys::FI_WRITE,
             Usage::RemoteRead => sys::FI_REMOTE_READ,
-            // Older EFA providers derive the right to write to the pages from `FI_RECV` alone.
-            Usage::RemoteReadWrite => sys::FI_REMOTE_READ | sys::FI_REMOTE_WRITE | sys::FI_RECV,
+            Usage::RemoteReadWrite => sys::FI_REMOTE_READ | sys::FI_REMOTE_WRITE,
         };
         // Used only where the key is ours to choose.
         let wish = ucs::random()? >> (64 - 8 * self.attributes.key_size.clamp(1, 8));

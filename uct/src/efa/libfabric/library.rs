@@ -78,8 +78,7 @@ impl Library {
             (*wanted).caps = caps.into();
             // No write carries data for the target's queue, so `FI_RX_CQ_DATA` costs nothing.
             // Without it, some devices offer no RDMA on efa-direct.
-            (*wanted).mode =
-                sys::FI_CONTEXT as u64 | sys::FI_CONTEXT2 as u64 | sys::FI_RX_CQ_DATA as u64;
+            (*wanted).mode = sys::FI_CONTEXT | sys::FI_CONTEXT2 | sys::FI_RX_CQ_DATA;
             (*(*wanted).ep_attr).type_ = sys::FI_EP_RDM;
             (*(*wanted).fabric_attr).prov_name = libc::strdup(provider.as_ptr());
             let domain = (*wanted).domain_attr;
