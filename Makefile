@@ -20,7 +20,7 @@ HEADERS   := dist/include/ferrule
 # Headers that programs written for UCX include beside ucp.h, which holds everything.
 ALIASES   := ucp/api/ucp_def.h ucp/api/ucp_compat.h ucp/api/ucp_version.h ucs/type/status.h
 
-.PHONY: all clean install package deps check check-loom check-abi check-mpi check-conda
+.PHONY: all clean install package deps check check-loom check-abi check-mpi check-rdma check-conda
 
 # libucp holds all the code. The other three only take the place of UCX's, by their sonames.
 all:
@@ -70,6 +70,7 @@ package: all
 PACKAGES += build-essential pkg-config dpkg-dev iproute2 util-linux valgrind cppcheck shellcheck
 PACKAGES += clang libclang-dev libibverbs-dev librdmacm-dev libfabric-dev libhwloc-dev
 PACKAGES += libucx-dev ucx-utils openmpi-bin libopenmpi-dev mpich libmpich-dev netpipe-openmpi hpcc
+PACKAGES += qemu-system-x86 busybox-static cpio kmod xz-utils ibverbs-providers
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 deps:
 	$(SUDO) apt-get update
@@ -77,7 +78,7 @@ deps:
 
 # The suites that `cargo test --workspace` leaves out. Each loads the machine, so none overlap.
 .NOTPARALLEL:
-check: check-loom check-abi check-mpi
+check: check-loom check-abi check-mpi check-rdma
 
 # $(call suite,NAME) runs the test target NAME, which needs the feature NAME.
 suite = $(CARGO) test -p ferrule-test --features $(1) --test $(1)
@@ -91,6 +92,11 @@ check-abi: all
 
 check-mpi: all
 	$(call suite,mpi) -- --test-threads 1
+
+# The second part runs in an emulated guest that has a Soft-RoCE device.
+check-rdma:
+	$(CARGO) test -p ferrule-ucs -p ferrule-uct --features verbs,hwloc -- ibverbs nearest_device
+	$(call suite,rdma) --config "target.'cfg(all())'.runner='$(CURDIR)/test/softroce-vm'" -- --test-threads 1
 
 # conda-forge's Open MPI 5, MPICH 5, UCX headers and mpi4py. Needs micromamba, mamba or conda.
 CONDA      ?= micromamba

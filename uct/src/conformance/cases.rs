@@ -1,5 +1,6 @@
 //! The cases.
 
+pub use super::nic::*;
 use super::rig::{Fixture, Node, Rig};
 use crate::{Access, Conn, Ending, MAX_EXPOSURE_KEY, MAX_HEADER, MIN_MESSAGE, Message, Remote};
 use rustix::event::PollFlags;

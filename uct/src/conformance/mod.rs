@@ -4,6 +4,7 @@
 #![allow(missing_docs, clippy::missing_panics_doc)]
 
 pub mod cases;
+mod nic;
 mod rig;
 
 pub use rig::{Arrival, Fixture, Node, Recorder, Rig};

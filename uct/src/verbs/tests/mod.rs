@@ -1,6 +1,5 @@
 //! The three transports on the simulated device.
 
-mod access;
 mod faults;
 mod many_peers;
 
@@ -71,4 +70,22 @@ conformance! {
     ud_with_loss: Ud, Model::RICH, &[("UD_LOSS_PERCENT", "10")];
     dc: Dc, Model::RICH, &[];
     dc_with_one_initiator: Dc, Model { shared_receives: true, ..Model::POOR }, &[("DC_INITIATORS", "1")];
+}
+
+macro_rules! accesses {
+    ($($name:ident: $service:ident;)+) => {$(
+        mod $name {
+            use super::*;
+            crate::conformance_tests!(
+                Lab::new(Service::$service, &[("DC_INITIATORS", "1")]).port(Model::RICH);
+                atomics_take_effect_in_order_and_return_the_old_value
+                a_put_past_the_region_fails_only_its_connection
+            );
+        }
+    )+};
+}
+
+accesses! {
+    rc_accesses: Rc;
+    dc_accesses: Dc;
 }

@@ -1,0 +1,6 @@
+//! RDMA on a real device. `make check-rdma` runs this inside `test/softroce-vm`.
+
+mod transports;
+
+/// The guest's port.
+const DEVICE: &str = "rxe0:1";

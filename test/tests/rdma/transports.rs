@@ -1,0 +1,107 @@
+//! The transports by themselves.
+
+use crate::DEVICE;
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
+use std::task::Poll;
+use ucs::{Settings, Span, SpanMut};
+use uct::conformance::{Fixture, Rig};
+use uct::{Conn, Message, Remote, conformance_tests};
+
+fn lossy(transport: &str, percent: &str) -> Fixture {
+    Fixture::with(transport, &[("NET_DEVICES", DEVICE), ("UD_LOSS_PERCENT", percent)])
+}
+
+mod rc {
+    use super::*;
+
+    conformance_tests!(lossy("rc", "0"));
+    conformance_tests!(lossy("rc", "0");
+        atomics_take_effect_in_order_and_return_the_old_value
+        a_put_past_the_region_fails_only_its_connection
+    );
+}
+
+mod ud {
+    use super::*;
+
+    conformance_tests!(lossy("ud", "0"));
+}
+
+/// Each connection's sequence numbers wrap after its fortieth packet.
+#[test]
+fn messages_arrive_exactly_once_and_in_order_when_datagrams_are_dropped() {
+    const COUNT: u64 = 300;
+    let body = |word: u64| vec![word as u8; word as usize * 997 % 8000];
+    for (transport, percent) in [("ud", "1"), ("ud", "10"), ("ud", "30"), ("rc", "30")] {
+        let mut rig = Rig::new(&lossy(transport, percent));
+        let (near, _) = rig.connect(0);
+        for word in 0..COUNT {
+            rig.send(near, &Message::new(1, word, &[], body(word)[..].into()));
+        }
+        rig.near().transport.close(near, uct::Ending::Drain);
+        rig.until("the drain", |rig| rig.nodes.iter().all(|node| !node.sink.closed.is_empty()));
+        let arrivals = &rig.far().sink.messages;
+        assert!(arrivals.iter().map(|got| got.word).eq(0..COUNT), "{transport} at {percent}%");
+        assert!(arrivals.iter().all(|got| got.body == body(got.word)), "{transport} at {percent}%");
+    }
+}
+
+/// Has the far node read `source`, and returns the key that it used.
+fn read(rig: &mut Rig, (near, far): (Conn, Conn), source: &[u8], target: &mut [u8]) -> Vec<u8> {
+    // SAFETY: the exposure and the get are over when this returns.
+    unsafe {
+        let exposure = rig.near().transport.expose(near, Span::from(source).detach()).unwrap();
+        let mut key = Vec::new();
+        rig.until("the key", |rig| match rig.near().transport.exposure_key(near, exposure) {
+            Poll::Ready(ready) => ready.map(|ready| key = ready.to_vec()).map(|()| true).unwrap(),
+            Poll::Pending => false,
+        });
+        let address = source.as_ptr() as u64;
+        let from = Remote { address, base: address, key: &key };
+        rig.far().transport.get(far, SpanMut::from(target).detach(), from, 0).unwrap();
+        rig.until("the get", |rig| rig.far().sink.completed.pop().is_some_and(|it| it.1.is_ok()));
+        rig.near().transport.conceal(near, exposure);
+        key
+    }
+}
+
+#[test]
+fn a_registration_is_reused_until_its_memory_is_mapped_anew() {
+    const LEN: usize = 1 << 18;
+    let map = |at: *mut u8, flags| {
+        let rights = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: only this test's own mappings are replaced, once their slices are out of use.
+        unsafe {
+            let start = mmap_anonymous(at.cast(), LEN, rights, MapFlags::PRIVATE | flags).unwrap();
+            std::slice::from_raw_parts_mut(start.cast::<u8>(), LEN)
+        }
+    };
+    let mut rig = Rig::new(&lossy("rc", "0"));
+    let (ends, mut keys) = (rig.connect(0), Vec::new());
+    let places = [(); 2].map(|()| map(std::ptr::null_mut(), MapFlags::empty()).as_mut_ptr());
+    for round in 1..=3 {
+        let [source, target] = places.map(|place| map(place, MapFlags::FIXED));
+        // Untouched pages are registered first, and written afterwards.
+        let first = read(&mut rig, ends, source, target);
+        source.fill(round);
+        assert_eq!(read(&mut rig, ends, source, target), first, "the cache missed");
+        assert!(source == target, "round {round} carried stale bytes");
+        assert!(!keys.contains(&first));
+        keys.push(first);
+    }
+}
+
+#[test]
+fn a_port_that_cannot_be_used_says_why() {
+    for (transport, name, value, reason) in [
+        ("dc", "NET_DEVICES", DEVICE, "rxe0: dc needs an mlx5 device"),
+        ("rc", "NET_DEVICES", "lo", "rxe0: port 1 is left out by UCX_NET_DEVICES"),
+        ("ud", "IB_GID_INDEX", "200", "rxe0: port 1 has no GID 200"),
+    ] {
+        let mut settings = Settings::default();
+        settings.set(name, value).unwrap();
+        let kind = uct::registry::KINDS.iter().find(|kind| kind.name() == transport).unwrap();
+        let why = (kind.open)(settings.values()).err().unwrap().to_string();
+        assert!(why.contains(reason), "{why}");
+    }
+}

@@ -1,0 +1,50 @@
+//! Further cases, for transports whose device reads and writes memory.
+
+use super::rig::{Fixture, Rig};
+use crate::{Access, AtomicOp, Message, Remote};
+use ucs::{ErrorKind, Span, SpanMut};
+
+pub fn atomics_take_effect_in_order_and_return_the_old_value(fixture: &Fixture) {
+    let (mut rig, mut word) = (Rig::new(fixture), 0u64);
+    let (near, _) = rig.connect(0);
+    let address = &raw mut word as u64;
+    // SAFETY: `word` outlives the registration.
+    let registration =
+        unsafe { fixture.domain.register(SpanMut::new(address as _, 8), Access::ReadWrite) };
+    let registration = registration.unwrap().unwrap();
+    let at = Remote { address, base: address, key: registration.key() };
+    let swaps = [(5, 0), (300, 9)].map(|(expected, new)| AtomicOp::CompareSwap { expected, new });
+    for (token, op) in (0..).zip([AtomicOp::Add(1); 300].into_iter().chain(swaps)) {
+        rig.near().transport.atomic(near, op, at, token).unwrap();
+    }
+    rig.until("the atomics", |rig| rig.near().sink.completed.len() == 302);
+    let expected = (0..302).map(|token| (token, Ok(token.min(300))));
+    assert!(rig.near().sink.completed.iter().cloned().eq(expected));
+    let refusal = rig.near().transport.atomic(near, AtomicOp::Xor(1), at, 0).unwrap_err();
+    drop(registration);
+    assert_eq!((word, refusal.kind()), (9, ErrorKind::Unsupported));
+}
+
+pub fn a_put_past_the_region_fails_only_its_connection(fixture: &Fixture) {
+    let (mut rig, mut memory) = (Rig::new(fixture), [0u8; 65]);
+    let ((careless, _), (careful, _)) = (rig.connect(0), rig.connect(1));
+    let address = memory.as_mut_ptr() as u64;
+    // SAFETY: `memory` outlives the registration, and the source is static.
+    let registration = unsafe {
+        let region = SpanMut::new(address as _, 64);
+        let registration = fixture.domain.register(region, Access::ReadWrite).unwrap().unwrap();
+        let to = Remote { address, base: address, key: registration.key() };
+        rig.near().transport.put(careless, Span::from(&[1; 65][..]), to, 7).unwrap();
+        registration
+    };
+    for word in 0..100 {
+        rig.send(careful, &Message::new(1, word, &[], Span::from(&[0; 8000][..])));
+    }
+    rig.until("the failure", |rig| !rig.near().sink.closed.is_empty());
+    rig.until("the other connection's messages", |rig| rig.far().sink.messages.len() == 100);
+    let sink = &rig.near().sink;
+    assert!(matches!(&sink.completed[..], [(7, Err(why))] if why.kind() == ErrorKind::InvalidKey));
+    assert!(matches!(sink.closed[..], [(conn, Err(_))] if conn == careless));
+    drop(registration);
+    assert_eq!(memory, [0; 65]);
+}
