@@ -1,0 +1,142 @@
+//! The sink: what a transport reports, routed to its endpoint.
+
+use super::endpoints::State;
+use super::hub::{Hub, Route};
+use super::link::Link;
+use super::stream;
+use super::wire::{self, kind};
+use ucs::{Result, Span, SpanMut, slab::Id};
+use uct::{Caller, Conn, Sink, registry::Kind};
+
+pub struct Arrivals<'a> {
+    state: &'a mut State,
+    transport: usize,
+    kind: &'static Kind,
+    /// Whether the transport has reported anything.
+    pub has_heard: bool,
+}
+
+impl<'a> Arrivals<'a> {
+    #[inline(always)]
+    pub fn new(state: &'a mut State, transport: usize, kind: &'static Kind) -> Self {
+        Self { state, transport, kind, has_heard: false }
+    }
+
+    #[inline(always)]
+    fn route(&mut self, conn: Conn) -> Route {
+        self.has_heard = true;
+        Route { transport: self.transport, conn }
+    }
+
+    #[inline(always)]
+    fn owner(&self, conn: Conn) -> Id {
+        self.state.hub.routes[self.transport].owner(conn)
+    }
+
+    /// The link whose messages come on `conn`, unless it no longer takes any.
+    #[inline(always)]
+    fn receiver(&mut self, conn: Conn) -> Option<(&mut Link, &mut Hub)> {
+        let route = Some(self.route(conn));
+        self.state.link(self.owner(conn)).filter(|(link, _)| link.inbound == route)
+    }
+
+    #[cold]
+    fn stray(&mut self, conn: Conn, kind: u8) {
+        if kind == kind::LANE {
+            let route = self.route(conn);
+            self.state.on_lane(self.owner(conn), route);
+        }
+    }
+}
+
+impl Sink for Arrivals<'_> {
+    fn accepted(&mut self, conn: Conn, caller: Caller) {
+        self.state.hub.routes[self.transport].live += 1;
+        let route = self.route(conn);
+        self.state.on_accepted(route, caller);
+    }
+
+    fn connected(&mut self, conn: Conn) {
+        let route = self.route(conn);
+        self.state.on_connected(route);
+    }
+
+    fn message(&mut self, conn: Conn, kind: u8, word: u64, body: Span<'_>) {
+        let Some((link, hub)) = self.receiver(conn) else { return self.stray(conn, kind) };
+        link.received += 1;
+        let handled = match kind {
+            kind::TAG => link.on_tag(hub, word, body),
+            _ => link.dispatch(hub, kind, word, body),
+        };
+        if let Err(error) = handled {
+            self.state.abort(self.owner(conn), error);
+        }
+    }
+
+    fn landing(&mut self, conn: Conn, kind: u8, word: u64) -> Option<SpanMut<'_>> {
+        let (link, hub) = self.receiver(conn).filter(|_| kind == kind::DATA)?;
+        link.landing(hub, word)
+    }
+
+    fn landed(&mut self, conn: Conn, word: u64, len: usize) {
+        if let Some(Err(error)) =
+            self.receiver(conn).map(|(link, hub)| link.on_data(hub, word, len, Span::EMPTY))
+        {
+            self.state.abort(self.owner(conn), error);
+        }
+    }
+
+    fn sent(&mut self, conn: Conn, count: usize) {
+        self.has_heard = true;
+        if let Some((link, hub)) = self.state.link(self.owner(conn)) {
+            link.on_sent(hub, count);
+        }
+    }
+
+    fn completed(&mut self, conn: Conn, token: u64, result: Result<u64>) {
+        self.has_heard = true;
+        if let Some((link, hub)) = self.state.link(self.owner(conn)) {
+            link.on_completed(hub, Id(token), result);
+        }
+    }
+
+    fn closed(&mut self, conn: Conn, result: Result<()>) {
+        let route = self.route(conn);
+        self.state.on_closed(route, self.kind.name(), result);
+    }
+}
+
+impl Link {
+    #[inline(never)]
+    fn dispatch(&mut self, hub: &mut Hub, kind: u8, word: u64, body: Span<'_>) -> Result<()> {
+        match kind {
+            kind::TAG_SYNC => return self.on_tag_sync(hub, word, body),
+            kind::TAG_START => return self.on_tag_start(hub, word, body),
+            kind::TAG_OFFER => return self.on_tag_offer(hub, word, body),
+            kind::ACTIVE => return self.on_active(hub, word, body),
+            kind::ACTIVE_START => return self.on_active_start(hub, word, body),
+            kind::ACTIVE_OFFER => return self.on_active_offer(hub, word, body),
+            kind::STREAM => return self.on_stream(hub, body),
+            kind::PUT => return self.on_put(hub, word, body),
+            kind::GET => return self.on_get(hub, word, body),
+            kind::ATOMIC => return self.on_atomic(hub, word, body),
+            kind::DATA => return self.on_data(hub, word, body.len(), body),
+            kind::PULL => return self.on_pull(hub, word, body),
+            kind::REPLY => {
+                return self.on_reply(hub, word, Ok(body.array().map_or(0, u64::from_le_bytes)));
+            }
+            kind::REFUSAL => return self.on_reply(hub, word, Err(wire::decode_refusal(body)?)),
+            kind::CANCEL => self.on_cancel(hub, word),
+            kind::FLUSH => self.reply(hub, kind::REPLY, word, &[]),
+            kind::CREDIT => self.credit = self.credit.saturating_add_unsigned(word),
+            kind::DONE => {
+                self.closing.heard_done = true;
+                self.stream.fail_reads(hub, &stream::ended());
+            }
+            kind::GOODBYE => self.closing.heard_goodbye = true,
+            _ => return Err(wire::malformed()),
+        }
+        self.reconsider(hub);
+        Ok(())
+    }
+}

@@ -1,0 +1,98 @@
+//! Back-pressure that never becomes deadlock.
+//!
+//! A sender spends credit on every message that the receiver might have to buffer. The receiver
+//! returns it on arrival, unless it is buffering more than its budget. Programs do rely on
+//! buffering, though, so a budget that holds senders while nothing is consumed grows.
+
+use std::time::{Duration, Instant};
+use ucs::{log, slab::Id};
+
+/// The credit with which each endpoint starts.
+pub const WINDOW: i64 = 1 << 20;
+/// Credit goes back in lumps of at least this much.
+pub const LUMP: u64 = WINDOW as u64 / 4;
+const GROWTH_PERIOD: Duration = Duration::from_millis(500);
+
+/// What a message of `len` bytes costs, with the entry that would hold it.
+#[inline(always)]
+pub fn charge(len: usize) -> usize {
+    len.saturating_add(96)
+}
+
+pub struct Budget {
+    pub used: usize,
+    pub limit: usize,
+    configured: usize,
+    /// The endpoints whose credit is being withheld.
+    pub held: Vec<Id>,
+    /// The time and the use at the last look, while some are held.
+    last_look: Option<(Instant, usize)>,
+    warned: bool,
+}
+
+impl Budget {
+    pub fn new(limit: usize) -> Self {
+        Self { used: 0, limit, configured: limit, held: Vec::new(), last_look: None, warned: false }
+    }
+
+    #[inline(always)]
+    pub fn is_exceeded(&self) -> bool {
+        self.used > self.limit
+    }
+
+    /// Whether the held endpoints can have their credit.
+    #[inline(always)]
+    pub fn can_release(&self) -> bool {
+        !self.held.is_empty() && !self.is_exceeded()
+    }
+
+    #[inline(always)]
+    pub fn refund(&mut self, charge: usize) {
+        self.used -= charge;
+        if self.used == 0 {
+            self.limit = self.configured;
+        }
+    }
+
+    /// Grows if senders have been held for a period in which the backlog did not shrink.
+    pub fn review(&mut self, now: Instant) {
+        match self.last_look {
+            _ if self.held.is_empty() => self.last_look = None,
+            Some((then, _)) if now < then + GROWTH_PERIOD => {}
+            Some((_, used)) if self.used >= used => {
+                self.limit = self.used.saturating_add((self.used / 4).max(WINDOW as usize));
+                self.last_look = Some((now, self.used));
+                if !std::mem::replace(&mut self.warned, true) {
+                    log!(
+                        Warn,
+                        "{} MiB of messages wait for receives, and their senders wait for room; \
+                         buffering more. Post receives sooner, or raise FERRULE_UNEXPECTED_BUDGET",
+                        self.used >> 20
+                    );
+                }
+            }
+            _ => self.last_look = Some((now, self.used)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn grows_for_a_stuck_receiver_but_not_for_a_slow_one() {
+        let (mut budget, start) = (Budget::new(8 << 20), Instant::now());
+        budget.used = 9 << 20;
+        budget.held.push(Id(1));
+        for period in 0..10 {
+            budget.refund(1000);
+            budget.review(start + period * GROWTH_PERIOD);
+            assert!(!budget.can_release());
+        }
+        budget.review(start + 10 * GROWTH_PERIOD);
+        assert!(budget.can_release());
+        budget.refund(budget.used);
+        assert_eq!(budget.limit, 8 << 20);
+    }
+}

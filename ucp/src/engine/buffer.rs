@@ -1,0 +1,170 @@
+//! The memory that an operation sends from or receives into.
+
+use std::ptr::NonNull;
+use ucs::{Result, Span, SpanMut, error};
+
+/// One run of bytes, several, or a vector.
+pub struct Buffer(Shape);
+
+enum Shape {
+    Whole(SpanMut<'static>),
+    Other(Box<Other>),
+}
+
+enum Other {
+    /// Runs that are not empty, each with the offset at which it ends.
+    Runs(Vec<(usize, SpanMut<'static>)>),
+    Owned(Vec<u8>),
+    Growing {
+        vector: NonNull<Vec<u8>>,
+        limit: usize,
+    },
+}
+
+// SAFETY: whoever makes a buffer lends its memory to any thread until the operation ends.
+unsafe impl Send for Buffer {}
+
+impl Buffer {
+    /// No bytes.
+    pub const EMPTY: Self = Self(Shape::Whole(SpanMut::EMPTY));
+
+    /// # Safety
+    /// The bytes must stay valid until the operation ends, and be writable if it receives.
+    #[inline(always)]
+    pub unsafe fn new(start: *const u8, len: usize) -> Self {
+        // SAFETY: the caller's promise.
+        Self(Shape::Whole(unsafe { SpanMut::new(start.cast_mut(), len) }))
+    }
+
+    /// An iov. The list itself is copied.
+    ///
+    /// # Safety
+    /// As for [`Buffer::new`], for each run.
+    pub unsafe fn scattered(runs: impl IntoIterator<Item = (*const u8, usize)>) -> Self {
+        let mut end = 0usize;
+        let place = |(start, len): (*const u8, usize)| {
+            end = end.saturating_add(len);
+            // SAFETY: the caller's promise.
+            (end, unsafe { SpanMut::new(start.cast_mut(), len) })
+        };
+        let runs: Vec<_> = runs.into_iter().filter(|&(_, len)| len > 0).map(place).collect();
+        match runs[..] {
+            [] => Self::EMPTY,
+            [(_, only)] => Self(Shape::Whole(only)),
+            _ => Self(Shape::Other(Box::new(Other::Runs(runs)))),
+        }
+    }
+
+    /// Bytes to send, such as a packed datatype, that are freed when the operation ends.
+    pub fn owned(bytes: Vec<u8>) -> Self {
+        Self(Shape::Other(Box::new(Other::Owned(bytes))))
+    }
+
+    /// Receives up to `limit` bytes into the spare capacity of an empty vector, which is reserved
+    /// once the message's length is known. The caller sets its length from the outcome.
+    ///
+    /// # Safety
+    /// Nothing else may move or touch the vector until the operation ends.
+    pub unsafe fn growing(vector: NonNull<Vec<u8>>, limit: usize) -> Self {
+        Self(Shape::Other(Box::new(Other::Growing { vector, limit })))
+    }
+
+    /// How many bytes it holds or can take.
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        match &self.0 {
+            Shape::Whole(bytes) => bytes.len(),
+            Shape::Other(other) => match &**other {
+                Other::Runs(runs) => runs.last().map_or(0, |&(end, _)| end),
+                Other::Owned(bytes) => bytes.len(),
+                Other::Growing { limit, .. } => *limit,
+            },
+        }
+    }
+
+    /// Whether that is none.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The bytes, if they are one run of the caller's.
+    #[inline(always)]
+    pub(crate) fn borrowed(&self) -> Option<SpanMut<'static>> {
+        match self.0 {
+            Shape::Whole(bytes) => Some(bytes),
+            Shape::Other(_) => None,
+        }
+    }
+
+    /// The bytes, if they are one run. They stay in place when the buffer moves.
+    pub(crate) fn contiguous(&self) -> Option<SpanMut<'static>> {
+        Some(self.run(0)).filter(|run| run.len() == self.len())
+    }
+
+    /// Makes room to receive `len` bytes, and returns how many of them fit.
+    pub(crate) fn prepare(&mut self, len: usize) -> Result<usize> {
+        let len = len.min(self.len());
+        if let Shape::Other(other) = &mut self.0
+            && let Other::Growing { vector, .. } = &mut **other
+        {
+            // SAFETY: the vector is lent to us, and its heap block stays put once reserved.
+            self.0 = Shape::Whole(unsafe {
+                reserve(vector.as_mut(), len)?;
+                SpanMut::from(vector.as_mut().spare_capacity_mut()).take(len).detach()
+            });
+        }
+        Ok(len)
+    }
+
+    /// The contiguous bytes from `offset` on.
+    pub(crate) fn run(&self, offset: usize) -> SpanMut<'static> {
+        match &self.0 {
+            Shape::Whole(bytes) => bytes.skip(offset),
+            Shape::Other(other) => match &**other {
+                Other::Runs(runs) => {
+                    match runs.get(runs.partition_point(|&(end, _)| end <= offset)) {
+                        Some(&(end, run)) => run.skip(run.len() - (end - offset)),
+                        None => SpanMut::EMPTY,
+                    }
+                }
+                // SAFETY: an owned buffer is only sent from, and outlives its operation's spans.
+                Other::Owned(bytes) => {
+                    unsafe { SpanMut::new(bytes.as_ptr().cast_mut(), bytes.len()) }.skip(offset)
+                }
+                Other::Growing { .. } => SpanMut::EMPTY,
+            },
+        }
+    }
+
+    /// Copies in as much of `bytes` as fits from `offset` on.
+    pub(crate) fn write(&self, mut offset: usize, mut bytes: Span<'_>) {
+        while let copied @ 1.. = bytes.copy_to(self.run(offset)) {
+            (offset, bytes) = (offset + copied, bytes.skip(copied));
+        }
+    }
+
+    /// Copies out from the start, as far as `target` goes.
+    pub(crate) fn read(&self, target: SpanMut<'_>) {
+        let mut offset = 0;
+        while let copied @ 1.. = self.run(offset).as_span().copy_to(target.skip(offset)) {
+            offset += copied;
+        }
+    }
+
+    /// Appends up to `len` bytes from `offset` on to `vector`.
+    pub(crate) fn gather(&self, mut offset: usize, len: usize, vector: &mut Vec<u8>) {
+        let end = self.len().min(offset + len);
+        while offset < end {
+            let run = self.run(offset).as_span().take(end - offset);
+            run.append_to(vector);
+            offset += run.len();
+        }
+    }
+}
+
+/// Reserves room whose size a peer has chosen.
+pub(crate) fn reserve(vector: &mut Vec<u8>, len: usize) -> Result<()> {
+    vector
+        .try_reserve_exact(len)
+        .map_err(|_| error!(OutOfMemory, "cannot allocate {len} bytes for a message"))
+}

@@ -1,0 +1,312 @@
+//! How an endpoint ends: by close, by failure, or by a deadline.
+//!
+//! Closing is local: it completes when what was queued has gone. The connection lasts until both
+//! sides have said that they are done, since the peer may still be sending on it, or matching
+//! our offers. Operations are failed only once the transport has let go of their buffers.
+
+use super::Engine;
+use super::endpoints::{CLIENT_SERVER, State};
+use super::hub::{Event, Hub, Route, Waiter};
+use super::link::{Awaited, Inflow, Link, Op, Source};
+use super::stream;
+use super::wire::kind;
+use std::time::{Duration, Instant};
+use ucs::{Error, ErrorKind, error, log, slab::Id};
+use uct::Ending;
+
+#[derive(Default)]
+pub struct Closing {
+    /// Whether the lane has been made ready for use.
+    pub is_open: bool,
+    /// The application has closed the endpoint.
+    pub is_released: bool,
+    /// And all that it had queued has gone.
+    pub is_flushed: bool,
+    /// The worker is ending.
+    pub is_silent: bool,
+    pub said_done: bool,
+    pub heard_done: bool,
+    pub heard_goodbye: bool,
+    pub failure: Option<Error>,
+    /// The lane's connections, from when they are told to close until they have.
+    pub open: Vec<Route>,
+    /// Whether the operations have been failed.
+    pub is_over: bool,
+    is_timed: bool,
+    /// When the link was first seen with this much traffic.
+    last_seen: Option<(Instant, u64)>,
+}
+
+impl Closing {
+    pub fn has_begun(&self) -> bool {
+        self.is_released || self.heard_done
+    }
+
+    pub fn restart_timer(&mut self) {
+        self.last_seen = None;
+    }
+}
+
+impl Link {
+    pub fn start_timer(&mut self, hub: &mut Hub) {
+        self.closing.restart_timer();
+        if !std::mem::replace(&mut self.closing.is_timed, true) {
+            hub.timed.push(self.id);
+            hub.wants_timer = true;
+        }
+    }
+
+    /// Why no more stream bytes will come, if none will.
+    pub fn end_of_stream(&self) -> Option<Error> {
+        match self.closing.heard_done || self.closing.heard_goodbye {
+            true => Some(stream::ended()),
+            false => self.closing.failure.clone(),
+        }
+    }
+
+    /// Refuses new operations with `error`, and has the connections closed.
+    pub fn shut(&mut self, hub: &mut Hub, ending: Ending, error: Error) {
+        self.closing.failure.get_or_insert(error);
+        self.short_limit = 0;
+        let (lane, inbound) = (self.lane.take(), self.inbound.take());
+        self.closing.open.extend(lane.into_iter().chain(inbound.filter(|_| inbound != lane)));
+        hub.to_close.extend(self.closing.open.iter().map(|&route| (route, ending)));
+        self.wireup.attempt.take().into_iter().for_each(|route| hub.discard(route));
+        self.schedule(hub);
+    }
+
+    /// Stops touching the application's buffers, and sends only answers and a goodbye.
+    pub fn fall_silent(&mut self, hub: &mut Hub) {
+        let Some(lane) = self.lane else {
+            return self.shut(hub, Ending::Abort, error!(Cancelled, "the worker has ended"));
+        };
+        self.closing.is_silent = true;
+        self.short_limit = 0;
+        self.inbound
+            .take()
+            .filter(|&inbound| inbound != lane)
+            .into_iter()
+            .for_each(|echo| hub.discard(echo));
+        // The peer must learn of the lane before it can hear anything on it.
+        if let Some(Op::Notice(notice)) =
+            self.backlog.pop_front_if(|op| matches!(op, Op::Notice(_)))
+        {
+            self.reply(hub, notice, 0, &[]);
+        }
+        self.reply(hub, kind::GOODBYE, 0, &[]);
+    }
+
+    /// Ends every operation, and returns how many there were.
+    fn fail_all(&mut self, hub: &mut Hub, error: &Error) -> usize {
+        let before = hub.events.len();
+        if let Inflow::Receive(transfer) = std::mem::take(&mut self.inflow) {
+            transfer.finish(hub, Some(error.clone()));
+        }
+        for id in self.awaited.ids_where(|_| true) {
+            match self.awaited.remove(id) {
+                Some(Awaited::Transfer(transfer)) => transfer.finish(hub, Some(error.clone())),
+                // The peer had all of it before it went.
+                Some(Awaited::Offered(sent)) if matches!(sent.answer, Some(Ok(None))) => {
+                    hub.complete(sent.waiter, Ok(()).into());
+                }
+                Some(other) => hub.complete(other.waiter(), error.clone().into()),
+                None => {}
+            }
+        }
+        let posted = self.waiting_for_posted.drain(..).map(|(_, waiter)| waiter);
+        let pushed = self.pushes.drain(..).filter_map(|push| match push.source {
+            Source::Message(_, waiter) => Some(waiter),
+            Source::Region { .. } => None,
+        });
+        posted.chain(pushed).for_each(|waiter| hub.complete(waiter, error.clone().into()));
+        // A close has got what it wanted if it was forced, or the peer has left in good order.
+        let is_orderly = self.closing.heard_goodbye
+            || self.closing.heard_done
+            || error.kind() == ErrorKind::Cancelled;
+        let mut closes = 0;
+        for op in std::mem::take(&mut self.backlog) {
+            let succeeds = is_orderly && matches!(op, Op::Close(_));
+            closes += usize::from(succeeds && op.waiter() != Waiter::Nobody);
+            hub.complete(op.waiter(), if succeeds { Ok(()) } else { Err(error.clone()) }.into());
+        }
+        (self.replies, self.to_fetch) = Default::default();
+        let failed = hub.events.len() - before - closes;
+        self.stream.fail_reads(hub, &self.end_of_stream().unwrap_or_else(|| error.clone()));
+        failed
+    }
+}
+
+impl State {
+    pub fn abort(&mut self, id: Id, error: Error) {
+        if let Some((link, hub)) = self.link(id) {
+            link.shut(hub, Ending::Abort, error);
+        }
+    }
+
+    pub fn on_lane_closed(&mut self, id: Id, route: Route, cause: Option<Error>) {
+        let Some(peer) = self.endpoints.get(id).map(|endpoint| endpoint.peer.worker) else {
+            return;
+        };
+        let Some((link, hub)) = self.link(id) else { return };
+        if link.closing.failure.is_none() {
+            let error = match cause {
+                _ if link.closing.heard_done => stream::ended(),
+                Some(cause) if !link.closing.heard_goodbye => {
+                    let kind = if cause.kind() == ErrorKind::Protocol {
+                        cause.kind()
+                    } else {
+                        ErrorKind::Disconnected
+                    };
+                    Error::new(kind, format_args!("lost worker {peer:016x}: {cause}"))
+                }
+                _ => error!(Disconnected, "worker {peer:016x} has ended"),
+            };
+            link.shut(hub, Ending::Abort, error);
+            hub.to_close.retain(|&(other, _)| other != route);
+        }
+        link.closing.open.retain(|&other| other != route);
+        if link.closing.heard_goodbye {
+            self.created.remove(&peer);
+        }
+    }
+
+    /// Closes an endpoint for the application. `waiter` hears when its queue has gone.
+    pub fn release(&mut self, id: Id, force: bool, waiter: Waiter) {
+        let Some(endpoint) = self.endpoints.get_mut(id) else {
+            return self.hub.complete(waiter, Ok(()).into());
+        };
+        (endpoint.is_created, endpoint.is_watched) = (false, false);
+        let Some((link, hub)) = self.link(id) else {
+            self.unpair(id);
+            self.endpoints.remove(id);
+            return self.hub.complete(waiter, Ok(()).into());
+        };
+        let cancelled = || error!(Cancelled, "the endpoint was closed");
+        link.closing.is_released = true;
+        link.stream.discard(hub);
+        if !link.stream.reads.is_empty() {
+            link.stream.fail_reads(hub, &cancelled());
+        }
+        link.schedule(hub);
+        // A connection that the peer has not begun to use is not worth waiting for.
+        let is_needless = link.is_connecting() && link.backlog.is_empty();
+        if link.closing.is_over || (is_needless && !force) {
+            link.closing.is_flushed = true;
+            return hub.complete(waiter, Ok(()).into());
+        }
+        link.enqueue(hub, Op::Close(waiter));
+        link.start_timer(hub);
+        if force {
+            link.shut(hub, Ending::Abort, cancelled());
+        }
+    }
+
+    /// Says "done" once that is true, and closes once both have. Returns whether to pump again.
+    pub fn wind_down(&mut self, id: Id) -> bool {
+        let Some(endpoint) = self.endpoints.get_mut(id) else { return false };
+        let (Some(link), hub) = (endpoint.link.as_deref_mut(), &mut self.hub) else { return false };
+        let follows_peer = !endpoint.is_created || endpoint.peer.pairing & CLIENT_SERVER != 0;
+        let closing = &link.closing;
+        let is_through = closing.is_flushed || (closing.heard_done && follows_peer);
+        if !is_through || link.is_busy() || !link.replies.is_empty() || link.lane.is_none() {
+            return false;
+        } else if !closing.said_done {
+            link.closing.said_done = true;
+            link.closing.is_released = true;
+            link.short_limit = 0;
+            link.reply(hub, kind::DONE, 0, &[]);
+            return true;
+        } else if closing.heard_done {
+            link.shut(hub, Ending::Drain, stream::ended());
+        }
+        false
+    }
+}
+
+impl Engine {
+    /// Fails a shut endpoint's operations once its connections have closed, and frees it once
+    /// the application has no more use for it.
+    pub fn bury(&mut self, id: Id) {
+        let state = &mut self.state;
+        let Some(endpoint) = state.endpoints.get_mut(id) else { return };
+        let (Some(link), hub) = (endpoint.link.as_deref_mut(), &mut state.hub) else { return };
+        let Some(error) = link.closing.failure.clone().filter(|_| link.closing.open.is_empty())
+        else {
+            return;
+        };
+        let late_callers = std::mem::take(&mut link.wireup.accepted);
+        if !std::mem::replace(&mut link.closing.is_over, true) {
+            let failed = link.fail_all(hub, &error);
+            if endpoint.is_watched {
+                hub.events.push_back(Event::EndpointFailed(id));
+            }
+            match error.kind() {
+                _ if failed == 0 || state.is_ending => log!(Debug, "{error}"),
+                ErrorKind::Cancelled => {}
+                _ if state.logs_failures && !endpoint.is_watched => log!(Error, "{error}"),
+                _ => log!(Info, "{error}"),
+            }
+            if let Some(transport) = link.wireup.transport {
+                let counts = &mut self.carriers[transport].retired_counts;
+                *counts = (counts.0 + link.sent, counts.1 + link.received);
+                state.connected -= 1;
+            }
+        }
+        let (is_created, has_unread) = (endpoint.is_created, !link.stream.bytes.is_empty());
+        if is_created || !has_unread {
+            state.unpair(id);
+        }
+        late_callers.into_iter().for_each(|route| state.rehome(id, route));
+        if !is_created && !has_unread {
+            state.endpoints.remove(id);
+        }
+    }
+
+    /// Gives up on connections and closes that have stood still for too long.
+    pub fn check_deadlines(&mut self, now: Instant) {
+        let (connect, close) = (self.settings.connect_timeout.0, self.settings.close_timeout.0);
+        for id in std::mem::take(&mut self.state.hub.timed) {
+            let Some((link, hub)) = self.state.link(id) else { continue };
+            let is_closing = link.closing.is_released
+                && !link.closing.is_flushed
+                && link.closing.failure.is_none();
+            link.closing.is_timed = is_closing || link.is_connecting();
+            if !link.closing.is_timed {
+                continue;
+            }
+            hub.timed.push(id);
+            let traffic = link.sent + link.received;
+            let seen = link
+                .closing
+                .last_seen
+                .filter(|&(_, before)| before == traffic)
+                .unwrap_or((now, traffic));
+            link.closing.last_seen = Some(seen);
+            let waited = now.saturating_duration_since(seen.0);
+            let silence = |limit: Duration, setting| {
+                error!(TimedOut, "no answer within {limit:?} (FERRULE_{setting})")
+            };
+            let dial =
+                link.wireup.attempt.map(|route| (route, self.carriers[route.transport].kind));
+            // A fabric that drops packets must leave time for the next transport.
+            let has_next = link.wireup.untried.as_ref().is_some_and(|untried| !untried.is_empty());
+            let patience = if has_next && dial.is_some_and(|(_, kind)| kind.is_network()) {
+                connect / 6
+            } else {
+                connect
+            };
+            if is_closing && waited >= close {
+                link.shut(hub, Ending::Abort, silence(close, "CLOSE_TIMEOUT"));
+            } else if link.is_connecting() && waited >= patience {
+                let Some((route, kind)) = dial else {
+                    link.shut(hub, Ending::Abort, silence(patience, "CONNECT_TIMEOUT"));
+                    continue;
+                };
+                link.wireup.passed_over.push((kind.name(), silence(patience, "CONNECT_TIMEOUT")));
+                link.wireup.attempt = None;
+                hub.discard(route);
+                link.schedule(hub);
+            }
+        }
+    }
+}

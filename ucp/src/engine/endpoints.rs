@@ -1,0 +1,147 @@
+//! The table of endpoints.
+//!
+//! The nth endpoint that one worker creates to another pairs with the other's nth endpoint back,
+//! and the two share a connection. If the peer's comes first, ours begins as a passive one, which
+//! the application takes over when it creates its own.
+
+use super::hub::{Event, Hub};
+use super::link::Link;
+use super::wireup::Wireup;
+use crate::Address;
+use foldhash::HashMap;
+use ucs::slab::{Id, Slab};
+use ucs::{Error, Result, error};
+use uct::Caller;
+
+/// Set in the pairing of endpoints that met through a listener. The rest of it is random.
+pub const CLIENT_SERVER: u64 = 1 << 63;
+
+pub struct Endpoint {
+    /// Made on first use.
+    pub link: Option<Box<Link>>,
+    /// The peer's worker, and the pairing.
+    pub peer: Caller,
+    /// The peer's trimmed address, if we may dial it.
+    pub address: Option<Box<[u8]>>,
+    /// Whether the application has created it, and not yet closed it.
+    pub is_created: bool,
+    /// Whether the application wants an event when it fails.
+    pub is_watched: bool,
+}
+
+pub struct State {
+    pub endpoints: Slab<Endpoint>,
+    pub hub: Hub,
+    pub worker: u64,
+    /// The endpoints that a caller can still pair with.
+    pub pairs: HashMap<Caller, Id>,
+    /// How many endpoints have been created to each worker.
+    pub created: HashMap<u64, u64>,
+    /// How many endpoints have a lane.
+    pub connected: usize,
+    /// The worker is ending, and takes no more messages or callers.
+    pub is_ending: bool,
+    /// Whether to log the failures that only a status code would otherwise tell of.
+    pub logs_failures: bool,
+}
+
+#[cold]
+pub fn gone() -> Error {
+    error!(Disconnected, "the endpoint is closed")
+}
+
+impl State {
+    pub fn new(worker: u64, hub: Hub, logs_failures: bool) -> Self {
+        let (endpoints, pairs, created) = Default::default();
+        Self {
+            endpoints,
+            hub,
+            worker,
+            pairs,
+            created,
+            connected: 0,
+            is_ending: false,
+            logs_failures,
+        }
+    }
+
+    #[inline(always)]
+    pub fn link(&mut self, id: Id) -> Option<(&mut Link, &mut Hub)> {
+        Some((self.endpoints.get_mut(id)?.link.as_deref_mut()?, &mut self.hub))
+    }
+
+    /// An endpoint that nobody has created or used.
+    pub fn insert(&mut self, peer: Caller) -> Id {
+        let endpoint =
+            Endpoint { link: None, peer, address: None, is_created: false, is_watched: false };
+        self.endpoints.insert(endpoint)
+    }
+
+    pub fn find_or_insert(&mut self, peer: Caller) -> Id {
+        if let Some(&id) = self.pairs.get(&peer) {
+            return id;
+        }
+        let id = self.insert(peer);
+        self.pairs.insert(peer, id);
+        id
+    }
+
+    /// Creates an endpoint, without any I/O.
+    pub fn create(&mut self, address: &Address) -> Id {
+        let worker = address.worker_id();
+        let count = self.created.entry(worker).or_default();
+        let peer = Caller { worker, pairing: std::mem::replace(count, *count + 1) };
+        let id = self.find_or_insert(peer);
+        if let Some(endpoint) = self.endpoints.get_mut(id) {
+            (endpoint.address, endpoint.is_created) = (Some(address.trimmed()), true);
+        }
+        id
+    }
+
+    /// Asks for an event when the endpoint fails, or now if it has.
+    pub fn watch(&mut self, id: Id) {
+        let has_failed = self.endpoints.get_mut(id).is_none_or(|endpoint| {
+            let is_over = endpoint.link.as_ref().is_some_and(|link| link.closing.is_over);
+            !std::mem::replace(&mut endpoint.is_watched, true) && is_over
+        });
+        if has_failed {
+            self.hub.events.push_back(Event::EndpointFailed(id));
+        }
+    }
+
+    /// The endpoint's link, which starts to connect if this is its first use.
+    pub fn activate(&mut self, id: Id) -> Result<(&mut Link, &mut Hub)> {
+        let (endpoint, hub) = (self.endpoints.get_mut(id).ok_or_else(gone)?, &mut self.hub);
+        // The lower id chooses between crossed connections. A server's client is its only caller.
+        let chooses = match endpoint.peer.pairing & CLIENT_SERVER {
+            0 => self.worker <= endpoint.peer.worker,
+            _ => self.pairs.get(&endpoint.peer) == Some(&id),
+        };
+        let link = endpoint.link.get_or_insert_with(|| {
+            let mut link = Box::new(Link::new(id, Wireup::new(chooses)));
+            link.schedule(hub);
+            link.start_timer(hub);
+            link
+        });
+        Ok((link, hub))
+    }
+
+    /// Like [`State::activate`], for starting an operation.
+    pub fn usable(&mut self, id: Id) -> Result<(&mut Link, &mut Hub)> {
+        let (link, hub) = self.activate(id)?;
+        match &link.closing.failure {
+            Some(failure) => Err(failure.clone()),
+            None if link.closing.is_released => Err(gone()),
+            None => Ok((link, hub)),
+        }
+    }
+
+    /// Lets the next caller with this endpoint's pairing have a new one.
+    pub fn unpair(&mut self, id: Id) {
+        if let Some(endpoint) = self.endpoints.get(id)
+            && self.pairs.get(&endpoint.peer) == Some(&id)
+        {
+            self.pairs.remove(&endpoint.peer);
+        }
+    }
+}

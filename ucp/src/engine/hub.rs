@@ -1,0 +1,175 @@
+//! What a worker's endpoints share: queues of receives and of events, the budget, and chores.
+
+use super::active::ActiveMessage;
+use super::budget::Budget;
+use super::clock::Clock;
+use super::matching::{Posted, Unexpected};
+use super::tag::{Arrived, Wanted};
+use crate::memory::RegionCache;
+use crate::raw::Request;
+use std::collections::VecDeque;
+use std::sync::Arc;
+use ucs::slab::{Id, Slab};
+use ucs::{Error, Result};
+use uct::{Conn, Ending};
+
+/// How an operation ended.
+#[derive(Clone, Debug, Default)]
+pub struct Outcome {
+    /// Why it failed, if it did.
+    pub error: Option<Error>,
+    /// The sender's tag, or the old value of a fetching atomic.
+    pub word: u64,
+    /// How many bytes were received. A truncated receive has both this and an error.
+    pub len: usize,
+}
+
+impl From<Error> for Outcome {
+    fn from(error: Error) -> Self {
+        Self { error: Some(error), ..Self::default() }
+    }
+}
+
+impl From<Result<()>> for Outcome {
+    fn from(result: Result<()>) -> Self {
+        Self { error: result.err(), ..Self::default() }
+    }
+}
+
+/// Who hears of an operation's end.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Waiter {
+    Nobody,
+    Request(Request),
+    /// One of several operations that complete a request together.
+    Group(Id),
+}
+
+pub struct Group {
+    pub request: Request,
+    pub left: usize,
+    pub error: Option<Error>,
+}
+
+/// What waits to be delivered to the application, in order.
+pub enum Event {
+    Completed(Request, Outcome),
+    Active(ActiveMessage),
+    EndpointFailed(Id),
+    ConnectionRequest(Id),
+}
+
+impl Event {
+    pub fn request(&self) -> Option<Request> {
+        if let Self::Completed(request, _) = self { Some(*request) } else { None }
+    }
+}
+
+/// A connection of one of the worker's transports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    pub transport: usize,
+    pub conn: Conn,
+}
+
+/// The endpoint that owns each connection of one transport.
+#[derive(Default)]
+pub struct Routes {
+    owners: Vec<Id>,
+    /// How many connections have not been reported closed.
+    pub live: usize,
+}
+
+impl Routes {
+    pub const NOBODY: Id = Id(0);
+
+    #[inline(always)]
+    pub fn owner(&self, conn: Conn) -> Id {
+        self.owners.get(conn.0 as usize).copied().unwrap_or(Self::NOBODY)
+    }
+
+    pub fn assign(&mut self, conn: Conn, owner: Id) {
+        let index = conn.0 as usize;
+        self.owners.resize(self.owners.len().max(index + 1), Self::NOBODY);
+        self.owners[index] = owner;
+    }
+}
+
+pub struct Hub {
+    pub events: VecDeque<Event>,
+    pub posted: Posted<Wanted>,
+    pub unexpected: Unexpected<Arrived>,
+    pub budget: Budget,
+    pub routes: Vec<Routes>,
+    /// Endpoints with something to send or to decide. A sink cannot call its transport, so this
+    /// is done after polling.
+    pub scheduled: Vec<Id>,
+    pub to_close: Vec<(Route, Ending)>,
+    /// Endpoints that a worker's fence or flush must visit.
+    pub unsettled: Vec<Id>,
+    /// Endpoints with stream bytes to read.
+    pub readable: VecDeque<Id>,
+    /// Endpoints with a deadline.
+    pub timed: Vec<Id>,
+    /// Something has begun to need the timer.
+    pub wants_timer: bool,
+    pub groups: Slab<Group>,
+    pub regions: RegionCache,
+    pub spare_messages: Vec<ActiveMessage>,
+    pub clock: Arc<Clock>,
+}
+
+impl Hub {
+    pub fn new(transports: usize, budget: usize, regions: RegionCache, clock: Arc<Clock>) -> Self {
+        Self {
+            events: VecDeque::new(),
+            posted: Posted::default(),
+            unexpected: Unexpected::default(),
+            budget: Budget::new(budget),
+            routes: (0..transports).map(|_| Routes::default()).collect(),
+            scheduled: Vec::new(),
+            to_close: Vec::new(),
+            unsettled: Vec::new(),
+            readable: VecDeque::new(),
+            timed: Vec::new(),
+            wants_timer: false,
+            groups: Slab::default(),
+            regions,
+            spare_messages: Vec::new(),
+            clock,
+        }
+    }
+
+    #[inline(always)]
+    pub fn complete(&mut self, waiter: Waiter, outcome: Outcome) {
+        match waiter {
+            Waiter::Request(request) => self.events.push_back(Event::Completed(request, outcome)),
+            Waiter::Group(id) => self.leave_group(id, outcome.error),
+            Waiter::Nobody => {}
+        }
+    }
+
+    #[inline(never)]
+    pub fn leave_group(&mut self, id: Id, error: Option<Error>) {
+        let Some(group) = self.groups.get_mut(id) else { return };
+        group.error = group.error.take().or(error);
+        group.left -= 1;
+        if group.left == 0
+            && let Some(Group { request, error, .. }) = self.groups.remove(id)
+        {
+            self.events
+                .push_back(Event::Completed(request, Outcome { error, ..Outcome::default() }));
+        }
+    }
+
+    /// Closes a connection that its endpoint wants to hear no more of.
+    pub fn discard(&mut self, route: Route) {
+        self.routes[route.transport].assign(route.conn, Routes::NOBODY);
+        self.to_close.push((route, Ending::Abort));
+    }
+
+    #[inline(always)]
+    pub fn has_chores(&self) -> bool {
+        !self.scheduled.is_empty() || !self.to_close.is_empty() || self.budget.can_release()
+    }
+}

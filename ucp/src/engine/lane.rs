@@ -1,0 +1,190 @@
+//! Moving an endpoint's queues into its transport.
+
+use super::buffer::Buffer;
+use super::hub::Hub;
+use super::link::{Link, Op, Push, Source};
+use super::select::Thresholds;
+use super::wire::kind;
+use ucs::{Span, log};
+use uct::{Access, Capabilities, Conn, Message, Sent, Transport, registry::Kind};
+use zerocopy::IntoBytes;
+
+/// How many bytes one endpoint may send in one turn, which holds the worker's lock.
+const TURN: usize = 1 << 20;
+/// Shorter runs of an iov are gathered into one message.
+const MIN_RUN: usize = 4096;
+
+/// One of the worker's transports.
+pub struct Carrier {
+    pub transport: Box<dyn Transport>,
+    pub kind: &'static Kind,
+    pub capabilities: Capabilities,
+    pub thresholds: Thresholds,
+    pub max_peers: usize,
+    /// The messages sent and received by endpoints that are gone.
+    pub retired_counts: (u64, u64),
+}
+
+/// An endpoint's connection, for the length of one turn.
+pub struct Lane<'a> {
+    pub carrier: &'a mut Carrier,
+    pub conn: Conn,
+    pub scratch: &'a mut Vec<u8>,
+    /// How much has been done, in messages and in bytes.
+    pub done: (usize, usize),
+}
+
+/// An operation cannot go on for now.
+pub struct Stalled;
+
+pub type Step<T = ()> = Result<T, Stalled>;
+
+impl Link {
+    /// Sends one message, or stalls if the transport has no room or the turn is over.
+    pub fn emit(&mut self, lane: &mut Lane<'_>, message: &Message<'_>) -> Step {
+        if lane.done.1 >= TURN {
+            return Err(Stalled);
+        }
+        match lane.carrier.transport.send(lane.conn, message) {
+            Sent::Retry => return Err(Stalled),
+            Sent::Posted => self.posted.0 += 1,
+            Sent::Done => {}
+        }
+        self.sent += 1;
+        lane.done = (lane.done.0 + 1, lane.done.1 + message.body_len() + 64);
+        Ok(())
+    }
+
+    /// Sends a message whose payload is `prefix` and then `range` of `buffer`.
+    pub fn emit_gathered(
+        &mut self,
+        lane: &mut Lane<'_>,
+        message: Message<'_>,
+        prefix: &[u8],
+        buffer: &Buffer,
+        range: std::ops::Range<usize>,
+    ) -> Step {
+        let run = buffer.run(range.start).as_span().take(range.len());
+        if prefix.is_empty() && run.len() == range.len() {
+            return self.emit(lane, &Message { payload: run, ..message });
+        }
+        let mut scratch = std::mem::take(lane.scratch);
+        scratch.clear();
+        scratch.extend_from_slice(prefix);
+        buffer.gather(range.start, range.len(), &mut scratch);
+        let step = self.emit(lane, &Message { payload: scratch[..].into(), ..message });
+        *lane.scratch = scratch;
+        step
+    }
+
+    /// Sends `buffer` from `*sent` to `len` as data for the peer's `id`.
+    pub fn emit_data(
+        &mut self,
+        lane: &mut Lane<'_>,
+        id: u64,
+        buffer: &Buffer,
+        sent: &mut usize,
+        len: usize,
+    ) -> Step {
+        let message = Message { divisible: true, ..Message::new(kind::DATA, id, &[], Span::EMPTY) };
+        let Capabilities { max_divisible, max_message, .. } = lane.carrier.capabilities;
+        while *sent < len {
+            let piece = match buffer.run(*sent).len() {
+                ..MIN_RUN => max_message,
+                run => run,
+            };
+            let end = len.min(*sent + piece.min(max_divisible));
+            self.emit_gathered(lane, message, &[], buffer, *sent..end)?;
+            *sent = end;
+        }
+        Ok(())
+    }
+
+    /// Sends what can be sent. Returns whether anything is left that needs another turn.
+    pub fn pump(&mut self, hub: &mut Hub, lane: &mut Lane<'_>) -> bool {
+        if self.closing.is_silent {
+            return self.send_replies(lane).is_err();
+        }
+        while let Some(id) = self.to_fetch.pop_front() {
+            self.act_on_offer(hub, lane, id);
+            lane.done.0 += 1;
+        }
+        if self.send_replies(lane).is_err() {
+            return true;
+        }
+        let ordered = self.run_backlog(hub, lane);
+        let pushed = self.run_pushes(hub, lane);
+        ordered.is_err() || pushed.is_err() || !self.replies.is_empty()
+    }
+
+    fn send_replies(&mut self, lane: &mut Lane<'_>) -> Step {
+        while let Some(reply) = self.replies.pop_front() {
+            let header = reply.words.0[..reply.words.1].as_bytes();
+            let step = self
+                .emit(lane, &Message::new(reply.kind, reply.word, header, reply.text[..].into()));
+            step.inspect_err(|_| self.replies.push_front(reply))?;
+        }
+        Ok(())
+    }
+
+    fn run_backlog(&mut self, hub: &mut Hub, lane: &mut Lane<'_>) -> Step {
+        if self.backlog.is_empty() {
+            return Ok(());
+        }
+        // Lifted out, so that an operation can be advanced in place. None of them enqueues.
+        let mut backlog = std::mem::take(&mut self.backlog);
+        let mut step = Ok(());
+        while let Some(op) = backlog.front_mut() {
+            step = match op {
+                Op::Notice(kind) => self.emit(lane, &Message::new(*kind, 0, &[], Span::EMPTY)),
+                Op::Send(send) => self.advance_send(hub, lane, send),
+                Op::Access(access) => self.advance_access(hub, lane, access),
+                Op::Fence => self.ordering.pass_fence(),
+                Op::Flush(waiter) => {
+                    self.settle(lane).map(|result| hub.complete(*waiter, result.into()))
+                }
+                Op::Close(waiter) => self.settle(lane).map(|result| {
+                    self.closing.is_flushed = true;
+                    hub.complete(*waiter, result.into());
+                }),
+            };
+            if step.is_err() {
+                break;
+            }
+            backlog.pop_front();
+            lane.done.0 += 1;
+        }
+        self.backlog = backlog;
+        step
+    }
+
+    fn run_pushes(&mut self, hub: &mut Hub, lane: &mut Lane<'_>) -> Step {
+        while let Some(mut push) = self.pushes.pop_front() {
+            self.push(hub, lane, &mut push).inspect_err(|_| self.pushes.push_front(push))?;
+        }
+        Ok(())
+    }
+
+    fn push(&mut self, hub: &mut Hub, lane: &mut Lane<'_>, push: &mut Push) -> Step {
+        match push.source {
+            Source::Message(ref buffer, waiter) => {
+                self.emit_data(lane, push.id, buffer, &mut push.sent, push.len)?;
+                self.complete_when_sent(hub, waiter);
+            }
+            Source::Region { region, address } => {
+                match hub.regions.resolve(region, address, push.len, Access::Read) {
+                    Ok(bytes) => {
+                        // SAFETY: unmapping waits for the worker's lock, which this turn holds.
+                        let buffer = unsafe { Buffer::new(bytes.as_ptr(), bytes.len()) };
+                        self.emit_data(lane, push.id, &buffer, &mut push.sent, push.len)?;
+                    }
+                    Err(refusal) => {
+                        log!(Debug, "refused a get: {refusal}");
+                        self.refuse(hub, push.id, &refusal);
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,306 @@
+//! The state of an endpoint that is in use: its lane, its queues and what it waits for.
+
+use super::active::ActiveMessage;
+use super::budget::{self, charge};
+use super::buffer::Buffer;
+use super::closing::Closing;
+use super::hub::{Hub, Outcome, Route, Waiter};
+use super::rendezvous::{Offered, Transfer};
+use super::rma::{Access, Ordering};
+use super::send::Outgoing;
+use super::stream::Stream;
+use super::wire::{self, kind};
+use super::wireup::Wireup;
+use std::collections::VecDeque;
+use ucs::slab::{Id, Slab};
+use ucs::{Error, Result, SpanMut};
+
+/// An entry of the ordered lane.
+pub enum Op {
+    Notice(u8),
+    Send(Outgoing),
+    Access(Access),
+    Fence,
+    Flush(Waiter),
+    Close(Waiter),
+}
+
+impl Op {
+    pub fn waiter(&self) -> Waiter {
+        match self {
+            Self::Notice(_) | Self::Fence => Waiter::Nobody,
+            Self::Send(send) => send.waiter,
+            Self::Access(access) => access.waiter,
+            Self::Flush(waiter) | Self::Close(waiter) => *waiter,
+        }
+    }
+}
+
+/// An answer or a notice. These pass the ordered lane, which may be waiting for the peer's.
+pub struct Reply {
+    pub kind: u8,
+    pub word: u64,
+    pub words: ([u64; 2], usize),
+    pub text: Vec<u8>,
+}
+
+/// Bytes that the peer has asked for.
+pub struct Push {
+    /// The peer's id for them.
+    pub id: u64,
+    pub source: Source,
+    pub sent: usize,
+    pub len: usize,
+}
+
+pub enum Source {
+    Message(Buffer, Waiter),
+    /// Looked up for each piece, since the region may be unmapped between two.
+    Region {
+        region: u64,
+        address: u64,
+    },
+}
+
+/// An operation that waits for the peer or the transport. Its id is what the wire carries.
+pub enum Awaited {
+    Offered(Offered),
+    /// A reply, which also confirms the first `writes` puts and atomics.
+    Reply {
+        waiter: Waiter,
+        writes: u64,
+        old_value: SpanMut<'static>,
+        is_send: bool,
+    },
+    Transfer(Transfer),
+    /// A put, get or atomic by the transport.
+    Device {
+        waiter: Waiter,
+        _buffer: Buffer,
+        old_value: Option<SpanMut<'static>>,
+    },
+}
+
+impl Awaited {
+    pub fn waiter(&self) -> Waiter {
+        match self {
+            Self::Offered(offered) => offered.waiter,
+            Self::Transfer(transfer) => transfer.waiter,
+            Self::Reply { waiter, .. } | Self::Device { waiter, .. } => *waiter,
+        }
+    }
+}
+
+/// Where the rest of the peer's last message goes.
+#[derive(Default)]
+pub enum Inflow {
+    #[default]
+    None,
+    Receive(Transfer),
+    Unexpected {
+        tag: u64,
+        bytes: Vec<u8>,
+        len: usize,
+    },
+    Active(ActiveMessage),
+    Put {
+        region: u64,
+        address: u64,
+        left: usize,
+        id: u64,
+        refusal: Option<Error>,
+    },
+}
+
+#[repr(C)]
+pub struct Link {
+    // What the short path touches comes first, to share cache lines.
+    /// The connection that the peer's messages come on.
+    pub inbound: Option<Route>,
+    /// The connection to send on, until it is being closed.
+    pub lane: Option<Route>,
+    pub credit: i64,
+    /// Credit that the peer has spent and we have not returned.
+    pub owed: u64,
+    /// Payloads below this size go in one eager message.
+    pub short_limit: usize,
+    pub sent: u64,
+    pub received: u64,
+    pub backlog: VecDeque<Op>,
+
+    pub id: Id,
+    pub is_scheduled: bool,
+    pub is_unsettled: bool,
+    /// Whether the peer has had a message buffered since it last got credit.
+    pub has_buffered: bool,
+    pub is_held: bool,
+    pub can_get: bool,
+    pub ordering: Ordering,
+    /// How many sends the transport has answered with "posted", and how many of those are done.
+    pub posted: (u64, u64),
+    pub waiting_for_posted: VecDeque<(u64, Waiter)>,
+    pub replies: VecDeque<Reply>,
+    pub pushes: VecDeque<Push>,
+    /// Matched offers that have yet to be fetched.
+    pub to_fetch: VecDeque<Id>,
+    pub awaited: Slab<Awaited>,
+    pub inflow: Inflow,
+    pub stream: Stream,
+    pub wireup: Wireup,
+    pub closing: Closing,
+    /// When the lane last had something new put in it while it was empty.
+    pub busy_since: u32,
+}
+
+impl Link {
+    pub fn new(id: Id, wireup: Wireup) -> Self {
+        Self {
+            inbound: None,
+            lane: None,
+            credit: budget::WINDOW,
+            owed: 0,
+            short_limit: 0,
+            sent: 0,
+            received: 0,
+            backlog: VecDeque::new(),
+            id,
+            is_scheduled: false,
+            is_unsettled: false,
+            has_buffered: false,
+            is_held: false,
+            can_get: true,
+            ordering: Ordering::default(),
+            posted: (0, 0),
+            waiting_for_posted: VecDeque::new(),
+            replies: VecDeque::new(),
+            pushes: VecDeque::new(),
+            to_fetch: VecDeque::new(),
+            awaited: Slab::default(),
+            inflow: Inflow::None,
+            stream: Stream::default(),
+            wireup,
+            closing: Closing::default(),
+            busy_since: 0,
+        }
+    }
+
+    pub fn schedule(&mut self, hub: &mut Hub) {
+        if !std::mem::replace(&mut self.is_scheduled, true) {
+            hub.scheduled.push(self.id);
+        }
+    }
+
+    #[inline(always)]
+    pub fn unsettle(&mut self, hub: &mut Hub) {
+        if !std::mem::replace(&mut self.is_unsettled, true) {
+            hub.unsettled.push(self.id);
+        }
+    }
+
+    pub fn enqueue(&mut self, hub: &mut Hub, op: Op) {
+        if self.backlog.is_empty() {
+            self.busy_since = hub.clock.now();
+        }
+        self.backlog.push_back(op);
+        self.unsettle(hub);
+        self.schedule(hub);
+    }
+
+    pub fn reply(&mut self, hub: &mut Hub, kind: u8, word: u64, body: &[u64]) {
+        let mut words = [0; 2];
+        words.iter_mut().zip(body).for_each(|(to, from)| *to = from.to_le());
+        self.replies.push_back(Reply { kind, word, words: (words, body.len()), text: Vec::new() });
+        self.schedule(hub);
+    }
+
+    pub fn refuse(&mut self, hub: &mut Hub, id: u64, error: &Error) {
+        let text = wire::encode_refusal(error);
+        self.replies.push_back(Reply { kind: kind::REFUSAL, word: id, words: ([0; 2], 0), text });
+        self.schedule(hub);
+    }
+
+    /// Completes `waiter` once everything that has been posted so far is done.
+    pub fn complete_when_sent(&mut self, hub: &mut Hub, waiter: Waiter) {
+        match self.posted {
+            (posted, done) if posted > done => self.waiting_for_posted.push_back((posted, waiter)),
+            _ => hub.complete(waiter, Outcome::default()),
+        }
+    }
+
+    pub fn on_sent(&mut self, hub: &mut Hub, count: usize) {
+        self.posted.1 += count as u64;
+        while let Some((_, waiter)) =
+            self.waiting_for_posted.pop_front_if(|(until, _)| *until <= self.posted.1)
+        {
+            hub.complete(waiter, Outcome::default());
+        }
+        self.reconsider(hub);
+    }
+
+    /// Has the lane looked at again, if it or a close may be waiting for what just happened.
+    pub fn reconsider(&mut self, hub: &mut Hub) {
+        if !self.backlog.is_empty() || self.closing.has_begun() {
+            self.schedule(hub);
+        }
+    }
+
+    /// Notes a message of `len` bytes that went straight to its receive.
+    #[inline(always)]
+    pub fn consumed(&mut self, hub: &mut Hub, len: usize) {
+        self.owed = self.owed.saturating_add(charge(len) as u64);
+        if self.owed >= budget::LUMP {
+            self.return_credit(hub);
+        }
+    }
+
+    /// Notes a message of `len` bytes that has to wait for the application.
+    #[inline]
+    pub fn buffered(&mut self, hub: &mut Hub, len: usize) {
+        hub.budget.used += charge(len);
+        self.has_buffered = true;
+        self.consumed(hub, len);
+    }
+
+    #[cold]
+    pub fn return_credit(&mut self, hub: &mut Hub) {
+        if !(self.has_buffered && hub.budget.is_exceeded()) {
+            let credit = std::mem::take(&mut self.owed);
+            self.reply(hub, kind::CREDIT, credit, &[]);
+            (self.has_buffered, self.is_held) = (false, false);
+        } else if !std::mem::replace(&mut self.is_held, true) {
+            hub.budget.held.push(self.id);
+            hub.wants_timer = true;
+        }
+    }
+
+    /// Ends the operation that a reply or a refusal answers.
+    pub fn on_reply(&mut self, hub: &mut Hub, id: u64, result: Result<u64>) -> Result<()> {
+        match self.awaited.get_mut(Id(id)) {
+            Some(Awaited::Offered(offered)) if offered.answer.is_none() => {
+                offered.answer = Some(result.map(|_| None));
+                self.to_fetch.push_back(Id(id));
+                self.schedule(hub);
+            }
+            Some(&mut Awaited::Reply { waiter, writes, old_value, .. }) => {
+                self.awaited.remove(Id(id));
+                self.ordering.confirm(writes);
+                hub.complete(waiter, super::rma::fetched(old_value, result));
+            }
+            Some(Awaited::Transfer(transfer)) if transfer.is_get() && result.is_err() => {
+                self.end_transfer(hub, Id(id), result.err());
+            }
+            None if id == 0 => {
+                self.ordering.unreported = self.ordering.unreported.take().or(result.err())
+            }
+            _ => return Err(wire::malformed()),
+        }
+        self.reconsider(hub);
+        Ok(())
+    }
+
+    /// Whether any operation that this side started is unfinished.
+    pub fn is_busy(&self) -> bool {
+        !(self.backlog.is_empty() && self.awaited.is_empty() && self.pushes.is_empty())
+            || self.posted.0 > self.posted.1
+    }
+}

@@ -1,0 +1,170 @@
+//! Endpoints made by socket address.
+//!
+//! A client calls the listener over TCP. The server's application accepts by answering with its
+//! worker's address, which the client then dials over the best transport.
+
+use super::Engine;
+use super::endpoints::CLIENT_SERVER;
+use super::hub::Event;
+use crate::Address;
+use std::net::SocketAddr;
+use std::time::Instant;
+use ucs::slab::{Id, Slab};
+use ucs::{Error, Result, error, fork::Fd};
+use uct::Caller;
+use uct::handshake::socket::{Place, local_address, peer_address};
+use uct::handshake::{self, Answer, Call, Knock, Lobby};
+
+/// A listener greets as this worker, since its callers know no other.
+const ANY_WORKER: u64 = 0;
+/// Callers beyond this many, while the application decides on none, are turned down.
+const MAX_UNDECIDED: usize = 4096;
+
+/// A client that waits to be accepted.
+#[derive(Clone, Copy, Debug)]
+pub struct ConnectionRequest {
+    /// For accepting or rejecting it.
+    pub id: Id,
+    /// The listener that it called.
+    pub listener: Id,
+    /// Where it calls from.
+    pub client: SocketAddr,
+    /// The number that the client chose to show.
+    pub client_id: u64,
+}
+
+#[derive(Default)]
+pub struct Listeners {
+    lobbies: Slab<Lobby>,
+    undecided: Slab<(Id, Knock)>,
+    /// For our own calls. Each has its endpoint's slot as its token.
+    dialler: Option<Lobby>,
+}
+
+fn socket_addresses(socket: &Fd) -> Option<(SocketAddr, SocketAddr)> {
+    local_address(socket).zip(peer_address(socket))
+}
+
+impl Listeners {
+    pub fn hang_up(&mut self, endpoint: Id) {
+        self.dialler.iter_mut().for_each(|dialler| dialler.hang_up(endpoint.index() as u64));
+    }
+
+    /// A request to tell the application of. One whose listener has closed is turned down.
+    pub fn announce(&mut self, id: Id) -> Option<ConnectionRequest> {
+        let &(listener, ref knock) = self.undecided.get(id)?;
+        if self.lobbies.get(listener).is_none() {
+            self.undecided.remove(id)?.1.refuse();
+            return None;
+        }
+        let client = peer_address(&knock.socket).unwrap_or(([0; 4], 0).into());
+        Some(ConnectionRequest { id, listener, client, client_id: knock.client_id })
+    }
+
+    /// Takes a request, to admit or to refuse its caller.
+    pub fn decide(&mut self, id: Id) -> Result<Knock> {
+        let decided =
+            || error!(InvalidInput, "the connection request has been accepted or rejected already");
+        self.undecided.remove(id).map(|(_, knock)| knock).ok_or_else(decided)
+    }
+
+    /// Requests that the application has heard of stay open.
+    pub fn close(&mut self, listener: Id) {
+        self.lobbies.remove(listener);
+    }
+}
+
+impl Engine {
+    /// FNV-1a, which is enough for a secret that crosses the network in the clear.
+    fn listener_key(&self) -> u64 {
+        let step = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+        self.settings.listener_secret.0.bytes().fold(0xcbf2_9ce4_8422_2325, step)
+    }
+
+    pub fn listen(&mut self, address: SocketAddr) -> Result<(Id, SocketAddr)> {
+        let socket = Place::Network(address).listen()?;
+        let bound = local_address(&socket).unwrap_or(address);
+        let lobby = Lobby::new(&self.services, ANY_WORKER, self.listener_key(), vec![socket])?;
+        Ok((self.listeners.lobbies.insert(lobby), bound))
+    }
+
+    /// Creates an endpoint to a listener. Failure to connect fails the endpoint.
+    pub fn call(&mut self, address: SocketAddr, client_id: u64) -> Result<Id> {
+        let (key, pairing) = (self.listener_key(), ucs::random()? | CLIENT_SERVER);
+        let dialler = match &mut self.listeners.dialler {
+            Some(dialler) => dialler,
+            none => none.insert(Lobby::new(&self.services, ANY_WORKER, key, Vec::new())?),
+        };
+        let id = self.state.insert(Caller { worker: ANY_WORKER, pairing });
+        self.state
+            .endpoints
+            .get_mut(id)
+            .into_iter()
+            .for_each(|endpoint| endpoint.is_created = true);
+        self.state.activate(id)?;
+        let caller = Caller { worker: self.state.worker, pairing };
+        let call = Call {
+            places: vec![Place::Network(address)],
+            worker: ANY_WORKER,
+            key,
+            caller,
+            client_id,
+            file: None,
+        };
+        if let Err(error) = dialler.dial(id.index() as u64, call) {
+            self.state.abort(id, error);
+        }
+        Ok(id)
+    }
+
+    pub fn accept(&mut self, knock: Knock, address: &Address) -> Result<Id> {
+        let peer = Caller { pairing: knock.caller.pairing | CLIENT_SERVER, ..knock.caller };
+        let id = self.state.insert(peer);
+        self.state.pairs.insert(peer, id);
+        self.state
+            .endpoints
+            .get_mut(id)
+            .into_iter()
+            .for_each(|endpoint| endpoint.is_created = true);
+        self.state.activate(id)?.0.wireup.socket_addresses = socket_addresses(&knock.socket);
+        if let Err(error) = knock.admit(address.as_bytes(), &[]) {
+            self.state.abort(id, error);
+        }
+        Ok(id)
+    }
+
+    pub fn serve_listeners(&mut self, now: Instant) {
+        let Listeners { lobbies, undecided, dialler } = &mut self.listeners;
+        for (listener, lobby) in lobbies.iter_mut() {
+            for event in lobby.service(now) {
+                match event {
+                    handshake::Event::Knock(knock) if undecided.len() < MAX_UNDECIDED => {
+                        let id = undecided.insert((listener, knock));
+                        self.state.hub.events.push_back(Event::ConnectionRequest(id));
+                    }
+                    handshake::Event::Knock(knock) => knock.refuse(),
+                    handshake::Event::Dialled(..) => {}
+                }
+            }
+        }
+        for event in dialler.as_mut().map(|dialler| dialler.service(now)).unwrap_or_default() {
+            if let handshake::Event::Dialled(slot, answer) = event
+                && let Some(id) = self.state.endpoints.id_at(slot as usize)
+                && let Err(error) = answer.and_then(|answer| self.answered(id, &answer))
+            {
+                self.state
+                    .abort(id, Error::new(error.kind(), format_args!("cannot connect to {error}")));
+            }
+        }
+    }
+
+    fn answered(&mut self, id: Id, answer: &Answer) -> Result<()> {
+        let address = Address::from_bytes(&answer.body[..Address::LEN])?;
+        let Some(endpoint) = self.state.endpoints.get_mut(id) else { return Ok(()) };
+        (endpoint.peer.worker, endpoint.address) = (address.worker_id(), Some(address.trimmed()));
+        let (link, hub) = self.state.activate(id)?;
+        link.wireup.socket_addresses = socket_addresses(&answer.socket);
+        link.schedule(hub);
+        Ok(())
+    }
+}

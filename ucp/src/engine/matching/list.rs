@@ -1,0 +1,137 @@
+//! The two structures under both queues: a list in arrival order, and a hash index over it.
+
+use foldhash::HashMap;
+use std::collections::hash_map::Entry;
+use std::hash::Hash;
+
+/// A place in a [`List`], until its value is removed.
+pub type Node = u32;
+const NONE: Node = Node::MAX;
+
+#[derive(Clone, Copy)]
+struct Links {
+    previous: Node,
+    next: Node,
+}
+
+/// A doubly linked list in one allocation.
+pub struct List<T> {
+    nodes: Vec<(Links, Option<T>)>,
+    first: Node,
+    last: Node,
+    /// The vacant nodes, chained through `next`.
+    vacant: Node,
+}
+
+impl<T> Default for List<T> {
+    fn default() -> Self {
+        Self { nodes: Vec::new(), first: NONE, last: NONE, vacant: NONE }
+    }
+}
+
+impl<T> List<T> {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.first == NONE
+    }
+
+    #[inline(always)]
+    pub fn get(&self, node: Node) -> Option<&T> {
+        self.nodes.get(node as usize)?.1.as_ref()
+    }
+
+    #[inline(always)]
+    pub fn first(&self) -> Option<(Node, &T)> {
+        Some((self.first, self.get(self.first)?))
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, value: T) -> Node {
+        if self.vacant == NONE {
+            self.grow();
+        }
+        let node = self.vacant;
+        let (links, slot) = &mut self.nodes[node as usize];
+        self.vacant = links.next;
+        *links = Links { previous: self.last, next: NONE };
+        // The slot is empty, so there is nothing to drop.
+        std::mem::forget(slot.replace(value));
+        match self.nodes.get_mut(self.last as usize) {
+            Some((last, _)) => last.next = node,
+            None => self.first = node,
+        }
+        self.last = node;
+        node
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        self.vacant = self.nodes.len() as Node;
+        self.nodes.push((Links { previous: NONE, next: NONE }, None));
+    }
+
+    #[inline(always)]
+    pub fn remove(&mut self, node: Node) -> Option<T> {
+        let (links, slot) = self.nodes.get_mut(node as usize)?;
+        let (value, Links { previous, next }) = (slot.take()?, *links);
+        links.next = std::mem::replace(&mut self.vacant, node);
+        match self.nodes.get_mut(previous as usize) {
+            Some((before, _)) => before.next = next,
+            None => self.first = next,
+        }
+        match self.nodes.get_mut(next as usize) {
+            Some((after, _)) => after.previous = previous,
+            None => self.last = previous,
+        }
+        Some(value)
+    }
+
+    /// Oldest first.
+    pub fn iter(&self) -> impl Iterator<Item = (Node, &T)> {
+        let mut cursor = self.first;
+        std::iter::from_fn(move || {
+            let (links, value) = self.nodes.get(cursor as usize)?;
+            Some((std::mem::replace(&mut cursor, links.next), value.as_ref()?))
+        })
+    }
+}
+
+/// For each key, the nodes that have it, oldest first, as a ring.
+pub struct Index<K> {
+    oldest: HashMap<K, Node>,
+    links: Vec<Links>,
+}
+
+impl<K> Default for Index<K> {
+    fn default() -> Self {
+        Self { oldest: HashMap::default(), links: Vec::new() }
+    }
+}
+
+impl<K: Hash + Eq> Index<K> {
+    pub fn oldest(&self, key: &K) -> Option<Node> {
+        self.oldest.get(key).copied()
+    }
+
+    pub fn push(&mut self, key: K, node: Node) {
+        if self.links.len() <= node as usize {
+            self.links.resize(node as usize + 1, Links { previous: NONE, next: NONE });
+        }
+        let next = *self.oldest.entry(key).or_insert(node);
+        let previous = if next == node { node } else { self.links[next as usize].previous };
+        self.links[node as usize] = Links { previous, next };
+        self.links[previous as usize].next = node;
+        self.links[next as usize].previous = node;
+    }
+
+    pub fn remove(&mut self, key: K, node: Node) {
+        let Links { previous, next } = self.links[node as usize];
+        self.links[previous as usize].next = next;
+        self.links[next as usize].previous = previous;
+        match self.oldest.entry(key) {
+            Entry::Occupied(entry) if next == node => drop(entry.remove()),
+            Entry::Occupied(mut entry) if *entry.get() == node => drop(entry.insert(next)),
+            _ => {}
+        }
+    }
+}

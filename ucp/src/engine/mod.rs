@@ -1,0 +1,248 @@
+//! The protocols: everything that a worker does under its lock.
+//!
+//! The engine runs no user code, starts no thread and is handed the time. What it has to tell
+//! the application waits in a queue of events, which `raw` delivers with the lock released.
+
+mod active;
+mod arrivals;
+mod budget;
+mod buffer;
+mod clock;
+mod closing;
+mod endpoints;
+mod hub;
+mod lane;
+mod link;
+mod listeners;
+mod matching;
+mod operations;
+mod rendezvous;
+mod report;
+mod rma;
+mod select;
+mod send;
+mod stream;
+mod tag;
+mod wire;
+mod wireup;
+
+pub use active::ActiveMessage;
+pub use buffer::Buffer;
+pub use clock::Clock;
+pub use hub::{Event, Outcome, Waiter};
+pub use link::Op;
+pub use listeners::ConnectionRequest;
+pub use operations::Short;
+pub use report::{EndpointInfo, Traffic};
+pub use rma::{Access, Action, access_directly};
+pub use select::Protocol;
+pub use send::{Class, Delivery, Outgoing};
+pub use stream::Fill;
+pub use tag::Claimed;
+pub use wire::{Envelope, MAX_ACTIVE_HEADER, kind};
+
+use crate::Address;
+use crate::memory::RegionCache;
+use arrivals::Arrivals;
+use endpoints::State;
+use hub::Hub;
+use lane::{Carrier, Lane};
+use listeners::Listeners;
+use select::Thresholds;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use ucs::{error, settings::Values, slab::Id};
+use uct::{Ending, Services, Transport, registry::Kind};
+
+/// How often deadlines are looked at, while there are any.
+const TICK: Duration = Duration::from_millis(50);
+
+pub struct Engine {
+    carriers: Vec<Carrier>,
+    pub state: State,
+    pub listeners: Listeners,
+    services: Arc<Services>,
+    settings: Values,
+    scratch: Vec<u8>,
+    /// The scheduled endpoints of the turn in progress.
+    turn: Vec<Id>,
+    next_tick: Option<Instant>,
+}
+
+impl Engine {
+    pub fn new(
+        transports: Vec<(&'static Kind, Box<dyn Transport>)>,
+        services: Arc<Services>,
+        settings: &Values,
+        regions: RegionCache,
+        clock: Arc<Clock>,
+        logs_failures: bool,
+    ) -> Self {
+        let carry = |(kind, transport): (&'static Kind, Box<dyn Transport>)| {
+            let capabilities = transport.capabilities();
+            let (thresholds, max_peers) =
+                (Thresholds::new(&capabilities, settings), (kind.max_peers)(settings));
+            Carrier { transport, kind, capabilities, thresholds, max_peers, retired_counts: (0, 0) }
+        };
+        let hub = Hub::new(transports.len(), settings.unexpected_budget.0, regions, clock);
+        Self {
+            carriers: transports.into_iter().map(carry).collect(),
+            state: State::new(services.identity.worker, hub, logs_failures),
+            listeners: Listeners::default(),
+            services,
+            settings: settings.clone(),
+            scratch: Vec::new(),
+            turn: Vec::new(),
+            next_tick: None,
+        }
+    }
+
+    pub fn address(&self) -> Address {
+        let contacts =
+            self.carriers.iter().map(|it| (it.kind.id, |room| it.transport.contact(room)));
+        Address::new(self.services.identity, contacts)
+    }
+
+    /// Each transport's name, limits and table of protocols.
+    pub fn transports(
+        &self,
+    ) -> impl Iterator<Item = (&'static str, uct::Capabilities, Vec<(usize, Protocol)>)> {
+        self.carriers.iter().map(|it| (it.kind.name(), it.capabilities, it.thresholds.table()))
+    }
+
+    /// Polls the transports and sends what that has made possible. Returns zero if idle.
+    #[inline(always)]
+    pub fn poll(&mut self) -> usize {
+        let mut count = 0;
+        for (transport, carrier) in self.carriers.iter_mut().enumerate() {
+            if self.state.hub.routes[transport].live > 0 || carrier.capabilities.always_poll {
+                let mut sink = Arrivals::new(&mut self.state, transport, carrier.kind);
+                count += carrier.transport.progress(&mut sink);
+            }
+        }
+        if self.state.hub.has_chores() { count + self.do_chores(true) } else { count }
+    }
+
+    /// Does what needs a transport and could not be done from a sink or a posting call.
+    /// Unless `ends_burst`, more sends may follow for the transports to coalesce.
+    #[inline(never)]
+    pub fn do_chores(&mut self, ends_burst: bool) -> usize {
+        if self.state.hub.budget.can_release() {
+            for id in std::mem::take(&mut self.state.hub.budget.held) {
+                if let Some((link, hub)) = self.state.link(id).filter(|(link, _)| link.is_held) {
+                    link.return_credit(hub);
+                }
+            }
+        }
+        let mut turn = std::mem::take(&mut self.turn);
+        std::mem::swap(&mut turn, &mut self.state.hub.scheduled);
+        let mut count: usize = turn.drain(..).map(|id| self.advance(id, ends_burst)).sum();
+        self.turn = turn;
+        while let Some((route, ending)) = self.state.hub.to_close.pop() {
+            self.carriers[route.transport].transport.close(route.conn, ending);
+            count += 1;
+        }
+        if std::mem::take(&mut self.state.hub.wants_timer) && self.next_tick.is_none() {
+            self.services.service_by(Instant::now() + TICK);
+        }
+        count
+    }
+
+    /// Gives one endpoint its turn, and returns how much it did.
+    fn advance(&mut self, id: Id, ends_burst: bool) -> usize {
+        let Some((link, _)) = self.state.link(id) else { return 0 };
+        link.is_scheduled = false;
+        if link.is_connecting() {
+            self.dial(id).unwrap_or_else(|error| self.state.abort(id, error));
+        }
+        self.open_lane(id);
+        let mut count = 0;
+        while let Some((link, hub)) = self.state.link(id)
+            && let Some(route) = link.lane
+        {
+            let carrier = &mut self.carriers[route.transport];
+            let mut lane =
+                Lane { carrier, conn: route.conn, scratch: &mut self.scratch, done: (0, 0) };
+            let (had_replies, is_stalled) = (!link.replies.is_empty(), link.pump(hub, &mut lane));
+            if lane.done.0 > 0 && (ends_burst || had_replies) {
+                lane.carrier.transport.flush();
+            }
+            count += lane.done.0;
+            if is_stalled {
+                link.schedule(hub);
+            }
+            if is_stalled || !link.closing.has_begun() || !self.state.wind_down(id) {
+                return count;
+            }
+        }
+        if self.state.link(id).is_some_and(|(link, _)| link.closing.failure.is_some()) {
+            self.listeners.hang_up(id);
+            self.bury(id);
+        }
+        count + 1
+    }
+
+    /// Serves connections, deaths and timers. Returns zero if nothing came of it.
+    pub fn service(&mut self, now: Instant) -> usize {
+        self.services.clear_timer();
+        let mut count = 0;
+        for (transport, carrier) in self.carriers.iter_mut().enumerate() {
+            let mut sink = Arrivals::new(&mut self.state, transport, carrier.kind);
+            carrier.transport.service(now, &mut sink);
+            count += usize::from(sink.has_heard);
+        }
+        self.serve_listeners(now);
+        if self.next_tick.is_none_or(|tick| tick <= now) {
+            self.check_deadlines(now);
+            self.state.hub.budget.review(now);
+            self.next_tick = Some(now + TICK);
+        }
+        count += self.do_chores(true);
+        let hub = &self.state.hub;
+        self.next_tick =
+            self.next_tick.filter(|_| !hub.timed.is_empty() || !hub.budget.held.is_empty());
+        self.next_tick.into_iter().for_each(|tick| self.services.service_by(tick));
+        count
+    }
+
+    /// Prepares to sleep, and returns what the last look found to do.
+    pub fn arm(&mut self) -> usize {
+        self.carriers.iter_mut().for_each(|carrier| carrier.transport.arm());
+        self.poll()
+    }
+
+    pub fn has_connections(&self) -> bool {
+        self.state.hub.routes.iter().any(|routes| routes.live > 0)
+    }
+
+    /// Whether an endpoint still has to send something that its peer may wait for: an answer,
+    /// or with `queued` an operation too.
+    pub fn has_unsent(&self, queued: bool) -> bool {
+        let mut links =
+            self.state.endpoints.iter().filter_map(|(_, endpoint)| endpoint.link.as_ref());
+        links.any(|link| {
+            let has_queued = !link.backlog.is_empty() || !link.pushes.is_empty();
+            link.closing.failure.is_none() && (!link.replies.is_empty() || (queued && has_queued))
+        })
+    }
+
+    /// Takes no more messages, drops what has not been sent, and tells the peers.
+    pub fn say_goodbye(&mut self) {
+        self.state.is_ending = true;
+        self.listeners = Listeners::default();
+        for id in self.state.endpoints.ids_where(|_| true) {
+            if let Some((link, hub)) = self.state.link(id) {
+                link.fall_silent(hub);
+            }
+        }
+    }
+
+    /// Closes every connection.
+    pub fn shut_all(&mut self, ending: Ending) {
+        for id in self.state.endpoints.ids_where(|_| true) {
+            if let Some((link, hub)) = self.state.link(id) {
+                link.shut(hub, ending, error!(Cancelled, "the worker has ended"));
+            }
+        }
+    }
+}

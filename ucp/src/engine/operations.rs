@@ -1,0 +1,226 @@
+//! Starting, ordering and cancelling operations.
+
+use super::Engine;
+use super::budget::charge;
+use super::hub::{Group, Outcome, Waiter};
+use super::link::{Awaited, Link, Op};
+use super::rma::Action;
+use super::send::Stage;
+use super::wire::{self, kind};
+use crate::memory::RemoteKey;
+use crate::raw::Request;
+use ucs::{Result, Span, error, slab::Id};
+use uct::{Message, Sent};
+use zerocopy::IntoBytes;
+
+/// What became of a try at the short path.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Short {
+    Done,
+    /// It has gone, but is done only when [`Engine::await_posted`] says so.
+    Posted,
+    /// Nothing happened.
+    Declined,
+}
+
+impl Engine {
+    /// Sends one message past the queues, if they are empty and `admit` agrees.
+    #[inline(always)]
+    fn send_past(
+        &mut self,
+        id: Id,
+        message: &Message<'_>,
+        admit: impl FnOnce(&Link) -> bool,
+    ) -> Option<(&mut Link, Short)> {
+        let link = self.state.endpoints.get_mut(id)?.link.as_deref_mut()?;
+        let route = link.lane?;
+        if message.payload.len() >= link.short_limit || !link.backlog.is_empty() || !admit(link) {
+            return None;
+        }
+        let short =
+            match self.carriers.get_mut(route.transport)?.transport.send(route.conn, message) {
+                Sent::Done => Short::Done,
+                Sent::Retry => return None,
+                Sent::Posted => {
+                    link.posted.0 += 1;
+                    link.unsettle(&mut self.state.hub);
+                    Short::Posted
+                }
+            };
+        link.sent += 1;
+        Some((link, short))
+    }
+
+    /// The short path of a tagged message, an active message or stream bytes.
+    #[inline(always)]
+    pub fn send_short(&mut self, id: Id, message: &Message<'_>) -> Short {
+        let Some((link, short)) = self.send_past(id, message, |link| link.credit > 0) else {
+            return Short::Declined;
+        };
+        link.credit -= charge(message.body_len()) as i64;
+        short
+    }
+
+    /// The short path of a put or an atomic that wants no answer.
+    #[inline]
+    pub fn write_short(
+        &mut self,
+        id: Id,
+        action: Action,
+        key: &RemoteKey,
+        address: u64,
+        bytes: Span<'_>,
+    ) -> Short {
+        let admit = |link: &Link| link.ordering.allows(action, false);
+        let sent = match action {
+            _ if key.has_device_keys() => None,
+            Action::Put { confirmed: false } => {
+                let extent = wire::Extent {
+                    id: 0.into(),
+                    address: address.into(),
+                    len: (bytes.len() as u64).into(),
+                };
+                self.send_past(
+                    id,
+                    &Message::new(kind::PUT, key.region(), extent.as_bytes(), bytes),
+                    admit,
+                )
+            }
+            Action::Atomic { op, width, fetch: false } => {
+                let request = wire::Atomic::new(0, address, op, width);
+                self.send_past(
+                    id,
+                    &Message::new(kind::ATOMIC, key.region(), request.as_bytes(), Span::EMPTY),
+                    admit,
+                )
+            }
+            _ => None,
+        };
+        let Some((_, short)) = sent else { return Short::Declined };
+        if let Some((link, hub)) = self.state.link(id) {
+            link.ordering.count_write(matches!(action, Action::Atomic { .. }));
+            link.unsettle(hub);
+        }
+        short
+    }
+
+    /// Whether nothing on the endpoint must come before a direct access.
+    #[inline(always)]
+    pub fn may_access_directly(&self, id: Id, action: Action) -> bool {
+        self.state.endpoints.get(id).is_some_and(|endpoint| {
+            endpoint.link.as_ref().is_none_or(|link| {
+                link.backlog.is_empty()
+                    && link.ordering.allows(action, true)
+                    && link.closing.failure.is_none()
+            })
+        })
+    }
+
+    pub fn await_posted(&mut self, id: Id, waiter: Waiter) -> Result<()> {
+        let (link, hub) = self.state.activate(id)?;
+        match link
+            .closing
+            .failure
+            .clone()
+            .filter(|_| link.closing.is_over && link.posted.0 > link.posted.1)
+        {
+            Some(failure) => return Err(failure),
+            None => link.complete_when_sent(hub, waiter),
+        }
+        Ok(())
+    }
+
+    pub fn submit(&mut self, id: Id, op: Op) -> Result<()> {
+        let (link, hub) = self.state.usable(id)?;
+        link.enqueue(hub, op);
+        Ok(())
+    }
+
+    /// Whether a flush of the endpoint would have nothing to wait for.
+    #[inline]
+    pub fn is_flushed(&self, id: Id) -> bool {
+        self.state.endpoints.get(id).is_some_and(|endpoint| {
+            endpoint.link.as_ref().is_none_or(|link| link.lane.is_some() && link.is_settled())
+        })
+    }
+
+    /// Drops the endpoints that have nothing outstanding from the list, and says if any are left.
+    pub fn has_unsettled(&mut self) -> bool {
+        let endpoints = &mut self.state.endpoints;
+        self.state.hub.unsettled.retain(|&id| {
+            endpoints.get_mut(id).and_then(|endpoint| endpoint.link.as_mut()).is_some_and(|link| {
+                link.is_unsettled = !link.is_settled() && link.closing.failure.is_none();
+                link.is_unsettled
+            })
+        });
+        !self.state.hub.unsettled.is_empty()
+    }
+
+    pub fn flush_all(&mut self, request: Request) {
+        let group = self.state.hub.groups.insert(Group { request, left: 1, error: None });
+        for id in self.state.hub.unsettled.clone() {
+            if let Some((link, hub)) =
+                self.state.link(id).filter(|(link, _)| link.closing.failure.is_none())
+            {
+                hub.groups.get_mut(group).into_iter().for_each(|group| group.left += 1);
+                link.enqueue(hub, Op::Flush(Waiter::Group(group)));
+            }
+        }
+        self.state.hub.leave_group(group, None);
+    }
+
+    pub fn fence(&mut self) {
+        self.has_unsettled();
+        for index in 0..self.state.hub.unsettled.len() {
+            if let Some((link, hub)) = self.state.link(self.state.hub.unsettled[index])
+                && !(link.backlog.is_empty() && link.ordering.pass_fence().is_ok())
+            {
+                link.enqueue(hub, Op::Fence);
+            }
+        }
+    }
+
+    /// Withdraws an operation that the peer has seen nothing of, or asks the peer to give back a
+    /// message that it has not matched. Either way the request then completes, one way only.
+    pub fn cancel_on_endpoint(&mut self, request: Request) {
+        let waiter = Waiter::Request(request);
+        let Some((link, hub)) = self.state.link(Id(request.place())) else { return };
+        let is_untouched = |op: &Op| match op {
+            Op::Send(send) => send.stage == Stage::Fresh,
+            Op::Access(access) => access.flowing.is_none(),
+            _ => false,
+        };
+        let queued = link.backlog.iter().position(|op| op.waiter() == waiter && is_untouched(op));
+        if queued.and_then(|index| link.backlog.remove(index)).is_some() {
+            return hub.complete(waiter, error!(Cancelled, "the operation was cancelled").into());
+        }
+        if let Some(index) = link.stream.reads.iter().position(|read| read.waiter == waiter) {
+            return link.stream.cancel(hub, index);
+        }
+        let at_peer = link.awaited.iter().find(|(_, awaited)| {
+            awaited.waiter() == waiter
+                && matches!(awaited, Awaited::Offered(_) | Awaited::Reply { is_send: true, .. })
+        });
+        if let Some((id, _)) = at_peer {
+            link.reply(hub, kind::CANCEL, id.0, &[]);
+        }
+    }
+
+    /// Takes the completion of `request` back out of the queue, if starting it put it there.
+    pub fn take_own_outcome(&mut self, request: Request, queued_before: usize) -> Option<Outcome> {
+        use super::hub::Event::Completed;
+        let events = &mut self.state.hub.events;
+        let is_own =
+            |&index: &usize| matches!(events[index], Completed(done, _) if done == request);
+        match (queued_before..events.len()).find(is_own).and_then(|index| events.remove(index)) {
+            Some(Completed(_, outcome)) => Some(outcome),
+            _ => None,
+        }
+    }
+}
+
+impl Link {
+    fn is_settled(&self) -> bool {
+        self.backlog.is_empty() && self.ordering.is_settled() && self.posted.0 == self.posted.1
+    }
+}

@@ -1,0 +1,257 @@
+//! Payloads that move after matching, and the pieces of any long transfer.
+//!
+//! The receiver of an offer reads the payload with the transport's `get` and replies, or else
+//! pulls it as data messages. A `get` that fails falls back on those.
+
+use super::buffer::Buffer;
+use super::hub::{Hub, Outcome, Waiter};
+use super::lane::Lane;
+use super::link::{Awaited, Inflow, Link, Push, Source};
+use super::wire::{self, Offer, Pull, kind};
+use ucs::{Error, Result, Span, SpanMut, error, log, slab::Id};
+use uct::{Exposure, Remote};
+
+/// A send whose offer is with the peer.
+pub struct Offered {
+    pub buffer: Buffer,
+    pub waiter: Waiter,
+    pub tag: u64,
+    pub since: u32,
+    pub exposure: Option<Exposure>,
+    /// The peer has the payload, or wants it sent, or has refused it.
+    pub answer: Option<Result<Option<Pull>>>,
+}
+
+/// Bytes on their way into a buffer.
+pub struct Transfer {
+    pub buffer: Buffer,
+    pub waiter: Waiter,
+    /// What to report once they are there.
+    pub outcome: Outcome,
+    pub received: usize,
+    /// How many will come. Those beyond the buffer are dropped.
+    pub expected: usize,
+    pub origin: Origin,
+}
+
+pub enum Origin {
+    /// An offer that is to be fetched, or is being read with `get`.
+    Offer(Offer),
+    /// Data messages for a receive.
+    Data,
+    /// Data messages for an RMA get.
+    Get,
+}
+
+/// Makes room in `buffer` for a message of `len` bytes, and says how receiving it will end.
+pub fn fit(buffer: &mut Buffer, tag: u64, len: usize) -> Outcome {
+    match buffer.prepare(len) {
+        Ok(room) if room == len => Outcome { error: None, word: tag, len },
+        Ok(room) => {
+            let error = error!(Truncated, "a message of {len} bytes met a buffer of {room}");
+            Outcome { error: Some(error), word: tag, len: room }
+        }
+        Err(error) => Outcome { word: tag, ..error.into() },
+    }
+}
+
+impl Transfer {
+    pub fn new(mut buffer: Buffer, waiter: Waiter, tag: u64, len: usize, origin: Origin) -> Self {
+        Self {
+            outcome: fit(&mut buffer, tag, len),
+            buffer,
+            waiter,
+            received: 0,
+            expected: len,
+            origin,
+        }
+    }
+
+    pub fn is_get(&self) -> bool {
+        matches!(self.origin, Origin::Get)
+    }
+
+    /// Completes it, with `error` if it was cut short.
+    pub fn finish(self, hub: &mut Hub, error: Option<Error>) {
+        let word = self.outcome.word;
+        hub.complete(
+            self.waiter,
+            error.map_or(self.outcome, |error| Outcome { word, ..error.into() }),
+        );
+    }
+}
+
+impl Link {
+    /// Has the payload of a matched offer brought into `buffer`.
+    pub fn accept_offer(
+        &mut self,
+        hub: &mut Hub,
+        offer: Offer,
+        tag: u64,
+        buffer: Buffer,
+        waiter: Waiter,
+    ) {
+        let len = usize::try_from(offer.len.get()).unwrap_or(usize::MAX);
+        let mut transfer = Transfer::new(buffer, waiter, tag, len, Origin::Offer(offer));
+        transfer.expected = transfer.outcome.len;
+        if let Some(failure) = &self.closing.failure {
+            transfer.finish(hub, Some(failure.clone()));
+        } else if transfer.expected == 0 {
+            self.reply(hub, kind::REPLY, offer.id.get(), &[]);
+            transfer.finish(hub, None);
+        } else {
+            let id = self.awaited.insert(Awaited::Transfer(transfer));
+            self.to_fetch.push_back(id);
+            self.schedule(hub);
+        }
+    }
+
+    /// Takes the step of a rendezvous that needs the transport, on either side.
+    pub fn act_on_offer(&mut self, hub: &mut Hub, lane: &mut Lane<'_>, id: Id) {
+        if let Some(Awaited::Transfer(transfer)) = self.awaited.get(id) {
+            let Origin::Offer(offer) = &transfer.origin else { return };
+            let target =
+                transfer.buffer.contiguous().filter(|_| self.can_get && offer.address != 0);
+            let started = target.zip(offer.key.get(..offer.key_len.into())).map(|(target, key)| {
+                let from = Remote { address: offer.address.get(), base: offer.address.get(), key };
+                // SAFETY: the transfer ends only on `completed`, or once the connection has closed.
+                unsafe {
+                    lane.carrier.transport.get(
+                        lane.conn,
+                        target.take(transfer.expected),
+                        from,
+                        id.0,
+                    )
+                }
+            });
+            match started {
+                Some(Ok(())) => {}
+                Some(Err(why)) => self.fall_back(hub, id, &why),
+                None => self.pull(hub, id),
+            }
+        } else if let Some(Awaited::Offered(offered)) = self.awaited.remove(id) {
+            if let Some(exposure) = offered.exposure {
+                lane.carrier.transport.conceal(lane.conn, exposure);
+            }
+            match offered.answer.unwrap_or(Ok(None)) {
+                Ok(Some(Pull { id, len })) => {
+                    let source = Source::Message(offered.buffer, offered.waiter);
+                    self.pushes.push_back(Push {
+                        id: id.get(),
+                        source,
+                        sent: 0,
+                        len: len.get() as usize,
+                    });
+                }
+                result => hub.complete(offered.waiter, result.map(drop).into()),
+            }
+        }
+    }
+
+    fn fall_back(&mut self, hub: &mut Hub, id: Id, why: &Error) {
+        if std::mem::replace(&mut self.can_get, false) {
+            log!(Info, "large messages from a peer will be copied in pieces: {why}");
+        }
+        self.pull(hub, id);
+    }
+
+    fn pull(&mut self, hub: &mut Hub, id: Id) {
+        if let Some(Awaited::Transfer(transfer)) = self.awaited.get_mut(id)
+            && let Origin::Offer(offer) = std::mem::replace(&mut transfer.origin, Origin::Data)
+        {
+            let wanted = [id.0, transfer.expected as u64];
+            self.reply(hub, kind::PULL, offer.id.get(), &wanted);
+        }
+    }
+
+    pub fn on_pull(&mut self, hub: &mut Hub, id: u64, body: Span<'_>) -> Result<()> {
+        let (pull, _) = wire::split::<Pull>(body)?;
+        match self.awaited.get_mut(Id(id)) {
+            Some(Awaited::Offered(offered))
+                if offered.answer.is_none() && pull.len <= offered.buffer.len() as u64 =>
+            {
+                offered.answer = Some(Ok(Some(pull)));
+                self.to_fetch.push_back(Id(id));
+                self.schedule(hub);
+                Ok(())
+            }
+            _ => Err(wire::malformed()),
+        }
+    }
+
+    /// The transport has finished a put, a get or an atomic.
+    pub fn on_completed(&mut self, hub: &mut Hub, id: Id, result: Result<u64>) {
+        match (self.awaited.get(id), result) {
+            (Some(Awaited::Transfer(Transfer { origin: Origin::Offer(offer), .. })), Ok(_)) => {
+                self.reply(hub, kind::REPLY, offer.id.get(), &[]);
+                self.end_transfer(hub, id, None);
+            }
+            (Some(Awaited::Transfer(_)), Err(why)) => self.fall_back(hub, id, &why),
+            (_, result) => self.end_device_access(hub, id, result),
+        }
+    }
+
+    pub fn end_transfer(&mut self, hub: &mut Hub, id: Id, error: Option<Error>) {
+        if let Some(Awaited::Transfer(transfer)) = self.awaited.remove(id) {
+            self.ordering.reads -= usize::from(transfer.is_get());
+            transfer.finish(hub, error);
+            self.reconsider(hub);
+        }
+    }
+
+    fn transfer(&mut self, id: u64) -> Option<&mut Transfer> {
+        match (self.awaited.get_mut(Id(id)), &mut self.inflow) {
+            (Some(Awaited::Transfer(transfer)), _) => {
+                Some(transfer).filter(|transfer| !matches!(transfer.origin, Origin::Offer(_)))
+            }
+            (None, Inflow::Receive(transfer)) if id == 0 => Some(transfer),
+            _ => None,
+        }
+    }
+
+    /// Where the next data for `id` belongs, if it can be written there directly.
+    pub fn landing(&mut self, hub: &mut Hub, id: u64) -> Option<SpanMut<'static>> {
+        if let Inflow::Put { region, address, left, refusal: None, .. } = self.inflow
+            && id == 0
+        {
+            return hub.regions.resolve(region, address, left, uct::Access::ReadWrite).ok();
+        }
+        let transfer = self.transfer(id)?;
+        let run =
+            transfer.buffer.run(transfer.received).take(transfer.expected - transfer.received);
+        // A system call for each small run of an iov would cost more than the copy.
+        Some(run).filter(|run| run.len() >= 4096)
+    }
+
+    /// Takes `len` bytes of data for `id`: `bytes`, or without them what has landed.
+    pub fn on_data(&mut self, hub: &mut Hub, id: u64, len: usize, bytes: Span<'_>) -> Result<()> {
+        if let Some(transfer) = self.transfer(id) {
+            if len > transfer.expected - transfer.received {
+                return Err(wire::malformed());
+            }
+            transfer.buffer.write(transfer.received, bytes);
+            transfer.received += len;
+            if transfer.received < transfer.expected {
+                return Ok(());
+            } else if id != 0 {
+                self.end_transfer(hub, Id(id), None);
+            } else if let Inflow::Receive(transfer) = std::mem::take(&mut self.inflow) {
+                transfer.finish(hub, None);
+            }
+            return Ok(());
+        }
+        match self.inflow {
+            Inflow::Unexpected { .. } if id == 0 => self.continue_unexpected(hub, bytes),
+            Inflow::Active(_) if id == 0 => self.continue_active(hub, bytes),
+            Inflow::Put { .. } if id == 0 => self.continue_put(hub, len, bytes),
+            _ => Err(wire::malformed()),
+        }
+    }
+
+    /// Begins a message whose rest follows. The one before must be whole.
+    pub fn begin_inflow(&mut self, inflow: impl FnOnce() -> Result<Inflow>) -> Result<()> {
+        let Inflow::None = self.inflow else { return Err(wire::malformed()) };
+        self.inflow = inflow()?;
+        Ok(())
+    }
+}

@@ -1,0 +1,184 @@
+//! What a worker can tell about itself.
+
+use super::Engine;
+use super::link::{Awaited, Link, Op};
+use std::fmt::{self, Write};
+use std::net::SocketAddr;
+use ucs::{Error, slab::Id};
+
+/// How many entries of each queue a dump lists.
+const LISTED: usize = 16;
+
+/// What an endpoint is doing.
+#[derive(Clone, Debug)]
+pub struct EndpointInfo {
+    /// The name of its transport, once it has one.
+    pub transport: Option<&'static str>,
+    /// Why it has failed, if it has.
+    pub failure: Option<Error>,
+    /// The local and the remote address, if it was made through a listener.
+    pub socket_addresses: Option<(SocketAddr, SocketAddr)>,
+}
+
+/// The messages that one transport has carried for a worker, the protocols' own included.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// The transport's name.
+    pub transport: &'static str,
+    /// How many have been sent.
+    pub sent: u64,
+    /// How many have been received.
+    pub received: u64,
+}
+
+fn list(out: &mut String, title: &str, lines: impl Iterator<Item = String>) -> fmt::Result {
+    let mut lines = lines.peekable();
+    if lines.peek().is_some() {
+        writeln!(out, "  {title}:")?;
+    }
+    lines.by_ref().take(LISTED).try_for_each(|line| writeln!(out, "    {line}"))?;
+    match lines.count() {
+        0 => Ok(()),
+        more => writeln!(out, "    and {more} more"),
+    }
+}
+
+impl Engine {
+    pub fn endpoint_info(&self, id: Id) -> Option<EndpointInfo> {
+        let link = self.state.endpoints.get(id)?.link.as_ref();
+        Some(EndpointInfo {
+            transport: link
+                .and_then(|link| link.wireup.transport)
+                .map(|index| self.carriers[index].kind.name()),
+            failure: link.and_then(|link| link.closing.failure.clone()),
+            socket_addresses: link.and_then(|link| link.wireup.socket_addresses),
+        })
+    }
+
+    pub fn traffic(&self) -> Vec<Traffic> {
+        let count = |(index, carrier): (usize, &super::lane::Carrier)| {
+            let links =
+                self.state.endpoints.iter().filter_map(|(_, endpoint)| endpoint.link.as_ref());
+            let live =
+                links.filter(|link| link.wireup.transport == Some(index) && !link.closing.is_over);
+            let add = |(sent, received), link: &Link| (sent + link.sent, received + link.received);
+            let (sent, received) = live.map(Box::as_ref).fold(carrier.retired_counts, add);
+            Traffic { transport: carrier.kind.name(), sent, received }
+        };
+        self.carriers.iter().enumerate().map(count).collect()
+    }
+
+    /// Describes one endpoint, or the whole worker.
+    pub fn dump(&self, only: Option<Id>) -> String {
+        let mut out = String::new();
+        // Writing to a string cannot fail.
+        let _ = match only {
+            Some(id) => self.dump_endpoint(&mut out, id),
+            None => self.dump_worker(&mut out),
+        };
+        out
+    }
+
+    fn age(&self, since: u32) -> String {
+        format!("for {:.1} s", self.state.hub.clock.seconds_since(since))
+    }
+
+    fn dump_worker(&self, out: &mut String) -> fmt::Result {
+        let (hub, endpoints) = (&self.state.hub, &self.state.endpoints);
+        let used = endpoints.ids_where(|endpoint| endpoint.link.is_some());
+        writeln!(
+            out,
+            "worker {:016x}: {} endpoints, {} in use",
+            self.state.worker,
+            endpoints.len(),
+            used.len()
+        )?;
+        for carrier in &self.carriers {
+            let rows = carrier
+                .thresholds
+                .table()
+                .into_iter()
+                .map(|(from, how)| format!("{how} from {from} B"));
+            writeln!(
+                out,
+                "  transport {}: {}",
+                carrier.kind.name(),
+                rows.collect::<Vec<_>>().join(", ")
+            )?;
+        }
+        let (budget, events) = (&hub.budget, hub.events.len());
+        writeln!(
+            out,
+            "  buffering {} of {} B; {events} events wait for progress",
+            budget.used, budget.limit
+        )?;
+        let posted = hub.posted.iter().map(|(_, receive)| {
+            let (len, age) = (receive.value.buffer.len(), self.age(receive.value.since));
+            format!("tag {:#x} mask {:#x}, up to {len} B, {age}", receive.tag, receive.mask)
+        });
+        list(out, "posted receives", posted)?;
+        let unexpected = hub.unexpected.iter();
+        let unexpected = unexpected
+            .map(|(_, (tag, it))| format!("tag {tag:#x}, {} B, {}", it.len(), self.age(it.since)));
+        list(out, "unexpected messages", unexpected)?;
+        used.into_iter().try_for_each(|id| self.dump_endpoint(out, id))
+    }
+
+    fn dump_endpoint(&self, out: &mut String, id: Id) -> fmt::Result {
+        let Some(endpoint) = self.state.endpoints.get(id) else {
+            return writeln!(out, "endpoint: closed");
+        };
+        write!(out, "endpoint to worker {:016x}: ", endpoint.peer.worker)?;
+        let Some(link) = &endpoint.link else { return writeln!(out, "not used yet") };
+        let name = |index: usize| self.carriers[index].kind.name();
+        match (&link.closing.failure, link.wireup.transport, link.wireup.attempt) {
+            (Some(failure), ..) => writeln!(out, "failed: {failure}")?,
+            (None, Some(index), _) => writeln!(out, "connected over {}", name(index))?,
+            (None, None, Some(route)) => {
+                writeln!(out, "connecting over {}", name(route.transport))?
+            }
+            (None, None, None) => writeln!(out, "waiting for the peer to connect")?,
+        }
+        match link.wireup.reasons() {
+            _ if link.wireup.untried.is_none() => {
+                writeln!(out, "  chosen by the peer, which called first")?
+            }
+            reasons if reasons.is_empty() => {
+                writeln!(out, "  chosen as the best transport that both have")?
+            }
+            reasons => writeln!(out, "  chosen after {reasons}")?,
+        }
+        let (sent, received, credit) = (link.sent, link.received, link.credit);
+        let held = if link.is_held { "; its credit is withheld" } else { "" };
+        writeln!(out, "  {sent} messages sent, {received} received; {credit} B of credit{held}")?;
+        let queued = link.backlog.iter().map(|op| match op {
+            Op::Send(send) => {
+                format!("{:?} send, tag {:#x}, {} B", send.class, send.word, send.buffer.len())
+            }
+            Op::Access(access) => {
+                format!("{:?} at {:#x}, {} B", access.action, access.address, access.buffer.len())
+            }
+            Op::Notice(_) => "wireup".into(),
+            Op::Fence => "fence".into(),
+            Op::Flush(_) => "flush".into(),
+            Op::Close(_) => "close".into(),
+        });
+        list(out, &format!("queued {}", self.age(link.busy_since)), queued)?;
+        let awaited = link.awaited.iter().map(|(_, awaited)| match awaited {
+            Awaited::Offered(it) => format!(
+                "send, tag {:#x}, {} B, unreceived {}",
+                it.tag,
+                it.buffer.len(),
+                self.age(it.since)
+            ),
+            Awaited::Transfer(it) => {
+                format!("receive, tag {:#x}, {} of {} B", it.outcome.word, it.received, it.expected)
+            }
+            Awaited::Reply { is_send: true, .. } => "synchronous send, unmatched".into(),
+            Awaited::Reply { .. } => "flush, put or atomic, unanswered".into(),
+            Awaited::Device { .. } => "put, get or atomic, with the device".into(),
+        });
+        list(out, "waiting for the peer", awaited)
+    }
+}

@@ -1,0 +1,405 @@
+//! Put, get and atomics, and their order across the three paths that they can take:
+//! a direct mapping, the device, and messages that the target's worker serves.
+
+use super::buffer::Buffer;
+use super::hub::{Hub, Outcome, Waiter};
+use super::lane::{Lane, Stalled, Step};
+use super::link::{Awaited, Inflow, Link, Push, Source};
+use super::rendezvous::{Origin, Transfer};
+use super::wire::{self, Atomic, Extent, kind};
+use crate::memory::{RemoteKey, atomic};
+use ucs::{Error, Result, Span, SpanMut, error, slab::Id};
+use uct::Access::ReadWrite;
+use uct::{AtomicOp, Message, Remote};
+use zerocopy::IntoBytes;
+
+/// What an access does.
+#[derive(Clone, Copy, Debug)]
+pub enum Action {
+    /// Writes the buffer.
+    Put {
+        /// Whether it completes only once the target has taken or refused it. Otherwise the next
+        /// flush reports a refusal.
+        confirmed: bool,
+    },
+    /// Fills the buffer.
+    Get,
+    /// Changes a word. A buffer that is not empty takes the old value.
+    Atomic {
+        /// The change.
+        op: AtomicOp,
+        /// Four or eight bytes.
+        width: usize,
+        /// Whether it completes only once the old value is known.
+        fetch: bool,
+    },
+}
+
+pub struct Access {
+    pub action: Action,
+    pub key: RemoteKey,
+    pub address: u64,
+    pub buffer: Buffer,
+    pub waiter: Waiter,
+    /// For a put by messages that has begun: its id, and how much has gone.
+    pub flowing: Option<(u64, usize)>,
+}
+
+/// What is outstanding on an endpoint. Writes by message are numbered from one.
+#[derive(Default)]
+pub struct Ordering {
+    writes: u64,
+    confirmed: u64,
+    /// The last write that a flush message has been sent for.
+    asked: u64,
+    last_before_fence: u64,
+    last_atomic: u64,
+    /// Gets by message.
+    pub reads: usize,
+    device_accesses: usize,
+    device_atomics: usize,
+    /// The first refusal of a write that nobody waited for.
+    pub unreported: Option<Error>,
+}
+
+impl Ordering {
+    pub fn confirm(&mut self, writes: u64) {
+        self.confirmed = self.confirmed.max(writes);
+    }
+
+    #[inline(always)]
+    pub fn count_write(&mut self, is_atomic: bool) {
+        self.writes += 1;
+        if is_atomic {
+            self.last_atomic = self.writes;
+        }
+    }
+
+    /// Later messages follow earlier ones anyway, so only other paths wait for the writes.
+    pub fn pass_fence(&mut self) -> Step {
+        self.last_before_fence = self.writes;
+        if self.reads + self.device_accesses > 0 { Err(Stalled) } else { Ok(()) }
+    }
+
+    /// The write that must be confirmed before an access that does not go by message.
+    #[inline(always)]
+    fn precondition(&self, action: Action) -> u64 {
+        match action {
+            Action::Atomic { .. } => self.last_atomic.max(self.last_before_fence),
+            _ => self.last_before_fence,
+        }
+    }
+
+    /// Whether the CPU may do an access now, directly or by message.
+    #[inline(always)]
+    pub fn allows(&self, action: Action, is_direct: bool) -> bool {
+        self.device_atomics == 0 && (!is_direct || self.precondition(action) <= self.confirmed)
+    }
+
+    pub fn is_settled(&self) -> bool {
+        self.confirmed == self.writes
+            && self.reads + self.device_accesses == 0
+            && self.unreported.is_none()
+    }
+}
+
+/// The outcome of an atomic, whose old value also goes to `target`.
+pub fn fetched(target: SpanMut<'_>, result: Result<u64>) -> Outcome {
+    match result {
+        Ok(old) => {
+            atomic::store_result(target, old);
+            Outcome { word: old, ..Outcome::default() }
+        }
+        Err(error) => error.into(),
+    }
+}
+
+/// Does an access through `mapped`, our own mapping of the bytes that it covers.
+#[inline(always)]
+pub fn access_directly(action: Action, mapped: SpanMut<'_>, buffer: &Buffer) -> Outcome {
+    match (action, buffer.borrowed()) {
+        (Action::Put { .. }, Some(bytes)) => drop(bytes.as_span().copy_to(mapped)),
+        (Action::Put { .. }, None) => buffer.read(mapped),
+        (Action::Get, Some(bytes)) => drop(mapped.as_span().copy_to(bytes)),
+        (Action::Get, None) => buffer.write(0, mapped.as_span()),
+        (Action::Atomic { op, .. }, bytes) => {
+            return fetched(bytes.unwrap_or(SpanMut::EMPTY), atomic::apply(mapped, op));
+        }
+    }
+    Outcome { len: mapped.len(), ..Outcome::default() }
+}
+
+impl Action {
+    /// How many remote bytes it touches, and what it needs of them.
+    #[inline(always)]
+    pub(crate) fn extent(self, buffer: &Buffer) -> (usize, uct::Access) {
+        match self {
+            Self::Put { .. } => (buffer.len(), ReadWrite),
+            Self::Get => (buffer.len(), uct::Access::Read),
+            Self::Atomic { width, .. } => (width, ReadWrite),
+        }
+    }
+}
+
+/// The origin's side.
+impl Link {
+    fn await_confirmation(&mut self, lane: &mut Lane<'_>, write: u64) -> Step {
+        if write <= self.ordering.confirmed {
+            return Ok(());
+        } else if write > self.ordering.asked {
+            let id = self.expect_reply(Waiter::Nobody, 0, SpanMut::EMPTY);
+            self.emit_for(lane, id, &Message::new(kind::FLUSH, id, &[], Span::EMPTY))?;
+            self.ordering.asked = self.ordering.writes;
+        }
+        Err(Stalled)
+    }
+
+    /// Waits until everything before is complete at both ends, and gives any unreported refusal.
+    pub fn settle(&mut self, lane: &mut Lane<'_>) -> Step<Result<()>> {
+        self.await_confirmation(lane, self.ordering.writes)?;
+        if self.ordering.reads + self.ordering.device_accesses > 0 || self.posted.0 > self.posted.1
+        {
+            return Err(Stalled);
+        }
+        Ok(self.ordering.unreported.take().map_or(Ok(()), Err))
+    }
+
+    fn expect_reply(
+        &mut self,
+        waiter: Waiter,
+        own_writes: u64,
+        old_value: SpanMut<'static>,
+    ) -> u64 {
+        let writes = self.ordering.writes + own_writes;
+        self.awaited.insert(Awaited::Reply { waiter, writes, old_value, is_send: false }).0
+    }
+
+    /// Sends a request, and forgets its `id` if that has to be tried again.
+    fn emit_for(&mut self, lane: &mut Lane<'_>, id: u64, message: &Message<'_>) -> Step {
+        self.emit(lane, message).inspect_err(|_| drop(self.awaited.remove(Id(id))))
+    }
+
+    pub fn advance_access(
+        &mut self,
+        hub: &mut Hub,
+        lane: &mut Lane<'_>,
+        access: &mut Access,
+    ) -> Step {
+        let (action, (len, _)) = (access.action, access.action.extent(&access.buffer));
+        let is_atomic = matches!(action, Action::Atomic { .. });
+        let by_device = match is_atomic {
+            true => access.key.has_device_atomics(),
+            false => access
+                .key
+                .device_key(lane.carrier.kind.id)
+                .and(access.buffer.contiguous())
+                .is_some(),
+        };
+        let mapped = access.key.mapped(access.address, len, is_atomic).transpose();
+        if by_device || !matches!(mapped, Ok(None)) {
+            self.await_confirmation(lane, self.ordering.precondition(action))?;
+        }
+        if is_atomic && !by_device && !self.ordering.allows(action, false) {
+            return Err(Stalled);
+        }
+        match mapped {
+            Ok(Some(mapped)) => {
+                hub.complete(access.waiter, access_directly(action, mapped, &access.buffer))
+            }
+            Err(stale) => self.fail_access(hub, access.waiter, stale),
+            Ok(None) if by_device => self.access_by_device(hub, lane, access),
+            Ok(None) => return self.access_by_message(hub, lane, access),
+        }
+        Ok(())
+    }
+
+    fn fail_access(&mut self, hub: &mut Hub, waiter: Waiter, error: Error) {
+        match waiter {
+            Waiter::Nobody => drop(self.ordering.unreported.get_or_insert(error)),
+            _ => hub.complete(waiter, error.into()),
+        }
+    }
+
+    fn access_by_device(&mut self, hub: &mut Hub, lane: &mut Lane<'_>, access: &mut Access) {
+        let buffer = std::mem::replace(&mut access.buffer, Buffer::EMPTY);
+        let bytes = buffer.contiguous().unwrap_or(SpanMut::EMPTY);
+        let old_value = matches!(access.action, Action::Atomic { .. }).then_some(bytes);
+        let id = self.awaited.insert(Awaited::Device {
+            waiter: access.waiter,
+            _buffer: buffer,
+            old_value,
+        });
+        self.ordering.device_accesses += 1;
+        self.ordering.device_atomics += usize::from(old_value.is_some());
+        let key = access.key.device_key(lane.carrier.kind.id);
+        let at = key.map(|key| Remote { address: access.address, base: access.key.address(), key });
+        let (transport, conn) = (&mut lane.carrier.transport, lane.conn);
+        let started = match (access.action, at) {
+            // SAFETY: the access ends only on `completed`, or once the connection has closed.
+            (Action::Put { .. }, Some(at)) => unsafe {
+                transport.put(conn, bytes.as_span(), at, id.0)
+            },
+            // SAFETY: as above.
+            (Action::Get, Some(at)) => unsafe { transport.get(conn, bytes, at, id.0) },
+            (Action::Atomic { op, width: 8, .. }, Some(at)) => transport.atomic(conn, op, at, id.0),
+            _ => Err(error!(
+                Unsupported,
+                "with FERRULE_NIC_ATOMICS, a region takes only 64-bit add and compare-swap, over RDMA"
+            )),
+        };
+        if let Err(error) = started {
+            self.end_device_access(hub, id, Err(error));
+        }
+    }
+
+    pub fn end_device_access(&mut self, hub: &mut Hub, id: Id, result: Result<u64>) {
+        let Some(&Awaited::Device { waiter, old_value, ref _buffer }) = self.awaited.get(id) else {
+            return;
+        };
+        let len = _buffer.len();
+        self.awaited.remove(id);
+        self.ordering.device_accesses -= 1;
+        self.ordering.device_atomics -= usize::from(old_value.is_some());
+        match result {
+            Err(error) => self.fail_access(hub, waiter, error),
+            old => hub.complete(
+                waiter,
+                Outcome { len, ..fetched(old_value.unwrap_or(SpanMut::EMPTY), old) },
+            ),
+        }
+        self.reconsider(hub);
+    }
+
+    fn access_by_message(
+        &mut self,
+        hub: &mut Hub,
+        lane: &mut Lane<'_>,
+        access: &mut Access,
+    ) -> Step {
+        let (region, address, len) = (access.key.region(), access.address, access.buffer.len());
+        let extent =
+            |id: u64| Extent { id: id.into(), address: address.into(), len: (len as u64).into() };
+        let awaits_reply = match access.action {
+            Action::Get => {
+                let transfer = Transfer::new(Buffer::EMPTY, access.waiter, 0, 0, Origin::Get);
+                let id = self.awaited.insert(Awaited::Transfer(transfer));
+                self.emit_for(
+                    lane,
+                    id.0,
+                    &Message::new(kind::GET, region, extent(id.0).as_bytes(), Span::EMPTY),
+                )?;
+                if let Some(Awaited::Transfer(transfer)) = self.awaited.get_mut(id) {
+                    let buffer = std::mem::replace(&mut access.buffer, Buffer::EMPTY);
+                    *transfer = Transfer::new(buffer, access.waiter, 0, len, Origin::Get);
+                }
+                self.ordering.reads += 1;
+                true
+            }
+            Action::Atomic { op, width, fetch } => {
+                let id = if fetch {
+                    self.expect_reply(access.waiter, 1, access.buffer.run(0))
+                } else {
+                    0
+                };
+                let request = Atomic::new(id, address, op, width);
+                self.emit_for(
+                    lane,
+                    id,
+                    &Message::new(kind::ATOMIC, region, request.as_bytes(), Span::EMPTY),
+                )?;
+                self.ordering.count_write(true);
+                fetch
+            }
+            Action::Put { confirmed } => {
+                if access.flowing.is_none() {
+                    // The waiter is attached below, so that a failure meanwhile ends it once.
+                    let id = if confirmed {
+                        self.expect_reply(Waiter::Nobody, 1, SpanMut::EMPTY)
+                    } else {
+                        0
+                    };
+                    let header = extent(id);
+                    let fits = len + size_of::<Extent>() <= lane.carrier.capabilities.max_message;
+                    let first = Message::new(kind::PUT, region, header.as_bytes(), Span::EMPTY);
+                    let sent = if fits { len } else { 0 };
+                    let step = self.emit_gathered(lane, first, &[], &access.buffer, 0..sent);
+                    step.inspect_err(|_| drop(self.awaited.remove(Id(id))))?;
+                    self.ordering.count_write(false);
+                    access.flowing = Some((id, sent));
+                }
+                if let Some((id, sent)) = &mut access.flowing {
+                    self.emit_data(lane, 0, &access.buffer, sent, len)?;
+                    match self.awaited.get_mut(Id(*id)) {
+                        Some(Awaited::Reply { waiter, .. }) => *waiter = access.waiter,
+                        _ => self.complete_when_sent(hub, access.waiter),
+                    }
+                }
+                true
+            }
+        };
+        if !awaits_reply {
+            self.complete_when_sent(hub, access.waiter);
+        }
+        Ok(())
+    }
+}
+
+/// The target's side.
+impl Link {
+    pub fn on_put(&mut self, hub: &mut Hub, region: u64, body: Span<'_>) -> Result<()> {
+        let (Extent { id, address, len }, bytes) = wire::split(body)?;
+        let (id, address, left) = (id.get(), address.get(), len.get() as usize);
+        self.begin_inflow(|| Ok(Inflow::Put { region, address, left, id, refusal: None }))?;
+        self.continue_put(hub, bytes.len(), bytes)
+    }
+
+    /// Checks all that is left of the put each time, so that a bad one changes no byte.
+    pub fn continue_put(&mut self, hub: &mut Hub, len: usize, bytes: Span<'_>) -> Result<()> {
+        let Inflow::Put { region, address, left, id, refusal } = &mut self.inflow else {
+            return Ok(());
+        };
+        if refusal.is_none() {
+            *refusal = hub
+                .regions
+                .resolve(*region, *address, *left, ReadWrite)
+                .map(|to| bytes.copy_to(to))
+                .err();
+        }
+        *left = left.checked_sub(len).ok_or_else(wire::malformed)?;
+        *address = address.wrapping_add(len as u64);
+        if *left == 0 {
+            let (id, result) = (*id, refusal.take().map_or(Ok(&[][..]), Err));
+            self.inflow = Inflow::None;
+            self.answer(hub, id, result);
+        }
+        Ok(())
+    }
+
+    pub fn on_get(&mut self, hub: &mut Hub, region: u64, body: Span<'_>) -> Result<()> {
+        let (Extent { id, address, len }, _) = wire::split(body)?;
+        let source = Source::Region { region, address: address.get() };
+        self.pushes.push_back(Push { id: id.get(), source, sent: 0, len: len.get() as usize });
+        self.schedule(hub);
+        Ok(())
+    }
+
+    pub fn on_atomic(&mut self, hub: &mut Hub, region: u64, body: Span<'_>) -> Result<()> {
+        let (request, _) = wire::split::<Atomic>(body)?;
+        let op = request.op()?;
+        let word =
+            hub.regions.resolve(region, request.address.get(), request.width.into(), ReadWrite);
+        match word.and_then(|word| atomic::apply(word, op)) {
+            Ok(old) => self.answer(hub, request.id.get(), Ok(&[old])),
+            Err(refusal) => self.answer(hub, request.id.get(), Err(refusal)),
+        }
+        Ok(())
+    }
+
+    fn answer(&mut self, hub: &mut Hub, id: u64, result: Result<&[u64]>) {
+        match result {
+            Ok(_) if id == 0 => {}
+            Ok(body) => self.reply(hub, kind::REPLY, id, body),
+            Err(refusal) => self.refuse(hub, id, &refusal),
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! Which protocol carries which sizes: the lower envelope of their linear costs.
+
+use std::fmt;
+use ucs::settings::{RendezvousScheme, Size, Values};
+use uct::{Capabilities, Cost};
+
+/// An eager message may have to be buffered and copied again, in nanoseconds a byte.
+const BUFFERING_RISK: f64 = 0.02;
+/// Unless the user says otherwise, no more than this is buffered for one message.
+const MAX_EAGER: usize = 256 << 10;
+
+/// How a message travels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Protocol {
+    /// At once, to be buffered if no receive is posted.
+    Eager,
+    /// After matching, read by the receiver from the sender's memory.
+    RendezvousGet,
+    /// After matching, as messages.
+    RendezvousMessages,
+}
+
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Eager => "eager",
+            Self::RendezvousGet => "rendezvous by get",
+            Self::RendezvousMessages => "rendezvous by messages",
+        })
+    }
+}
+
+/// The sizes at which one transport changes protocol.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Thresholds {
+    pub rendezvous: usize,
+    pub get: usize,
+}
+
+/// The size from which `later` costs less than `sooner`.
+fn crossing(sooner: Cost, later: Cost) -> usize {
+    match sooner.per_byte - later.per_byte {
+        gain if gain > 0.0 => ((later.fixed - sooner.fixed) / gain) as usize,
+        _ => usize::MAX,
+    }
+}
+
+impl Thresholds {
+    pub fn new(capabilities: &Capabilities, settings: &Values) -> Self {
+        let send = capabilities.send;
+        let eager = Cost { per_byte: send.per_byte + BUFFERING_RISK, ..send };
+        let by_messages = Cost { fixed: 3.0 * send.fixed, ..send };
+        let by_get =
+            capabilities.get.map(|get| Cost { fixed: 2.0 * send.fixed + get.fixed, ..get });
+        let (get, get_beats_eager) = match (by_get, settings.rendezvous_scheme) {
+            (None, _) | (_, RendezvousScheme::Messages) => (usize::MAX, usize::MAX),
+            (Some(by_get), RendezvousScheme::Get) => (0, crossing(eager, by_get)),
+            (Some(by_get), _) => (crossing(by_messages, by_get), crossing(eager, by_get)),
+        };
+        // Messages that fit one send stay eager, since MPI programs rely on that much buffering.
+        let cheapest = crossing(eager, by_messages).min(get_beats_eager);
+        let cheapest = cheapest.clamp(uct::MIN_MESSAGE, MAX_EAGER);
+        let pinned = settings.rendezvous_threshold.0.map(|Size(size)| size);
+        Self { rendezvous: pinned.unwrap_or(cheapest), get }
+    }
+
+    /// Each protocol in use, with the size from which it is.
+    pub fn table(self) -> Vec<(usize, Protocol)> {
+        let get = self.get.max(self.rendezvous);
+        let rows = [
+            (0..self.rendezvous, Protocol::Eager),
+            (self.rendezvous..get, Protocol::RendezvousMessages),
+            (get..usize::MAX, Protocol::RendezvousGet),
+        ];
+        rows.into_iter()
+            .filter(|(sizes, _)| !sizes.is_empty())
+            .map(|(sizes, how)| (sizes.start, how))
+            .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Protocol::*, *};
+
+    fn table(get: Option<Cost>, pins: &[(&str, &str)]) -> Vec<(usize, Protocol)> {
+        let send = Cost { fixed: 1000.0, per_byte: 0.23 };
+        let capabilities =
+            Capabilities { max_message: 0, max_divisible: 0, send, get, always_poll: false };
+        let mut settings = ucs::Settings::default();
+        for (name, value) in pins {
+            settings.set(name, value).unwrap();
+        }
+        Thresholds::new(&capabilities, settings.values()).table()
+    }
+
+    #[test]
+    fn the_cheapest_protocol_wins_unless_one_is_pinned() {
+        let get = Some(Cost { fixed: 3000.0, per_byte: 0.125 });
+        assert_eq!(table(get, &[]), [(0, Eager), (32_000, RendezvousGet)]);
+        assert_eq!(table(None, &[])[1].1, RendezvousMessages);
+        assert_eq!(
+            table(get, &[("RNDV_THRESH", "0"), ("RNDV_SCHEME", "am")]),
+            [(0, RendezvousMessages)]
+        );
+        assert_eq!(table(get, &[("RNDV_THRESH", "inf")]), [(0, Eager)]);
+    }
+}

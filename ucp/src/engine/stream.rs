@@ -1,0 +1,178 @@
+//! Receiving an endpoint's stream of bytes.
+
+use super::Engine;
+use super::buffer::Buffer;
+use super::hub::{Hub, Outcome, Waiter};
+use super::link::Link;
+use std::collections::VecDeque;
+use ucs::{Error, Result, Span, error, slab::Id};
+
+/// When a stream receive is complete.
+#[derive(Clone, Copy, Debug)]
+pub enum Fill {
+    /// When the buffer is full.
+    All,
+    /// As soon as it holds some whole elements of this size.
+    Elements(usize),
+}
+
+pub struct Read {
+    buffer: Buffer,
+    fill: Fill,
+    filled: usize,
+    pub waiter: Waiter,
+}
+
+#[derive(Default)]
+pub struct Stream {
+    pub bytes: VecDeque<u8>,
+    pub reads: VecDeque<Read>,
+    is_listed: bool,
+}
+
+impl Read {
+    /// Takes what it wants of `bytes`, which have `more` behind them, and returns how much.
+    fn take(&mut self, bytes: Span<'_>, more: usize) -> usize {
+        let mut end = self.buffer.len().min(self.filled + bytes.len() + more);
+        if let Fill::Elements(size @ 2..) = self.fill
+            && end - end % size > self.filled
+        {
+            end -= end % size;
+        }
+        let bytes = bytes.take(end - self.filled);
+        self.buffer.write(self.filled, bytes);
+        self.filled += bytes.len();
+        bytes.len()
+    }
+
+    fn is_complete(&self) -> bool {
+        self.filled == self.buffer.len()
+            || matches!(self.fill, Fill::Elements(size) if self.filled > 0 && self.filled.is_multiple_of(size.max(1)))
+    }
+}
+
+impl Stream {
+    fn finish_front(&mut self, hub: &mut Hub) -> bool {
+        let finished = self.reads.pop_front_if(|read| read.is_complete());
+        finished
+            .map(|read| {
+                hub.complete(read.waiter, Outcome { len: read.filled, ..Outcome::default() })
+            })
+            .is_some()
+    }
+
+    /// Serves the receives from the buffered bytes.
+    fn serve(&mut self, hub: &mut Hub) {
+        while let Some(read) = self.reads.front_mut() {
+            let (front, back) = self.bytes.as_slices();
+            let mut taken = read.take(front.into(), back.len());
+            if taken == front.len() {
+                taken += read.take(back.into(), 0);
+            }
+            self.bytes.drain(..taken);
+            hub.budget.refund(taken);
+            if !self.finish_front(hub) && taken == 0 {
+                return;
+            }
+        }
+    }
+
+    /// Fails the receives that the buffered bytes could not complete.
+    pub fn fail_reads(&mut self, hub: &mut Hub, error: &Error) {
+        for read in self.reads.drain(..) {
+            hub.complete(read.waiter, Outcome { len: read.filled, ..error.clone().into() });
+        }
+    }
+
+    /// Ends a receive. One that has taken bytes succeeds with those, so that none are lost.
+    pub fn cancel(&mut self, hub: &mut Hub, index: usize) {
+        if let Some(read) = self.reads.remove(index) {
+            let error = (read.filled == 0).then(|| error!(Cancelled, "the receive was cancelled"));
+            hub.complete(read.waiter, Outcome { error, word: 0, len: read.filled });
+        }
+    }
+
+    pub fn discard(&mut self, hub: &mut Hub) {
+        hub.budget.refund(std::mem::take(&mut self.bytes).len());
+    }
+}
+
+pub fn ended() -> Error {
+    error!(Disconnected, "the peer has closed its endpoint")
+}
+
+impl Link {
+    pub fn on_stream(&mut self, hub: &mut Hub, all: Span<'_>) -> Result<()> {
+        let (stream, mut bytes) = (&mut self.stream, all);
+        while let Some(read) = stream.reads.front_mut().filter(|_| !bytes.is_empty()) {
+            bytes = bytes.skip(read.take(bytes, 0));
+            stream.finish_front(hub);
+        }
+        stream.serve(hub);
+        if !bytes.is_empty() && !self.closing.is_released {
+            let exhausted = |_| error!(OutOfMemory, "cannot buffer more of a stream");
+            stream.bytes.try_reserve(bytes.len()).map_err(exhausted)?;
+            stream.bytes.extend(&bytes.to_vec());
+            hub.budget.used += bytes.len();
+            self.has_buffered = true;
+            if !std::mem::replace(&mut stream.is_listed, true) {
+                hub.readable.push_back(self.id);
+            }
+        }
+        self.consumed(hub, all.len());
+        Ok(())
+    }
+}
+
+impl Engine {
+    pub fn receive_stream(
+        &mut self,
+        endpoint: Id,
+        mut buffer: Buffer,
+        fill: Fill,
+        waiter: Waiter,
+    ) -> Result<()> {
+        buffer.prepare(usize::MAX)?;
+        let (link, hub) = self.state.activate(endpoint)?;
+        link.stream.reads.push_back(Read { buffer, fill, filled: 0, waiter });
+        link.stream.serve(hub);
+        if let Some(error) = link.end_of_stream() {
+            link.stream.fail_reads(hub, &error);
+        }
+        Ok(())
+    }
+
+    /// Takes whatever has been buffered, behind `headroom` zeroes. `None` if nothing has.
+    pub fn take_stream(&mut self, endpoint: Id, headroom: usize) -> Result<Option<Vec<u8>>> {
+        let (link, hub) = self.state.activate(endpoint)?;
+        if link.stream.bytes.is_empty() {
+            return link.end_of_stream().map_or(Ok(None), Err);
+        }
+        let (front, back) = link.stream.bytes.as_slices();
+        let bytes = [&vec![0; headroom], front, back].concat();
+        hub.budget.refund(link.stream.bytes.len());
+        link.stream.bytes.clear();
+        Ok(Some(bytes))
+    }
+
+    /// An endpoint whose stream has got bytes since it was last returned.
+    pub fn next_readable(&mut self) -> Option<Id> {
+        // Endpoints that the application has yet to create wait at the back.
+        for _ in 0..self.state.hub.readable.len() {
+            let id = self.state.hub.readable.pop_front()?;
+            let is_created =
+                self.state.endpoints.get(id).is_some_and(|endpoint| endpoint.is_created);
+            match self.state.link(id) {
+                Some((_, hub)) if !is_created => hub.readable.push_back(id),
+                Some((link, _)) => {
+                    link.stream.is_listed = false;
+                    if !link.stream.bytes.is_empty() {
+                        return Some(id);
+                    }
+                }
+                None => {}
+            }
+        }
+        None
+    }
+}

@@ -1,0 +1,317 @@
+//! Receiving tagged messages.
+
+use super::Engine;
+use super::budget::charge;
+use super::buffer::{Buffer, reserve};
+use super::hub::{Event, Hub, Outcome, Waiter};
+use super::link::{Inflow, Link};
+use super::matching::Node;
+use super::rendezvous::{Origin, Transfer, fit};
+use super::wire::{self, Offer, kind};
+use crate::raw::Request;
+use ucs::{Result, Span, error, slab::Id};
+use zerocopy::little_endian::U64;
+
+/// Unexpected messages up to this long need no allocation.
+const INLINE: usize = 46;
+
+/// A posted receive.
+pub struct Wanted {
+    pub buffer: Buffer,
+    pub request: Request,
+    pub since: u32,
+}
+
+/// An unexpected message.
+pub struct Arrived {
+    body: Body,
+    pub since: u32,
+}
+
+enum Body {
+    Short(u8, [u8; INLINE]),
+    Long(Vec<u8>),
+    /// Its sender waits to hear of the match.
+    Synchronous(Box<(Sender, Vec<u8>)>),
+    Offer(Box<(Sender, Offer)>),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+struct Sender {
+    endpoint: Id,
+    id: u64,
+}
+
+impl Arrived {
+    pub fn len(&self) -> usize {
+        match &self.body {
+            Body::Offer(offer) => offer.1.len.get() as usize,
+            _ => self.bytes().len(),
+        }
+    }
+
+    #[inline(always)]
+    fn bytes(&self) -> Span<'_> {
+        match &self.body {
+            Body::Short(len, bytes) => Span::from(&bytes[..]).take((*len).into()),
+            Body::Long(bytes) => bytes[..].into(),
+            Body::Synchronous(message) => message.1[..].into(),
+            Body::Offer(_) => Span::EMPTY,
+        }
+    }
+
+    fn sender(&self) -> Option<Sender> {
+        match &self.body {
+            Body::Synchronous(message) => Some(message.0),
+            Body::Offer(offer) => Some(offer.0),
+            _ => None,
+        }
+    }
+}
+
+/// A message that a probe has taken out of matching.
+pub struct Claimed(u64, Arrived);
+
+impl Claimed {
+    /// The sender's tag.
+    pub fn tag(&self) -> u64 {
+        self.0
+    }
+
+    /// The length of the payload.
+    pub fn payload_len(&self) -> usize {
+        self.1.len()
+    }
+}
+
+/// Copies a whole message into its receive.
+#[inline(always)]
+fn copy_in(buffer: Buffer, tag: u64, bytes: Span<'_>) -> Outcome {
+    #[inline(never)]
+    fn copy_in_any(mut buffer: Buffer, tag: u64, bytes: Span<'_>) -> Outcome {
+        let outcome = fit(&mut buffer, tag, bytes.len());
+        buffer.write(0, bytes);
+        outcome
+    }
+    match buffer.borrowed() {
+        Some(target) if target.len() >= bytes.len() => {
+            Outcome { error: None, word: tag, len: bytes.copy_to(target) }
+        }
+        _ => copy_in_any(buffer, tag, bytes),
+    }
+}
+
+fn copy_of(bytes: Span<'_>) -> Result<Vec<u8>> {
+    let mut copy = Vec::new();
+    reserve(&mut copy, bytes.len())?;
+    bytes.append_to(&mut copy);
+    Ok(copy)
+}
+
+impl Hub {
+    /// Hands a whole message to the receive that it matches, if there is one.
+    #[inline(always)]
+    fn deliver(&mut self, tag: u64, bytes: Span<'_>) -> bool {
+        let Some(Wanted { buffer, request, .. }) = self.posted.take(tag) else { return false };
+        self.events.push_back(Event::Completed(request, copy_in(buffer, tag, bytes)));
+        true
+    }
+
+    #[inline(always)]
+    fn take_unexpected(&mut self, node: Node) -> Option<Claimed> {
+        let (tag, arrived) = self.unexpected.remove(node)?;
+        self.budget.refund(charge(arrived.bytes().len()));
+        Some(Claimed(tag, arrived))
+    }
+}
+
+impl Link {
+    #[inline(always)]
+    fn keep(&mut self, hub: &mut Hub, tag: u64, body: Body) {
+        let arrived = Arrived { body, since: hub.clock.now() };
+        self.buffered(hub, arrived.bytes().len());
+        hub.unexpected.push(tag, arrived);
+    }
+
+    #[inline(always)]
+    pub fn on_tag(&mut self, hub: &mut Hub, tag: u64, bytes: Span<'_>) -> Result<()> {
+        if hub.deliver(tag, bytes) {
+            self.consumed(hub, bytes.len());
+            return Ok(());
+        }
+        self.on_unexpected_tag(hub, tag, bytes)
+    }
+
+    #[inline(never)]
+    fn on_unexpected_tag(&mut self, hub: &mut Hub, tag: u64, bytes: Span<'_>) -> Result<()> {
+        let body = if bytes.len() <= INLINE {
+            let mut inline = [0; INLINE];
+            Body::Short(bytes.copy_to((&mut inline[..]).into()) as u8, inline)
+        } else {
+            Body::Long(copy_of(bytes)?)
+        };
+        self.keep(hub, tag, body);
+        Ok(())
+    }
+
+    pub fn on_tag_sync(&mut self, hub: &mut Hub, tag: u64, body: Span<'_>) -> Result<()> {
+        let (id, bytes) = wire::split::<U64>(body)?;
+        if hub.deliver(tag, bytes) {
+            self.consumed(hub, bytes.len());
+            self.reply(hub, kind::REPLY, id.get(), &[]);
+        } else {
+            let sender = Sender { endpoint: self.id, id: id.get() };
+            self.keep(hub, tag, Body::Synchronous(Box::new((sender, copy_of(bytes)?))));
+        }
+        Ok(())
+    }
+
+    pub fn on_tag_start(&mut self, hub: &mut Hub, tag: u64, body: Span<'_>) -> Result<()> {
+        let len = wire::split::<U64>(body)?.0.get() as usize;
+        self.begin_inflow(|| match hub.posted.take(tag) {
+            Some(Wanted { buffer, request, .. }) => Ok(Inflow::Receive(Transfer::new(
+                buffer,
+                Waiter::Request(request),
+                tag,
+                len,
+                Origin::Data,
+            ))),
+            // It is matched again once whole. Nothing from its sender can pass it meanwhile.
+            None => {
+                let mut bytes = Vec::new();
+                reserve(&mut bytes, len).map(|()| Inflow::Unexpected { tag, bytes, len })
+            }
+        })?;
+        if let Inflow::Receive(_) = self.inflow {
+            self.consumed(hub, len);
+        }
+        Ok(())
+    }
+
+    pub fn continue_unexpected(&mut self, hub: &mut Hub, more: Span<'_>) -> Result<()> {
+        let Inflow::Unexpected { tag, ref mut bytes, len } = self.inflow else { return Ok(()) };
+        if more.len() > len - bytes.len() {
+            return Err(wire::malformed());
+        }
+        more.append_to(bytes);
+        if bytes.len() == len {
+            let bytes = std::mem::take(bytes);
+            self.inflow = Inflow::None;
+            match hub.deliver(tag, bytes[..].into()) {
+                true => self.consumed(hub, len),
+                false => self.keep(hub, tag, Body::Long(bytes)),
+            }
+        }
+        Ok(())
+    }
+
+    pub fn on_tag_offer(&mut self, hub: &mut Hub, tag: u64, body: Span<'_>) -> Result<()> {
+        let (offer, _) = wire::split::<Offer>(body)?;
+        if let Some(Wanted { buffer, request, .. }) = hub.posted.take(tag) {
+            self.consumed(hub, 0);
+            self.accept_offer(hub, offer, tag, buffer, Waiter::Request(request));
+        } else {
+            let sender = Sender { endpoint: self.id, id: offer.id.get() };
+            self.keep(hub, tag, Body::Offer(Box::new((sender, offer))));
+        }
+        Ok(())
+    }
+
+    /// Withdraws a message that is still unmatched. A matched one is answered in its own time.
+    pub fn on_cancel(&mut self, hub: &mut Hub, id: u64) {
+        let sender = Some(Sender { endpoint: self.id, id });
+        let found = hub.unexpected.iter().find(|(_, (_, arrived))| arrived.sender() == sender);
+        if found.map(|(node, _)| node).and_then(|node| hub.take_unexpected(node)).is_some() {
+            self.refuse(
+                hub,
+                id,
+                &error!(Cancelled, "the send was cancelled before it was matched"),
+            );
+        }
+    }
+}
+
+impl Engine {
+    /// Posts a receive. Returns its outcome if the message was there already.
+    #[inline(always)]
+    pub fn receive(
+        &mut self,
+        tag: u64,
+        mask: u64,
+        buffer: Buffer,
+        request: Request,
+    ) -> Option<Outcome> {
+        let hub = &mut self.state.hub;
+        if let Some(node) = hub.unexpected.find(tag, mask) {
+            return self.receive_unexpected(node, buffer, request);
+        }
+        request.set_place(
+            hub.posted.push(tag, mask, Wanted { buffer, request, since: hub.clock.now() }).into(),
+        );
+        None
+    }
+
+    #[inline(never)]
+    fn receive_unexpected(
+        &mut self,
+        node: Node,
+        buffer: Buffer,
+        request: Request,
+    ) -> Option<Outcome> {
+        let message = self.state.hub.take_unexpected(node)?;
+        self.receive_claimed(message, buffer, Waiter::Request(request))
+    }
+
+    #[inline]
+    pub fn receive_claimed(
+        &mut self,
+        Claimed(tag, arrived): Claimed,
+        buffer: Buffer,
+        waiter: Waiter,
+    ) -> Option<Outcome> {
+        if let Body::Offer(offer) = arrived.body {
+            return self.receive_offer(offer.0.endpoint, offer.1, tag, buffer, waiter);
+        }
+        if let Some(Sender { endpoint, id }) = arrived.sender()
+            && let Some((link, hub)) = self.state.link(endpoint)
+        {
+            link.reply(hub, kind::REPLY, id, &[]);
+        }
+        Some(copy_in(buffer, tag, arrived.bytes()))
+    }
+
+    pub fn receive_offer(
+        &mut self,
+        endpoint: Id,
+        offer: Offer,
+        tag: u64,
+        buffer: Buffer,
+        waiter: Waiter,
+    ) -> Option<Outcome> {
+        let Some((link, hub)) = self.state.link(endpoint) else {
+            let gone = error!(Disconnected, "the sender has gone, and the payload with it");
+            return Some(Outcome { word: tag, ..gone.into() });
+        };
+        link.accept_offer(hub, offer, tag, buffer, waiter);
+        None
+    }
+
+    /// The tag and length of the message that a receive would match.
+    pub fn probe(&mut self, tag: u64, mask: u64) -> Option<(u64, usize)> {
+        let unexpected = &mut self.state.hub.unexpected;
+        let node = unexpected.find(tag, mask)?;
+        unexpected.get(node).map(|(tag, arrived)| (*tag, arrived.len()))
+    }
+
+    pub fn claim(&mut self, tag: u64, mask: u64) -> Option<Claimed> {
+        let node = self.state.hub.unexpected.find(tag, mask)?;
+        self.state.hub.take_unexpected(node)
+    }
+
+    /// Withdraws a receive that no message has matched.
+    pub fn cancel_receive(&mut self, request: Request) -> bool {
+        let (posted, node) = (&mut self.state.hub.posted, request.place() as Node);
+        posted.get(node).is_some_and(|wanted| wanted.request == request)
+            && posted.remove(node).is_some()
+    }
+}

@@ -1,0 +1,260 @@
+//! Getting two endpoints one connection to share: their lane.
+//!
+//! Either may dial, and both may at once. The one with the lower worker id takes the first
+//! connection that comes up and says so on it; the other waits for that word and drops the rest.
+//! Nothing else is sent before then, so the order of operations survives.
+
+use super::Engine;
+use super::endpoints::{CLIENT_SERVER, State};
+use super::hub::{Hub, Route, Routes};
+use super::link::{Link, Op};
+use super::wire::kind;
+use crate::Address;
+use std::net::SocketAddr;
+use ucs::{Error, ErrorKind, Result, error, log, slab::Id};
+use uct::{Caller, Identity, Target};
+
+pub struct Wireup {
+    chooses: bool,
+    /// Whether it has ever had a lane, and on which transport.
+    pub transport: Option<usize>,
+    /// Our own dial, until it is adopted or closed.
+    pub attempt: Option<Route>,
+    /// The peer's connections that are not the lane.
+    pub accepted: Vec<Route>,
+    /// The transports that are still to be tried, last first. `None` before the first dial.
+    pub untried: Option<Vec<usize>>,
+    /// Why each better transport is not in use.
+    pub passed_over: Vec<(&'static str, Error)>,
+    /// The local and the remote address of an endpoint that was made through a listener.
+    pub socket_addresses: Option<(SocketAddr, SocketAddr)>,
+}
+
+impl Wireup {
+    pub fn new(chooses: bool) -> Self {
+        let (transport, attempt, accepted, untried, passed_over, socket_addresses) =
+            Default::default();
+        Self { chooses, transport, attempt, accepted, untried, passed_over, socket_addresses }
+    }
+
+    pub fn reasons(&self) -> String {
+        let reasons: Vec<_> =
+            self.passed_over.iter().map(|(name, why)| format!("{name}: {why}")).collect();
+        reasons.join("; ")
+    }
+}
+
+impl Link {
+    pub fn is_connecting(&self) -> bool {
+        self.wireup.transport.is_none() && self.closing.failure.is_none()
+    }
+
+    fn adopt(&mut self, hub: &mut Hub, route: Route) {
+        (self.lane, self.wireup.transport) = (Some(route), Some(route.transport));
+        self.inbound.get_or_insert(route);
+        self.wireup.accepted.retain(|&other| other != route);
+        self.wireup
+            .attempt
+            .take()
+            .filter(|&ours| ours != route)
+            .into_iter()
+            .for_each(|ours| hub.discard(ours));
+        self.schedule(hub);
+    }
+}
+
+impl State {
+    fn is_reflexive(&self, peer: Caller) -> bool {
+        peer.worker == self.worker && peer.pairing & CLIENT_SERVER == 0
+    }
+
+    pub fn on_accepted(&mut self, route: Route, caller: Caller) {
+        let is_reflexive = self.is_reflexive(caller);
+        let must_exist = is_reflexive || caller.pairing & CLIENT_SERVER != 0;
+        if self.is_ending || (must_exist && !self.pairs.contains_key(&caller)) {
+            return self.hub.discard(route);
+        }
+        let id = self.find_or_insert(caller);
+        let Ok((link, hub)) = self.activate(id) else { return };
+        hub.routes[route.transport].assign(route.conn, id);
+        if link.closing.failure.is_some() {
+            // It was kept only for its unread stream.
+            self.unpair(id);
+            self.on_accepted(route, caller);
+        } else if is_reflexive {
+            // The far end of our own dial: what we send comes out here.
+            link.inbound.replace(route).into_iter().for_each(|earlier| hub.discard(earlier));
+        } else {
+            link.wireup.accepted.push(route);
+            self.choose(id, route, true);
+        }
+    }
+
+    pub fn on_connected(&mut self, route: Route) {
+        let id = self.hub.routes[route.transport].owner(route.conn);
+        let announce =
+            self.endpoints.get(id).is_some_and(|endpoint| !self.is_reflexive(endpoint.peer));
+        self.choose(id, route, announce);
+    }
+
+    fn choose(&mut self, id: Id, route: Route, announce: bool) {
+        if let Some((link, hub)) =
+            self.link(id).filter(|(link, _)| link.wireup.chooses && link.is_connecting())
+        {
+            if announce {
+                link.backlog.push_front(Op::Notice(kind::LANE));
+            }
+            link.adopt(hub, route);
+            self.connected += 1;
+        }
+    }
+
+    /// The peer has chosen `route`.
+    pub fn on_lane(&mut self, id: Id, route: Route) {
+        let Some((link, hub)) = self.link(id).filter(|(link, _)| !link.wireup.chooses) else {
+            return self.hub.discard(route);
+        };
+        if link.is_connecting() {
+            link.adopt(hub, route);
+            link.wireup.accepted.drain(..).for_each(|other| hub.discard(other));
+            self.connected += 1;
+        } else if link.wireup.accepted.contains(&route) {
+            // The peer is through with our lane, though we have yet to hear, and has begun anew.
+            link.wireup.accepted.retain(|&other| other != route);
+            self.rehome(id, route);
+            match self.hub.routes[route.transport].owner(route.conn) {
+                Routes::NOBODY => {}
+                successor => self.on_lane(successor, route),
+            }
+        }
+    }
+
+    /// Gives a connection that came too late for endpoint `id` to its successor.
+    pub fn rehome(&mut self, id: Id, route: Route) {
+        self.unpair(id);
+        if let Some(endpoint) = self.endpoints.get(id) {
+            self.on_accepted(route, endpoint.peer);
+        }
+    }
+
+    pub fn on_closed(&mut self, route: Route, name: &'static str, result: Result<()>) {
+        let routes = &mut self.hub.routes[route.transport];
+        let id = routes.owner(route.conn);
+        routes.assign(route.conn, Routes::NOBODY);
+        routes.live -= 1;
+        self.hub.to_close.retain(|&(other, _)| other != route);
+        let Some((link, hub)) = self.link(id) else { return };
+        link.schedule(hub);
+        link.wireup.accepted.retain(|&other| other != route);
+        if link.wireup.attempt.take_if(|&mut ours| ours == route).is_some() {
+            link.wireup.passed_over.extend(result.err().map(|why| (name, why)));
+        } else if link.is_connecting() {
+            link.inbound.take_if(|&mut inbound| inbound == route);
+        } else if [link.lane, link.inbound].contains(&Some(route))
+            || link.closing.open.contains(&route)
+        {
+            self.on_lane_closed(id, route, result.err());
+        }
+    }
+}
+
+impl Engine {
+    /// The transports that might reach `peer`, worst first.
+    fn candidates(&self, peer: &Address) -> Vec<usize> {
+        let (me, them) = (self.services.identity, peer.identity());
+        let reaches = |&index: &usize| {
+            let kind = self.carriers[index].kind;
+            kind.reach.covers(me, them) && peer.contacts().any(|(id, _)| id == kind.id)
+        };
+        let mut candidates: Vec<_> = (0..self.carriers.len()).filter(reaches).collect();
+        // A crowded transport gives way to the next, but not to TCP, which is last.
+        let last = self.carriers.len() - 1;
+        let is_crowded = |index: usize| self.state.connected >= self.carriers[index].max_peers;
+        candidates.sort_by_key(|&index| (index == last && !is_crowded(index), is_crowded(index)));
+        candidates.reverse();
+        candidates
+    }
+
+    /// Dials the next transport, unless a connection is on its way already.
+    pub fn dial(&mut self, id: Id) -> Result<()> {
+        let Some(endpoint) = self.state.endpoints.get(id) else { return Ok(()) };
+        let Some(link) = endpoint.link.as_ref() else { return Ok(()) };
+        if link.wireup.attempt.is_some() || !link.wireup.accepted.is_empty() {
+            return Ok(());
+        }
+        let Some(address) = endpoint.address.as_deref().map(Address::from_trimmed) else {
+            // A client or a server waits for the other, and a passive endpoint has lost its caller.
+            let waits = endpoint.peer.pairing & CLIENT_SERVER != 0;
+            return if waits { Ok(()) } else { Err(error!(Disconnected, "the caller hung up")) };
+        };
+        let (pairing, identity) = (endpoint.peer.pairing, address.identity());
+        let candidates = self.candidates(&address);
+        let Some((link, hub)) = self.state.link(id) else { return Ok(()) };
+        while let Some(transport) =
+            link.wireup.untried.get_or_insert_with(|| candidates.clone()).pop()
+        {
+            let carrier = &mut self.carriers[transport];
+            let contact = address
+                .contacts()
+                .find(|&(kind, _)| kind == carrier.kind.id)
+                .map_or(&[][..], |it| it.1);
+            match carrier.transport.connect(Target { identity, contact, pairing }) {
+                Ok(conn) => {
+                    hub.routes[transport].assign(conn, id);
+                    hub.routes[transport].live += 1;
+                    link.wireup.attempt = Some(Route { transport, conn });
+                    link.closing.restart_timer();
+                    return Ok(());
+                }
+                Err(why) => link.wireup.passed_over.push((carrier.kind.name(), why)),
+            }
+        }
+        let (kind, reasons) = (telling_kind(&link.wireup.passed_over), link.wireup.reasons());
+        let reasons =
+            if reasons.is_empty() { self.no_common_transport(&address, identity) } else { reasons };
+        Err(Error::new(
+            kind,
+            format_args!("cannot reach worker {:016x} ({reasons})", identity.worker),
+        ))
+    }
+
+    fn no_common_transport(&self, address: &Address, peer: Identity) -> String {
+        let known = uct::registry::KINDS.iter();
+        let theirs: Vec<_> = known
+            .filter(|kind| address.contacts().any(|(id, _)| id == kind.id))
+            .map(|kind| kind.name())
+            .collect();
+        let ours: Vec<_> = self.carriers.iter().map(|carrier| carrier.kind.name()).collect();
+        let place = if peer.host == self.services.identity.host { "this" } else { "another" };
+        format!(
+            "it is on {place} host and offers {}, and this worker has {}; give both a UCX_TLS that connects them",
+            theirs.join(", "),
+            ours.join(", "),
+        )
+    }
+
+    /// Finishes what adopting a lane began, now that the transport is at hand.
+    pub fn open_lane(&mut self, id: Id) {
+        let Some((link, _)) = self.state.link(id) else { return };
+        let Some(route) = link.lane.filter(|_| !link.closing.is_open) else { return };
+        let carrier = &self.carriers[route.transport];
+        link.closing.is_open = true;
+        link.short_limit =
+            carrier.thresholds.rendezvous.min(carrier.capabilities.max_message - uct::MAX_HEADER);
+        match link.wireup.passed_over.is_empty() {
+            true => log!(Debug, "connected over {}", carrier.kind.name()),
+            false => {
+                log!(Info, "using {} for a peer ({})", carrier.kind.name(), link.wireup.reasons())
+            }
+        }
+    }
+}
+
+/// Running out of something is worth telling apart from not getting through.
+fn telling_kind(failures: &[(&str, Error)]) -> ErrorKind {
+    let mut kinds = failures.iter().map(|(_, error)| error.kind());
+    let is_telling = |kind: &_| {
+        matches!(kind, ErrorKind::LimitExceeded | ErrorKind::OutOfMemory | ErrorKind::TimedOut)
+    };
+    kinds.find(is_telling).unwrap_or(ErrorKind::Unreachable)
+}

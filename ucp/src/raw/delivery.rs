@@ -1,0 +1,130 @@
+//! Progress: polling under the lock, and delivering events outside it.
+
+use super::worker::Core;
+use super::{ActiveMessage, ConnectionRequest, Id, Worker};
+use crate::engine::Event;
+use std::sync::atomic::Ordering::Relaxed;
+use ucs::{Error, error, lock::Guard, pacing};
+
+/// A front end's ear for the events that are not completions. It is called by progress, in
+/// order, with no lock held, and may call the worker.
+pub trait Handler: Send + Sync {
+    /// The message must go back through [`Worker::release_active`] or [`Worker::receive_active`].
+    fn active_message(&self, worker: &Worker, message: ActiveMessage);
+
+    /// The request must be accepted or rejected.
+    fn connection_request(&self, worker: &Worker, request: ConnectionRequest);
+
+    /// A [watched](Worker::watch) endpoint has failed, and all its operations with it.
+    fn endpoint_failed(&self, _worker: &Worker, _endpoint: Id, _error: Error) {}
+}
+
+fn this_thread() -> usize {
+    thread_local!(static MARK: u8 = const { 0 });
+    MARK.with(|mark| std::ptr::from_ref(mark).addr())
+}
+
+impl Worker {
+    /// Moves data and delivers events. Returns zero exactly if there was nothing to do.
+    #[inline(always)]
+    pub fn progress(&self) -> usize {
+        let Ok(mut core) = self.enter() else { return 0 };
+        self.deputy.note_activity();
+        let count = core.engine.poll();
+        let events = core.engine.state.hub.events.len();
+        if count + events == 0 && !core.has_news {
+            return self.idle(core);
+        }
+        core.pacer.should_yield(true);
+        if self.is_shared() || self.has_sleepers.load(Relaxed) {
+            return self.deliver_and_wake(core, count);
+        }
+        (core.has_news, core.is_armed, core.is_primed) = (false, false, false);
+        // Events that callbacks cause wait for the next call, so that this one ends.
+        for left in (0..events).rev() {
+            let Some(event) = core.engine.state.hub.events.pop_front() else { break };
+            drop(core);
+            self.deliver(event);
+            let Some(again) = (left > 0).then(|| self.enter().ok()).flatten() else {
+                return events;
+            };
+            core = again;
+        }
+        count.max(1)
+    }
+
+    #[inline(always)]
+    fn idle(&self, mut core: Guard<'_, Core>) -> usize {
+        if core.pacer.should_yield(false) {
+            drop(core);
+            self.yield_core();
+        }
+        0
+    }
+
+    #[cold]
+    fn yield_core(&self) {
+        if self.context().settings().values().yield_when_idle {
+            let yielded = pacing::yield_core();
+            self.enter().into_iter().for_each(|mut core| core.pacer.learn(yielded));
+        }
+    }
+
+    /// Delivers where other threads or tasks wait: one thread at a time, waking each that is served.
+    #[inline(never)]
+    fn deliver_and_wake<'a>(&'a self, mut core: Guard<'a, Core>, count: usize) -> usize {
+        let count = count + usize::from(std::mem::take(&mut core.has_news));
+        core.is_primed = false;
+        if std::mem::take(&mut core.is_armed) && self.is_shared() {
+            self.alarm.raise();
+        }
+        let (outer, mut wakers) = (core.deliverer, Vec::new());
+        let is_our_turn = !self.is_shared() || [0, this_thread()].contains(&outer);
+        let events = if is_our_turn { core.engine.state.hub.events.len() } else { 0 };
+        for _ in 0..events {
+            let Some(event) = core.engine.state.hub.events.pop_front() else { break };
+            let completed = event.request();
+            core.deliverer = this_thread();
+            drop(core);
+            self.deliver(event);
+            let Ok(again) = self.enter() else { return events };
+            core = again;
+            core.deliverer = outer;
+            wakers.extend(completed.and_then(|request| core.sleepers.remove(request)));
+        }
+        core.sleepers.take_curious(&mut wakers);
+        self.has_sleepers.store(!core.sleepers.is_empty(), Relaxed);
+        drop(core);
+        wakers.into_iter().for_each(std::task::Waker::wake);
+        if count + events == 0 {
+            // The thread that delivers may be waiting for this core.
+            std::thread::yield_now();
+        }
+        count + events
+    }
+
+    #[inline(always)]
+    fn deliver(&self, event: Event) {
+        match event {
+            // SAFETY: the engine gives up each request once.
+            Event::Completed(request, outcome) => unsafe { request.complete(outcome) },
+            Event::Active(message) => self.handler.active_message(self, message),
+            Event::EndpointFailed(endpoint) => self.report_failure(endpoint),
+            Event::ConnectionRequest(request) => self.announce_caller(request),
+        }
+    }
+
+    #[cold]
+    fn report_failure(&self, endpoint: Id) {
+        let failure = self.endpoint_info(endpoint).and_then(|info| info.failure);
+        let error = failure.unwrap_or_else(|| error!(Disconnected, "the peer has gone"));
+        self.handler.endpoint_failed(self, endpoint, error);
+    }
+
+    #[cold]
+    fn announce_caller(&self, request: Id) {
+        if let Ok(Some(request)) = self.change(|engine| engine.listeners.announce(request)) {
+            self.handler.connection_request(self, request);
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! Ending a worker, by its owner or at exit, so that completed sends are not lost.
+
+use super::Worker;
+use crate::engine::Engine;
+use parking_lot::Mutex;
+use rustix::event::PollFlags;
+use std::os::fd::AsFd;
+use std::sync::{Arc, Weak, mpsc};
+use std::time::{Duration, Instant};
+use ucs::{log, poller};
+use uct::Ending;
+
+/// How long to sleep between looks at connections that are closing.
+const NAP: Duration = Duration::from_micros(200);
+/// How long aborted connections have to let go of the application's buffers.
+const ABORT_TIMEOUT: Duration = Duration::from_secs(2);
+
+static LIVE: Mutex<Vec<Weak<Worker>>> = Mutex::new(Vec::new());
+
+/// What becomes of operations that are still queued when a worker ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Parting {
+    /// They are dropped, since their buffers may be gone.
+    Abrupt,
+    /// They have until the close timeout to leave.
+    Patient,
+}
+
+pub(super) fn enrol(worker: &Arc<Worker>) {
+    let mut live = LIVE.lock();
+    live.retain(|other| other.strong_count() > 0);
+    live.push(Arc::downgrade(worker));
+}
+
+pub(super) fn live_workers() -> Vec<Arc<Worker>> {
+    let all: Vec<_> = LIVE.lock().iter().filter_map(Weak::upgrade).collect();
+    all.into_iter().filter(|worker| worker.generation.is_current()).collect()
+}
+
+impl Worker {
+    /// Drains and closes every connection, and frees the requests. No callback runs.
+    ///
+    /// # Safety
+    /// Neither the worker nor any of its requests may be used again.
+    pub unsafe fn end(self: &Arc<Self>, parting: Parting) {
+        // A forked child must not close its parent's connections. And buffers that a stopped
+        // peer or a device may yet write to are leaked, not freed.
+        if self.generation.is_current() && wind_up(std::slice::from_ref(self), parting) {
+            // SAFETY: the caller's promise, and the engine is never run again.
+            unsafe { self.requests.dismantle() };
+        } else {
+            std::mem::forget(self.clone());
+        }
+    }
+
+    fn close_timeout(&self) -> Duration {
+        self.context().settings().values().close_timeout.0
+    }
+}
+
+/// Ends workers together, as they may be each other's peers. Returns whether all have let go.
+fn wind_up(workers: &[Arc<Worker>], parting: Parting) -> bool {
+    let each = |step: fn(&mut Engine)| {
+        workers.iter().for_each(|worker| step(&mut worker.core.lock().engine))
+    };
+    let timeout = workers.iter().map(|worker| worker.close_timeout()).max().unwrap_or_default();
+    let deadline = Instant::now().checked_add(timeout);
+    if parting == Parting::Patient {
+        drive_while(workers, deadline, |engine| engine.has_unsent(true));
+    }
+    each(Engine::say_goodbye);
+    drive_while(workers, deadline, |engine| engine.has_unsent(false));
+    each(|engine| engine.shut_all(Ending::Drain));
+    let mut is_quiet = drive_while(workers, deadline, Engine::has_connections);
+    if !is_quiet {
+        log!(
+            Warn,
+            "a peer took no data for {timeout:?} (FERRULE_CLOSE_TIMEOUT); closing all the same"
+        );
+        each(|engine| engine.shut_all(Ending::Abort));
+        is_quiet =
+            drive_while(workers, Some(Instant::now() + ABORT_TIMEOUT), Engine::has_connections);
+    }
+    workers.iter().for_each(|worker| retire(worker));
+    is_quiet
+}
+
+/// Returns false if the deadline came first.
+fn drive_while(
+    workers: &[Arc<Worker>],
+    deadline: Option<Instant>,
+    is_busy: fn(&Engine) -> bool,
+) -> bool {
+    loop {
+        let (now, mut work, mut busy) = (Instant::now(), 0, None);
+        for worker in workers {
+            let engine = &mut worker.core.lock().engine;
+            if is_busy(engine) || workers.len() > 1 {
+                work += engine.poll() + engine.service(now);
+            }
+            busy = busy.or(is_busy(engine).then_some(worker));
+        }
+        let Some(worker) = busy else { return true };
+        if deadline.is_some_and(|deadline| now >= deadline) {
+            return false;
+        } else if work == 0 {
+            poller::wait_for(&worker.services.control, PollFlags::IN, Some(NAP));
+        }
+    }
+}
+
+fn retire(worker: &Worker) {
+    let mut core = worker.core.lock();
+    if !std::mem::replace(&mut core.has_ended, true) && worker.context().settings().values().stats {
+        for crate::Traffic { transport, sent, received } in core.engine.traffic() {
+            let pid = std::process::id();
+            log::print_line(format_args!(
+                "stats pid={pid} transport={transport} sent={sent} received={received}"
+            ));
+        }
+    }
+    if let Some(thread) = worker.services.thread() {
+        thread.unwatch(worker.services.control.as_fd());
+        thread.unwatch(worker.descriptor());
+    }
+}
+
+/// Runs after the program's own exit handlers, which may still communicate.
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static AT_EXIT: extern "C" fn() = drain_at_exit;
+
+extern "C" fn drain_at_exit() {
+    // The exiting thread may hold any lock, as when a signal handler calls `exit`. So the async
+    // thread does the work, and this one gives up on it in the end.
+    if LIVE.try_lock_for(Duration::from_millis(100)).is_none() {
+        return;
+    }
+    let mut workers = live_workers();
+    workers.retain(|worker| worker.services.thread().is_some());
+    let Some(first) = workers.first().cloned() else { return };
+    let (report, reports) = mpsc::channel();
+    let job = move || {
+        workers.retain(|worker| !worker.core.lock().has_ended);
+        let _ = report.send(());
+        wind_up(&workers, Parting::Abrupt);
+    };
+    first.services.thread().into_iter().zip([job]).for_each(|(thread, job)| thread.run(job));
+    if reports.recv_timeout(ABORT_TIMEOUT).is_ok() {
+        // The job drops its sender when it is through.
+        let _ = reports.recv_timeout(first.close_timeout().saturating_add(2 * ABORT_TIMEOUT));
+    }
+}

@@ -1,0 +1,30 @@
+//! The layer under the safe API and the C ABI: requests, delivery, sleeping and shutdown.
+//!
+//! It serves Ferrule's own front ends and tests, and may change in any release.
+
+mod context;
+mod delivery;
+mod deputy;
+mod ending;
+mod operations;
+mod request;
+mod request_pool;
+mod sleep;
+mod sleepers;
+mod worker;
+
+pub use crate::engine::{
+    Action, ActiveMessage, Buffer, Claimed, Class, ConnectionRequest, Delivery, EndpointInfo, Fill,
+    MAX_ACTIVE_HEADER, Outcome, Protocol,
+};
+pub use crate::memory::Region;
+pub use context::Context;
+pub use delivery::Handler;
+pub use ending::Parting;
+pub use operations::{ActiveSend, Prepare, Started};
+pub use request::{Hooks, Request, Status};
+pub use request_pool::ClientArea;
+pub use sleep::Reactor;
+pub use sleepers::Interest;
+pub use ucs::slab::Id;
+pub use worker::{Worker, WorkerOptions};

@@ -1,0 +1,377 @@
+//! Starting and cancelling operations.
+//!
+//! A call that may end at once takes `prepare`, which makes its request only if one is needed.
+//! No call delivers anything: a request that ends inside one comes back as [`Started::Finished`].
+
+use super::{
+    Action, ActiveMessage, Buffer, Claimed, Class, Delivery, Fill, Id, MAX_ACTIVE_HEADER, Outcome,
+    Request, Worker,
+};
+use crate::RemoteKey;
+use crate::engine::{Access, Engine, Envelope, Op, Outgoing, Short, Waiter, access_directly, kind};
+use crate::memory::atomic;
+use std::sync::atomic::{Ordering::SeqCst, fence};
+use ucs::{Result, Span, bail, error};
+use uct::Message;
+
+/// What became of a call that starts an operation.
+#[must_use]
+pub enum Started {
+    /// It succeeded without a request. The word is an atomic's old value.
+    Done(u64),
+    /// It ended after its request was made. [Complete](Request::complete) or
+    /// [discard](Request::discard) that.
+    Finished(Request, Outcome),
+    /// Progress will complete the request.
+    Pending(Request),
+}
+
+impl Started {
+    #[inline(always)]
+    fn of(request: Request, outcome: Result<Option<Outcome>>) -> Self {
+        match outcome {
+            Ok(None) => Self::Pending(request),
+            Ok(Some(outcome)) => Self::Finished(request, outcome),
+            Err(error) => Self::Finished(request, error.into()),
+        }
+    }
+}
+
+/// All of an active message but its data.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ActiveSend<'a> {
+    /// Which handler it is for.
+    pub id: u16,
+    /// Handed to the receiving front end as they are.
+    pub flags: u16,
+    /// At most [`MAX_ACTIVE_HEADER`] bytes, which are copied.
+    pub header: &'a [u8],
+    /// The choice of protocol.
+    pub delivery: Delivery,
+}
+
+/// Makes a request for [`Worker::request`]'s worker, with its hooks set.
+pub trait Prepare: FnOnce() -> Result<Request> {}
+impl<F: FnOnce() -> Result<Request>> Prepare for F {}
+
+impl Worker {
+    /// Queues an operation by `submit`, and takes it as far as it goes.
+    #[inline(never)]
+    fn start(
+        &self,
+        endpoint: Id,
+        request: Request,
+        submit: impl FnOnce(&mut Engine, Waiter) -> Result<()>,
+    ) -> Started {
+        let outcome = self.enter().and_then(|mut core| {
+            core.is_primed = false;
+            let (engine, waiter) = (&mut core.engine, Waiter::Request(request));
+            let queued_before = engine.state.hub.events.len();
+            request.set_place(endpoint.0);
+            submit(engine, waiter)?;
+            if engine.state.hub.has_chores() {
+                engine.do_chores(false);
+            }
+            Ok(engine.take_own_outcome(request, queued_before))
+        });
+        Started::of(request, outcome)
+    }
+
+    /// Follows up on a try at the short path.
+    #[inline(always)]
+    fn conclude(
+        &self,
+        endpoint: Id,
+        short: Short,
+        prepare: impl Prepare,
+        op: impl FnOnce(Waiter) -> Op,
+    ) -> Result<Started> {
+        Ok(match short {
+            Short::Done => Started::Done(0),
+            Short::Posted => self.start(endpoint, prepare()?, |engine, waiter| {
+                engine.await_posted(endpoint, waiter)
+            }),
+            Short::Declined => self
+                .start(endpoint, prepare()?, |engine, waiter| engine.submit(endpoint, op(waiter))),
+        })
+    }
+
+    /// Sends a tagged message, a synchronous one, or stream bytes, which ignore the tag.
+    #[inline(always)]
+    pub fn send(
+        &self,
+        endpoint: Id,
+        class: Class,
+        tag: u64,
+        buffer: Buffer,
+        prepare: impl Prepare,
+    ) -> Result<Started> {
+        let short = match (class, buffer.borrowed()) {
+            (Class::Tag | Class::Stream, Some(bytes)) => {
+                let kind = if class == Class::Tag { kind::TAG } else { kind::STREAM };
+                self.enter()?
+                    .engine
+                    .send_short(endpoint, &Message::new(kind, tag, &[], bytes.as_span()))
+            }
+            _ => Short::Declined,
+        };
+        self.conclude(endpoint, short, prepare, move |waiter| {
+            Op::Send(Outgoing::new(class, tag, buffer, waiter))
+        })
+    }
+
+    /// Sends an active message.
+    #[inline(always)]
+    pub fn send_active(
+        &self,
+        endpoint: Id,
+        message: ActiveSend<'_>,
+        buffer: Buffer,
+        prepare: impl Prepare,
+    ) -> Result<Started> {
+        let ActiveSend { id, flags, header, delivery } = message;
+        if header.len() > MAX_ACTIVE_HEADER {
+            bail!(
+                LimitExceeded,
+                "an active message's header has at most {MAX_ACTIVE_HEADER} bytes, not {}",
+                header.len()
+            );
+        }
+        let word = Envelope { id, flags, header_len: header.len() }.word();
+        let short = match buffer.borrowed() {
+            Some(bytes) if header.len() <= uct::MAX_HEADER && delivery != Delivery::Rendezvous => {
+                self.enter()?.engine.send_short(
+                    endpoint,
+                    &Message::new(kind::ACTIVE, word, header, bytes.as_span()),
+                )
+            }
+            _ => Short::Declined,
+        };
+        self.conclude(endpoint, short, prepare, move |waiter| {
+            Op::Send(Outgoing {
+                header: header.into(),
+                delivery,
+                ..Outgoing::new(Class::Active, word, buffer, waiter)
+            })
+        })
+    }
+
+    /// Posts a receive for the first message whose tag equals `tag` in the bits of `mask`.
+    #[inline(always)]
+    pub fn receive(&self, tag: u64, mask: u64, buffer: Buffer, request: Request) -> Started {
+        Started::of(request, self.change(|engine| engine.receive(tag, mask, buffer, request)))
+    }
+
+    /// The tag and the length of the message that such a receive would match now.
+    pub fn probe(&self, tag: u64, mask: u64) -> Option<(u64, usize)> {
+        self.enter().ok()?.engine.probe(tag, mask)
+    }
+
+    /// Takes that message out of matching.
+    pub fn claim(&self, tag: u64, mask: u64) -> Option<Claimed> {
+        self.change(|engine| engine.claim(tag, mask)).ok()?
+    }
+
+    /// Receives a message that was claimed from this worker.
+    pub fn receive_claimed(&self, message: Claimed, buffer: Buffer, request: Request) -> Started {
+        Started::of(
+            request,
+            self.change(|engine| engine.receive_claimed(message, buffer, Waiter::Request(request))),
+        )
+    }
+
+    /// Drops a claimed message, so that its send completes.
+    pub fn release_claimed(&self, message: Claimed) {
+        let _ =
+            self.change(|engine| engine.receive_claimed(message, Buffer::EMPTY, Waiter::Nobody));
+    }
+
+    /// Receives the data of an active message that this worker delivered, wherever it is.
+    pub fn receive_active(
+        &self,
+        message: ActiveMessage,
+        buffer: Buffer,
+        request: Request,
+    ) -> Started {
+        Started::of(
+            request,
+            self.change(|engine| engine.receive_active(message, buffer, Waiter::Request(request))),
+        )
+    }
+
+    /// Drops an active message that this worker delivered.
+    #[inline]
+    pub fn release_active(&self, message: ActiveMessage) {
+        let _ = self.change(|engine| engine.release_active(message));
+    }
+
+    /// Receives from an endpoint's stream.
+    pub fn receive_stream(
+        &self,
+        endpoint: Id,
+        buffer: Buffer,
+        fill: Fill,
+        request: Request,
+    ) -> Started {
+        self.start(endpoint, request, |engine, waiter| {
+            engine.receive_stream(endpoint, buffer, fill, waiter)
+        })
+    }
+
+    /// Takes what an endpoint's stream has buffered, behind `headroom` zeroes.
+    pub fn take_stream(&self, endpoint: Id, headroom: usize) -> Result<Option<Vec<u8>>> {
+        self.change(|engine| engine.take_stream(endpoint, headroom))?
+    }
+
+    /// An endpoint whose stream has got bytes since it was last returned.
+    pub fn next_readable(&self) -> Option<Id> {
+        self.enter().ok()?.engine.next_readable()
+    }
+
+    /// Checks an access, and tries it directly or by the short path. Returns an atomic's old value too.
+    #[inline(always)]
+    fn try_access(
+        &self,
+        endpoint: Id,
+        action: Action,
+        key: &RemoteKey,
+        address: u64,
+        buffer: &Buffer,
+    ) -> Result<(Short, u64)> {
+        let ((len, needed), is_atomic) =
+            (action.extent(buffer), matches!(action, Action::Atomic { .. }));
+        if is_atomic {
+            atomic::check(address, len)?;
+        } else if len == 0 {
+            return Ok((Short::Done, 0));
+        }
+        key.check(address, len, needed)?;
+        Ok(match (key.mapped(address, len, is_atomic).transpose()?, buffer.borrowed()) {
+            (Some(mapped), _) if self.enter()?.engine.may_access_directly(endpoint, action) => {
+                let outcome = access_directly(action, mapped, buffer);
+                (outcome.error.map_or(Ok(Short::Done), Err)?, outcome.word)
+            }
+            (None, Some(bytes)) => {
+                let bytes = if is_atomic { Span::EMPTY } else { bytes.as_span() };
+                (self.enter()?.engine.write_short(endpoint, action, key, address, bytes), 0)
+            }
+            _ => (Short::Declined, 0),
+        })
+    }
+
+    /// Starts a put, a get or an atomic.
+    #[inline(always)]
+    pub fn access(
+        &self,
+        endpoint: Id,
+        action: Action,
+        (key, address): (&RemoteKey, u64),
+        buffer: Buffer,
+        prepare: impl Prepare,
+    ) -> Result<Started> {
+        match self.try_access(endpoint, action, key, address, &buffer)? {
+            (Short::Done, old) => Ok(Started::Done(old)),
+            (short, _) => self.conclude(endpoint, short, prepare, move |waiter| {
+                Op::Access(Access {
+                    action,
+                    key: key.clone(),
+                    address,
+                    buffer,
+                    waiter,
+                    flowing: None,
+                })
+            }),
+        }
+    }
+
+    /// Like [`access`](Self::access), but only a flush tells of its end and its failure.
+    /// Returns whether it is through with the buffer already.
+    #[inline(always)]
+    pub fn access_detached(
+        &self,
+        endpoint: Id,
+        action: Action,
+        (key, address): (&RemoteKey, u64),
+        buffer: Buffer,
+    ) -> Result<bool> {
+        if self.try_access(endpoint, action, key, address, &buffer)?.0 != Short::Declined {
+            return Ok(true);
+        }
+        let access = Access {
+            action,
+            key: key.clone(),
+            address,
+            buffer,
+            waiter: Waiter::Nobody,
+            flowing: None,
+        };
+        self.change(|engine| engine.submit(endpoint, Op::Access(access)))?.map(|()| false)
+    }
+
+    /// Completes once the endpoint's earlier accesses are complete at the target and its earlier
+    /// sends have left. If the endpoint is connecting, that waits for the connection.
+    #[inline]
+    pub fn flush(&self, endpoint: Id, prepare: impl Prepare) -> Result<Started> {
+        fence(SeqCst);
+        let short =
+            if self.enter()?.engine.is_flushed(endpoint) { Short::Done } else { Short::Declined };
+        self.conclude(endpoint, short, prepare, Op::Flush)
+    }
+
+    /// Flushes every endpoint.
+    #[inline]
+    pub fn flush_all(&self, prepare: impl Prepare) -> Result<Started> {
+        fence(SeqCst);
+        if !self.enter()?.engine.has_unsettled() {
+            return Ok(Started::Done(0));
+        }
+        let request = prepare()?;
+        Ok(self.start(Id(0), request, |engine, _| {
+            engine.flush_all(request);
+            Ok(())
+        }))
+    }
+
+    /// Holds each endpoint's later operations until its earlier accesses are complete.
+    pub fn fence(&self) -> Result<()> {
+        fence(SeqCst);
+        self.change(Engine::fence)
+    }
+
+    /// Closes an endpoint, after flushing it or by `force`. Its id is void afterwards.
+    pub fn close(&self, endpoint: Id, force: bool, request: Request) -> Started {
+        self.start(endpoint, request, |engine, waiter| {
+            engine.state.release(endpoint, force, waiter);
+            Ok(())
+        })
+    }
+
+    /// Closes an endpoint in the background.
+    pub fn close_detached(&self, endpoint: Id) {
+        let _ = self.change(|engine| engine.state.release(endpoint, false, Waiter::Nobody));
+    }
+
+    /// Completes a tag receive as cancelled, here and now, if no message has matched it.
+    ///
+    /// # Safety
+    /// The request must have been started on this worker, and be the caller's.
+    pub unsafe fn cancel_receive(&self, request: Request) -> bool {
+        let is_withdrawn = self.enter().is_ok_and(|mut core| core.engine.cancel_receive(request));
+        if is_withdrawn {
+            // SAFETY: the engine has just given it up.
+            unsafe { request.complete(error!(Cancelled, "the receive was cancelled").into()) };
+        }
+        is_withdrawn
+    }
+
+    /// Asks for any operation to be withdrawn. It then completes as cancelled, or as it would have.
+    ///
+    /// # Safety
+    /// As for [`cancel_receive`](Self::cancel_receive).
+    pub unsafe fn cancel(&self, request: Request) {
+        // SAFETY: the caller's promise.
+        if unsafe { request.status().is_none() && !self.cancel_receive(request) } {
+            let _ = self.change(|engine| engine.cancel_on_endpoint(request));
+        }
+    }
+}

@@ -1,0 +1,273 @@
+//! A request: the library's state, just before the address that the client knows it by.
+//!
+//! 1. From its start until its completion, a request is the library's. Its holder may only ask
+//!    whether it is complete, cancel it, or release it.
+//! 2. Once it is complete, the holder may read the outcome, until releasing it.
+//! 3. A pooled request is recycled by whichever of the two lets go last. An external one is the
+//!    caller's storage, which the library does not touch after marking it complete.
+
+use super::{Outcome, Worker};
+use std::ptr::NonNull;
+use ucs::{Error, ErrorKind, request_state::RequestState};
+
+/// How a request ended, without the text of its error.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Status {
+    /// Why it failed, if it did.
+    pub failure: Option<ErrorKind>,
+    /// The sender's tag, or the old value of a fetching atomic.
+    pub word: u64,
+    /// How many bytes were received.
+    pub len: usize,
+}
+
+/// What a front end has run when a request completes. No lock is held.
+#[derive(Clone, Copy, Default)]
+pub struct Hooks {
+    /// Runs exactly once, before the request reads as complete: for unpacking a datatype.
+    pub settle: Option<unsafe fn(words: &[usize; 3], &mut Outcome)>,
+    /// Runs afterwards, unless the request was released and muted: for the client's callback.
+    pub notify: Option<unsafe fn(handle: *mut u8, words: &[usize; 3], Status)>,
+    /// The front end's own.
+    pub words: [usize; 3],
+}
+
+/// All zeroes are a header with nothing to drop or run.
+#[repr(C)]
+struct Header {
+    state: RequestState,
+    is_pooled: bool,
+    /// The bytes between the header and the handle, which a caller may have left unaligned.
+    padding: u8,
+    failure: Option<ErrorKind>,
+    word: u64,
+    len: usize,
+    worker: *const Worker,
+    /// Where to look in order to cancel it: a posted receive's node, or an endpoint's id.
+    place: u64,
+    hooks: Hooks,
+    /// Only in pooled requests, since nothing would free them in an external one.
+    error: Option<Error>,
+    remains: Option<Box<Box<dyn Send>>>,
+}
+
+/// A pointer to a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Request(NonNull<Header>);
+
+// SAFETY: the rules above, and the state's orderings, say which thread may touch what.
+unsafe impl Send for Request {}
+// SAFETY: as above.
+unsafe impl Sync for Request {}
+
+impl Request {
+    /// The room that an external request needs before its handle.
+    pub const SIZE: usize = (size_of::<Header>() + align_of::<Header>() - 1).next_multiple_of(16);
+    /// Where a pooled request's handle lies in its block.
+    pub(super) const OFFSET: usize = size_of::<Header>().next_multiple_of(16);
+
+    /// # Safety
+    /// `handle` must have [`Request::SIZE`] bytes before it.
+    #[inline(always)]
+    pub unsafe fn from_handle(handle: NonNull<u8>) -> Self {
+        let padding = handle.addr().get() % align_of::<Header>();
+        // SAFETY: the caller's promise.
+        Self(unsafe { handle.sub(size_of::<Header>() + padding) }.cast())
+    }
+
+    /// Makes a pending request of the storage before `handle`.
+    ///
+    /// # Safety
+    /// The storage must stay valid until the request is complete. If pooled, it must be clean.
+    #[inline(always)]
+    pub(super) unsafe fn begin(handle: NonNull<u8>, worker: &Worker, is_pooled: bool) -> Self {
+        // SAFETY: the caller's promise. Fields are written one by one, as the rest may be junk.
+        unsafe {
+            let request = Self::from_handle(handle);
+            let header = request.0.as_ptr();
+            (&raw mut (*header).state).write(RequestState::new(worker.is_shared()));
+            (*header).is_pooled = is_pooled;
+            (*header).padding = (handle.addr().get() % align_of::<Header>()) as u8;
+            (*header).worker = worker;
+            (*header).place = 0;
+            ((*header).hooks.settle, (*header).hooks.notify) = (None, None);
+            request
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn set_place(self, place: u64) {
+        // SAFETY: the engine holds only pending requests, and calls this under the worker's lock.
+        unsafe { (*self.0.as_ptr()).place = place };
+    }
+
+    pub(crate) fn place(self) -> u64 {
+        // SAFETY: the one who cancels holds the request, and the worker's lock.
+        unsafe { (*self.0.as_ptr()).place }
+    }
+}
+
+/// # Safety
+/// Each of these needs a request that the caller holds, and follows the module's rules.
+#[allow(clippy::missing_safety_doc, reason = "stated once, above")]
+impl Request {
+    /// The address that the client knows it by, where the client's own bytes begin.
+    #[inline(always)]
+    pub unsafe fn handle(self) -> NonNull<u8> {
+        // SAFETY: the header ends this far before the handle.
+        unsafe { self.0.add(1).cast::<u8>().add((*self.0.as_ptr()).padding.into()) }
+    }
+
+    /// The worker that it was made on.
+    #[inline(always)]
+    pub unsafe fn worker<'a>(self) -> &'a Worker {
+        // SAFETY: a worker outlives its requests.
+        unsafe { &*(*self.0.as_ptr()).worker }
+    }
+
+    /// Sets the hooks, before the request is started.
+    #[inline(always)]
+    pub unsafe fn set_hooks(self, hooks: Hooks) {
+        // SAFETY: nobody else knows of the request yet.
+        unsafe { (*self.0.as_ptr()).hooks = hooks };
+    }
+
+    /// The front end's words, if it has set hooks.
+    pub unsafe fn words(self) -> [usize; 3] {
+        // SAFETY: they do not change once the request has started.
+        unsafe { (*self.0.as_ptr()).hooks.words }
+    }
+
+    /// How it ended, once it has.
+    #[inline(always)]
+    pub unsafe fn status(self) -> Option<Status> {
+        let header = self.0.as_ptr();
+        // SAFETY: rule 2.
+        unsafe {
+            let status =
+                || Status { failure: (*header).failure, word: (*header).word, len: (*header).len };
+            (*header).state.is_complete().then(status)
+        }
+    }
+
+    /// Once a pooled request has ended, takes its outcome and releases it.
+    #[inline(always)]
+    pub unsafe fn take_outcome(self) -> Option<Outcome> {
+        // SAFETY: rule 2.
+        unsafe {
+            let Status { word, len, .. } = self.status()?;
+            let error = (*self.0.as_ptr()).error.take();
+            self.release(true);
+            Some(Outcome { error, word, len })
+        }
+    }
+
+    /// Lets go of it, complete or not. With `mute`, its `notify` hook will not run.
+    #[inline(always)]
+    pub unsafe fn release(self, mute: bool) {
+        let header = self.0.as_ptr();
+        // SAFETY: rule 3.
+        unsafe {
+            if (*header).is_pooled && (*header).state.release(mute) {
+                self.recycle();
+            }
+        }
+    }
+
+    /// Lets go of a pooled request, and has `remains` dropped once it is complete.
+    pub unsafe fn release_with(self, remains: Box<dyn Send>) {
+        // SAFETY: the library reads this field only after it has seen the release.
+        unsafe {
+            (*self.0.as_ptr()).remains = Some(Box::new(remains));
+            self.release(true);
+        }
+    }
+
+    /// Completes it and runs its hooks. A front end calls this for [`Started::Finished`].
+    ///
+    /// [`Started::Finished`]: super::Started::Finished
+    #[inline(always)]
+    pub unsafe fn complete(self, outcome: Outcome) {
+        let header = self.0.as_ptr();
+        // SAFETY: rules 1 and 3. What is needed after the completion is read before it.
+        unsafe {
+            let (status, error) = self.record(outcome);
+            let is_pooled = (*header).is_pooled;
+            if is_pooled && error.is_some() {
+                (*header).error = error;
+            }
+            if let Some(notify) = (*header).hooks.notify {
+                let (handle, words) = (self.handle(), (*header).hooks.words);
+                if (*header).state.complete() {
+                    notify(handle.as_ptr(), &words, status);
+                }
+                if !is_pooled {
+                    return;
+                }
+            }
+            if (*header).state.finish() {
+                self.recycle();
+            }
+        }
+    }
+
+    /// Ends a request that the client will never see, without notifying. A pooled one is
+    /// recycled, and an external one is left complete.
+    #[inline(always)]
+    pub unsafe fn discard(self, outcome: Outcome) -> Outcome {
+        let header = self.0.as_ptr();
+        // SAFETY: nobody else knows of the request.
+        unsafe {
+            let (Status { word, len, .. }, error) = self.record(outcome);
+            if (*header).is_pooled {
+                self.worker().requests.put(self.handle());
+            } else {
+                (*header).state.finish();
+            }
+            Outcome { error, word, len }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn record(self, mut outcome: Outcome) -> (Status, Option<Error>) {
+        let header = self.0.as_ptr();
+        // SAFETY: rule 1.
+        unsafe {
+            if let Some(settle) = (*header).hooks.settle {
+                (*header).hooks.settle = None;
+                settle(&(*header).hooks.words, &mut outcome);
+            }
+            let Outcome { error, word, len } = outcome;
+            let failure = error.as_ref().map(Error::kind);
+            ((*header).failure, (*header).word, (*header).len) = (failure, word, len);
+            (Status { failure, word, len }, error)
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn recycle(self) {
+        let header = self.0.as_ptr();
+        // SAFETY: both holders have let go.
+        unsafe {
+            if (*header).error.is_some() || (*header).remains.is_some() {
+                self.clean();
+            }
+            self.worker().requests.put(self.0.add(1).cast());
+        }
+    }
+
+    #[cold]
+    unsafe fn clean(self) {
+        // SAFETY: nobody else holds the request.
+        unsafe { drop(((*self.0.as_ptr()).error.take(), (*self.0.as_ptr()).remains.take())) };
+    }
+
+    /// Frees what a pooled request, in use or not, still holds when its worker has ended.
+    pub(super) unsafe fn dismantle(self, cancelled: &Error) {
+        // SAFETY: the engine has let go of it.
+        unsafe {
+            self.record(cancelled.clone().into());
+            self.clean();
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! A worker's pool of requests.
+
+use super::Request;
+use std::cell::UnsafeCell;
+use std::ffi::c_void;
+use std::ptr::NonNull;
+use ucs::lock::AdaptiveLock;
+use ucs::pool::{Chunk, Pool};
+use ucs::{Result, error};
+
+const CHUNK: usize = 64;
+
+/// The client's bytes in each pooled request. They keep their contents between uses.
+#[derive(Clone, Copy, Default)]
+pub struct ClientArea {
+    /// How many there are.
+    pub size: usize,
+    /// Runs once on each, before its first use.
+    pub init: Option<unsafe extern "C" fn(*mut c_void)>,
+    /// Runs once on each, when the worker ends.
+    pub cleanup: Option<unsafe extern "C" fn(*mut c_void)>,
+}
+
+/// The async thread never touches requests, so only a shared worker's pool needs a lock.
+pub struct RequestPool {
+    pool: UnsafeCell<Pool>,
+    lock: Option<AdaptiveLock<()>>,
+    area: ClientArea,
+}
+
+// SAFETY: without the lock, the worker's creator has promised that calls do not overlap.
+unsafe impl Sync for RequestPool {}
+
+impl RequestPool {
+    pub fn new(area: ClientArea, is_shared: bool) -> Self {
+        Self { pool: UnsafeCell::default(), lock: is_shared.then(|| AdaptiveLock::new(())), area }
+    }
+
+    #[inline(always)]
+    fn with<T>(&self, change: impl FnOnce(&mut Pool) -> T) -> T {
+        #[inline(never)]
+        fn locked<T>(lock: &AdaptiveLock<()>, change: impl FnOnce() -> T) -> T {
+            let _guard = lock.lock();
+            change()
+        }
+        // SAFETY: calls do not overlap, and no `change` re-enters.
+        let change = || change(unsafe { &mut *self.pool.get() });
+        match &self.lock {
+            None => change(),
+            Some(lock) => locked(lock, change),
+        }
+    }
+
+    /// The handle of a free request.
+    #[inline(always)]
+    pub fn take(&self) -> Result<NonNull<u8>> {
+        loop {
+            match self.with(Pool::take) {
+                Some(block) => return Ok(handle_in(block)),
+                None => self.grow()?,
+            }
+        }
+    }
+
+    /// # Safety
+    /// `handle` must come from [`take`](Self::take), and be used no more.
+    #[inline(always)]
+    pub unsafe fn put(&self, handle: NonNull<u8>) {
+        // SAFETY: the caller's promise.
+        self.with(|pool| pool.put(unsafe { handle.sub(Request::OFFSET) }));
+    }
+
+    #[cold]
+    fn grow(&self) -> Result<()> {
+        let chunk = Chunk::new(Request::OFFSET.saturating_add(self.area.size), CHUNK)?;
+        if let Some(init) = self.area.init {
+            // SAFETY: the client's function, on an area of the size that it asked for.
+            chunk.blocks().for_each(|block| unsafe { init(handle_in(block).as_ptr().cast()) });
+        }
+        self.with(|pool| pool.grow(chunk));
+        Ok(())
+    }
+
+    /// Ends every request and frees the pool.
+    ///
+    /// # Safety
+    /// No request may be used again, by the client or by the engine.
+    pub unsafe fn dismantle(&self) {
+        let (pool, cancelled) =
+            (self.with(std::mem::take), error!(Cancelled, "the worker has ended"));
+        for handle in pool.blocks().map(handle_in) {
+            // SAFETY: the caller's promise.
+            unsafe {
+                Request::from_handle(handle).dismantle(&cancelled);
+                self.area.cleanup.into_iter().for_each(|cleanup| cleanup(handle.as_ptr().cast()));
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn handle_in(block: NonNull<u8>) -> NonNull<u8> {
+    // SAFETY: every block is at least this long.
+    unsafe { block.add(Request::OFFSET) }
+}

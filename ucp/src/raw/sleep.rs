@@ -1,0 +1,302 @@
+//! Waiting without spinning: on the worker's descriptor, or as a task that is woken.
+//!
+//! A worker's only thread sleeps on the descriptor. Tasks, and the threads of a shared worker,
+//! leave a waker, and the async thread or a [`Reactor`] watches the descriptor for them.
+
+use super::worker::{Core, forked};
+use super::{Interest, Outcome, Request, Started, Worker};
+use rustix::event::PollFlags;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::*};
+use std::task::{Poll, Wake, Waker};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+use ucs::Result;
+use ucs::poller::{self, Signal};
+use uct::Services;
+
+/// How long a blocking call spins after it last found work.
+const SPIN: Duration = Duration::from_micros(200);
+const POLLS_PER_CLOCK_READ: u32 = 64;
+/// The most empty polls by a task, which holds up the others on its thread meanwhile.
+const MAX_TASK_SPIN: u32 = 256;
+
+/// An executor's own event loop, which saves the detour over the async thread.
+pub trait Reactor: Send + Sync {
+    /// Has `waker` woken when the worker's descriptor next becomes readable. False if it cannot.
+    fn wake_when_readable(&self, waker: &Waker) -> bool;
+}
+
+/// Makes the worker's descriptor readable.
+pub(super) struct Alarm {
+    signal: Signal,
+    /// Saves a system call when it is not raised.
+    is_raised: AtomicBool,
+    /// The application has signalled, and has not been told so by `arm`.
+    is_signalled: AtomicBool,
+    task_spin: AtomicU32,
+}
+
+impl Alarm {
+    pub fn new(services: &Services) -> Result<Self> {
+        let signal = Signal::new()?;
+        services.data.add(&signal, 0, poller::Interest::IN)?;
+        let (is_raised, is_signalled, task_spin) = Default::default();
+        Ok(Self { signal, is_raised, is_signalled, task_spin })
+    }
+
+    pub fn raise(&self) {
+        self.signal.raise();
+        self.is_raised.store(true, Release);
+    }
+
+    pub fn lower(&self) {
+        if self.is_raised.swap(false, Acquire) {
+            self.signal.take();
+        }
+    }
+}
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
+impl Core {
+    /// Arms the transports, unless there is something to report first.
+    fn prime(&mut self) -> bool {
+        if !self.has_news && self.engine.state.hub.events.is_empty() && !self.is_primed {
+            self.has_news = self.engine.arm() > 0;
+        }
+        self.is_primed = !self.has_news && self.engine.state.hub.events.is_empty();
+        self.is_primed
+    }
+}
+
+impl Worker {
+    /// Becomes readable, once [armed](Self::arm), when progress has something to do.
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.services.data.as_fd()
+    }
+
+    /// Prepares to sleep on the descriptor. False means: call progress instead, and try again.
+    pub fn arm(&self) -> Result<bool> {
+        Ok(self.arm_descriptor()? & !self.alarm.is_signalled.swap(false, AcqRel))
+    }
+
+    fn arm_descriptor(&self) -> Result<bool> {
+        let mut core = self.enter()?;
+        self.alarm.lower();
+        // The descriptor may have fired since, and only arming clears it.
+        core.is_primed = false;
+        core.is_armed = core.prime();
+        Ok(core.is_armed)
+    }
+
+    /// Sleeps until progress has something to do, a signal comes, or `timeout` passes.
+    /// Returns false only for the last.
+    pub fn wait(&self, timeout: Option<Duration>) -> Result<bool> {
+        let start = Instant::now();
+        let is_woken = !self.arm()? || poller::wait_for(self.descriptor(), PollFlags::IN, timeout);
+        self.alarm.is_signalled.store(false, Release);
+        Ok(is_woken || timeout.is_none_or(|timeout| start.elapsed() < timeout))
+    }
+
+    /// Ends the current or the next [`wait`](Self::wait). Any thread may call this.
+    pub fn signal(&self) {
+        if self.generation.is_current() {
+            self.alarm.is_signalled.store(true, Release);
+            self.alarm.raise();
+        }
+    }
+
+    /// Lets tasks sleep in `reactor`. A worker takes only one.
+    pub fn set_reactor(&self, reactor: Box<dyn Reactor>) -> bool {
+        self.reactor.set(reactor).is_ok()
+    }
+
+    /// Blocks until a request from the pool has ended, and releases it.
+    ///
+    /// # Safety
+    /// The request must have been started on this worker, and be the caller's.
+    #[inline(always)]
+    pub unsafe fn finish(&self, started: Started) -> Outcome {
+        /// The request may have borrowed its buffer, so not even a waker's panic may leave early.
+        struct Unwinding<'a>(&'a Worker, Request);
+        impl Drop for Unwinding<'_> {
+            fn drop(&mut self) {
+                // SAFETY: the request is still the caller's.
+                unsafe {
+                    self.0.cancel(self.1);
+                    self.0.finish(Started::Pending(self.1));
+                }
+            }
+        }
+        match started {
+            Started::Done(word) => Outcome { word, ..Outcome::default() },
+            // SAFETY: the caller's promise.
+            Started::Finished(request, outcome) => unsafe { request.discard(outcome) },
+            Started::Pending(request) => {
+                let guard = Unwinding(self, request);
+                // SAFETY: the caller's promise.
+                let waited = self
+                    .block_until(Interest::Request(request), None, || unsafe { request.status() });
+                std::mem::forget(guard);
+                // SAFETY: as above.
+                waited
+                    .ok()
+                    .and_then(|_| unsafe { request.take_outcome() })
+                    .unwrap_or_else(|| forked().into())
+            }
+        }
+    }
+
+    /// Calls progress, and sleeps when that is idle, until `ready` gives a value or `timeout` passes.
+    #[inline(always)]
+    pub fn block_until<T>(
+        &self,
+        interest: Interest,
+        timeout: Option<Duration>,
+        mut ready: impl FnMut() -> Option<T>,
+    ) -> Result<Option<T>> {
+        // Most waits are over before it is worth reading the clock.
+        for _ in 0..if timeout.is_some() { 0 } else { POLLS_PER_CLOCK_READ } {
+            if let Some(value) = ready() {
+                self.stop_waiting(interest);
+                return Ok(Some(value));
+            }
+            self.progress();
+        }
+        let mut value = None;
+        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        self.block_for_long(interest, deadline, &mut || {
+            value = ready();
+            value.is_some()
+        })?;
+        self.stop_waiting(interest);
+        Ok(value)
+    }
+
+    #[inline(never)]
+    fn block_for_long(
+        &self,
+        interest: Interest,
+        deadline: Option<Instant>,
+        is_ready: &mut dyn FnMut() -> bool,
+    ) -> Result<()> {
+        let (mut last_work, mut polls, mut waker) = (Instant::now(), 1, None);
+        while !is_ready() {
+            let mut work = 0;
+            for _ in 0..std::mem::replace(&mut polls, POLLS_PER_CLOCK_READ) {
+                work += self.progress();
+                if is_ready() {
+                    return Ok(());
+                }
+            }
+            let now = Instant::now();
+            let left = deadline.map(|deadline| deadline.saturating_duration_since(now));
+            if left.is_some_and(|left| left.is_zero()) {
+                break;
+            } else if work > 0 {
+                last_work = now;
+            } else if now < last_work + SPIN {
+                continue;
+            } else if !self.is_shared() {
+                if self.arm_descriptor()? {
+                    poller::wait_for(self.descriptor(), PollFlags::IN, left);
+                }
+            } else {
+                let waker =
+                    waker.get_or_insert_with(|| Waker::from(Arc::new(Unpark(thread::current()))));
+                let may_sleep = self.leave_waker(interest, waker, None)?;
+                if is_ready() {
+                    break;
+                } else if may_sleep {
+                    left.map_or_else(thread::park, thread::park_timeout);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// One poll of a future that waits for `ready` to give a value.
+    pub fn poll_until<T>(
+        &self,
+        interest: Interest,
+        waker: &Waker,
+        mut ready: impl FnMut() -> Option<T>,
+    ) -> Poll<Result<T>> {
+        let mut value = ready();
+        // Spin for longer while that pays, and hardly at all while it does not.
+        let (patience, mut polls) = (self.alarm.task_spin.load(Relaxed), 0);
+        while value.is_none() && polls <= patience {
+            self.progress();
+            (value, polls) = (ready(), polls + 1);
+        }
+        if value.is_some() && polls > 0 {
+            self.alarm.task_spin.store((2 * patience + 1).min(MAX_TASK_SPIN), Relaxed);
+        } else if value.is_none() {
+            self.alarm.task_spin.store(patience / 4, Relaxed);
+            let may_sleep =
+                self.leave_waker(interest, waker, self.reactor.get().map(Box::as_ref))?;
+            value = ready();
+            if value.is_none() && !may_sleep {
+                waker.wake_by_ref();
+            }
+        }
+        value
+            .inspect(|_| self.stop_waiting(interest))
+            .map_or(Poll::Pending, |value| Poll::Ready(Ok(value)))
+    }
+
+    /// Returns whether the waiter may sleep, having looked once more for what it wants.
+    fn leave_waker(
+        &self,
+        interest: Interest,
+        waker: &Waker,
+        reactor: Option<&dyn Reactor>,
+    ) -> Result<bool> {
+        // The reactor forgets earlier readiness, so it must listen before the last look.
+        let is_watched = reactor.is_some_and(|reactor| reactor.wake_when_readable(waker));
+        let (waker, mut core) = (waker.clone(), self.enter()?);
+        let spare = core.sleepers.insert(interest, waker);
+        self.has_sleepers.store(true, Relaxed);
+        let may_sleep = core.prime();
+        drop((core, spare));
+        if may_sleep && !is_watched {
+            self.hand_over();
+        }
+        Ok(may_sleep)
+    }
+
+    /// Withdraws a waiter, and sees to it that the others are watched over.
+    #[inline(always)]
+    pub fn stop_waiting(&self, interest: Interest) {
+        #[cold]
+        fn leave(worker: &Worker, interest: Interest) -> Result<()> {
+            let mut core = worker.enter()?;
+            let own = if let Interest::Request(request) = interest {
+                core.sleepers.remove(request)
+            } else {
+                None
+            };
+            let has_others = !core.sleepers.is_empty();
+            worker.has_sleepers.store(has_others, Relaxed);
+            let wakers =
+                if has_others && !core.prime() { core.concerned_sleepers() } else { Vec::new() };
+            drop((core, own));
+            if has_others {
+                worker.hand_over();
+            }
+            wakers.into_iter().for_each(Waker::wake);
+            Ok(())
+        }
+        if self.has_sleepers.load(Relaxed) {
+            let _ = leave(self, interest);
+        }
+    }
+}

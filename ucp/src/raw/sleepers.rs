@@ -1,0 +1,61 @@
+//! The tasks and threads that wait on a worker.
+//!
+//! Wakers are the application's code, so they are cloned, woken and dropped outside the lock.
+
+use super::Request;
+use crate::engine::Event;
+use foldhash::HashMap;
+use std::collections::VecDeque;
+use std::task::Waker;
+
+/// What a waiter wants to be woken for.
+#[derive(Clone, Copy, Debug)]
+pub enum Interest {
+    /// The completion of one request.
+    Request(Request),
+    /// Any work at all, as when it probes.
+    Anything,
+}
+
+#[derive(Default)]
+pub struct Sleepers {
+    by_request: HashMap<Request, Waker>,
+    curious: Vec<Waker>,
+}
+
+impl Sleepers {
+    pub fn is_empty(&self) -> bool {
+        self.by_request.is_empty() && self.curious.is_empty()
+    }
+
+    /// Returns the waker that is not needed, if one is.
+    pub fn insert(&mut self, interest: Interest, waker: Waker) -> Option<Waker> {
+        match interest {
+            Interest::Request(request) => self.by_request.insert(request, waker),
+            Interest::Anything if self.curious.iter().any(|other| other.will_wake(&waker)) => {
+                Some(waker)
+            }
+            Interest::Anything => {
+                self.curious.push(waker);
+                None
+            }
+        }
+    }
+
+    pub fn remove(&mut self, request: Request) -> Option<Waker> {
+        self.by_request.remove(&request)
+    }
+
+    pub fn take_curious(&mut self, wakers: &mut Vec<Waker>) {
+        wakers.append(&mut self.curious);
+    }
+
+    /// Takes all who will find something once `events` are delivered.
+    pub fn take_concerned(&mut self, events: &VecDeque<Event>) -> Vec<Waker> {
+        let mut wakers = std::mem::take(&mut self.curious);
+        if !self.by_request.is_empty() {
+            wakers.extend(events.iter().filter_map(|event| self.remove(event.request()?)));
+        }
+        wakers
+    }
+}

@@ -1,0 +1,294 @@
+//! A worker: the engine behind its lock, and the calls that start no operation.
+
+use super::deputy::Deputy;
+use super::request_pool::RequestPool;
+use super::sleep::{Alarm, Reactor};
+use super::sleepers::Sleepers;
+use super::{
+    ClientArea, ConnectionRequest, Context, EndpointInfo, Handler, Id, Protocol, Request, ending,
+};
+use crate::engine::{Engine, Traffic};
+use crate::{Address, memory::RegionCache};
+use std::net::SocketAddr;
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock};
+use ucs::async_thread::Handle;
+use ucs::barrier::{self, Scope};
+use ucs::lock::{AdaptiveLock, Guard};
+use ucs::{Error, Result, error, fork::Generation, log, pacing::Pacer};
+use uct::{Capabilities, Identity, Services};
+
+/// How to make a worker.
+#[derive(Clone, Copy, Default)]
+pub struct WorkerOptions {
+    /// Whether threads may call it at the same time.
+    pub is_shared: bool,
+    /// The client's part of each request.
+    pub client_area: ClientArea,
+    /// Whether to log why an unwatched endpoint failed, for clients that see only a status code.
+    pub logs_failures: bool,
+    /// For simulations: it has this identity and no async thread. See [`Worker::service`].
+    pub simulated: Option<Identity>,
+}
+
+/// What the worker's lock guards.
+pub(super) struct Core {
+    pub engine: Engine,
+    pub pacer: Pacer,
+    /// The async thread sleeps without a timer, and must be told that the owner is back.
+    pub is_deputy_parked: bool,
+    /// Work has been done that no call of progress has reported.
+    pub has_news: bool,
+    /// Someone may be asleep on the worker's descriptor.
+    pub is_armed: bool,
+    /// The transports are armed, and nothing has happened since.
+    pub is_primed: bool,
+    pub has_ended: bool,
+    /// The thread that is delivering a shared worker's events, or zero.
+    pub deliverer: usize,
+    pub sleepers: Sleepers,
+}
+
+/// A worker. It must be [ended](Worker::end) before it is dropped.
+pub struct Worker {
+    pub(super) core: AdaptiveLock<Core>,
+    pub(super) requests: RequestPool,
+    pub(super) generation: Generation,
+    is_shared: bool,
+    /// A hint that `core.sleepers` is not empty.
+    pub(super) has_sleepers: AtomicBool,
+    pub(super) deputy: Deputy,
+    pub(super) alarm: Alarm,
+    pub(super) reactor: OnceLock<Box<dyn Reactor>>,
+    pub(super) handler: Arc<dyn Handler>,
+    pub(super) services: Arc<Services>,
+    address: Address,
+    context: Arc<Context>,
+}
+
+#[cold]
+pub(super) fn forked() -> Error {
+    error!(Unsupported, "a forked child cannot use its parent's workers; open a new context")
+}
+
+impl Worker {
+    /// Opens the context's transports for a new worker.
+    ///
+    /// # Safety
+    /// Unless it is shared, calls on the worker and its requests must not overlap, except
+    /// [`Worker::signal`]. The functions of the client area must suit its size.
+    pub unsafe fn new(
+        context: &Arc<Context>,
+        options: WorkerOptions,
+        handler: Arc<dyn Handler>,
+    ) -> Result<Arc<Self>> {
+        if !context.generation.is_current() {
+            return Err(forked());
+        }
+        // Registering takes milliseconds once the process has a second thread.
+        for scope in [Scope::Process, Scope::Host] {
+            barrier::register(scope);
+        }
+        let services = match options.simulated {
+            Some(identity) => Services::new(identity, None)?,
+            None => Services::new(Identity::generate()?, Some(Handle::new()?))?,
+        };
+        let (deputy, settings) = (Deputy::default(), context.settings().values());
+        let (transports, regions) =
+            (open_transports(context, &services)?, RegionCache::new(context.regions.clone()));
+        let engine = Engine::new(
+            transports,
+            services.clone(),
+            settings,
+            regions,
+            deputy.clock.clone(),
+            options.logs_failures,
+        );
+        let address = engine.address();
+        let core = Core {
+            engine,
+            pacer: Pacer::default(),
+            is_deputy_parked: false,
+            has_news: false,
+            is_armed: false,
+            is_primed: false,
+            has_ended: false,
+            deliverer: 0,
+            sleepers: Sleepers::default(),
+        };
+        let worker = Arc::new(Self {
+            core: if options.is_shared {
+                AdaptiveLock::new(core)
+            } else {
+                AdaptiveLock::biased(core)
+            },
+            requests: RequestPool::new(options.client_area, options.is_shared),
+            generation: context.generation,
+            is_shared: options.is_shared,
+            has_sleepers: AtomicBool::new(false),
+            deputy,
+            alarm: Alarm::new(&services)?,
+            reactor: OnceLock::new(),
+            handler,
+            services,
+            address,
+            context: context.clone(),
+        });
+        worker.appoint_deputy()?;
+        ending::enrol(&worker);
+        Ok(worker)
+    }
+
+    /// Locks the worker for a call of the application's.
+    #[inline(always)]
+    pub(super) fn enter(&self) -> Result<Guard<'_, Core>> {
+        if !self.generation.is_current() {
+            return Err(forked());
+        }
+        // SAFETY: the lock is biased only if the creator has promised that calls do not overlap,
+        // and no guard is held while the application's code runs.
+        let mut core = unsafe { self.core.lock_as_owner() };
+        if core.is_deputy_parked {
+            self.rouse_deputy(&mut core);
+        }
+        Ok(core)
+    }
+
+    /// Makes a change, and sends whatever it calls for.
+    #[inline(always)]
+    pub(super) fn change<T>(&self, change: impl FnOnce(&mut Engine) -> T) -> Result<T> {
+        let mut core = self.enter()?;
+        let value = change(&mut core.engine);
+        if core.engine.state.hub.has_chores() {
+            core.is_primed = false;
+            core.engine.do_chores(true);
+        }
+        Ok(value)
+    }
+
+    /// Whether threads may call it at the same time.
+    #[inline(always)]
+    pub fn is_shared(&self) -> bool {
+        self.is_shared
+    }
+
+    /// The context that it was made from.
+    pub fn context(&self) -> &Arc<Context> {
+        &self.context
+    }
+
+    /// What peers need in order to reach it.
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    /// A pending request from the pool, to be started or [discarded](Request::discard).
+    #[inline(always)]
+    pub fn request(&self) -> Result<Request> {
+        // SAFETY: the pool's requests are clean, and last until the worker ends.
+        Ok(unsafe { Request::begin(self.requests.take()?, self, true) })
+    }
+
+    /// A pending request in the caller's storage.
+    ///
+    /// # Safety
+    /// The [`Request::SIZE`] bytes before `handle` must be the library's until it is complete.
+    #[inline(always)]
+    pub unsafe fn external_request(&self, handle: NonNull<u8>) -> Request {
+        // SAFETY: the caller's promise.
+        unsafe { Request::begin(handle, self, false) }
+    }
+
+    /// Creates an endpoint, without any I/O. It may be one that active messages have come from.
+    pub fn connect(&self, address: &Address) -> Result<Id> {
+        Ok(self.enter()?.engine.state.create(address))
+    }
+
+    /// Starts to connect an endpoint that has not been used yet.
+    pub fn activate(&self, endpoint: Id) -> Result<()> {
+        self.change(|engine| engine.state.activate(endpoint).map(drop))?
+    }
+
+    /// Asks for [`Handler::endpoint_failed`], even if the endpoint has failed already.
+    pub fn watch(&self, endpoint: Id) -> Result<()> {
+        self.change(|engine| engine.state.watch(endpoint))
+    }
+
+    /// What an endpoint is doing, unless it is gone.
+    pub fn endpoint_info(&self, endpoint: Id) -> Option<EndpointInfo> {
+        self.enter().ok()?.engine.endpoint_info(endpoint)
+    }
+
+    /// Opens a listener, and returns it with the address that it is bound to.
+    pub fn listen(&self, address: SocketAddr) -> Result<(Id, SocketAddr)> {
+        self.enter()?.engine.listen(address)
+    }
+
+    /// Closes a listener. Requests that the handler has been given stay open.
+    pub fn close_listener(&self, listener: Id) {
+        let _ = self.change(|engine| engine.listeners.close(listener));
+    }
+
+    /// Creates an endpoint to a listener. A failure to connect fails the endpoint.
+    pub fn call(&self, listener: SocketAddr, client_id: u64) -> Result<Id> {
+        self.change(|engine| engine.call(listener, client_id))?
+    }
+
+    /// Accepts a request that a listener of `recipient`, which may be this worker, was given.
+    /// Both workers are used.
+    pub fn accept(&self, recipient: &Self, request: &ConnectionRequest) -> Result<Id> {
+        let knock = recipient.enter()?.engine.listeners.decide(request.id)?;
+        self.change(|engine| engine.accept(knock, &self.address))?
+    }
+
+    /// Turns a request down.
+    pub fn reject(&self, request: &ConnectionRequest) {
+        let _ =
+            self.change(|engine| engine.listeners.decide(request.id).map(|knock| knock.refuse()));
+    }
+
+    /// Each transport's name, limits, and protocols with the size from which each is used.
+    pub fn transports(&self) -> Vec<(&'static str, Capabilities, Vec<(usize, Protocol)>)> {
+        self.enter().map(|core| core.engine.transports().collect()).unwrap_or_default()
+    }
+
+    /// How many messages each transport has carried.
+    pub fn traffic(&self) -> Vec<Traffic> {
+        self.enter().map(|core| core.engine.traffic()).unwrap_or_default()
+    }
+
+    /// Describes one endpoint, or the whole worker.
+    pub fn dump(&self, only: Option<Id>) -> String {
+        self.deputy.clock.advance(std::time::Instant::now());
+        self.enter().map_or_else(|error| format!("{error}\n"), |core| core.engine.dump(only))
+    }
+
+    /// Forgets a region, which also waits out any access to it. Any thread may call this.
+    pub(crate) fn evict(&self, region: u64) {
+        self.core.lock().engine.state.hub.regions.evict(region);
+    }
+}
+
+/// A network transport that fails to open is left out, unless the user has named it.
+fn open_transports(
+    context: &Context,
+    services: &Arc<Services>,
+) -> Result<Vec<(&'static uct::registry::Kind, Box<dyn uct::Transport>)>> {
+    let is_forced =
+        matches!(context.settings().values().transports, ucs::settings::NameList::Only(_));
+    let mut transports = Vec::new();
+    for (kind, domain) in context.domains() {
+        match domain.open(services) {
+            Ok(transport) => transports.push((kind, transport)),
+            Err(why) if is_forced || why.kind() == ucs::ErrorKind::LimitExceeded => {
+                return Err(Error::new(
+                    why.kind(),
+                    format_args!("transport {}: {why}", kind.name()),
+                ));
+            }
+            Err(why) => log!(Warn, "a worker goes without transport {}: {why}", kind.name()),
+        }
+    }
+    Ok(transports)
+}
