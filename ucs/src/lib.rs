@@ -5,6 +5,7 @@
 
 pub mod async_thread;
 pub mod barrier;
+pub mod dynamic;
 mod error;
 pub mod fork;
 pub mod lock;

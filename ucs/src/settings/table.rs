@@ -58,11 +58,13 @@ settings! {
     UNEXPECTED_BUDGET => unexpected_budget: Size = "32M";
     /// How long a peer has to answer a connection.
     CONNECT_TIMEOUT => connect_timeout: Time = "60s";
+    /// How long joining a job waits for the other ranks.
+    JOIN_TIMEOUT => join_timeout: Time = "120s";
     /// How long closing an endpoint, destroying a worker or exiting waits for data to leave.
     CLOSE_TIMEOUT => close_timeout: Time = "10s";
     /// How long a peer on another host may be silent before it counts as dead, or `inf`.
     KEEPALIVE_TIMEOUT => keepalive_timeout: Time = "60s";
-    /// A secret that clients must share with a listener in order to connect.
+    /// A secret that clients must share with a listener, and ranks with `MASTER_ADDR`, in order to connect.
     LISTENER_SECRET => listener_secret: Secret = "";
     /// The size of the shared-memory ring in each direction between two endpoints.
     SHM_RING_SIZE => shm_ring_size: Size = "256K";

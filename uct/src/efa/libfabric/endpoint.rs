@@ -1,6 +1,6 @@
 //! An `FI_EP_RDM` endpoint, with its completion queue and address vector.
 
-use super::{Device, Object, Region, call, check, failure, sys, text};
+use super::{Device, Object, Region, call, check, failure, sys};
 use crate::efa::port::{Action, Address, Completion, Limits, Offer, Operation, Port, Tag};
 use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
@@ -8,7 +8,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr;
 use std::sync::Arc;
-use ucs::{Result, Span, bail};
+use ucs::{Result, Span, bail, dynamic::text};
 
 // Options that are newer than the oldest headers we build with. Older libraries refuse them.
 const OPT_SHARED_MEMORY_PERMITTED: c_int = 11;

@@ -1,9 +1,10 @@
 //! Loading libfabric, and asking it what it offers.
 
-use super::{check, sys, text};
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use super::{check, sys};
+use std::ffi::{CString, c_char, c_int, c_void};
 use std::ptr::{self, NonNull};
 use std::sync::OnceLock;
+use ucs::dynamic::{SharedLibrary, text};
 use ucs::{Result, bail, error};
 
 /// From this version of the API on, EFA uses the device's RDMA wherever there is any.
@@ -42,22 +43,18 @@ impl Library {
     fn load() -> Result<Self> {
         // SAFETY: each symbol is given the type that libfabric's headers declare.
         unsafe {
-            let handle = libc::dlopen(c"libfabric.so.1".as_ptr(), libc::RTLD_NOW);
-            if handle.is_null() {
-                let cause = text(libc::dlerror());
-                bail!(NoDevice, "cannot load {cause}; install libfabric, or set LD_LIBRARY_PATH");
-            }
-            let version = symbol::<unsafe extern "C" fn() -> u32>(handle, c"fi_version")?();
+            let library = SharedLibrary::load(c"libfabric.so.1", libc::RTLD_LOCAL, "libfabric")?;
+            let version = library.function::<unsafe extern "C" fn() -> u32>(c"fi_version")?();
             if version < OLDEST_API {
                 bail!(NoDevice, "libfabric 1.{} is too old; install 1.9 or later", version as u16);
             }
             Ok(Self {
                 api: version.min(NEWEST_API),
-                getinfo: symbol(handle, c"fi_getinfo")?,
-                dupinfo: symbol(handle, c"fi_dupinfo")?,
-                freeinfo: symbol(handle, c"fi_freeinfo")?,
-                strerror: symbol(handle, c"fi_strerror")?,
-                fabric: symbol(handle, c"fi_fabric")?,
+                getinfo: library.function(c"fi_getinfo")?,
+                dupinfo: library.function(c"fi_dupinfo")?,
+                freeinfo: library.function(c"fi_freeinfo")?,
+                strerror: library.function(c"fi_strerror")?,
+                fabric: library.function(c"fi_fabric")?,
             })
         }
     }
@@ -111,19 +108,6 @@ impl Library {
         // SAFETY: the caller's promise.
         let copy = NonNull::new(unsafe { (self.dupinfo)(info) });
         Ok(Info(copy.ok_or_else(|| error!(OutOfMemory, "cannot allocate an fi_info"))?, self))
-    }
-}
-
-/// # Safety
-/// `F` must be the type of a pointer to the function `name`.
-unsafe fn symbol<F>(handle: *mut c_void, name: &CStr) -> Result<F> {
-    // SAFETY: the handle is open, and the caller vouches for the type.
-    unsafe {
-        let address = libc::dlsym(handle, name.as_ptr());
-        if address.is_null() {
-            bail!(NoDevice, "libfabric.so.1 has no {name:?}");
-        }
-        Ok(std::mem::transmute_copy(&address))
     }
 }
 

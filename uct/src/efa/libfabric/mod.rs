@@ -8,7 +8,6 @@ mod library;
 pub use device::{Device, Region, Usage, locate};
 pub use endpoint::Endpoint;
 
-use std::ffi::CStr;
 use std::ptr::NonNull;
 use ucs::{Error, ErrorKind, Result, error};
 
@@ -83,12 +82,4 @@ fn failure(action: &str, code: i32, detail: &str) -> Error {
     };
     let cause = library::Library::get().map(|library| library.describe(code)).unwrap_or_default();
     Error::new(kind, format_args!("cannot {action}: {cause}{detail}{remedy}"))
-}
-
-/// # Safety
-/// `string` must be null or a C string.
-unsafe fn text(string: *const std::ffi::c_char) -> String {
-    // SAFETY: the caller's promise.
-    let string = (!string.is_null()).then(|| unsafe { CStr::from_ptr(string) });
-    string.unwrap_or_default().to_string_lossy().into_owned()
 }
