@@ -113,6 +113,7 @@ unsafe fn open_device(
         return Ok(Nic {
             // SAFETY: the context is open.
             domain: unsafe { Owned::new(ibv_alloc_pd(context.raw()), ibv_dealloc_pd, action)? },
+            partition_index: find_partition(&context, number, limits.max_pkeys),
             context,
             port: Port { numa_node, ..port },
             number,
@@ -187,6 +188,18 @@ fn describe(
         numa_node: None,
     };
     Ok((port, gid.map_or(0, |gid| gid.index)))
+}
+
+/// The first partition of which the port is a full member: limited members cannot talk to each other.
+fn find_partition(context: &Owned<ibv_context>, port: u8, entries: u16) -> u16 {
+    const FULL_MEMBER: u16 = 1 << 15;
+    let is_full = |&index: &u16| {
+        let mut key = 0;
+        // SAFETY: the context is open.
+        let status = unsafe { ibv_query_pkey(context.raw(), port, index.into(), &mut key) };
+        status == 0 && u16::from_be(key) > FULL_MEMBER
+    };
+    (0..entries).find(is_full).unwrap_or(0)
 }
 
 #[derive(Clone, Copy)]

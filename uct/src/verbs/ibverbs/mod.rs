@@ -104,6 +104,7 @@ struct Nic {
     port: Port,
     number: u8,
     gid_index: u8,
+    partition_index: u16,
     service_level: u8,
     traffic_class: u8,
     mlx5: Option<&'static mlx5::Library>,

@@ -75,6 +75,7 @@ impl Pair {
     fn attributes(&self) -> ibv_qp_attr {
         ibv_qp_attr {
             port_num: self.station.nic.number,
+            pkey_index: self.station.nic.partition_index,
             qkey: QUEUE_KEY,
             qp_access_flags: self.station.nic.remote_access(),
             min_rnr_timer: NOT_READY_DELAY,
