@@ -54,7 +54,7 @@ static _Noreturn void usage(void)
     fputs("usage: LD_LIBRARY_PATH=LIBRARY_DIR ucp_bench CASE [OPTION]...\n\n", stderr);
     for (const struct benchmark *each = BENCHMARKS; each->name; each++)
         fprintf(stderr, "  %-18s%s\n", each->name, each->meaning);
-    fputs("\n  -x shm|tcp   transport (shm)\n"
+    fputs("\n  -x NAME      transport: shm, tcp, rc or ud (shm)\n"
           "  -s SIZE      message size, such as 8, 4k or 1m (8)\n"
           "  -t SECONDS   time to measure for (0.1)\n"
           "  -n COUNT     measure this many iterations instead\n"
@@ -87,10 +87,14 @@ static size_t parse_size(const char *text)
 
 static void choose_transport(const char *name)
 {
-    if (strcmp(name, "shm") != 0 && strcmp(name, "tcp") != 0)
-        fail("the transport is shm or tcp, not '%s'", name);
-    setenv("UCX_TLS", strcmp(name, "shm") == 0 ? "sm,self" : "tcp,self", 1);
-    setenv("UCX_NET_DEVICES", "lo", 1);
+    const bool is_shm = strcmp(name, "shm") == 0, is_rdma = !is_shm && strcmp(name, "tcp") != 0;
+    char list[16];
+    if (is_rdma && strcmp(name, "rc") != 0 && strcmp(name, "ud") != 0)
+        fail("the transport is shm, tcp, rc or ud, not '%s'", name);
+    snprintf(list, sizeof list, "%s,self", is_shm ? "sm" : name);
+    setenv("UCX_TLS", list, 1);
+    if (!is_rdma)
+        setenv("UCX_NET_DEVICES", "lo", 1);
 }
 
 static void choose_cpus(void)
@@ -116,11 +120,11 @@ static _Noreturn void print_library(void)
 
 static const struct benchmark *parse_arguments(int count, char **arguments)
 {
-    choose_transport("shm");
+    const char *transport = "shm";
     choose_cpus();
     for (int flag; (flag = getopt(count, arguments, "x:s:t:n:w:uroa:d:i:p:c:1SV")) != -1;) {
         switch (flag) {
-        case 'x': choose_transport(optarg); break;
+        case 'x': transport = optarg; break;
         case 's': options.size = parse_size(optarg); break;
         case 't': options.seconds = atof(optarg); break;
         case 'n': options.iterations = parse_size(optarg); break;
@@ -142,6 +146,7 @@ static const struct benchmark *parse_arguments(int count, char **arguments)
         default: usage();
         }
     }
+    choose_transport(transport);
     if (!options.size || !options.depth || !options.senders || options.seconds <= 0)
         fail("the size, depth, senders and time must be positive");
     if (options.window > MAX_WINDOW || options.senders >= MAX_PROCESSES)

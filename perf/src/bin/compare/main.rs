@@ -17,7 +17,7 @@ use std::{path::PathBuf, process::ExitCode};
 
 const EXAMPLES: &str = "\
 Examples:
-  compare                                  every row but the sweep
+  compare                                  every row but the sweep and rdma
   compare --rounds 5 shm/tag tcp/tag-lat   rows whose names contain either
   compare --mpirun DIR/bin/mpirun mpi      Open MPI on Ferrule, on UCX and on ob1
   compare 'sweep/shm/*-bw' --sizes 4k,8k   some of the sweep
@@ -32,7 +32,7 @@ The exit status is 1 if a run failed, and 0 otherwise, even if a target was miss
 #[derive(Parser)]
 #[command(after_help = EXAMPLES)]
 struct Options {
-    /// Run the rows whose names contain this; `*` stands for anything. Say `sweep...` for the sweep
+    /// Run the rows whose names contain this; `*` stands for anything. The `sweep...` and `rdma...` rows run only by name
     filters: Vec<String>,
     /// How many times each library runs each row
     #[arg(long, default_value_t = 15, value_parser = clap::value_parser!(u32).range(1..))]
@@ -70,7 +70,7 @@ fn parse_size(text: &str) -> Result<usize, String> {
 
 fn selects(filter: &str, name: &str) -> bool {
     let mut rest = name;
-    filter.starts_with("sweep") == name.starts_with("sweep")
+    ["sweep", "rdma"].iter().all(|group| filter.starts_with(group) == name.starts_with(group))
         && filter
             .split('*')
             .all(|part| rest.split_once(part).map(|(_, after)| rest = after).is_some())

@@ -117,6 +117,7 @@ pub fn all(sizes: &[usize], with_mpi: bool) -> Vec<Row> {
     if with_mpi {
         rows.extend(mpi());
     }
+    rows.extend(rdma());
     rows.extend(sweep(sizes));
     rows
 }
@@ -197,6 +198,27 @@ fn mpi() -> [Row; 2] {
         let row = row(name, case, Target::Ratio(ratio)).program(Program::MpiOnUcp);
         Row { rivals: Rivals::OpenMpi, ..row }
     })
+}
+
+fn rdma() -> Vec<Row> {
+    const CASES: [(&str, &str); 9] = [
+        ("tag-lat-8", "tag_lat"),
+        ("tag-lat-4k", "tag_lat -s 4k"),
+        ("tag-rate-8", "tag_bw"),
+        ("tag-bw-64k", "tag_bw -s 64k -w 8"),
+        ("tag-bw-1m", "tag_bw -s 1m -w 2"),
+        ("put-lat-8", "put_lat"),
+        ("put-rate-8", "put_bw"),
+        ("get-lat-8", "get_lat"),
+        ("atomic-lat-8", "atomic_lat"),
+    ];
+    let over = |transport| {
+        CASES.map(|(name, case)| {
+            let name = format!("rdma/{transport}/{name}");
+            row(name, format!("{case} -x {transport}"), Target::Ratio(1.0))
+        })
+    };
+    ["rc", "ud"].into_iter().flat_map(over).collect()
 }
 
 fn sweep(sizes: &[usize]) -> Vec<Row> {

@@ -91,11 +91,21 @@ impl Fabric {
         self.0.lock().fail_datagram_queues(port);
     }
 
-    /// How many regions are registered, and how many queue pairs exist.
-    pub fn census(&self) -> (usize, usize) {
+    /// What exists now, on all ports.
+    pub fn census(&self) -> Census {
         let engine = self.0.lock();
-        (engine.regions.len(), engine.pairs.len())
+        let registered_bytes = engine.regions.values().map(|(_, bytes, _)| bytes.len()).sum();
+        Census { registered_bytes, queue_pairs: engine.pairs.len() }
     }
+}
+
+/// The resources in use on a [`Fabric`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Census {
+    /// The total length of the regions.
+    pub registered_bytes: usize,
+    /// Of every kind.
+    pub queue_pairs: usize,
 }
 
 /// Removes something from the fabric when it is dropped.

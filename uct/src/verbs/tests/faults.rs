@@ -87,7 +87,7 @@ fn connections_that_end_at_any_moment_leave_nothing_behind() {
     {
         let lab = Lab::new(service, &[("DC_INITIATORS", "2")]);
         let mut rig = lab.rig(&[model; 2]);
-        let (pairs, mut random) = (lab.fabric.census().1, fastrand::Rng::with_seed(1));
+        let (pairs, mut random) = (lab.fabric.census().queue_pairs, fastrand::Rng::with_seed(1));
         for round in 0..300 {
             let near = rig.dial(round, |_, _| ()).unwrap();
             (0..random.u32(..12)).for_each(|_| rig.step());
@@ -102,13 +102,13 @@ fn connections_that_end_at_any_moment_leave_nothing_behind() {
         }
         rig.until("the far ends", |rig| {
             let sink = &rig.far().sink;
-            sink.closed.len() == sink.accepted.len() && lab.fabric.census().1 == pairs
+            sink.closed.len() == sink.accepted.len() && lab.fabric.census().queue_pairs == pairs
         });
         let (near, _) = rig.connect(0);
         rig.far().sink.messages.clear();
         (0..500).for_each(|word| rig.send(near, &numbered(word, &[0; 8000])));
         rig.until("a last connection's messages", |rig| has_in_order(rig.far(), 500));
         drop(rig);
-        assert_eq!(lab.fabric.census(), (0, 0), "{service:?}");
+        assert_eq!(lab.fabric.census(), Default::default(), "{service:?}");
     }
 }

@@ -1,0 +1,118 @@
+//! What a worker's RDMA transports keep for each of very many peers, on the simulated fabric.
+
+use anyhow::Result;
+use clap::Parser;
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use ucs::Settings;
+use uct::conformance::{Node, Recorder, Rig};
+use uct::verbs::Service;
+use uct::verbs::simulated::{Fabric, Model};
+use uct::{Message, Target};
+
+/// Connects one worker to many peers, exchanges a message with each, and weighs the worker.
+#[derive(Parser)]
+struct Options {
+    /// How many connections the worker has; it dials half of them and accepts the rest
+    #[arg(long, default_value_t = 100_000)]
+    peers: usize,
+    /// How many ports they are spread over
+    #[arg(long, default_value_t = 50, value_parser = clap::value_parser!(u16).range(1..))]
+    ports: u16,
+}
+
+const TARGET_BYTES: usize = 512;
+
+static HEAP_BYTES: AtomicUsize = AtomicUsize::new(0);
+
+struct Counting;
+
+// SAFETY: the system's allocator does the work.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        HEAP_BYTES.fetch_add(layout.size(), Relaxed);
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        HEAP_BYTES.fetch_sub(layout.size(), Relaxed);
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(block, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+/// What goes when the worker does.
+struct Weight {
+    heap: usize,
+    registered: usize,
+    queue_pairs: usize,
+}
+
+/// Opens a connection from one node to another.
+fn dial(rig: &mut Rig, from: usize, to: usize) -> Result<()> {
+    let (identity, contact) =
+        (rig.nodes[to].services.identity, rig.nodes[to].transport.contact(64));
+    let target = Target { identity, contact: &contact.unwrap_or_default(), pairing: 0 };
+    rig.nodes[from].transport.connect(target)?;
+    Ok(())
+}
+
+/// Has every node greet its new connections, and waits until `count` messages have arrived.
+fn greet(rig: &mut Rig, count: usize) {
+    let hello = Message::new(1, 0, &[], [0; 8][..].into());
+    rig.until("the greetings", |rig| {
+        for node in &mut rig.nodes {
+            let mut new = std::mem::take(&mut node.sink.connected);
+            new.extend(node.sink.accepted.drain(..).map(|(conn, _)| conn));
+            new.retain(|&conn| !node.try_send(conn, &hello));
+            node.sink.connected = new;
+        }
+        rig.nodes.iter().map(|node| node.sink.messages.len()).sum::<usize>() == count
+    });
+    rig.nodes.iter_mut().for_each(|node| node.sink = Recorder::default());
+}
+
+fn weigh(service: Service, peers: usize, ports: usize) -> Result<Weight> {
+    let (fabric, mut settings) = (Fabric::default(), Settings::default());
+    settings.set("KEEPALIVE_TIMEOUT", "inf")?;
+    let node = |_| Ok(Node::new(&*fabric.plug(service, Model::RICH, settings.values())?));
+    let mut rig = Rig { nodes: (0..=ports).map(node).collect::<Result<_>>()? };
+    for first in (0..peers).step_by(ports) {
+        let count = ports.min(peers - first);
+        for port in 1..=count {
+            let (from, to) = if first / ports % 2 == 0 { (0, port) } else { (port, 0) };
+            dial(&mut rig, from, to)?;
+        }
+        greet(&mut rig, 2 * count);
+    }
+    let (heap, before) = (HEAP_BYTES.load(Relaxed), fabric.census());
+    rig.nodes.swap_remove(0);
+    let after = fabric.census();
+    Ok(Weight {
+        heap: heap - HEAP_BYTES.load(Relaxed),
+        registered: before.registered_bytes - after.registered_bytes,
+        queue_pairs: before.queue_pairs - after.queue_pairs,
+    })
+}
+
+fn main() -> Result<()> {
+    let Options { peers, ports } = Options::parse();
+    println!(
+        "{peers} peers on {ports} ports. The target for ud and dc is under {TARGET_BYTES} bytes a peer."
+    );
+    println!("The device's own memory for each queue pair is extra.\n");
+    println!("transport  bytes a peer  of which registered  queue pairs  bytes with no peers");
+    for (name, service) in [("rc", Service::Rc), ("ud", Service::Ud), ("dc", Service::Dc)] {
+        let (idle, busy) = (weigh(service, 0, 1)?, weigh(service, peers, ports.into())?);
+        let base = idle.heap + idle.registered;
+        let each = (busy.heap + busy.registered).saturating_sub(base) / peers.max(1);
+        let registered = (busy.registered - idle.registered) / peers.max(1);
+        let verdict = if service != Service::Rc && each >= TARGET_BYTES { "  missed" } else { "" };
+        println!("{name:<9}{each:>14}{registered:>21}{:>13}{base:>21}{verdict}", busy.queue_pairs);
+    }
+    Ok(())
+}
