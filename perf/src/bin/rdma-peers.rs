@@ -84,7 +84,7 @@ fn weigh(service: Service, peers: usize, ports: usize) -> Result<Weight> {
     for first in (0..peers).step_by(ports) {
         let count = ports.min(peers - first);
         for port in 1..=count {
-            let (from, to) = if first / ports % 2 == 0 { (0, port) } else { (port, 0) };
+            let (from, to) = if (first / ports).is_multiple_of(2) { (0, port) } else { (port, 0) };
             dial(&mut rig, from, to)?;
         }
         greet(&mut rig, 2 * count);
