@@ -203,8 +203,8 @@ impl Attributes {
         self.fabric == "efa-direct"
     }
 
-    /// The device, without the endpoint type that EFA appends.
+    /// The device, without the endpoint type that EFA and verbs append.
     pub fn device(&self) -> &str {
-        self.domain.trim_end_matches("-rdm")
+        self.domain.trim_end_matches("-rdm").trim_end_matches("-dgram")
     }
 }
