@@ -17,6 +17,7 @@ mod services;
 mod shm;
 mod tcp;
 mod transport;
+#[cfg(any(test, feature = "verbs", feature = "conformance"))]
 pub mod verbs;
 
 pub use domain::{Access, Domain, Registration, SharedMemory};

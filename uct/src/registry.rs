@@ -1,5 +1,6 @@
 //! The one place that names transports, and the choice that `UCX_TLS` makes among them.
 
+#[cfg(feature = "verbs")]
 use crate::verbs::{self, Service};
 use crate::{Domain, Identity};
 use std::sync::Arc;
@@ -69,6 +70,13 @@ const LOCAL: Kind = Kind {
     open: |_| bail!(Unsupported, "it is not in this build; install its headers and run `make`"),
 };
 const NETWORK: Kind = Kind { reach: Reach::Network, ..LOCAL };
+const RDMA: Kind = Kind {
+    open: |_| {
+        let packages = "libibverbs-dev, librdmacm-dev and libclang-dev";
+        bail!(Unsupported, "this build has no RDMA; install {packages}, and run `make`")
+    },
+    ..NETWORK
+};
 
 /// Best first. TCP is last, and its contact takes the room that is left in an address.
 pub static KINDS: &[Kind] = &[
@@ -92,16 +100,18 @@ pub static KINDS: &[Kind] = &[
         names: &["dc", "dc_x", "dc_mlx5"],
         ucx_name: "dc_mlx5",
         on_request: true,
+        #[cfg(feature = "verbs")]
         open: |settings| verbs::open(Service::Dc, settings),
-        ..NETWORK
+        ..RDMA
     },
     Kind {
         id: 3,
         names: &["rc", "rc_v", "rc_x", "rc_verbs", "rc_mlx5", "ib"],
         ucx_name: "rc_verbs",
         max_peers: |settings| settings.rc_max_peers as usize,
+        #[cfg(feature = "verbs")]
         open: |settings| verbs::open(Service::Rc, settings),
-        ..NETWORK
+        ..RDMA
     },
     Kind {
         id: 6,
@@ -115,8 +125,9 @@ pub static KINDS: &[Kind] = &[
         id: 4,
         names: &["ud", "ud_v", "ud_x", "ud_verbs", "ud_mlx5", "ib"],
         ucx_name: "ud_verbs",
+        #[cfg(feature = "verbs")]
         open: |settings| verbs::open(Service::Ud, settings),
-        ..NETWORK
+        ..RDMA
     },
     Kind { id: 7, names: &["tcp"], ucx_name: "tcp", open: crate::tcp::open, ..NETWORK },
 ];

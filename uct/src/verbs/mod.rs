@@ -1,7 +1,7 @@
 //! RDMA: the transports `ud`, `rc` and `dc`.
 //!
-//! They are written against [`device`], which `ibverbs` implements on libibverbs (feature `verbs`)
-//! and [`simulated`] in memory, so all but the calls into the library is tested on any machine.
+//! They are written against `device`, which `ibverbs` implements on libibverbs (feature `verbs`)
+//! and `simulated` in memory, so all but the calls into the library is tested on any machine.
 
 mod buffers;
 mod connected;
@@ -14,6 +14,7 @@ mod jobs;
 mod memory;
 mod neighbours;
 mod record;
+#[cfg(any(test, feature = "conformance"))]
 pub mod simulated;
 #[cfg(all(test, not(loom)))]
 mod tests;
@@ -44,15 +45,6 @@ pub enum Service {
 #[cfg(feature = "verbs")]
 pub fn open(service: Service, settings: &Values) -> Result<Arc<dyn Domain>> {
     domain(ibverbs::open(settings, service == Service::Dc)?, service, settings)
-}
-
-/// Says why RDMA is absent.
-#[cfg(not(feature = "verbs"))]
-pub fn open(_: Service, _: &Values) -> Result<Arc<dyn Domain>> {
-    bail!(
-        Unsupported,
-        "this build has no RDMA; install libibverbs-dev, librdmacm-dev and libclang-dev, and run `make`"
-    )
 }
 
 fn domain(device: Arc<dyn Device>, service: Service, settings: &Values) -> Result<Arc<dyn Domain>> {

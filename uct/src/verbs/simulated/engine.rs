@@ -2,6 +2,7 @@
 //! receive.
 
 use super::Model;
+use super::disorder::{Disorder, Stray};
 use crate::verbs::device::{
     Completion, Far, Fault, Notify, Partner, ROUTING_HEADER, Receive, Rights, Role, Segment,
     Status, Verb, Work,
@@ -19,6 +20,7 @@ pub struct Engine {
     pub regions: HashMap<u32, (u16, Range<usize>, Rights)>,
     pub stations: HashMap<u32, Queues>,
     pub pairs: HashMap<u32, Pair>,
+    pub disorder: Option<Disorder>,
     ports: Vec<Model>,
     unplugged: BTreeSet<u16>,
     /// The queue pairs whose next request waits for a receive.
@@ -360,6 +362,7 @@ impl Engine {
             Some(Span::from(&old.to_ne_bytes()[..]).copy_to(local(&[Local, Shared])))
         };
         let done = match work.verb {
+            Verb::Send if is_datagram => return self.scatter(other, source(), work.solicited),
             Verb::Send => return self.deliver(other, source(), work.solicited),
             Verb::Write(to) => far(to, &[Shared]).map(|to| source().copy_to(to)),
             Verb::Read(from) => far(from, &[Source, Shared])
@@ -374,6 +377,16 @@ impl Engine {
             self.fail(other);
         }
         Some(done.map_or(Status::Denied, |_| Status::Done))
+    }
+
+    fn scatter(&mut self, to: u32, packet: Span<'_>, solicited: bool) -> Option<Status> {
+        let Some(disorder) = &mut self.disorder else { return self.deliver(to, packet, solicited) };
+        for Stray { to, bytes, solicited } in disorder.pass(to, packet.to_vec(), solicited) {
+            if self.pairs.get(&to).is_some_and(|pair| !pair.has_failed) {
+                self.deliver(to, bytes[..].into(), solicited);
+            }
+        }
+        Some(Status::Done)
     }
 
     fn deliver(&mut self, to: u32, packet: Span<'_>, solicited: bool) -> Option<Status> {

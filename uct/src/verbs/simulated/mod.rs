@@ -3,6 +3,7 @@
 //! It is stricter than hardware: where a device would overrun a queue or read stray memory, this
 //! panics. It is the only device on which `dc` has run.
 
+mod disorder;
 mod engine;
 
 use super::Service;
@@ -79,6 +80,11 @@ impl Fabric {
             numa_node: None,
         };
         super::domain(Arc::new(Nic { fabric: self.clone(), port }), service, settings)
+    }
+
+    /// From now on one datagram in ten is late, and one in ten comes twice.
+    pub fn disorder(&self, seed: u64) {
+        self.0.lock().disorder = Some(disorder::Disorder::new(seed));
     }
 
     /// From now on nothing reaches the port, or leaves it.

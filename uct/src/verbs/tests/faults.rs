@@ -112,3 +112,28 @@ fn connections_that_end_at_any_moment_leave_nothing_behind() {
         assert_eq!(lab.fabric.census(), Default::default(), "{service:?}");
     }
 }
+
+/// Handshakes and farewells too must survive a wire that loses, repeats and reorders.
+#[test]
+fn connections_come_and_go_on_a_disorderly_wire() {
+    for (seed, service) in (0..12).zip(SERVICES.into_iter().cycle()) {
+        let loss = ["0", "1", "10", "30"][seed as usize % 4];
+        let lab = Lab::new(service, &[("UD_LOSS_PERCENT", loss), ("DC_INITIATORS", "2")]);
+        lab.fabric.disorder(seed);
+        let mut rig = lab.rig(&[Model::RICH; 2]);
+        for pairing in 0..2 {
+            let near = rig.dial(pairing, |_, _| ()).unwrap();
+            rig.until("a connection", |rig| rig.near().sink.connected.pop().is_some());
+            (0..80).for_each(|word| rig.send(near, &numbered(word, &[0; 5000])));
+            rig.near().transport.close(near, Ending::Drain);
+            rig.until("the drain", |rig| {
+                has_in_order(rig.far(), 80) && !rig.near().sink.closed.is_empty()
+            });
+            assert_eq!(rig.near().sink.closed.pop(), Some((near, Ok(()))), "seed {seed}");
+            rig.far().sink.messages.clear();
+        }
+        rig.until("the far ends", |rig| {
+            rig.far().sink.closed.len() == rig.far().sink.accepted.len()
+        });
+    }
+}
