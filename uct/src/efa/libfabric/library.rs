@@ -114,6 +114,9 @@ impl Library {
 /// Some of the libraries that libfabric links take over the fatal signals as they start.
 fn keeping_signal_handlers<T>(start: impl FnOnce() -> T) -> T {
     use libc::{SIGABRT, SIGBUS, SIGILL, SIGINT, SIGSEGV, SIGTERM};
+    // Otherwise one thread could take what another's call has installed for the program's own.
+    static ALONE: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+    let _alone = ALONE.lock();
     // SAFETY: `sigaction` is plain data, and each is put back as it was read.
     unsafe {
         let before = [SIGABRT, SIGBUS, SIGILL, SIGINT, SIGSEGV, SIGTERM].map(|signal| {
