@@ -142,15 +142,18 @@ impl fmt::Debug for Address {
 mod tests {
     use super::*;
 
+    fn address_with(contacts: &[(u8, usize)]) -> Address {
+        let contacts = contacts.iter().map(|&(id, len)| (id, move |_| Some(vec![id; len])));
+        Address::new(Identity { worker: 1, key: 2, host: 3 }, contacts)
+    }
+
     fn address() -> Address {
-        let contacts =
-            [(2, 0), (3, 100), (7, 9)].map(|(id, len)| (id, move |_| Some(vec![id; len])));
-        Address::new(Identity { worker: 1, key: 2, host: 3 }, contacts.into_iter())
+        address_with(&[(2, 0), (7, 9)])
     }
 
     #[test]
     fn survives_text_and_trimming_without_the_contact_that_did_not_fit() {
-        let address = address();
+        let address = address_with(&[(2, 0), (3, 100), (7, 9)]);
         assert_eq!(address.contacts().collect::<Vec<_>>(), [(2, &[][..]), (7, &[7; 9])]);
         assert_eq!(format!(" {address}\n").to_uppercase().parse::<Address>().unwrap(), address);
         assert_eq!(Address::from_trimmed(&address.trimmed()), address);

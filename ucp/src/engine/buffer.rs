@@ -127,8 +127,8 @@ impl Buffer {
                         None => SpanMut::EMPTY,
                     }
                 }
-                // SAFETY: an owned buffer is only sent from, and outlives its operation's spans.
                 Other::Owned(bytes) => {
+                    // SAFETY: an owned buffer is only sent from, and outlives its operation's spans.
                     unsafe { SpanMut::new(bytes.as_ptr().cast_mut(), bytes.len()) }.skip(offset)
                 }
                 Other::Growing { .. } => SpanMut::EMPTY,

@@ -42,6 +42,10 @@ impl Closing {
         self.is_released || self.heard_done
     }
 
+    pub fn is_ending(&self) -> bool {
+        self.is_released || self.failure.is_some()
+    }
+
     pub fn restart_timer(&mut self) {
         self.last_seen = None;
     }

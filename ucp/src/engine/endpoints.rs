@@ -91,7 +91,15 @@ impl State {
         let worker = address.worker_id();
         let count = self.created.entry(worker).or_default();
         let peer = Caller { worker, pairing: std::mem::replace(count, *count + 1) };
-        let id = self.find_or_insert(peer);
+        let mut id = self.find_or_insert(peer);
+        // A passive endpoint that is following its peer out is good only for its unread stream.
+        if self
+            .link(id)
+            .is_some_and(|(link, _)| link.closing.is_ending() && link.stream.bytes.is_empty())
+        {
+            self.unpair(id);
+            id = self.find_or_insert(peer);
+        }
         if let Some(endpoint) = self.endpoints.get_mut(id) {
             (endpoint.address, endpoint.is_created) = (Some(address.trimmed()), true);
         }

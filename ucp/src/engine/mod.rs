@@ -33,11 +33,11 @@ pub use hub::{Event, Outcome, Waiter};
 pub use link::Op;
 pub use listeners::ConnectionRequest;
 pub use operations::Short;
-pub use report::{EndpointInfo, Traffic};
+pub use report::{EndpointInfo, Traffic, TransportInfo};
 pub use rma::{Access, Action, access_directly};
 pub use select::Protocol;
 pub use send::{Class, Delivery, Outgoing};
-pub use stream::Fill;
+pub use stream::{Fill, ended as end_of_stream};
 pub use tag::Claimed;
 pub use wire::{Envelope, MAX_ACTIVE_HEADER, kind};
 
@@ -101,13 +101,6 @@ impl Engine {
         let contacts =
             self.carriers.iter().map(|it| (it.kind.id, |room| it.transport.contact(room)));
         Address::new(self.services.identity, contacts)
-    }
-
-    /// Each transport's name, limits and table of protocols.
-    pub fn transports(
-        &self,
-    ) -> impl Iterator<Item = (&'static str, uct::Capabilities, Vec<(usize, Protocol)>)> {
-        self.carriers.iter().map(|it| (it.kind.name(), it.capabilities, it.thresholds.table()))
     }
 
     /// Polls the transports and sends what that has made possible. Returns zero if idle.

@@ -1,7 +1,7 @@
 //! What a worker can tell about itself.
 
-use super::Engine;
 use super::link::{Awaited, Link, Op};
+use super::{Engine, Protocol};
 use std::fmt::{self, Write};
 use std::net::SocketAddr;
 use ucs::{Error, slab::Id};
@@ -18,6 +18,17 @@ pub struct EndpointInfo {
     pub failure: Option<Error>,
     /// The local and the remote address, if it was made through a listener.
     pub socket_addresses: Option<(SocketAddr, SocketAddr)>,
+}
+
+/// What one of a worker's transports can do.
+#[derive(Clone, Debug)]
+pub struct TransportInfo {
+    /// Its name.
+    pub name: &'static str,
+    /// Its limits and costs.
+    pub capabilities: uct::Capabilities,
+    /// Each protocol in use, with the size from which it is.
+    pub protocols: Vec<(usize, Protocol)>,
 }
 
 /// The messages that one transport has carried for a worker, the protocols' own included.
@@ -45,6 +56,14 @@ fn list(out: &mut String, title: &str, lines: impl Iterator<Item = String>) -> f
 }
 
 impl Engine {
+    pub fn transports(&self) -> impl Iterator<Item = TransportInfo> {
+        self.carriers.iter().map(|carrier| TransportInfo {
+            name: carrier.kind.name(),
+            capabilities: carrier.capabilities,
+            protocols: carrier.thresholds.table(),
+        })
+    }
+
     pub fn endpoint_info(&self, id: Id) -> Option<EndpointInfo> {
         let link = self.state.endpoints.get(id)?.link.as_ref();
         Some(EndpointInfo {

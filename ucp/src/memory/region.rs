@@ -117,8 +117,8 @@ impl Region {
         access: Access,
     ) -> Result<Self> {
         let wanted = context.domains().filter(|_| len > 0);
-        // SAFETY: the caller's promise.
         let shared = wanted.into_iter().find_map(|(kind, domain)| {
+            // SAFETY: the caller's promise.
             match unsafe { domain.allocate(len, at) } {
                 Ok(memory) => Some((kind.id, memory?)),
                 Err(why) => {

@@ -15,7 +15,7 @@ mod worker;
 
 pub use crate::engine::{
     Action, ActiveMessage, Buffer, Claimed, Class, ConnectionRequest, Delivery, EndpointInfo, Fill,
-    MAX_ACTIVE_HEADER, Outcome, Protocol,
+    MAX_ACTIVE_HEADER, Outcome, Protocol, TransportInfo,
 };
 pub use crate::memory::Region;
 pub use context::Context;

@@ -5,7 +5,8 @@ use super::request_pool::RequestPool;
 use super::sleep::{Alarm, Reactor};
 use super::sleepers::Sleepers;
 use super::{
-    ClientArea, ConnectionRequest, Context, EndpointInfo, Handler, Id, Protocol, Request, ending,
+    ClientArea, ConnectionRequest, Context, EndpointInfo, Handler, Id, Request, TransportInfo,
+    ending,
 };
 use crate::engine::{Engine, Traffic};
 use crate::{Address, memory::RegionCache};
@@ -17,7 +18,7 @@ use ucs::async_thread::Handle;
 use ucs::barrier::{self, Scope};
 use ucs::lock::{AdaptiveLock, Guard};
 use ucs::{Error, Result, error, fork::Generation, log, pacing::Pacer};
-use uct::{Capabilities, Identity, Services};
+use uct::{Identity, Services};
 
 /// How to make a worker.
 #[derive(Clone, Copy, Default)]
@@ -248,8 +249,8 @@ impl Worker {
             self.change(|engine| engine.listeners.decide(request.id).map(|knock| knock.refuse()));
     }
 
-    /// Each transport's name, limits, and protocols with the size from which each is used.
-    pub fn transports(&self) -> Vec<(&'static str, Capabilities, Vec<(usize, Protocol)>)> {
+    /// Its transports, best first.
+    pub fn transports(&self) -> Vec<TransportInfo> {
         self.enter().map(|core| core.engine.transports().collect()).unwrap_or_default()
     }
 

@@ -137,7 +137,10 @@ impl Shm {
                 match self.admit(conn, knock) {
                     Ok(()) => sink.accepted(conn, caller),
                     Err(why) => {
-                        log!(Warn, "cannot share memory with a peer: {why}");
+                        // A caller hangs up when a crossing call has won.
+                        if why.kind() != ucs::ErrorKind::Disconnected {
+                            log!(Warn, "cannot share memory with a peer: {why}");
+                        }
                         self.connections.remove_at(conn.0 as usize);
                     }
                 }

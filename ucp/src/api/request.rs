@@ -1,0 +1,247 @@
+//! An operation that outlives the call that started it.
+
+use crate::raw::{self, Interest, Outcome, Started};
+use crate::{Error, ErrorKind, Received, Result, Single, Threading, Worker};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::{fmt, io, time::Duration};
+
+/// An operation in progress, which owns its buffer `B` and gives `T`. [`wait`](Self::wait) for it,
+/// or `.await` it on any executor.
+///
+/// It goes on whether or not it is polled. Dropping or forgetting it frees nothing that is in use:
+///
+/// - A dropped send, put, get, atomic, flush or close still takes place.
+/// - A dropped receive is cancelled. If it had matched a message, that message is discarded. To
+///   lose none, poll the request by reference, or [`cancel`](Self::cancel) it and then wait.
+///
+/// A buffer cannot be touched meanwhile:
+///
+/// ```compile_fail,E0382
+/// fn run(worker: &ucp::Worker, buffer: Vec<u8>) {
+///     let receiving = worker.start_recv(7, buffer);
+///     println!("{}", buffer[0]);
+/// }
+/// ```
+///
+/// Nor can it be borrowed, since the request might be forgotten:
+///
+/// ```compile_fail,E0521
+/// fn run(endpoint: &ucp::Endpoint, bytes: &[u8]) {
+///     std::mem::forget(endpoint.start_send(7, bytes));
+/// }
+/// ```
+#[must_use = "the outcome is lost unless it is waited for"]
+pub struct Request<T, B: Send + 'static = (), M: Threading = Single> {
+    stage: Stage<M>,
+    buffer: Option<B>,
+    conclude: Conclude<T, B>,
+    is_receive: bool,
+}
+
+/// A send or a put, which hands its buffer back.
+pub type Sending<B, M = Single> = Request<B, B, M>;
+/// A receive, which hands its buffer back with what it holds.
+pub type Receiving<B, M = Single> = Request<(Received, B), B, M>;
+
+pub(super) type Conclude<T, B> = fn(B, Outcome) -> Result<T, Failed<B>>;
+
+enum Stage<M: Threading> {
+    Pending(raw::Request, Worker<M>),
+    Ended(Outcome),
+}
+
+/// An operation's error, with the buffer that it had. `?` turns it into the error alone.
+#[non_exhaustive]
+pub struct Failed<B = ()> {
+    /// Why it failed.
+    pub error: Error,
+    /// The buffer.
+    pub buffer: B,
+    /// For a [truncated](ErrorKind::Truncated) receive, the tag and how much of the message fitted.
+    pub received: Option<Received>,
+}
+
+impl<B> Failed<B> {
+    /// Gives the buffer back, as it is or with the outcome's error.
+    #[inline(always)]
+    pub(super) fn check(buffer: B, outcome: Outcome) -> Result<B, Self> {
+        let Some(error) = outcome.error else { return Ok(buffer) };
+        let received = Received { tag: outcome.word, len: outcome.len };
+        Err(Self {
+            received: (error.kind() == ErrorKind::Truncated).then_some(received),
+            error,
+            buffer,
+        })
+    }
+}
+
+impl<M: Threading> Request<(), (), M> {
+    #[inline(always)]
+    pub(super) fn without_result(
+        worker: &Worker<M>,
+        start: impl FnOnce(&raw::Worker) -> Result<Started>,
+    ) -> Self {
+        Self::start(worker, (), Failed::check, |raw, ()| start(raw))
+    }
+}
+
+impl<T, B: Send + 'static, M: Threading> Request<T, B, M> {
+    /// `start` begins an operation, on the worker that it is given and with a request from the pool.
+    #[inline(always)]
+    pub(super) fn start(
+        worker: &Worker<M>,
+        mut buffer: B,
+        conclude: Conclude<T, B>,
+        start: impl FnOnce(&raw::Worker, &mut B) -> Result<Started>,
+    ) -> Self {
+        let stage = match start(worker.raw(), &mut buffer) {
+            Ok(Started::Pending(request)) => Stage::Pending(request, worker.clone()),
+            // SAFETY: it was started here.
+            Ok(ended) => Stage::Ended(unsafe { worker.raw().finish(ended) }),
+            Err(error) => Stage::Ended(error.into()),
+        };
+        Self { stage, buffer: Some(buffer), conclude, is_receive: false }
+    }
+
+    #[inline(always)]
+    pub(super) fn cancelled_on_drop(mut self) -> Self {
+        self.is_receive = true;
+        self
+    }
+
+    /// Whether [`wait`](Self::wait) would return at once. This does not call progress.
+    #[inline]
+    pub fn is_complete(&self) -> bool {
+        match self.stage {
+            // SAFETY: the request is ours while the stage is pending.
+            Stage::Pending(request, _) => unsafe { request.status() }.is_some(),
+            Stage::Ended(_) => true,
+        }
+    }
+
+    /// Blocks until it is complete or `timeout` has passed, and says which. It goes on either way.
+    pub fn completes_within(&self, timeout: Duration) -> bool {
+        let Stage::Pending(request, worker) = &self.stage else { return true };
+        let is_complete = || self.is_complete().then_some(());
+        !matches!(
+            worker.raw().block_until(Interest::Request(*request), Some(timeout), is_complete),
+            Ok(None)
+        )
+    }
+
+    /// Asks for the operation to be withdrawn. It then ends as [cancelled](ErrorKind::Cancelled),
+    /// having had no effect, or else as it would have: never both.
+    pub fn cancel(&mut self) {
+        if let Stage::Pending(request, worker) = &self.stage {
+            // SAFETY: the request is ours while the stage is pending.
+            unsafe { worker.raw().cancel(*request) };
+        }
+    }
+
+    /// Blocks until it is complete: spinning briefly, and then asleep.
+    #[inline(always)]
+    pub fn wait(mut self) -> Result<T, Failed<B>> {
+        self.take()
+    }
+
+    /// Like [`wait`](Self::wait), but after `timeout` it cancels, gives up the buffer and fails
+    /// with [`TimedOut`](ErrorKind::TimedOut). A send may then still arrive. To know, use
+    /// [`completes_within`](Self::completes_within) and [`cancel`](Self::cancel).
+    pub fn wait_timeout(mut self, timeout: Duration) -> Result<T> {
+        if self.completes_within(timeout) {
+            return Ok(self.wait()?);
+        }
+        self.cancel();
+        match self.completes_within(Duration::ZERO).then(|| self.take()) {
+            Some(Ok(value)) => Ok(value),
+            _ => Err(ucs::error!(TimedOut, "the operation did not complete within {timeout:?}")),
+        }
+    }
+
+    #[inline(always)]
+    fn take(&mut self) -> Result<T, Failed<B>> {
+        let outcome = match std::mem::replace(&mut self.stage, Stage::Ended(Outcome::default())) {
+            // SAFETY: the request was ours, and is no longer in the stage.
+            Stage::Pending(request, worker) => unsafe {
+                worker.raw().finish(Started::Pending(request))
+            },
+            Stage::Ended(outcome) => outcome,
+        };
+        let buffer = self.buffer.take().expect("a request is not polled after it has completed");
+        (self.conclude)(buffer, outcome)
+    }
+
+    #[cold]
+    fn abandon(&mut self) {
+        if self.is_receive {
+            self.cancel();
+        }
+        if let Stage::Pending(request, worker) = &self.stage {
+            worker.raw().stop_waiting(Interest::Request(*request));
+            // SAFETY: the request is ours, and the buffer's bytes stay put when it moves.
+            unsafe { request.release_with(Box::new(self.buffer.take())) };
+        }
+    }
+}
+
+impl<T, B: Send + 'static, M: Threading> Future for Request<T, B, M> {
+    type Output = Result<T, Failed<B>>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        if let Stage::Pending(request, worker) = &self.stage {
+            let is_complete = || self.is_complete().then_some(());
+            // What fails here, which is only a fork, fails the request too.
+            let _ = ready!(worker.raw().poll_until(
+                Interest::Request(*request),
+                context.waker(),
+                is_complete
+            ));
+        }
+        Poll::Ready(self.take())
+    }
+}
+
+impl<T, B: Send + 'static, M: Threading> Unpin for Request<T, B, M> {}
+
+impl<T, B: Send + 'static, M: Threading> Drop for Request<T, B, M> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if matches!(self.stage, Stage::Pending(..)) {
+            self.abandon();
+        }
+    }
+}
+
+impl<T, B: Send + 'static, M: Threading> fmt::Debug for Request<T, B, M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Request").field("is_complete", &self.is_complete()).finish()
+    }
+}
+
+impl<B> fmt::Debug for Failed<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.error, f)
+    }
+}
+
+impl<B> fmt::Display for Failed<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.error, f)
+    }
+}
+
+impl<B> std::error::Error for Failed<B> {}
+
+impl<B> From<Failed<B>> for Error {
+    fn from(failed: Failed<B>) -> Self {
+        failed.error
+    }
+}
+
+impl<B> From<Failed<B>> for io::Error {
+    fn from(failed: Failed<B>) -> Self {
+        failed.error.into()
+    }
+}

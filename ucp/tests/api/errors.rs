@@ -1,0 +1,63 @@
+use crate::rig::*;
+use ucp::{Address, Context, Error, ErrorKind};
+
+#[track_caller]
+fn assert_says(error: Error, kind: ErrorKind, words: &[&str]) {
+    assert!(
+        error.kind() == kind && words.iter().all(|word| error.to_string().contains(word)),
+        "{error:?}"
+    );
+}
+
+#[test]
+fn a_misspelt_transport_or_a_missing_device_names_the_choices() {
+    let open = |changes: &[_]| Context::with_settings(&settings(changes)).unwrap_err();
+    assert_says(open(&[("TLS", "tpc")]), ErrorKind::InvalidInput, &["'tpc'", "'tcp'", "self, shm"]);
+    assert_says(
+        open(&[("TLS", "tcp"), ("NET_DEVICES", "none9")]),
+        ErrorKind::NoDevice,
+        &["none9", "lo"],
+    );
+}
+
+#[test]
+fn a_damaged_address_is_refused() {
+    assert_says(
+        Address::from_bytes(&[7; Address::LEN]).unwrap_err(),
+        ErrorKind::InvalidAddress,
+        &["damaged"],
+    );
+    assert_says(
+        Address::from_bytes(&[7; 3]).unwrap_err(),
+        ErrorKind::InvalidAddress,
+        &["112", "3"],
+    );
+}
+
+#[test]
+fn a_worker_that_is_gone_is_unreachable() {
+    each_transport_with(&[("CONNECT_TIMEOUT", "1s")], |context| {
+        let address = context.worker().unwrap().address().clone();
+        let endpoint = context.worker().unwrap().connect(&address).unwrap();
+        let error = endpoint.start_send(1, b"").wait_timeout(PATIENCE).unwrap_err();
+        assert!(
+            error
+                .to_string()
+                .contains(&format!("cannot reach worker {:016x}", address.worker_id())),
+            "{error}"
+        );
+        assert_eq!(endpoint.failure().now(), Some(error));
+        endpoint.close().unwrap();
+    });
+}
+
+#[test]
+fn an_oversized_header_is_refused() {
+    each_pair(|pair| {
+        assert_says(
+            pair.to_bob.send_active(1, &[0; 8193], &[]).unwrap_err(),
+            ErrorKind::LimitExceeded,
+            &["8192", "8193"],
+        );
+    });
+}

@@ -1,0 +1,121 @@
+use crate::rig::*;
+use bytes::{Bytes, BytesMut};
+use std::pin::pin;
+use std::sync::{Arc, mpsc};
+use std::task::{Context, Poll, Wake, Waker};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::runtime::Builder;
+use ucp::{Access, Multi};
+
+/// The least that an executor can be. It polls only when woken.
+fn block_on<T>(future: impl Future<Output = T>) -> T {
+    struct Notify(mpsc::Sender<()>);
+    impl Wake for Notify {
+        fn wake(self: Arc<Self>) {
+            let _ = self.0.send(());
+        }
+    }
+    let ((notify, woken), mut future) = (mpsc::channel(), pin!(future));
+    let waker = Waker::from(Arc::new(Notify(notify)));
+    loop {
+        match future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            Poll::Ready(value) => return value,
+            Poll::Pending => woken.recv_timeout(PATIENCE).expect("a wake-up"),
+        }
+    }
+}
+
+#[test]
+fn any_executor_can_await_any_kind_of_buffer() {
+    each_pair(|pair| {
+        let memory = pair.bob.context().allocate(1 << 20, Access::ReadWrite).unwrap();
+        let exchange = async {
+            let sending = pair.to_bob.start_send(1, Bytes::from(payload(1, 1 << 20)));
+            let (_, slice) = pair.bob.start_recv(1, memory.clone()).await?;
+            sending.await?;
+            let sending = pair.to_alice.start_send(2, slice);
+            assert_eq!(pair.alice.probe(2).await?.len, 1 << 20);
+            let (_, bytes) = pair.alice.start_recv(2, BytesMut::zeroed(1 << 20)).await?;
+            sending.await?;
+            Ok::<_, ucp::Error>(bytes)
+        };
+        assert!(block_on(exchange).unwrap() == payload(1, 1 << 20));
+    });
+}
+
+#[test]
+fn a_dropped_send_keeps_its_buffer_until_it_has_arrived() {
+    each_pair(|pair| {
+        let bytes: Arc<[u8]> = payload(2, 1 << 20).into();
+        drop(pair.to_bob.start_send(1, bytes.clone()));
+        assert_eq!(Arc::strong_count(&bytes), 2);
+        assert!(pair.finish(pair.bob.start_recv(1, vec![0; 1 << 20])).unwrap().1 == bytes[..]);
+        pair.until(|| Arc::strong_count(&bytes) == 1);
+    });
+}
+
+#[test]
+fn a_dropped_receive_discards_the_message_that_it_had_matched() {
+    each_pair(|pair| {
+        let sending = pair.to_bob.start_send(1, payload(3, 8 << 20));
+        pair.until(|| pair.bob.probe(1).now().is_some());
+        drop(pair.bob.start_recv(1, vec![0; 8 << 20]));
+        pair.finish(sending).unwrap();
+        assert_eq!(pair.bob.probe(1).now(), None);
+    });
+}
+
+fn on_tokio<F: Future>(test: impl Fn(Pair<Multi>) -> F) {
+    for (threads, is_attached) in [(1, true), (2, true), (2, false)] {
+        each_transport(|context| {
+            let runtime =
+                Builder::new_multi_thread().worker_threads(threads).enable_all().build().unwrap();
+            runtime.block_on(async {
+                let pair =
+                    Pair::of(context.shared_worker().unwrap(), context.shared_worker().unwrap());
+                for worker in [&pair.alice, &pair.bob].into_iter().filter(|_| is_attached) {
+                    worker.attach_to_tokio().unwrap();
+                }
+                tokio::time::timeout(PATIENCE, test(pair)).await.unwrap();
+            });
+        });
+    }
+}
+
+#[test]
+fn many_tasks_wait_on_one_worker() {
+    on_tokio(async |pair| {
+        let (pair, mut tasks) = (Arc::new(pair), tokio::task::JoinSet::new());
+        for (tag, is_alice) in (0..20).flat_map(|tag| [(tag, true), (tag, false)]) {
+            let pair = pair.clone();
+            tasks.spawn(async move {
+                let peer = if is_alice { &pair.to_bob } else { &pair.to_alice };
+                for turn in 0..40 {
+                    match (turn % 2 == 0) == is_alice {
+                        true => drop(peer.start_send(tag, vec![turn]).await.unwrap()),
+                        false => assert_eq!(
+                            peer.worker().start_recv(tag, vec![0]).await.unwrap().1,
+                            [turn]
+                        ),
+                    }
+                }
+            });
+        }
+        tasks.join_all().await;
+    });
+}
+
+#[test]
+fn a_stream_has_tokios_traits() {
+    on_tokio(async |Pair { alice: _alice, to_bob, to_alice, .. }| {
+        let writer = tokio::spawn(async move {
+            let mut stream = to_bob.into_stream();
+            stream.write_all(&payload(4, 3_000_000)).await?;
+            stream.shutdown().await
+        });
+        let mut bytes = Vec::new();
+        to_alice.into_stream().read_to_end(&mut bytes).await.unwrap();
+        assert!(bytes == payload(4, 3_000_000));
+        writer.await.unwrap().unwrap();
+    });
+}

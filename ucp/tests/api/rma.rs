@@ -1,0 +1,163 @@
+use crate::rig::*;
+use ucp::{Access, Atomic, Context, ErrorKind, Memory, RemoteKey, Transfer};
+
+/// Memory of both kinds: allocated, which a peer on this host maps, and the user's own.
+fn regions(context: &Context, len: usize, access: Access) -> [(Memory, RemoteKey); 2] {
+    [context.allocate(len, access), context.register(vec![0; len], access)].map(|memory| {
+        let memory = memory.unwrap();
+        let key = context.unpack_key(&memory.pack_key()).unwrap();
+        (memory, key)
+    })
+}
+
+#[test]
+fn puts_and_gets_of_every_size_need_no_progress_at_the_target() {
+    each_pair(|pair| {
+        for (memory, key) in regions(&pair.bob.context(), 3_000_010, Access::ReadWrite) {
+            for len in SIZES {
+                pair.to_bob.start_put(&key, 3, payload(1, len)).wait_timeout(PATIENCE).unwrap();
+                assert!(memory.slice(3..3 + len).unwrap().to_vec() == payload(1, len));
+                drop(pair.to_bob.post_put(&key, 5, payload(2, len)));
+                pair.alice.start_flush().wait_timeout(PATIENCE).unwrap();
+                let got =
+                    pair.to_bob.start_get(&key, 5, vec![0; len]).wait_timeout(PATIENCE).unwrap();
+                assert!(got == payload(2, len));
+            }
+        }
+    });
+}
+
+#[test]
+fn atomics_of_both_widths_return_the_old_value() {
+    each_pair(|pair| {
+        for (memory, key) in regions(&pair.bob.context(), 16, Access::ReadWrite) {
+            use Atomic::*;
+            let swap = |expected, new| CompareSwap { expected, new };
+            let steps = [
+                (Add(6), 0),
+                (And(3), 6),
+                (Or(8), 2),
+                (Xor(9), 10),
+                (Swap(7), 3),
+                (swap(1, 2), 7),
+                (swap(7, 1), 7),
+            ];
+            for (atomic, old) in steps {
+                assert_eq!(pair.to_bob.atomic::<u64>(&key, 0, atomic), Ok(old));
+            }
+            drop(pair.to_bob.post_atomic(&key, 8, Add(u32::MAX)));
+            assert_eq!(
+                pair.finish(pair.to_bob.start_atomic(&key, 8, Add(3u32))).unwrap(),
+                u32::MAX
+            );
+            assert_eq!(memory.to_vec(), [1u64, 2].map(u64::to_le_bytes).concat());
+            assert_eq!(
+                pair.to_bob.atomic(&key, 4, Add(1u64)).unwrap_err().kind(),
+                ErrorKind::InvalidInput
+            );
+        }
+    });
+}
+
+#[test]
+fn a_fence_orders_a_put_by_message_before_a_direct_atomic() {
+    each_pair(|pair| {
+        let [(flags, flag_key), (data, data_key)] =
+            regions(&pair.bob.context(), 1 << 20, Access::ReadWrite);
+        for round in 1..10 {
+            drop(pair.to_bob.post_put(&data_key, 0, payload(round, 1 << 20)));
+            pair.alice.fence().unwrap();
+            drop(pair.to_bob.post_atomic(&flag_key, 0, Atomic::Swap(round)));
+            pair.until(|| {
+                flags.atomic_u64(0).unwrap().load(std::sync::atomic::Ordering::Acquire) == round
+            });
+            assert!(data.to_vec() == payload(round, 1 << 20));
+        }
+    });
+}
+
+#[test]
+fn a_bad_access_fails_alone_and_changes_no_byte() {
+    each_pair(|pair| {
+        let (context, endpoint) = (pair.bob.context(), &pair.to_bob);
+        for (memory, key) in regions(&context, 100, Access::ReadWrite) {
+            for (offset, len) in [(93, 8), (101, 1), (usize::MAX - 3, 8), (0, 101)] {
+                let error = endpoint.put(&key, offset, &vec![1; len]).unwrap_err();
+                let (asked, region) = (format!("({len} bytes)"), format!("{:#x}..", key.address()));
+                assert_eq!(error.kind(), ErrorKind::OutOfRange);
+                assert!(
+                    error.to_string().contains(&asked) && error.to_string().contains(&region),
+                    "{error}"
+                );
+                assert_eq!(endpoint.get(&key, offset, &mut vec![1; len]), Err(error));
+            }
+            assert_eq!(memory.to_vec(), [0; 100]);
+            endpoint.put(&key, 92, &[1; 8]).unwrap();
+        }
+        for (memory, key) in regions(&context, 8, Access::Read) {
+            assert_eq!(endpoint.put(&key, 0, &[1]).unwrap_err().kind(), ErrorKind::AccessDenied);
+            assert_eq!(
+                endpoint.atomic(&key, 0, Atomic::Add(1u64)).unwrap_err().kind(),
+                ErrorKind::AccessDenied
+            );
+            assert_eq!(
+                pair.finish(endpoint.start_get(&key, 0, vec![1; 8])).unwrap(),
+                memory.to_vec()
+            );
+        }
+    });
+}
+
+#[test]
+fn a_stale_key_fails_alone() {
+    each_pair(|pair| {
+        for (memory, key) in regions(&pair.bob.context(), 1 << 20, Access::ReadWrite) {
+            pair.to_bob.put(&key, 0, b"fresh").unwrap();
+            drop(memory);
+            for len in [8, 1 << 20] {
+                assert_eq!(
+                    pair.to_bob.put(&key, 0, &vec![1; len]).unwrap_err().kind(),
+                    ErrorKind::InvalidKey
+                );
+                assert_eq!(
+                    pair.to_bob.get(&key, 0, &mut vec![1; len]).unwrap_err().kind(),
+                    ErrorKind::InvalidKey
+                );
+            }
+            let posted =
+                pair.finish(pair.to_bob.post_put(&key, 0, b"stale")).map(drop).map_err(Into::into);
+            assert_eq!(posted.and(pair.to_bob.flush()).unwrap_err().kind(), ErrorKind::InvalidKey);
+            pair.to_bob.flush().unwrap();
+        }
+    });
+}
+
+/// The last of 64 blocks of 65,537 bytes overruns a region that holds 64 of 65,536.
+#[test]
+fn a_batch_has_a_result_for_each_transfer() {
+    each_pair(|pair| {
+        let local =
+            pair.alice.context().register(payload(3, 64 * 65_537), Access::ReadWrite).unwrap();
+        for (block, good) in [(65_536, 64), (65_537, 63)] {
+            let transfers: Vec<_> = (0..64)
+                .map(|n| Transfer { local: n * block, remote: n * block, len: block })
+                .collect();
+            for (memory, key) in regions(&pair.bob.context(), 64 * 65_536, Access::ReadWrite) {
+                let results = pair.to_bob.start_put_batch(&key, &local, &transfers).wait();
+                assert!(
+                    results[..good].iter().all(Result::is_ok)
+                        && results[good..].iter().all(Result::is_err)
+                );
+                let expected = [
+                    payload(3, 64 * 65_537)[..good * block].to_vec(),
+                    vec![0; memory.len() - good * block],
+                ]
+                .concat();
+                assert!(memory.to_vec() == expected);
+                let copy = pair.alice.context().allocate(local.len(), Access::Read).unwrap();
+                assert_eq!(pair.to_bob.start_get_batch(&key, &copy, &transfers).wait(), results);
+                assert!(copy.to_vec()[..memory.len()] == expected);
+            }
+        }
+    });
+}

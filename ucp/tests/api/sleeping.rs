@@ -1,0 +1,100 @@
+use crate::rig::*;
+use std::time::{Duration, Instant};
+use std::{sync::mpsc, thread};
+use ucp::{Context, Endpoint, Request, Worker};
+
+/// With the async thread's help off, only the worker's own descriptor can end a sleep.
+const UNAIDED: &[(&str, &str)] = &[("ASYNC_PROGRESS", "n")];
+
+/// Waits without any spinning.
+fn sleep_on<T, B: Send>(worker: &Worker, request: Request<T, B>) -> T {
+    while !request.is_complete() {
+        assert!(
+            worker.progress() || worker.wait(Some(PATIENCE)).unwrap(),
+            "lost a wake-up:\n{}",
+            worker.dump()
+        );
+    }
+    request.wait().unwrap()
+}
+
+/// Runs `side` on two threads, each with its own worker and an endpoint to the other.
+fn duet(context: &Context, side: impl Fn(usize, &Worker, &Endpoint) + Sync) {
+    let ((to_first, first), (to_second, second)) = (mpsc::channel(), mpsc::channel());
+    thread::scope(|threads| {
+        for (index, (outbox, inbox)) in
+            [(to_second, first), (to_first, second)].into_iter().enumerate()
+        {
+            let side = &side;
+            threads.spawn(move || {
+                let worker = context.worker().unwrap();
+                outbox.send(worker.address().clone()).unwrap();
+                side(index, &worker, &worker.connect(&inbox.recv().unwrap()).unwrap());
+            });
+        }
+    });
+}
+
+/// `PING_PONGS=1000000` makes a long run of it.
+#[test]
+fn sleeping_ping_pongs_with_random_gaps_lose_no_wake_up() {
+    let rounds = std::env::var("PING_PONGS").map_or(3000, |rounds| rounds.parse().unwrap());
+    for aid in [UNAIDED, &[]] {
+        each_transport_with(aid, |context| {
+            duet(context, |side, worker, peer| {
+                let mut random = fastrand::Rng::with_seed(side as u64);
+                for turn in side..side + 2 * rounds {
+                    let gap = Instant::now()
+                        + Duration::from_nanos(random.u64(..[300, 30_000][turn / 2 % 2]));
+                    while Instant::now() < gap {}
+                    match turn % 2 {
+                        0 => drop(sleep_on(worker, peer.start_send(1, b"ball"))),
+                        _ => drop(sleep_on(worker, worker.start_recv(1, vec![0; 4]))),
+                    }
+                }
+            });
+        });
+    }
+}
+
+#[test]
+fn a_sender_sleeps_until_there_is_room() {
+    each_transport_with(&[UNAIDED[0], ("UNEXPECTED_BUDGET", "64K")], |context| {
+        duet(context, |side, worker, peer| {
+            for number in 0..3000 {
+                match side {
+                    0 => drop(sleep_on(worker, peer.start_send(1, payload(number, 8000)))),
+                    _ => assert!(
+                        sleep_on(worker, worker.start_recv(1, vec![0; 8000])).1
+                            == payload(number, 8000)
+                    ),
+                }
+            }
+        });
+    });
+}
+
+#[test]
+fn a_signal_ends_one_wait() {
+    each_transport(|context| {
+        let worker = context.worker().unwrap();
+        let signaller = worker.signaller();
+        thread::spawn(move || signaller.signal());
+        assert!(worker.wait(Some(PATIENCE)).unwrap());
+        assert!(
+            (0..3).any(
+                |_| !worker.progress() && !worker.wait(Some(Duration::from_millis(5))).unwrap()
+            )
+        );
+    });
+}
+
+#[test]
+fn what_the_async_thread_leaves_keeps_the_owner_from_sleeping() {
+    each_pair(|pair| {
+        let receiving = pair.bob.start_recv(1, vec![0; 2]);
+        pair.to_bob.start_send_sync(1, b"hi").wait_timeout(PATIENCE).unwrap();
+        assert!(!receiving.is_complete(), "the async thread delivered");
+        assert!(!pair.bob.arm().unwrap() && pair.bob.progress() && receiving.is_complete());
+    });
+}

@@ -1,0 +1,37 @@
+use crate::rig::*;
+use std::io::{Read, Write};
+
+#[test]
+fn bytes_keep_their_order_however_they_are_cut() {
+    each_pair(|pair| {
+        let (all, mut random) = (payload(1, 3_000_000), fastrand::Rng::with_seed(1));
+        let mut cut = |mut left: usize| -> Vec<usize> {
+            let piece = || {
+                Some(random.usize(..[20, 200_000][left % 2]).min(left))
+                    .filter(|_| left > 0)
+                    .inspect(|len| left -= len)
+            };
+            std::iter::from_fn(piece).collect()
+        };
+        let mut rest = &all[..];
+        for len in cut(all.len()) {
+            drop(pair.to_bob.start_stream_send(rest.split_off(..len).unwrap().to_vec()));
+        }
+        let read = |len| pair.finish(pair.to_alice.start_stream_recv(vec![0; len])).unwrap().1;
+        assert!(cut(all.len()).into_iter().map(read).collect::<Vec<_>>().concat() == all);
+    });
+}
+
+#[test]
+fn a_stream_reads_to_its_end_once_the_peer_has_closed() {
+    each_transport(|context| {
+        let Pair { to_bob, to_alice, .. } = pair(context);
+        let mut writer = to_bob.into_stream();
+        writer.write_all(&payload(2, 2_000_000)).unwrap();
+        let _keeps_the_worker = writer.endpoint().unwrap().worker().clone();
+        drop(writer);
+        let mut bytes = Vec::new();
+        to_alice.into_stream().read_to_end(&mut bytes).unwrap();
+        assert!(bytes == payload(2, 2_000_000));
+    });
+}

@@ -1,0 +1,69 @@
+use crate::rig::*;
+use std::thread;
+use ucp::{Endpoint, Growing, Multi, Receiving, Serialized, Worker};
+
+const _: () = {
+    const fn crosses_threads<T: Send + Sync>() {}
+    crosses_threads::<(
+        Worker<Multi>,
+        Endpoint<Multi>,
+        Receiving<Vec<u8>, Multi>,
+        ucp::Stream<Multi>,
+    )>();
+    crosses_threads::<(ucp::Context, ucp::Memory, ucp::RemoteKey, ucp::Signaller, Serialized)>();
+};
+
+#[test]
+fn four_threads_share_each_worker() {
+    each_transport(|context| {
+        let pair = &Pair::of(context.shared_worker().unwrap(), context.shared_worker().unwrap());
+        let message = |tag: u64, round: u64| {
+            payload(tag + round, if round.is_multiple_of(50) { 100_000 } else { round as usize })
+        };
+        thread::scope(|threads| {
+            for tag in 0..4 {
+                threads.spawn(move || {
+                    for round in 0..300 {
+                        pair.to_bob
+                            .start_send(tag, message(tag, round))
+                            .wait_timeout(PATIENCE)
+                            .unwrap();
+                        let echo = pair
+                            .alice
+                            .start_recv(tag, Growing::up_to(1 << 20))
+                            .wait_timeout(PATIENCE);
+                        assert!(echo.unwrap().1[..] == message(tag, round));
+                    }
+                });
+                threads.spawn(move || {
+                    for _ in 0..300 {
+                        let message = pair.bob.claim(tag).wait_timeout(PATIENCE).unwrap();
+                        let buffer = vec![0; message.size()];
+                        let (_, bytes) = message.start_recv(buffer).wait_timeout(PATIENCE).unwrap();
+                        pair.to_alice.send(tag, &bytes).unwrap();
+                    }
+                });
+            }
+        });
+    });
+}
+
+#[test]
+fn a_single_worker_moves_between_threads_only_as_a_whole() {
+    each_transport(|context| {
+        let Pair { alice, bob, to_bob, .. } = pair(context);
+        let pending = alice.start_recv(1, vec![0]);
+        let (alice, endpoints) = Serialized::new(alice, vec![to_bob]).unwrap_err();
+        drop(pending);
+        let mut packed = Serialized::new(alice, endpoints).unwrap();
+        for turn in 0..3 {
+            let take_turn = move || {
+                let (alice, endpoints) = packed.into_parts();
+                endpoints[0].send(1, &[turn]).unwrap();
+                Serialized::new(alice, endpoints).unwrap()
+            };
+            packed = thread::spawn(take_turn).join().unwrap();
+            assert_eq!(bob.start_recv(1, vec![9]).wait_timeout(PATIENCE).unwrap().1, [turn]);
+        }
+    });
+}

@@ -1,0 +1,125 @@
+use crate::rig::*;
+use ucp::{Context, ErrorKind};
+
+#[test]
+fn one_side_alone_can_connect() {
+    each_transport(|context| {
+        let (alice, bob) = (context.worker().unwrap(), context.worker().unwrap());
+        let to_bob = alice.connect(bob.address()).unwrap();
+        assert_eq!(to_bob.transport(), None);
+        to_bob.start_send(1, b"one way").wait_timeout(PATIENCE).unwrap();
+        assert_eq!(bob.start_recv(1, vec![0; 7]).wait_timeout(PATIENCE).unwrap().1, b"one way");
+    });
+}
+
+#[test]
+fn both_sides_at_once_keep_their_order() {
+    each_transport(|context| {
+        for _ in 0..20 {
+            let pair = pair(context);
+            for number in 0..5u8 {
+                drop(
+                    [&pair.to_bob, &pair.to_alice]
+                        .map(|endpoint| endpoint.start_send(1, vec![number])),
+                );
+            }
+            for (number, worker) in
+                (0..5).flat_map(|number| [(number, &pair.alice), (number, &pair.bob)])
+            {
+                assert_eq!(pair.finish(worker.start_recv(1, vec![9])).unwrap().1, [number]);
+            }
+        }
+    });
+}
+
+#[test]
+fn a_worker_reaches_itself_over_any_transport() {
+    for transport in ["self", "shm", "tcp"] {
+        let context =
+            Context::with_settings(&settings(&[("TLS", transport), ("NET_DEVICES", "lo")]))
+                .unwrap();
+        let worker = context.worker().unwrap();
+        let to_itself = worker.connect(worker.address()).unwrap();
+        for len in SIZES {
+            let sending = to_itself.start_send(1, payload(1, len));
+            assert!(
+                worker.start_recv(1, vec![0; len]).wait_timeout(PATIENCE).unwrap().1
+                    == payload(1, len)
+            );
+            sending.wait_timeout(PATIENCE).unwrap();
+        }
+        assert_eq!(to_itself.transport(), Some(transport));
+        to_itself.start_close().wait_timeout(PATIENCE).unwrap();
+    }
+}
+
+#[test]
+fn the_best_transport_that_both_have_is_chosen() {
+    let worker = |transports| {
+        Context::with_settings(&settings(&[("TLS", transports), ("NET_DEVICES", "lo")]))
+            .unwrap()
+            .worker()
+            .unwrap()
+    };
+    for (theirs, chosen) in [("all", "shm"), ("^sm", "tcp")] {
+        let pair = Pair::of(worker("all"), worker(theirs));
+        pair.finish(pair.to_bob.start_establish()).unwrap();
+        assert_eq!(pair.to_bob.transport(), Some(chosen));
+    }
+    let pair = Pair::of(worker("shm"), worker("tcp"));
+    let error = pair.finish(pair.to_bob.start_send(1, b"")).unwrap_err().error;
+    assert_eq!(error.kind(), ErrorKind::Unreachable);
+    assert!(error.to_string().contains("offers tcp, and this worker has shm"), "{error}");
+}
+
+#[test]
+fn endpoints_can_be_closed_and_made_again_without_losing_a_message() {
+    each_pair(|pair| {
+        for round in 0..60u8 {
+            let (from, to) =
+                if round % 3 == 0 { (&pair.bob, &pair.alice) } else { (&pair.alice, &pair.bob) };
+            let endpoint = from.connect(to.address()).unwrap();
+            let sending =
+                endpoint.start_send(1, vec![round; [1, 500_000][usize::from(round % 5 == 0)]]);
+            match round % 2 {
+                0 => pair.finish(endpoint.start_close()).unwrap(),
+                _ => drop(endpoint),
+            }
+            let receiving = to.start_recv(1, vec![0; 500_000]);
+            pair.finish(sending).unwrap();
+            assert_eq!(pair.finish(receiving).unwrap().1[0], round);
+        }
+    });
+}
+
+#[test]
+fn what_a_worker_sent_outlives_it() {
+    each_transport(|context| {
+        let Pair { alice, bob, to_bob, to_alice } = pair(context);
+        (0..1000u32).for_each(|number| drop(to_bob.start_send(1, number.to_le_bytes().to_vec())));
+        drop((alice, to_bob));
+        assert!(to_alice.failure().wait_timeout(PATIENCE).is_ok());
+        for number in 0..1000u32 {
+            assert_eq!(
+                bob.start_recv(1, vec![0; 4]).wait_timeout(PATIENCE).unwrap().1,
+                number.to_le_bytes()
+            );
+        }
+        assert!(to_alice.send(1, b"late").is_err());
+    });
+}
+
+#[test]
+fn an_abort_cancels_what_is_unfinished_and_fails_the_peers_endpoint() {
+    each_transport(|context| {
+        let Pair { alice: _alice, bob, to_bob, to_alice } = pair(context);
+        let sending = to_bob.start_send_sync(1, b"unmatched");
+        bob.probe(1).wait_timeout(PATIENCE).unwrap();
+        to_bob.abort();
+        assert_eq!(sending.wait_timeout(PATIENCE).unwrap_err().kind(), ErrorKind::Cancelled);
+        assert_eq!(
+            to_alice.failure().wait_timeout(PATIENCE).unwrap().kind(),
+            ErrorKind::Disconnected
+        );
+    });
+}
