@@ -4,9 +4,14 @@ use std::ops::Deref;
 
 pub type ucp_config_t = ucs::Settings;
 pub type ucp_address_t = u8;
-pub type ucp_ep_h = Handle<()>;
-pub type ucp_mem_h = Handle<()>;
-pub type ucp_conn_request_h = Handle<()>;
+pub type ucp_context_h = Handle<crate::context::Context>;
+pub type ucp_worker_h = Handle<crate::worker::Worker>;
+pub type ucp_ep_h = Handle<crate::endpoint::Endpoint>;
+pub type ucp_listener_h = Handle<crate::listener::Listener>;
+pub type ucp_conn_request_h = Handle<crate::listener::Caller>;
+pub type ucp_mem_h = Handle<ucp::raw::Region>;
+pub type ucp_rkey_h = Handle<ucp::RemoteKey>;
+pub type ucp_tag_message_h = Handle<ucp::raw::Claimed>;
 
 /// An object that the library made and the caller owns.
 ///
@@ -16,6 +21,8 @@ pub struct Handle<T>(*mut T);
 
 impl<T> Handle<T> {
     pub const NULL: Self = Self(std::ptr::null_mut());
+    /// Not null, and good for nothing else.
+    pub const TOKEN: Self = Self(std::ptr::dangling_mut());
 
     pub fn new(object: T) -> Self {
         Self(Box::into_raw(Box::new(object)))

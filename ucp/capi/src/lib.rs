@@ -7,15 +7,31 @@
 //! are valid for what the call describes, and a buffer stays valid until its operation completes.
 
 #![allow(non_camel_case_types, non_upper_case_globals, reason = "the names are UCX's")]
-#![allow(dead_code, unused_macros)]
 
 #[macro_use]
 mod fields;
 
 mod abi;
+mod active;
+mod atomic;
 mod companions;
 mod config;
+mod context;
+mod datatype;
+mod descriptor;
+mod endpoint;
+mod events;
 mod handle;
+mod listener;
+mod memory;
+mod old_params;
+mod operation;
+mod request;
+mod rma;
 mod sockaddr;
 mod status;
+mod stream;
+mod tag;
 mod text;
+mod wakeup;
+mod worker;

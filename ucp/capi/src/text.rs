@@ -44,3 +44,23 @@ pub unsafe fn print(stream: *mut FILE, text: &str) {
     // SAFETY: the caller passes an open stream.
     unsafe { libc::fwrite(text.as_ptr().cast(), 1, text.len(), stream) };
 }
+
+/// Writes `text` with a `#` before each line, as UCX's descriptions have.
+pub unsafe fn print_as_comment(stream: *mut FILE, text: &str) {
+    // SAFETY: the caller passes an open stream.
+    text.lines().for_each(|line| unsafe { print(stream, &format!("# {line}\n")) });
+}
+
+/// A copy of `bytes` for `free`, padded with zeroes to at least `room`.
+pub fn duplicate(bytes: &[u8], room: usize) -> ucs::Result<*mut u8> {
+    let room = room.max(bytes.len());
+    // SAFETY: the block is checked, and is long enough.
+    unsafe {
+        let copy = libc::calloc(room, 1).cast::<u8>();
+        if copy.is_null() {
+            ucs::bail!(OutOfMemory, "cannot allocate {room} bytes");
+        }
+        copy.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+        Ok(copy)
+    }
+}

@@ -188,19 +188,28 @@ impl Engine {
 
     pub fn receive_active(
         &mut self,
-        message: ActiveMessage,
+        mut message: ActiveMessage,
+        buffer: Buffer,
+        waiter: Waiter,
+    ) -> Option<Outcome> {
+        let outcome = self.read_active(&mut message, buffer, waiter);
+        self.state.hub.recycle(message);
+        outcome
+    }
+
+    pub fn read_active(
+        &mut self,
+        message: &mut ActiveMessage,
         mut buffer: Buffer,
         waiter: Waiter,
     ) -> Option<Outcome> {
-        let outcome = match message.0.offer {
+        match message.0.offer.take() {
             Some(offer) => self.receive_offer(message.endpoint(), offer, 0, buffer, waiter),
             None => {
                 let outcome = fit(&mut buffer, 0, message.data_len());
                 buffer.write(0, message.0.bytes[HEADROOM..].into());
                 Some(outcome)
             }
-        };
-        self.state.hub.recycle(message);
-        outcome
+        }
     }
 }

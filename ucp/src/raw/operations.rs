@@ -88,8 +88,11 @@ impl Worker {
     ) -> Result<Started> {
         Ok(match short {
             Short::Done => Started::Done(0),
-            Short::Posted => self.start(endpoint, prepare()?, |engine, waiter| {
-                engine.await_posted(endpoint, waiter)
+            // The message has gone, so the lack of a request must not make the caller resend it.
+            Short::Posted => prepare().map_or(Started::Done(0), |request| {
+                self.start(endpoint, request, |engine, waiter| {
+                    engine.await_posted(endpoint, waiter)
+                })
             }),
             Short::Declined => self
                 .start(endpoint, prepare()?, |engine, waiter| engine.submit(endpoint, op(waiter))),
@@ -196,6 +199,20 @@ impl Worker {
         Started::of(
             request,
             self.change(|engine| engine.receive_active(message, buffer, Waiter::Request(request))),
+        )
+    }
+
+    /// Like [`receive_active`](Self::receive_active), but the caller keeps the header and must
+    /// release the message.
+    pub fn read_active(
+        &self,
+        message: &mut ActiveMessage,
+        buffer: Buffer,
+        request: Request,
+    ) -> Started {
+        Started::of(
+            request,
+            self.change(|engine| engine.read_active(message, buffer, Waiter::Request(request))),
         )
     }
 

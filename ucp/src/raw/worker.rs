@@ -237,9 +237,12 @@ impl Worker {
     }
 
     /// Accepts a request that a listener of `recipient`, which may be this worker, was given.
-    /// Both workers are used.
+    /// The recipient's own thread may be using it meanwhile.
     pub fn accept(&self, recipient: &Self, request: &ConnectionRequest) -> Result<Id> {
-        let knock = recipient.enter()?.engine.listeners.decide(request.id)?;
+        if !recipient.generation.is_current() {
+            return Err(forked());
+        }
+        let knock = recipient.core.lock().engine.listeners.decide(request.id)?;
         self.change(|engine| engine.accept(knock, &self.address))?
     }
 

@@ -1,0 +1,307 @@
+//! Endpoints: creating, closing and describing them.
+
+use crate::handle::{Handle, ucp_ep_h, ucp_worker_h};
+use crate::operation::{Operation, Params};
+use crate::status::{guard, pointer_to, report, status, status_ptr};
+use crate::worker::read_address;
+use crate::{abi::*, sockaddr, text};
+use foldhash::HashMap;
+use libc::FILE;
+use std::collections::VecDeque;
+use std::ffi::{c_uint, c_void};
+use ucp::raw::{EndpointInfo, Id};
+use ucs::{Error, Result, bail, error};
+
+/// How many reply endpoints outlive their peers. The caller is not told when one ends, so a late
+/// reply should get an error rather than freed memory.
+const MAX_RETIRED: usize = 4096;
+
+/// All that an operation needs. The rest is in the worker's [`Table`].
+pub struct Endpoint {
+    pub worker: ucp_worker_h,
+    pub id: Id,
+}
+
+struct Entry {
+    handle: ucp_ep_h,
+    /// False while the caller knows it only as the sender of active messages.
+    is_created: bool,
+    user_data: *mut c_void,
+    on_failure: Option<ucp_err_handler_t>,
+    name: Option<Box<text::Name>>,
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        // SAFETY: the entry owns the endpoint.
+        drop(unsafe { self.handle.take() });
+    }
+}
+
+/// A worker's endpoints.
+#[derive(Default)]
+pub struct Table {
+    live: HashMap<Id, Entry>,
+    retired: VecDeque<Entry>,
+}
+
+impl Table {
+    fn entry(&mut self, worker: ucp_worker_h, id: Id) -> &mut Entry {
+        self.live.entry(id).or_insert_with(|| Entry {
+            handle: Handle::new(Endpoint { worker, id }),
+            is_created: false,
+            user_data: std::ptr::null_mut(),
+            on_failure: None,
+            name: None,
+        })
+    }
+
+    /// An endpoint's handle and user data.
+    #[inline]
+    pub fn find(&self, id: Id) -> Option<(ucp_ep_h, *mut c_void)> {
+        self.live.get(&id).map(|entry| (entry.handle, entry.user_data))
+    }
+
+    fn retire(&mut self, id: Id) {
+        self.retired.extend(self.live.remove(&id));
+        if self.retired.len() > MAX_RETIRED {
+            self.retired.pop_front();
+        }
+    }
+}
+
+/// The handle of an endpoint that is now the caller's to close.
+pub fn hand_out(worker: ucp_worker_h, id: Id) -> ucp_ep_h {
+    let mut audience = worker.audience();
+    let entry = audience.endpoints.entry(worker, id);
+    entry.is_created = true;
+    entry.handle
+}
+
+/// The endpoint on which to answer an active message that came by `id`.
+#[inline]
+pub fn for_reply(worker: ucp_worker_h, id: Id) -> ucp_ep_h {
+    let known = worker.audience().endpoints.find(id);
+    known.map(|(handle, _)| handle).unwrap_or_else(|| {
+        let _ = worker.raw.watch(id);
+        worker.audience().endpoints.entry(worker, id).handle
+    })
+}
+
+pub fn deliver_failure(worker: ucp_worker_h, id: Id, error: &Error) {
+    let mut audience = worker.audience();
+    let Some(entry) = audience.endpoints.live.get_mut(&id) else { return };
+    let (handle, handler) = (entry.handle, entry.on_failure.take());
+    if !entry.is_created {
+        audience.endpoints.retire(id);
+    }
+    drop(audience);
+    let status = report(error);
+    if let Some(ucp_err_handler_t { cb: Some(callback), arg }) = handler {
+        // SAFETY: the caller's handler, with no lock held.
+        unsafe { callback(arg, handle, status) };
+    }
+}
+
+unsafe fn open(worker: ucp_worker_h, params: *const ucp_ep_params_t) -> Result<Id> {
+    // SAFETY: the mask names the fields that exist, and a connection request is given up.
+    unsafe {
+        let flags = get!(params.flags if UCP_EP_PARAM_FIELD_FLAGS).unwrap_or(0);
+        let request = get!(params.conn_request if UCP_EP_PARAM_FIELD_CONN_REQUEST);
+        if let Some(caller) = request.and_then(|request| request.take()) {
+            caller.accept(worker)
+        } else if flags & UCP_EP_PARAMS_FLAGS_CLIENT_SERVER != 0 {
+            if has!(params, UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR) {
+                bail!(Unsupported, "a client cannot choose its address; use UCX_NET_DEVICES");
+            }
+            let server = sockaddr::read(require!(params.sockaddr if UCP_EP_PARAM_FIELD_SOCK_ADDR))?;
+            let shows_id = flags & UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID != 0;
+            worker.raw.call(server, if shows_id { worker.client_id } else { 0 })
+        } else {
+            let address = require!(params.address if UCP_EP_PARAM_FIELD_REMOTE_ADDRESS);
+            worker.raw.connect(&read_address(address)?)
+        }
+    }
+}
+
+/// Applies the parameters that can also be changed later.
+unsafe fn configure(ep: ucp_ep_h, params: *const ucp_ep_params_t) -> Result<()> {
+    // SAFETY: the mask names the fields that exist.
+    let (user_data, handler, name) = unsafe {
+        let name = get!(params.name if UCP_EP_PARAM_FIELD_NAME);
+        (
+            get!(params.user_data if UCP_EP_PARAM_FIELD_USER_DATA),
+            get!(params.err_handler if UCP_EP_PARAM_FIELD_ERR_HANDLER),
+            name.map(|name| Box::new(text::name(Some(name), "endpoint"))),
+        )
+    };
+    if let Some(entry) = ep.worker.audience().endpoints.live.get_mut(&ep.id) {
+        entry.user_data = user_data.unwrap_or(entry.user_data);
+        entry.on_failure = handler.or(entry.on_failure);
+        entry.name = name.or(entry.name.take());
+    }
+    if handler.is_some_and(|handler| handler.cb.is_some()) {
+        // Only a connection can tell of the peer's death.
+        ep.worker.raw.watch(ep.id)?;
+        ep.worker.raw.activate(ep.id)?;
+    }
+    Ok(())
+}
+
+/// Creates an endpoint to a worker's address, to a listener, or by accepting a connection request.
+/// It never waits: a peer that cannot be reached fails the endpoint later.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_ep_create(
+    worker: ucp_worker_h,
+    params: *const ucp_ep_params_t,
+    ep_p: *mut ucp_ep_h,
+) -> ucs_status_t {
+    // SAFETY: the caller passes parameters and a place to write.
+    status(|| unsafe {
+        *ep_p = hand_out(worker, open(worker, params)?);
+        configure(*ep_p, params)
+    })
+}
+
+/// Changes an endpoint's error handler, user data or name, at once.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_ep_modify_nb(
+    ep: ucp_ep_h,
+    params: *const ucp_ep_params_t,
+) -> ucs_status_ptr_t {
+    const FIXED: u64 = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_SOCK_ADDR;
+    // SAFETY: the caller passes parameters.
+    pointer_to(status(|| unsafe {
+        if has!(params, FIXED) {
+            bail!(InvalidInput, "an endpoint's peer cannot be changed");
+        }
+        configure(ep, params)
+    }))
+}
+
+/// Frees the handle, and returns what it stood for.
+fn give_up(ep: ucp_ep_h) -> (ucp_worker_h, Id) {
+    let Endpoint { worker, id } = *ep;
+    worker.audience().endpoints.live.remove(&id);
+    (worker, id)
+}
+
+/// Closes an endpoint once what it has queued has left, or at once with `UCP_EP_CLOSE_FLAG_FORCE`.
+/// Neither waits for the peer to call progress.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_ep_close_nbx(
+    ep: ucp_ep_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the caller passes parameters.
+    let params = unsafe { Params::new(param) };
+    status_ptr(|| {
+        let worker = ep.worker;
+        let operation = Operation::send(&worker.raw, params);
+        let (request, force) =
+            (operation.request()?, params.flags() & UCP_EP_CLOSE_FLAG_FORCE != 0);
+        operation.conclude(worker.raw.close(give_up(ep).1, force, request))
+    })
+}
+
+/// Deprecated: use `ucp_ep_close_nbx`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_ep_close_nb(ep: ucp_ep_h, mode: c_uint) -> ucs_status_ptr_t {
+    let flags = if mode == UCP_EP_CLOSE_MODE_FORCE { UCP_EP_CLOSE_FLAG_FORCE } else { 0 };
+    // SAFETY: the same contract.
+    unsafe { ucp_ep_close_nbx(ep, &ucp_request_param_t::NONE.with_flags(flags)) }
+}
+
+/// Deprecated: use `ucp_ep_close_nbx`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_disconnect_nb(ep: ucp_ep_h) -> ucs_status_ptr_t {
+    // SAFETY: the same contract.
+    unsafe { ucp_ep_close_nbx(ep, &ucp_request_param_t::NONE) }
+}
+
+/// Deprecated: closes an endpoint, and blocks until what it has queued has left.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_ep_destroy(ep: ucp_ep_h) {
+    status(|| {
+        let (worker, id) = give_up(ep);
+        // SAFETY: the request is this call's own. The endpoint has logged any failure.
+        unsafe { worker.raw.finish(worker.raw.close(id, false, worker.raw.request()?)) };
+        Ok(())
+    });
+}
+
+fn info(ep: ucp_ep_h) -> Result<EndpointInfo> {
+    ep.worker.raw.endpoint_info(ep.id).ok_or_else(|| error!(Disconnected, "the endpoint is closed"))
+}
+
+/// Lists the endpoint's one transport, or none before it has connected.
+unsafe fn list_transport(ep: ucp_ep_h, name: Option<&str>, list: *mut ucp_transports_t) {
+    let mut known = ep.worker.transport_names.iter();
+    let found = known.find(|(known, _)| Some(known.as_bytes()) == name.map(str::as_bytes));
+    // SAFETY: the caller says how many entries it has, and how much of each.
+    unsafe {
+        let found = found.filter(|_| (*list).num_entries > 0);
+        (*list).num_entries = found.is_some().into();
+        if let Some((transport, device)) = found {
+            let fields = [transport.as_ptr(), device.as_ptr()];
+            let count = fields.len().min((*list).entry_size / size_of_val(&fields[0]));
+            fields.as_ptr().copy_to((*list).entries.cast(), count);
+        }
+    }
+}
+
+/// Reports an endpoint's attributes. Only one that was made through a listener has socket addresses.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_ep_query(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) -> ucs_status_t {
+    const SOCKETS: u64 = UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR | UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR;
+    // SAFETY: the mask names the fields that exist.
+    guard(UCS_ERR_IO_ERROR, || unsafe {
+        let Ok(info) = info(ep) else { return UCS_ERR_NOT_CONNECTED };
+        if let Some(entry) = ep.worker.audience().endpoints.live.get(&ep.id) {
+            let unnamed = || text::name(None, &format!("{:p}", ep.as_ptr()));
+            let name = entry.name.as_deref().copied().unwrap_or_else(unnamed);
+            set!(attr.name if UCP_EP_ATTR_FIELD_NAME => name);
+            set!(attr.user_data if UCP_EP_ATTR_FIELD_USER_DATA => entry.user_data);
+        }
+        if has!(attr, UCP_EP_ATTR_FIELD_TRANSPORTS) {
+            list_transport(ep, info.transport, &raw mut (*attr).transports);
+        }
+        let Some((local, remote)) = info.socket_addresses else {
+            return if has!(attr, SOCKETS) { UCS_ERR_NOT_CONNECTED } else { UCS_OK };
+        };
+        set!(attr.local_sockaddr if UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR => sockaddr::storage(local));
+        set!(attr.remote_sockaddr if UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR => sockaddr::storage(remote));
+        UCS_OK
+    })
+}
+
+/// Estimates the seconds that a message takes. Until the endpoint has connected, that is over
+/// the worker's last resort.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_ep_evaluate_perf(
+    ep: ucp_ep_h,
+    param: *const ucp_ep_evaluate_perf_param_t,
+    attr: *mut ucp_ep_evaluate_perf_attr_t,
+) -> ucs_status_t {
+    // SAFETY: the masks name the fields that exist.
+    status(|| unsafe {
+        let size = require!(param.message_size if UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE);
+        let (used, all) = (info(ep)?.transport, ep.worker.raw.transports());
+        let Some((_, limits, _)) = all.iter().find(|it| Some(it.0) == used).or(all.last()) else {
+            bail!(NoDevice, "the worker has no transport");
+        };
+        let costs = limits.get.into_iter().chain([limits.send]);
+        let nanos = costs
+            .map(|cost| cost.fixed + cost.per_byte * size as f64)
+            .fold(f64::INFINITY, f64::min);
+        set!(attr.estimated_time if UCP_EP_PERF_ATTR_FIELD_ESTIMATED_TIME => nanos / 1e9);
+        Ok(())
+    })
+}
+
+/// Describes an endpoint: its transport, why that was chosen, and what it is waiting for.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_ep_print_info(ep: ucp_ep_h, stream: *mut FILE) {
+    // SAFETY: the caller passes an open stream.
+    guard((), || unsafe { text::print_as_comment(stream, &ep.worker.raw.dump(Some(ep.id))) });
+}

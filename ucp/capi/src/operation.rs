@@ -1,0 +1,252 @@
+//! What all operations share: their parameters, their request, and what their call returns.
+
+use crate::datatype::{self, Data, Unpacking};
+use crate::endpoint::Endpoint;
+use crate::status::{pointer_to, report, status_of};
+use crate::{abi::*, request::code_of};
+use std::ffi::c_void;
+use std::mem::transmute;
+use std::ptr::{NonNull, null_mut};
+use ucp::raw::{Buffer, Hooks, Outcome, Prepare, Request, Started, Status, Worker};
+use ucs::{ErrorKind, Result, bail, error};
+
+/// The caller's `ucp_request_param_t`, read one field at a time and only when it is needed.
+#[derive(Clone, Copy)]
+pub struct Params {
+    fields: *const ucp_request_param_t,
+    mask: u32,
+}
+
+/// Methods that give a field, if the mask has its bit.
+macro_rules! optional_fields {
+    ($($field:ident: $type:ty, if $bit:ident;)+) => {$(
+        #[inline(always)]
+        pub fn $field(self) -> Option<$type> {
+            // SAFETY: the mask names the field.
+            self.has($bit).then(|| unsafe { (*self.fields).$field })
+        }
+    )+};
+}
+
+impl Params {
+    /// # Safety
+    /// `fields` must be valid for the rest of the call, and so must all that they point to.
+    #[inline(always)]
+    pub unsafe fn new(fields: *const ucp_request_param_t) -> Self {
+        // SAFETY: the caller's promise.
+        Self { fields, mask: unsafe { (*fields).op_attr_mask } }
+    }
+
+    #[inline(always)]
+    pub fn has(self, bits: u32) -> bool {
+        self.mask & bits != 0
+    }
+
+    optional_fields! {
+        request: *mut c_void, if UCP_OP_ATTR_FIELD_REQUEST;
+        cb: ucp_request_callback_t, if UCP_OP_ATTR_FIELD_CALLBACK;
+        user_data: *mut c_void, if UCP_OP_ATTR_FIELD_USER_DATA;
+        datatype: ucp_datatype_t, if UCP_OP_ATTR_FIELD_DATATYPE;
+        reply_buffer: *mut c_void, if UCP_OP_ATTR_FIELD_REPLY_BUFFER;
+        memory_type: ucs_memory_type_t, if UCP_OP_ATTR_FIELD_MEMORY_TYPE;
+        recv_info: ucp_request_recv_info_t, if UCP_OP_ATTR_FIELD_RECV_INFO;
+    }
+
+    #[inline(always)]
+    pub fn flags(self) -> u32 {
+        // SAFETY: the mask names the field.
+        if self.has(UCP_OP_ATTR_FIELD_FLAGS) { unsafe { (*self.fields).flags } } else { 0 }
+    }
+
+    #[inline(always)]
+    pub fn check_memory_type(self) -> Result<()> {
+        self.memory_type().map_or(Ok(()), check_memory_type)
+    }
+
+    /// `count` elements of the datatype at `buffer`.
+    ///
+    /// # Safety
+    /// They must stay valid until the operation ends.
+    #[inline(always)]
+    pub unsafe fn data(self, buffer: *const c_void, count: usize) -> Result<Data> {
+        self.check_memory_type()?;
+        // SAFETY: the caller's promise.
+        Ok(unsafe { Data::new(buffer, count, self.datatype().unwrap_or(datatype::BYTES)) })
+    }
+}
+
+#[inline(always)]
+pub fn check_memory_type(memory_type: ucs_memory_type_t) -> Result<()> {
+    if !matches!(memory_type, UCS_MEMORY_TYPE_HOST | UCS_MEMORY_TYPE_UNKNOWN) {
+        bail!(Unsupported, "only host memory is supported, and type {memory_type} is a device's");
+    }
+    Ok(())
+}
+
+type Notify = unsafe fn(*mut u8, &[usize; 3], Status);
+
+/// An operation that is about to start. Its hooks' words are the callback, the user data, and
+/// the state of a generic datatype.
+pub struct Operation<'a> {
+    worker: &'a Worker,
+    params: Params,
+    notify: Notify,
+    settle: Option<unsafe fn(&[usize; 3], &mut Outcome)>,
+}
+
+impl<'a> Operation<'a> {
+    /// One whose callback takes just a status.
+    #[inline(always)]
+    pub fn send(worker: &'a Worker, params: Params) -> Self {
+        Self { worker, params, notify: notify_send, settle: Some(explain) }
+    }
+
+    #[inline(always)]
+    pub fn tag_receive(worker: &'a Worker, params: Params) -> Self {
+        Self { worker, params, notify: notify_tag, settle: None }
+    }
+
+    /// A receive whose callback takes a length.
+    #[inline(always)]
+    pub fn receive(worker: &'a Worker, params: Params) -> Self {
+        Self { worker, params, notify: notify_length, settle: None }
+    }
+
+    #[inline(always)]
+    pub fn request(&self) -> Result<Request> {
+        self.request_with(None)
+    }
+
+    #[inline(always)]
+    fn request_with(&self, unpacking: Option<Box<Unpacking>>) -> Result<Request> {
+        let request = match self.params.request().and_then(NonNull::new) {
+            // SAFETY: the caller lends the room before its handle.
+            Some(handle) => unsafe { self.worker.external_request(handle.cast()) },
+            None => self.worker.request()?,
+        };
+        // SAFETY: every member of the union is an optional function.
+        let callback = self.params.cb().and_then(|callback| unsafe { callback.send });
+        let hooks = Hooks {
+            settle: if unpacking.is_some() { Some(unpack) } else { self.settle },
+            notify: callback.map(|_| self.notify),
+            words: [
+                callback.map_or(0, |callback| callback as usize),
+                self.params.user_data().unwrap_or_default() as usize,
+                unpacking.map_or(0, |unpacking| Box::into_raw(unpacking) as usize),
+            ],
+        };
+        // SAFETY: the request has not started.
+        unsafe { request.set_hooks(hooks) };
+        Ok(request)
+    }
+
+    /// Where a receive puts `data`, and its request.
+    #[inline(always)]
+    pub fn landing(&self, data: Data) -> Result<(Buffer, Request)> {
+        let (buffer, unpacking) = data.incoming()?;
+        Ok((buffer, self.request_with(unpacking)?))
+    }
+
+    /// Makes the request if the operation turns out to need one, and the caller allows that.
+    #[inline(always)]
+    pub fn prepare(&self) -> impl Prepare {
+        || match self.params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
+            true => Err(error!(InUse, "the operation cannot complete at once")),
+            false => self.request(),
+        }
+    }
+
+    /// The return value of a call that was given [`prepare`](Self::prepare).
+    #[inline(always)]
+    pub fn conclude_on(&self, ep: &Endpoint, started: Result<Started>) -> Result<ucs_status_ptr_t> {
+        match started {
+            Ok(started) => self.conclude(started),
+            Err(error) if error.kind() == ErrorKind::InUse => {
+                // The caller will try again, and only a connection can make that succeed.
+                self.worker.activate(ep.id).map(|()| pointer_to(UCS_ERR_NO_RESOURCE))
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    #[inline(always)]
+    pub fn conclude(&self, started: Started) -> Result<ucs_status_ptr_t> {
+        self.conclude_with(started, |_| ())
+    }
+
+    /// The call's return value. `tell` gets the outcome if no request is returned to hold it.
+    #[inline(always)]
+    pub fn conclude_with(
+        &self,
+        started: Started,
+        tell: impl FnOnce(&Outcome),
+    ) -> Result<ucs_status_ptr_t> {
+        let wants_request = self.params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
+        // SAFETY: the request is this call's until the handle is returned.
+        unsafe {
+            let (request, outcome) = match started {
+                Started::Pending(request) => return Ok(request.handle().as_ptr().cast()),
+                Started::Done(_) if !wants_request => return Ok(null_mut()),
+                Started::Done(_) => (self.request()?, Outcome::default()),
+                Started::Finished(request, outcome) => (request, outcome),
+            };
+            if wants_request {
+                let handle = request.handle();
+                request.complete(outcome);
+                return Ok(handle.as_ptr().cast());
+            }
+            let outcome = request.discard(outcome);
+            tell(&outcome);
+            Ok(outcome.error.map_or(null_mut(), |error| pointer_to(status_of(error.kind()))))
+        }
+    }
+}
+
+/// Blocks until an operation whose request, if it has one, is from the pool has ended.
+pub fn finish(worker: &Worker, started: Result<Started>) -> Result<()> {
+    // SAFETY: the request has not been handed out.
+    unsafe { worker.finish(started?) }.error.map_or(Ok(()), Err)
+}
+
+/// Logs why an operation was refused. An endpoint logs its own failure, once.
+fn explain(_: &[usize; 3], outcome: &mut Outcome) {
+    use ErrorKind::{AccessDenied, InvalidInput, InvalidKey, OutOfRange, Unsupported};
+    if let Some(error) = &outcome.error
+        && let AccessDenied | InvalidInput | InvalidKey | OutOfRange | Unsupported = error.kind()
+    {
+        report(error);
+    }
+}
+
+unsafe fn unpack(&[.., unpacking]: &[usize; 3], outcome: &mut Outcome) {
+    // SAFETY: `request_with` left it there, and this hook runs once.
+    unsafe { Box::from_raw(unpacking as *mut Unpacking).settle(outcome) }
+}
+
+unsafe fn notify_send(handle: *mut u8, &[callback, data, _]: &[usize; 3], status: Status) {
+    // SAFETY: the caller's callback, of the type that this operation takes.
+    unsafe {
+        if let Some(callback) = transmute::<usize, ucp_send_nbx_callback_t>(callback) {
+            callback(handle.cast(), code_of(status), data as _);
+        }
+    }
+}
+
+unsafe fn notify_tag(handle: *mut u8, &[callback, data, _]: &[usize; 3], status: Status) {
+    let mut info = ucp_tag_recv_info_t { sender_tag: status.word, length: status.len };
+    // SAFETY: the caller's callback, of the type that this operation takes.
+    unsafe {
+        if let Some(callback) = transmute::<usize, ucp_tag_recv_nbx_callback_t>(callback) {
+            callback(handle.cast(), code_of(status), &raw mut info, data as _);
+        }
+    }
+}
+
+unsafe fn notify_length(handle: *mut u8, &[callback, data, _]: &[usize; 3], status: Status) {
+    // SAFETY: the caller's callback, of the type that this operation takes.
+    unsafe {
+        if let Some(callback) = transmute::<usize, ucp_stream_recv_nbx_callback_t>(callback) {
+            callback(handle.cast(), code_of(status), status.len, data as _);
+        }
+    }
+}

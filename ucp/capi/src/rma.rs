@@ -1,0 +1,238 @@
+//! Put, get, flush and fence.
+
+use crate::abi::*;
+use crate::handle::{ucp_ep_h, ucp_rkey_h, ucp_worker_h};
+use crate::operation::{Operation, Params, finish};
+use crate::status::{pointer_to, status, status_in, status_ptr};
+use std::ffi::{c_uint, c_void};
+use ucp::raw::{Action, Buffer};
+use ucs::bail;
+
+/// A put is complete when its buffer is free. The next flush reports the target's refusal.
+const PUT: Action = Action::Put { confirmed: false };
+
+#[inline(always)]
+unsafe fn access(
+    ep: ucp_ep_h,
+    action: Action,
+    (buffer, count): (*const c_void, usize),
+    (key, address): (ucp_rkey_h, u64),
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the caller passes parameters, and lends its buffer until the access completes.
+    status_ptr(|| unsafe {
+        let (worker, params) = (&*ep.worker.raw, Params::new(param));
+        if params.has(UCP_OP_ATTR_FIELD_REMOTE_DATATYPE | UCP_OP_ATTR_FIELD_REMOTE) {
+            bail!(Unsupported, "the remote side of a put or a get must be contiguous");
+        }
+        let buffer = params.data(buffer, count)?.in_place()?;
+        let operation = Operation::send(worker, params);
+        let started = worker.access(ep.id, action, (&key, address), buffer, operation.prepare());
+        operation.conclude_on(&ep, started)
+    })
+}
+
+/// An access that only a flush tells the end of.
+#[inline(always)]
+unsafe fn access_implicitly(
+    ep: ucp_ep_h,
+    action: Action,
+    (buffer, len): (*const c_void, usize),
+    (key, address): (ucp_rkey_h, u64),
+) -> ucs_status_t {
+    // SAFETY: the caller lends its buffer until it has flushed.
+    let buffer = unsafe { Buffer::new(buffer.cast(), len) };
+    status_in(status_ptr(|| {
+        let is_done = ep.worker.raw.access_detached(ep.id, action, (&key, address), buffer)?;
+        Ok(pointer_to(if is_done { UCS_OK } else { UCS_INPROGRESS }))
+    }))
+}
+
+pub unsafe fn access_and_wait(
+    ep: ucp_ep_h,
+    action: Action,
+    (buffer, len): (*const c_void, usize),
+    (key, address): (ucp_rkey_h, u64),
+) -> ucs_status_t {
+    // SAFETY: the caller's buffer outlasts the call.
+    let (worker, buffer) = (&*ep.worker.raw, unsafe { Buffer::new(buffer.cast(), len) });
+    let prepare = || worker.request();
+    status(|| finish(worker, worker.access(ep.id, action, (&key, address), buffer, prepare)))
+}
+
+/// Writes to a peer's memory. Completion frees the buffer; a flush tells that the bytes are there.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_put_nbx(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the same contract.
+    unsafe { access(ep, PUT, (buffer, count), (rkey, remote_addr), param) }
+}
+
+/// Deprecated: use `ucp_put_nbx`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_put_nb(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    length: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    cb: ucp_send_callback_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the same contract.
+    unsafe {
+        ucp_put_nbx(ep, buffer, length, remote_addr, rkey, &ucp_request_param_t::for_send(cb))
+    }
+}
+
+/// Deprecated: a put with no request. After `UCS_INPROGRESS`, the buffer is in use until a flush.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_put_nbi(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    length: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+) -> ucs_status_t {
+    // SAFETY: the same contract.
+    unsafe { access_implicitly(ep, PUT, (buffer, length), (rkey, remote_addr)) }
+}
+
+/// Deprecated: a put that blocks until it is complete.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_put(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    length: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+) -> ucs_status_t {
+    // SAFETY: the same contract.
+    unsafe { access_and_wait(ep, PUT, (buffer, length), (rkey, remote_addr)) }
+}
+
+/// Reads from a peer's memory.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_get_nbx(
+    ep: ucp_ep_h,
+    buffer: *mut c_void,
+    count: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the same contract.
+    unsafe { access(ep, Action::Get, (buffer, count), (rkey, remote_addr), param) }
+}
+
+/// Deprecated: use `ucp_get_nbx`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_get_nb(
+    ep: ucp_ep_h,
+    buffer: *mut c_void,
+    length: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    cb: ucp_send_callback_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the same contract.
+    unsafe {
+        ucp_get_nbx(ep, buffer, length, remote_addr, rkey, &ucp_request_param_t::for_send(cb))
+    }
+}
+
+/// Deprecated: a get with no request. After `UCS_INPROGRESS`, the buffer is in use until a flush.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_get_nbi(
+    ep: ucp_ep_h,
+    buffer: *mut c_void,
+    length: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+) -> ucs_status_t {
+    // SAFETY: the same contract.
+    unsafe { access_implicitly(ep, Action::Get, (buffer, length), (rkey, remote_addr)) }
+}
+
+/// Deprecated: a get that blocks until it is complete.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_get(
+    ep: ucp_ep_h,
+    buffer: *mut c_void,
+    length: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+) -> ucs_status_t {
+    // SAFETY: the same contract.
+    unsafe { access_and_wait(ep, Action::Get, (buffer, length), (rkey, remote_addr)) }
+}
+
+/// Completes once the endpoint's earlier accesses are complete at the target and its earlier
+/// sends have left. It reports a refusal that no request has.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_ep_flush_nbx(
+    ep: ucp_ep_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the caller passes parameters.
+    let operation = Operation::send(&ep.worker.raw, unsafe { Params::new(param) });
+    status_ptr(|| operation.conclude(ep.worker.raw.flush(ep.id, || operation.request())?))
+}
+
+/// Deprecated: use `ucp_ep_flush_nbx`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_ep_flush_nb(
+    ep: ucp_ep_h,
+    _flags: c_uint,
+    cb: ucp_send_callback_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the same contract.
+    unsafe { ucp_ep_flush_nbx(ep, &ucp_request_param_t::for_send(cb)) }
+}
+
+/// Deprecated: flushes an endpoint, and blocks until that is complete.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_ep_flush(ep: ucp_ep_h) -> ucs_status_t {
+    let worker = &*ep.worker.raw;
+    status(|| finish(worker, worker.flush(ep.id, || worker.request())))
+}
+
+/// Flushes all of a worker's endpoints.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_flush_nbx(
+    worker: ucp_worker_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the caller passes parameters.
+    let operation = Operation::send(&worker.raw, unsafe { Params::new(param) });
+    status_ptr(|| operation.conclude(worker.raw.flush_all(|| operation.request())?))
+}
+
+/// Deprecated: use `ucp_worker_flush_nbx`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_flush_nb(
+    worker: ucp_worker_h,
+    _flags: c_uint,
+    cb: ucp_send_callback_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the same contract.
+    unsafe { ucp_worker_flush_nbx(worker, &ucp_request_param_t::for_send(cb)) }
+}
+
+/// Deprecated: flushes all of a worker's endpoints, and blocks until that is complete.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_flush(worker: ucp_worker_h) -> ucs_status_t {
+    let worker = &*worker.raw;
+    status(|| finish(worker, worker.flush_all(|| worker.request())))
+}
+
+/// Holds each endpoint's later operations until its earlier accesses are complete.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_fence(worker: ucp_worker_h) -> ucs_status_t {
+    status(|| worker.raw.fence())
+}

@@ -1,0 +1,227 @@
+//! Tagged messages.
+
+use crate::abi::*;
+use crate::handle::{Handle, ucp_ep_h, ucp_tag_message_h, ucp_worker_h};
+use crate::operation::{Operation, Params};
+use crate::status::{guard, status_in, status_ptr};
+use std::ffi::{c_int, c_void};
+use ucp::raw::{Buffer, Class, Request, Started, Worker};
+use ucs::bail;
+
+/// The body of the calls that send a tagged message or stream bytes.
+#[inline(always)]
+pub unsafe fn send(
+    ep: ucp_ep_h,
+    class: Class,
+    tag: ucp_tag_t,
+    (buffer, count): (*const c_void, usize),
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    status_ptr(|| {
+        // SAFETY: the caller passes parameters, and lends its data until the send completes.
+        let (params, data) =
+            unsafe { (Params::new(param), Params::new(param).data(buffer, count)) };
+        let (worker, buffer) = (&*ep.worker.raw, data?.outgoing()?);
+        let operation = Operation::send(worker, params);
+        operation.conclude_on(&ep, worker.send(ep.id, class, tag, buffer, operation.prepare()))
+    })
+}
+
+#[inline(always)]
+unsafe fn receive(
+    worker: &Worker,
+    (buffer, count): (*mut c_void, usize),
+    param: *const ucp_request_param_t,
+    start: impl FnOnce(Buffer, Request) -> Started,
+) -> ucs::Result<ucs_status_ptr_t> {
+    // SAFETY: the caller passes parameters, and lends its buffer until the receive completes.
+    unsafe {
+        let params = Params::new(param);
+        let operation = Operation::tag_receive(worker, params);
+        let (buffer, request) = operation.landing(params.data(buffer, count)?)?;
+        operation.conclude_with(start(buffer, request), |outcome| {
+            if let Some(info) = params.recv_info().map(|it| it.tag_info).filter(|it| !it.is_null())
+            {
+                *info = ucp_tag_recv_info_t { sender_tag: outcome.word, length: outcome.len };
+            }
+        })
+    }
+}
+
+/// Sends a tagged message. It is complete once the buffer may be reused.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_send_nbx(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the same contract.
+    unsafe { send(ep, Class::Tag, tag, (buffer, count), param) }
+}
+
+/// Sends a tagged message that is complete only once a receive has matched it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_send_sync_nbx(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the same contract.
+    unsafe { send(ep, Class::Synchronous, tag, (buffer, count), param) }
+}
+
+/// Receives the first message whose tag equals `tag` in the bits of `tag_mask`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_recv_nbx(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    tag_mask: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    let worker = &*worker.raw;
+    let start = |buffer, request| worker.receive(tag, tag_mask, buffer, request);
+    // SAFETY: the same contract.
+    status_ptr(|| unsafe { receive(worker, (buffer, count), param, start) })
+}
+
+/// Looks for a message that has arrived, and returns null if there is none. With `remove`, it is
+/// taken out of matching and must go to `ucp_tag_msg_recv_nbx`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_probe_nb(
+    worker: ucp_worker_h,
+    tag: ucp_tag_t,
+    tag_mask: ucp_tag_t,
+    remove: c_int,
+    info: *mut ucp_tag_recv_info_t,
+) -> ucp_tag_message_h {
+    let find = || match remove {
+        0 => Some((worker.raw.probe(tag, tag_mask)?, Handle::TOKEN)),
+        _ => worker
+            .raw
+            .claim(tag, tag_mask)
+            .map(|it| ((it.tag(), it.payload_len()), Handle::new(it))),
+    };
+    let Some(((sender_tag, length), message)) = guard(None, find) else { return Handle::NULL };
+    // SAFETY: the caller passes a place to write.
+    unsafe { *info = ucp_tag_recv_info_t { sender_tag, length } };
+    message
+}
+
+/// Receives a message that `ucp_tag_probe_nb` has removed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_msg_recv_nbx(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    message: ucp_tag_message_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the same contract. The message is the caller's until the receive starts.
+    status_ptr(|| unsafe {
+        if [Handle::NULL, Handle::TOKEN].map(Handle::as_ptr).contains(&message.as_ptr()) {
+            bail!(InvalidInput, "the message must come from a probe that removed it");
+        }
+        receive(&worker.raw, (buffer, count), param, |buffer, request| {
+            worker.raw.receive_claimed(*Box::from_raw(message.as_ptr()), buffer, request)
+        })
+    })
+}
+
+/// Deprecated: use `ucp_tag_send_nbx`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_send_nb(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    datatype: ucp_datatype_t,
+    tag: ucp_tag_t,
+    cb: ucp_send_callback_t,
+) -> ucs_status_ptr_t {
+    let param = ucp_request_param_t::for_send(cb).with_datatype(datatype);
+    // SAFETY: the same contract.
+    unsafe { send(ep, Class::Tag, tag, (buffer, count), &param) }
+}
+
+/// Deprecated: use `ucp_tag_send_nbx` with a request of the caller's.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_send_nbr(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    datatype: ucp_datatype_t,
+    tag: ucp_tag_t,
+    req: *mut c_void,
+) -> ucs_status_t {
+    let param = ucp_request_param_t::NONE.with_datatype(datatype).with_request(req);
+    // SAFETY: the same contract.
+    status_in(unsafe { ucp_tag_send_nbx(ep, buffer, count, tag, &param) })
+}
+
+/// Deprecated: use `ucp_tag_send_sync_nbx`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_send_sync_nb(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    datatype: ucp_datatype_t,
+    tag: ucp_tag_t,
+    cb: ucp_send_callback_t,
+) -> ucs_status_ptr_t {
+    let param = ucp_request_param_t::for_send(cb).with_datatype(datatype);
+    // SAFETY: the same contract.
+    unsafe { ucp_tag_send_sync_nbx(ep, buffer, count, tag, &param) }
+}
+
+/// Deprecated: use `ucp_tag_recv_nbx`. This always returns a request, and may call back first.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_recv_nb(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    datatype: ucp_datatype_t,
+    tag: ucp_tag_t,
+    tag_mask: ucp_tag_t,
+    cb: ucp_tag_recv_callback_t,
+) -> ucs_status_ptr_t {
+    let param = ucp_request_param_t::for_tag_receive(cb).with_datatype(datatype);
+    // SAFETY: the same contract.
+    unsafe { ucp_tag_recv_nbx(worker, buffer, count, tag, tag_mask, &param) }
+}
+
+/// Deprecated: use `ucp_tag_recv_nbx` with a request of the caller's. `UCS_OK` means posted.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_recv_nbr(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    datatype: ucp_datatype_t,
+    tag: ucp_tag_t,
+    tag_mask: ucp_tag_t,
+    req: *mut c_void,
+) -> ucs_status_t {
+    let param =
+        ucp_request_param_t::for_tag_receive(None).with_datatype(datatype).with_request(req);
+    // SAFETY: the same contract.
+    status_in(unsafe { ucp_tag_recv_nbx(worker, buffer, count, tag, tag_mask, &param) }).min(UCS_OK)
+}
+
+/// Deprecated: use `ucp_tag_msg_recv_nbx`. This always returns a request, and may call back first.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_msg_recv_nb(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    datatype: ucp_datatype_t,
+    message: ucp_tag_message_h,
+    cb: ucp_tag_recv_callback_t,
+) -> ucs_status_ptr_t {
+    let param = ucp_request_param_t::for_tag_receive(cb).with_datatype(datatype);
+    // SAFETY: the same contract.
+    unsafe { ucp_tag_msg_recv_nbx(worker, buffer, count, message, &param) }
+}
