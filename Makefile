@@ -118,3 +118,10 @@ $(CONDA_ENVS)/mpi4py: | $(CONDA_ENVS)/ompi5
 	    --dest $(CONDA_ENVS) mpi4py==$(MPI4PY)
 	tar -xzf $(CONDA_ENVS)/mpi4py-$(MPI4PY).tar.gz -C $(CONDA_ENVS)
 	mv $(CONDA_ENVS)/mpi4py-$(MPI4PY) $@
+
+# The linters for what is not Rust.
+.PHONY: lint
+lint:
+	git grep -lE '^#!.*\b(ba)?sh$$' -- ':!*.md' ':!*.rs' | xargs shellcheck
+	git ls-files '*.c' | xargs cppcheck --quiet --error-exitcode=1 --inline-suppr --std=c11 \
+	    --enable=warning,performance,portability
