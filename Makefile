@@ -20,7 +20,8 @@ HEADERS   := dist/include/ferrule
 # Headers that programs written for UCX include beside ucp.h, which holds everything.
 ALIASES   := ucp/api/ucp_def.h ucp/api/ucp_compat.h ucp/api/ucp_version.h ucs/type/status.h
 
-.PHONY: all clean install package deps check check-loom check-abi check-mpi check-rdma check-conda
+.PHONY: install uninstall package check-install
+.PHONY: all clean deps check check-loom check-abi check-mpi check-rdma check-conda
 
 # libucp holds all the code. The other three only take the place of UCX's, by their sonames.
 all:
@@ -38,6 +39,7 @@ all:
 	@mkdir -p dist/lib/pkgconfig $(sort $(dir $(addprefix $(HEADERS)/,$(ALIASES))))
 	@for alias in $(ALIASES); do echo '#include <ucp/api/ucp.h>' >$(HEADERS)/$$alias; done
 	@sed 's/@VERSION@/$(VERSION)/' ucp/capi/ferrule.pc.in >dist/lib/pkgconfig/ferrule.pc
+	@install -D -m 644 -t dist/share/doc/ferrule/examples ucp/capi/examples/*.c
 	@echo "Ferrule $(VERSION) is in dist/."
 
 clean:
@@ -47,27 +49,31 @@ clean:
 # Copies what `make` built, so that `sudo make install` needs no Rust.
 install: | dist
 	mkdir -p "$(DESTDIR)$(PREFIX)"
-	cp -RP --remove-destination dist/bin dist/include dist/lib "$(DESTDIR)$(PREFIX)"
+	cp -RP --remove-destination dist/bin dist/include dist/lib dist/share "$(DESTDIR)$(PREFIX)"
+
+INSTALLED := bin/ferrule include/ferrule lib/ferrule lib/pkgconfig/ferrule.pc share/doc/ferrule
+uninstall:
+	rm -rf $(foreach path,$(INSTALLED),"$(DESTDIR)$(PREFIX)/$(path)")
 
 dist:
 	$(MAKE) all
 
-# A Debian package, in target/package/.
-STAGE := $(TARGET)/package/debian/ferrule
+# A Debian package, in target/deb/.
+STAGE := $(TARGET)/deb/debian/ferrule
 package: all
-	rm -rf $(TARGET)/package
+	rm -rf $(TARGET)/deb
 	$(MAKE) install DESTDIR=$(STAGE) PREFIX=/usr
 	mkdir $(STAGE)/DEBIAN
-	cp ucp/capi/debian.control $(TARGET)/package/debian/control
+	cp ucp/capi/debian.control $(TARGET)/deb/debian/control
 	printf 'ferrule ($(VERSION)) unstable; urgency=low\n\n  * Build.\n\n -- %s  %s\n' \
-	    'Ferrule <root@localhost>' "$$(date -R)" >$(TARGET)/package/debian/changelog
-	cd $(TARGET)/package \
+	    'Ferrule <root@localhost>' "$$(date -R)" >$(TARGET)/deb/debian/changelog
+	cd $(TARGET)/deb \
 	    && dpkg-shlibdeps debian/ferrule/usr/bin/ferrule debian/ferrule/usr/lib/ferrule/libucp.so.0 \
 	    && dpkg-gencontrol -Pdebian/ferrule \
 	    && dpkg-deb --root-owner-group --build debian/ferrule .
 
 # What the optional features and `make check` need, on Debian.
-PACKAGES += build-essential pkg-config dpkg-dev iproute2 util-linux valgrind cppcheck shellcheck
+PACKAGES += build-essential pkg-config dpkg-dev git iproute2 util-linux valgrind cppcheck shellcheck
 PACKAGES += clang libclang-dev libibverbs-dev librdmacm-dev libfabric-dev libhwloc-dev
 PACKAGES += libucx-dev ucx-utils openmpi-bin libopenmpi-dev mpich libmpich-dev netpipe-openmpi hpcc
 PACKAGES += qemu-system-x86 busybox-static cpio kmod xz-utils ibverbs-providers
@@ -78,7 +84,7 @@ deps:
 
 # The suites that `cargo test --workspace` leaves out. Each loads the machine, so none overlap.
 .NOTPARALLEL:
-check: check-loom check-abi check-mpi check-rdma
+check: check-loom check-abi check-mpi check-install check-rdma
 
 # $(call suite,NAME) runs the test target NAME, which needs the feature NAME.
 suite = $(CARGO) test -p ferrule-test --features $(1) --test $(1)
@@ -92,6 +98,9 @@ check-abi: all
 
 check-mpi: all
 	$(call suite,mpi) -- --test-threads 1
+
+check-install: package
+	PACKAGE=$$(echo $(abspath $(TARGET))/deb/ferrule_*.deb) $(call suite,install)
 
 # The second part runs in an emulated guest that has a Soft-RoCE device.
 check-rdma:

@@ -41,7 +41,8 @@ mod open_mpi {
     fn hpc_challenge() {
         for transport in TRANSPORTS {
             let host = Host::boot();
-            // With no input file it runs its own small problem.
+            // It sizes its problems to this many mebibytes.
+            fs::write(host.directory().join("hpccmemf.txt"), "Total=2\n").unwrap();
             let finished = run(open_mpi().job(&host, 4, transport).arg("hpcc"));
             let report = fs::read_to_string(host.directory().join("hpccoutf.txt")).unwrap();
             assert!(report.contains("\nSuccess=1\n"), "{report}");
