@@ -287,7 +287,8 @@ pub unsafe extern "C" fn ucp_ep_evaluate_perf(
     status(|| unsafe {
         let size = require!(param.message_size if UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE);
         let (used, all) = (info(ep)?.transport, ep.worker.raw.transports());
-        let Some((_, limits, _)) = all.iter().find(|it| Some(it.0) == used).or(all.last()) else {
+        let transport = all.iter().find(|it| Some(it.name) == used).or(all.last());
+        let Some(limits) = transport.map(|it| it.capabilities) else {
             bail!(NoDevice, "the worker has no transport");
         };
         let costs = limits.get.into_iter().chain([limits.send]);
