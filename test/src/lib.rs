@@ -3,10 +3,12 @@
 mod host;
 mod process;
 mod program;
+mod ranks;
 
 pub use host::Host;
 pub use process::{Finished, Process, run};
 pub use program::Program;
+pub use ranks::{Ranks, example};
 use std::path::{Path, PathBuf};
 
 /// A path in the source tree.

@@ -36,6 +36,7 @@ mod address;
 mod api;
 mod checksum;
 mod engine;
+mod job;
 mod memory;
 #[doc(hidden)]
 pub mod raw;
@@ -57,6 +58,7 @@ pub use api::tags::{Filter, Message, Received};
 pub use api::threading::{Multi, Serialized, Single, Threading};
 pub use api::worker::{Signaller, Worker};
 pub use engine::Traffic;
+pub use job::Job;
 pub use memory::RemoteKey;
 pub use ucs::settings::{Setting, Source as SettingSource};
 pub use ucs::{Error, ErrorKind, Result, Settings};

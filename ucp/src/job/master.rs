@@ -1,0 +1,225 @@
+//! A job without a launcher: rank 0 listens at `MASTER_ADDR` and `MASTER_PORT`.
+//!
+//! ```text
+//! ferrule-job RANK SIZE CARD SECRET  ->
+//! missing?                           ->  (only from a rank that gives up)
+//!                                    <-  cards, and a line for each | missing RANK... | refused WHY
+//! ```
+
+use super::launcher::{Deadline, GRACE, Launcher, Seat, number, required};
+use super::lines::Lines;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::ErrorKind::{AddrNotAvailable, ConnectionAborted, WouldBlock};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::os::fd::AsFd;
+use std::time::Duration;
+use ucs::{OsContext, Result, bail, error};
+
+const GREETING: &str = "ferrule-job";
+const RETRY: Duration = Duration::from_millis(50);
+/// How many callers may be silent beyond the job's size. Then the oldest is dropped.
+const MAX_STRANGERS: usize = 64;
+/// How many missing ranks fit in a line.
+const MAX_NAMED: usize = 4096;
+
+pub struct Master {
+    seat: Seat,
+    host: String,
+    port: u16,
+    secret: String,
+}
+
+impl Master {
+    pub fn from_env(secret: &str) -> Result<Self> {
+        let seat = Seat::from_variables("RANK", "WORLD_SIZE")?;
+        let host = required("MASTER_ADDR")?.trim_matches(['[', ']']).to_owned();
+        Ok(Self { seat, host, port: number("MASTER_PORT")?, secret: format!("{secret:?}") })
+    }
+
+    fn resolve(&self) -> Result<Vec<SocketAddr>> {
+        let found = (&*self.host, self.port).to_socket_addrs();
+        Ok(found.context(format_args!("resolve MASTER_ADDR={}", self.host))?.collect())
+    }
+
+    fn listen(&self) -> Result<TcpListener> {
+        let named = self.resolve()?;
+        let any: IpAddr = match named.iter().any(SocketAddr::is_ipv4) {
+            true => Ipv4Addr::UNSPECIFIED.into(),
+            false => Ipv6Addr::UNSPECIFIED.into(),
+        };
+        // Many hosts resolve their own name to loopback, where the others would not find them.
+        let is_literal = self.host == "localhost" || self.host.parse::<IpAddr>().is_ok();
+        let is_hidden = !is_literal && named.iter().any(|address| address.ip().is_loopback());
+        let listener = match (!is_hidden).then(|| TcpListener::bind(&named[..])) {
+            // An address that is not this host's may be translated to one that is.
+            Some(bound) if !bound.as_ref().is_err_and(|why| why.kind() == AddrNotAvailable) => {
+                bound
+            }
+            _ => TcpListener::bind((any, self.port)),
+        };
+        let listener = listener.context(format_args!("listen at MASTER_PORT={}", self.port))?;
+        rustix::net::listen(&listener, i32::MAX).context("listen for the other ranks")?;
+        listener.set_nonblocking(true).context("listen for the other ranks")?;
+        Ok(listener)
+    }
+
+    /// Calls until rank 0 listens. Its name too may appear only when it starts.
+    fn dial(&self, deadline: Deadline) -> Result<Lines> {
+        let mut cause = String::new();
+        while let Some(left) = deadline.left() {
+            for address in
+                self.resolve().inspect_err(|why| cause = why.to_string()).into_iter().flatten()
+            {
+                match TcpStream::connect_timeout(&address, left.min(GRACE)) {
+                    // A call to a free port of one's own host may be given that port, and answer itself.
+                    Ok(stream) if stream.local_addr().ok() == Some(address) => {}
+                    Ok(stream) => return Ok(Lines::new(stream, "rank 0")),
+                    Err(why) => cause = format!("cannot reach {address}: {why}"),
+                }
+            }
+            std::thread::sleep(RETRY);
+        }
+        bail!(TimedOut, "{}; {cause}", deadline.missed_by(&[0]))
+    }
+
+    fn attend(&self, card: &str, deadline: Deadline) -> Result<Vec<String>> {
+        let (mut master, Seat { rank, size }) = (self.dial(deadline)?, self.seat);
+        master.write(&format!("{GREETING} {rank} {size} {card} {}", self.secret), deadline)?;
+        let mut verdict = master.read(deadline)?;
+        if verdict.is_none() {
+            let grace = Deadline::after(GRACE);
+            master.write("missing?", grace)?;
+            verdict = master.read(grace)?;
+        }
+        let deadline = deadline.renewed();
+        let silence =
+            || deadline.passed(format_args!("rank 0 did not answer at port {}", self.port));
+        let verdict = verdict.ok_or_else(silence)?;
+        match verdict.split_once(' ').unwrap_or((&verdict, "")) {
+            ("cards", _) => (0..size).map(|_| master.read(deadline)?.ok_or_else(silence)).collect(),
+            ("missing", ranks) => {
+                Err(deadline.missed_by(&Vec::from_iter(ranks.split(' ').flat_map(str::parse))))
+            }
+            ("refused", why) => bail!(Rejected, "rank 0 turned this process away: {why}"),
+            _ => bail!(Protocol, "another program listens at MASTER_PORT={}", self.port),
+        }
+    }
+
+    fn host(&self, card: &str, deadline: Deadline) -> Result<Vec<String>> {
+        let listener = self.listen()?;
+        let (strangers, guests, departed) = Default::default();
+        let mut lobby = Lobby { master: self, strangers, guests, departed };
+        while lobby.guests.len() + 1 < self.seat.size {
+            let Some(left) = deadline.left() else {
+                let missing = lobby.missing();
+                lobby.tell_all(&list_missing(&missing), Deadline::after(GRACE));
+                return Err(deadline.missed_by(&missing));
+            };
+            lobby.serve(&listener, left)?;
+        }
+        drop(listener);
+        let guests = lobby.guests.values().map(|(_, card)| card.clone());
+        let cards = Vec::from_iter([card.to_owned()].into_iter().chain(guests));
+        lobby.tell_all(&format!("cards\n{}", cards.join("\n")), deadline.renewed());
+        Ok(cards)
+    }
+}
+
+impl Launcher for Master {
+    fn seat(&self) -> Seat {
+        self.seat
+    }
+
+    fn exchange(&mut self, card: &str, deadline: Deadline) -> Result<Vec<String>> {
+        if self.seat.rank == 0 { self.host(card, deadline) } else { self.attend(card, deadline) }
+    }
+}
+
+/// Those who have called rank 0.
+struct Lobby<'a> {
+    master: &'a Master,
+    strangers: Vec<Lines>,
+    /// Each rank's connection and card.
+    guests: BTreeMap<usize, (Lines, String)>,
+    /// The ranks that came and gave up.
+    departed: BTreeSet<usize>,
+}
+
+impl Lobby<'_> {
+    /// Waits up to `timeout` for something to happen, and deals with it.
+    fn serve(&mut self, listener: &TcpListener, timeout: Duration) -> Result<()> {
+        let lines = self.guests.values().map(|(lines, _)| lines).chain(&self.strangers);
+        let sockets = lines.map(Lines::as_fd).chain([listener.as_fd()]);
+        let mut watched =
+            Vec::from_iter(sockets.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)));
+        let _ = poll(&mut watched, Timespec::try_from(timeout).ok().as_ref());
+
+        // A guest speaks again only to give up. Its rank is then free for a restarted process.
+        let ranks = self.guests.keys().zip(&watched).filter(|(_, fd)| !fd.revents().is_empty());
+        for rank in Vec::from_iter(ranks.map(|(&rank, _)| rank)) {
+            let missing = list_missing(&self.missing());
+            if let Some((mut lines, _)) = self.guests.remove(&rank) {
+                self.departed.insert(rank);
+                let _ = lines.try_read();
+                let _ = lines.write(&missing, Deadline::after(GRACE));
+            }
+        }
+        for mut lines in std::mem::take(&mut self.strangers) {
+            match lines.try_read().map(|line| line.map(|line| self.check(&line))) {
+                Ok(Some(Ok((rank, card)))) => drop(self.guests.insert(rank, (lines, card))),
+                Ok(Some(Err(why))) => {
+                    drop(lines.write(&format!("refused {why}"), Deadline::after(GRACE)))
+                }
+                Ok(None) => self.strangers.push(lines),
+                Err(_) => {}
+            }
+        }
+        match listener.accept() {
+            Err(why) if matches!(why.kind(), WouldBlock | ConnectionAborted) => {}
+            accepted => {
+                self.strangers.push(Lines::new(accepted.context("accept a rank")?.0, "a rank"))
+            }
+        }
+        if self.strangers.len() > self.master.seat.size + MAX_STRANGERS {
+            self.strangers.remove(0);
+        }
+        Ok(())
+    }
+
+    /// The rank and the card of a caller that belongs here.
+    fn check(&self, line: &str) -> Result<(usize, String)> {
+        let own_size = self.master.seat.size;
+        let [GREETING, rank, size, card, secret] = Vec::from_iter(line.splitn(5, ' '))[..] else {
+            bail!(Rejected, "this port is for the ranks of a Ferrule job");
+        };
+        if secret != self.master.secret {
+            bail!(Rejected, "FERRULE_LISTENER_SECRET differs");
+        } else if size.parse() != Ok(own_size) {
+            bail!(Rejected, "its WORLD_SIZE is {own_size}, not {size}");
+        }
+        let is_free =
+            |rank: &usize| (1..own_size).contains(rank) && !self.guests.contains_key(rank);
+        let free = rank.parse().ok().filter(is_free);
+        Ok((free.ok_or_else(|| error!(Rejected, "RANK={rank} is taken"))?, card.into()))
+    }
+
+    /// Those who tired of waiting are blamed only if nobody else is absent.
+    fn missing(&self) -> Vec<usize> {
+        let absent = (1..self.master.seat.size).filter(|rank| !self.guests.contains_key(rank));
+        let is_unseen = |rank: &usize| !self.departed.contains(rank);
+        let all_came = !absent.clone().any(|rank| is_unseen(&rank));
+        absent.filter(|rank| all_came || is_unseen(rank)).take(MAX_NAMED).collect()
+    }
+
+    /// A rank that has gone meanwhile is found out when it is first sent to.
+    fn tell_all(&mut self, text: &str, deadline: Deadline) {
+        for (lines, _) in self.guests.values_mut() {
+            let _ = lines.write(text, deadline);
+        }
+    }
+}
+
+fn list_missing(ranks: &[usize]) -> String {
+    ranks.iter().fold("missing".into(), |line, rank| format!("{line} {rank}"))
+}
