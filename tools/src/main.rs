@@ -2,10 +2,14 @@
 
 #![forbid(unsafe_code)]
 
+mod info;
+mod perftest;
+mod plot;
 mod run;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use std::{io, process::ExitCode};
+use std::io::{self, Write};
+use std::process::ExitCode;
 
 /// Fast messaging and remote memory access between processes
 #[derive(Parser)]
@@ -17,6 +21,8 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    Perftest(Box<perftest::Options>),
+    Info(info::Options),
     Run(run::Options),
     /// Print the script that lets a shell complete this command
     #[command(after_help = "Example:\n  source <(ferrule completions bash)")]
@@ -25,12 +31,50 @@ enum Command {
     },
 }
 
-fn main() -> ExitCode {
-    match Arguments::parse().command {
-        Command::Run(options) => run::run(&options),
-        Command::Completions { shell } => {
-            clap_complete::generate(shell, &mut Arguments::command(), "ferrule", &mut io::stdout());
-            ExitCode::SUCCESS
-        }
+/// An error, and the exit status that tells a script whose it is.
+struct Failure {
+    error: anyhow::Error,
+    status: u8,
+}
+
+impl Failure {
+    /// What was asked for cannot be done. The status is that of a bad flag.
+    fn invalid(error: impl Into<anyhow::Error>) -> Self {
+        Self { error: error.into(), status: 2 }
     }
+
+    /// Whether the reader of the output has had enough, as `head` does.
+    fn is_broken_pipe(&self) -> bool {
+        let cause = self.error.downcast_ref::<io::Error>();
+        cause.is_some_and(|cause| cause.kind() == io::ErrorKind::BrokenPipe)
+    }
+}
+
+impl<E: Into<anyhow::Error>> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self { error: error.into(), status: 1 }
+    }
+}
+
+fn completions(shell: clap_complete::Shell) -> Result<ExitCode, Failure> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Arguments::command(), "ferrule", &mut script);
+    io::stdout().write_all(&script)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn main() -> ExitCode {
+    let outcome = match Arguments::parse().command {
+        Command::Perftest(options) => perftest::run(&options),
+        Command::Info(options) => info::run(&options),
+        Command::Run(options) => Ok(run::run(&options)),
+        Command::Completions { shell } => completions(shell),
+    };
+    outcome.unwrap_or_else(|failure| {
+        if failure.is_broken_pipe() {
+            return ExitCode::SUCCESS;
+        }
+        ucs::log::print_line(format_args!("{:#}", failure.error));
+        ExitCode::from(failure.status)
+    })
 }

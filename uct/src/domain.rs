@@ -18,6 +18,11 @@ pub trait Domain: Send + Sync {
     /// The devices in use, named as `UCX_NET_DEVICES` names them.
     fn devices(&self) -> Vec<String>;
 
+    /// What an operator would ask about those devices, a line for each fact.
+    fn details(&self) -> Vec<String> {
+        Vec::new()
+    }
+
     /// Opens the transport for one worker.
     fn open(&self, services: &Arc<Services>) -> Result<Box<dyn Transport>>;
 

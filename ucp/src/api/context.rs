@@ -25,6 +25,12 @@ impl Context {
         self.0.settings()
     }
 
+    /// For `ferrule info`: every transport, with its devices or the reason for its absence.
+    #[doc(hidden)]
+    pub fn transports(&self) -> &[uct::registry::Opened] {
+        self.0.transports()
+    }
+
     /// A worker for this thread alone, which is the fastest kind.
     pub fn worker(&self) -> Result<Worker> {
         Worker::new(self)

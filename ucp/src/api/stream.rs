@@ -3,7 +3,9 @@
 use super::lending::Start;
 use super::tags::send;
 use crate::raw::{Class, Fill, Id, Interest};
-use crate::{Buf, BufMut, Endpoint, Error, Receiving, Request, Result, Sending, Single, Threading};
+use crate::{
+    Buf, BufMut, Endpoint, Error, Next, Receiving, Request, Result, Sending, Single, Threading,
+};
 use std::io::{self, Cursor, Read};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -43,6 +45,13 @@ impl<M: Threading> Endpoint<M> {
     /// it succeeds with those.
     pub fn start_stream_recv<B: BufMut>(&self, buffer: B) -> Receiving<B, M> {
         self.worker().start_reading(buffer, receive(self.id, Fill::All))
+    }
+
+    /// All the bytes that have arrived, once there are any. At the stream's end it gives an error.
+    pub fn stream_data(&self) -> Next<'_, Result<Vec<u8>>, M> {
+        Next::new(self.worker(), [self.id.0, 0], |worker, [id, _]| {
+            worker.raw().take_stream(Id(id), 0).transpose()
+        })
     }
 
     /// Wraps the endpoint in the standard I/O traits.

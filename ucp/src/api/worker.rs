@@ -110,6 +110,12 @@ impl<M: Threading> Worker<M> {
         self.raw().fence()
     }
 
+    /// For `ferrule info`: the limits and protocols of each transport.
+    #[doc(hidden)]
+    pub fn transports(&self) -> Vec<raw::TransportInfo> {
+        self.raw().transports()
+    }
+
     /// How many messages each transport has carried.
     pub fn traffic(&self) -> Vec<Traffic> {
         self.raw().traffic()

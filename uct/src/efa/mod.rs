@@ -122,6 +122,11 @@ impl Domain for EfaDomain {
         vec![self.device.name().into()]
     }
 
+    fn details(&self) -> Vec<String> {
+        let how = if self.rma { "by the device" } else { "by message, as the device has none" };
+        vec![format!("reads and writes {how}")]
+    }
+
     fn open(&self, services: &Arc<Services>) -> Result<Box<dyn Transport>> {
         Ok(Box::new(self.transport(services)?))
     }

@@ -48,6 +48,12 @@ impl Domain for Config {
         vec!["memory".into()]
     }
 
+    fn details(&self) -> Vec<String> {
+        let ring = format!("a ring of {} KiB each way for each peer", self.ring_capacity >> 10);
+        let fence = "membarrier is refused, so each send pays for a fence";
+        [ring].into_iter().chain((!self.light_barrier).then(|| fence.into())).collect()
+    }
+
     fn open(&self, services: &Arc<Services>) -> Result<Box<dyn Transport>> {
         Ok(Box::new(transport::Shm::new(self.clone(), services)?))
     }

@@ -71,6 +71,12 @@ impl Interfaces {
         names.into_iter().cloned().collect()
     }
 
+    /// Such as `eth0 has 192.0.2.7/24`.
+    pub fn addresses(&self) -> Vec<String> {
+        let describe = |one: &Interface| format!("{} has {}/{}", one.name, one.address, one.prefix);
+        self.allowed.iter().map(describe).collect()
+    }
+
     /// Listens on one port of every allowed address.
     pub fn listen(&self) -> Result<(Vec<Fd>, u16)> {
         if !self.narrowed {

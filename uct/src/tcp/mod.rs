@@ -28,6 +28,10 @@ impl Domain for Config {
         self.interfaces.names()
     }
 
+    fn details(&self) -> Vec<String> {
+        self.interfaces.addresses()
+    }
+
     fn open(&self, services: &Arc<Services>) -> Result<Box<dyn Transport>> {
         Ok(Box::new(transport::Tcp::new(self.clone(), services)?))
     }

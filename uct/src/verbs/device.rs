@@ -39,6 +39,24 @@ pub struct Port {
     pub numa_node: Option<u32>,
 }
 
+impl Port {
+    /// For `ferrule info`.
+    pub fn details(&self) -> Vec<String> {
+        let Self { mtu, max_transfer, max_reads, max_work, max_shared_receives, .. } = self;
+        let mut lines = vec![
+            match (self.address.lid, self.address.gid.map(std::net::Ipv6Addr::from)) {
+                (0, Some(gid)) => format!("RoCE, GID {gid}, MTU {mtu}"),
+                (lid, _) => format!("InfiniBand, LID {lid}, MTU {mtu}"),
+            },
+            format!("reads and writes of {max_transfer} B, {max_reads} reads at once"),
+            format!("{max_work} work requests a queue, {max_shared_receives} shared receives"),
+            format!("the device has {}atomics", if self.atomics { "" } else { "no " }),
+        ];
+        lines.extend(self.numa_node.map(|node| format!("buffers on NUMA node {node}")));
+        lines
+    }
+}
+
 /// What may be done to registered memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rights {

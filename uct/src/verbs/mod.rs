@@ -83,6 +83,10 @@ impl Domain for Rdma {
         vec![self.device.port().name.clone()]
     }
 
+    fn details(&self) -> Vec<String> {
+        self.device.port().details()
+    }
+
     fn open(&self, services: &Arc<Services>) -> Result<Box<dyn Transport>> {
         let Self { device, memory, options, initiators, .. } = self;
         Ok(match self.service {

@@ -1,0 +1,108 @@
+//! How the two sides find each other.
+
+use super::link::Link;
+use super::options::Options;
+use anyhow::{Context, Result, bail, ensure};
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::process::{Child, Command};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+use ucp::{Endpoint, Job, Multi};
+
+const DEFAULT_PORT: u16 = 13337;
+const GREETING: &str = concat!("ferrule perftest ", env!("CARGO_PKG_VERSION"), "\n");
+const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Waits for a client. Whatever else connects, such as a health check, is turned away.
+pub fn accept(options: &Options) -> Result<Link> {
+    let port = options.port.unwrap_or(DEFAULT_PORT);
+    let bind = |address: IpAddr| TcpListener::bind((address, port));
+    let listener = match options.bind {
+        Some(address) => bind(address),
+        None => bind(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| bind(Ipv4Addr::UNSPECIFIED.into())),
+    };
+    let listener = listener.with_context(|| format!("cannot listen on port {port} (see -p)"))?;
+    eprintln!(
+        "Waiting for a client on {}. To run both sides here, use --local.",
+        listener.local_addr()?
+    );
+    loop {
+        let (stream, caller) = listener.accept().context("cannot accept a client")?;
+        match greet(stream) {
+            Ok(link) => return Ok(link),
+            Err(error) => eprintln!("Turned {caller} away: {error:#}"),
+        }
+    }
+}
+
+/// Keeps trying for a while, since scripts start the server and the client together.
+pub fn connect(host: &str, options: &Options) -> Result<Link> {
+    let port = options.port.unwrap_or(DEFAULT_PORT);
+    let found = (host.trim_matches(['[', ']']), port).to_socket_addrs();
+    let found = found.with_context(|| format!("cannot find the host '{host}'"))?;
+    let addresses: Vec<SocketAddr> = found.filter(|each| each.is_ipv6() || !options.ipv6).collect();
+    ensure!(!addresses.is_empty(), "{host} has no IPv6 address; leave out -6");
+    let (start, patience) = (Instant::now(), options.connect_timeout.0);
+    let mut attempts = 0;
+    loop {
+        let address = &addresses[attempts % addresses.len()];
+        attempts += 1;
+        let share = (patience / addresses.len() as u32).max(RETRY_INTERVAL);
+        match TcpStream::connect_timeout(address, share) {
+            Ok(stream) => {
+                return greet(stream).with_context(|| format!("cannot test with {address}"));
+            }
+            Err(_) if attempts % addresses.len() != 0 => {}
+            Err(_) if start.elapsed() < patience => thread::sleep(RETRY_INTERVAL),
+            Err(error) => bail!(
+                "cannot reach {host} on port {port}: {error}. \
+                 Start `ferrule perftest --server -p {port}` there first"
+            ),
+        }
+    }
+}
+
+fn greet(mut stream: TcpStream) -> Result<Link> {
+    stream.set_nodelay(true)?;
+    rustix::net::sockopt::set_socket_keepalive(&stream, true)?;
+    stream.set_read_timeout(Some(GREETING_TIMEOUT))?;
+    stream.write_all(GREETING.as_bytes())?;
+    let mut answer = [0; GREETING.len()];
+    match stream.read_exact(&mut answer) {
+        Ok(()) if answer == GREETING.as_bytes() => {}
+        Err(error) if error.kind() == ErrorKind::WouldBlock => {
+            bail!("it did not answer within {GREETING_TIMEOUT:?}")
+        }
+        _ => bail!("it is not {}; both sides must be", GREETING.trim()),
+    }
+    stream.set_read_timeout(None)?;
+    Ok(Link::new(stream.try_clone()?, stream))
+}
+
+/// A stream each way, on the job's own worker.
+pub fn other_rank(job: &Job<Multi>) -> Result<Link> {
+    let other = &job.addresses()[1 - job.rank()];
+    let stream = || job.worker().connect(other).map(Endpoint::into_stream);
+    let (first, second) = (stream()?, stream()?);
+    Ok(if job.rank() == 0 { Link::new(first, second) } else { Link::new(second, first) })
+}
+
+/// The second process of `--local`. It ends when its link closes.
+pub fn start_partner(cpus: &[usize]) -> Result<(Link, Child)> {
+    let (ours, theirs) = UnixStream::pair()?;
+    let mut command = Command::new(env::current_exe()?);
+    command.args(["perftest", "--partner"]).stdin(OwnedFd::from(theirs));
+    command.args(cpus.iter().map(|cpu| format!("--cpus={cpu}")));
+    let child = command.spawn().context("cannot start the second process")?;
+    Ok((Link::new(ours.try_clone()?, ours), child))
+}
+
+/// The other end of [`start_partner`]'s link.
+pub fn join_parent() -> Result<Link> {
+    let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    Ok(Link::new(socket.try_clone()?, socket))
+}
