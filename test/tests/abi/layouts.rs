@@ -28,7 +28,8 @@ pub fn compare_with(ucx: &Path, absent: &str) {
         .args([ucx, &ucx.join("ucp/api/ucp.h")]));
     let called =
         header.stdout.split('(').filter_map(|before| before.rsplit([' ', '*', '\n']).next());
-    let (functions, exported) = (called.filter(|name| name.starts_with("ucp_")), exported());
+    let is_function = |name: &&str| name.starts_with("ucp_") && !name.ends_with(')');
+    let (functions, exported) = (called.filter(is_function), exported());
     let missing: Vec<_> =
         functions.filter(|&name| name != "ucp_init" && !exported.contains(name)).collect();
     assert!(missing.is_empty(), "libucp does not export {missing:?}");

@@ -5,6 +5,7 @@
 #include <signal.h>
 #include <sys/wait.h>
 #include <unistd.h>
+#include <valgrind/valgrind.h>
 
 enum { DESCRIPTORS = 256 };
 
@@ -66,6 +67,8 @@ static void the_parent_survives_a_child_that(void (*acts)(void))
     int status;
     const pid_t child = fork();
     if (child == 0) {
+        /* What only the parent's other threads pointed to is lost in any child. */
+        VALGRIND_CLO_CHANGE("--leak-check=no");
         acts();
         exit(0);
     }
