@@ -1,0 +1,144 @@
+//! Servers, clients and ranks, and what each says when the other is absent.
+
+use crate::{assert_fails, ferrule, rows};
+use ferrule_test::{Process, Ranks};
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::process::Command;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+/// A loopback address and a port that no other test has.
+struct Place(String, String);
+
+impl Place {
+    fn new() -> Self {
+        let master = Ranks::new(2).master();
+        let (host, port) = master.split_once(':').unwrap();
+        Self(host.into(), port.into())
+    }
+
+    fn server(&self, options: &str) -> Process {
+        Process::spawn(&mut ferrule(&format!("perftest --bind {} -p {} {options}", self.0, self.1)))
+    }
+
+    fn client(&self, options: &str) -> Command {
+        ferrule(&format!("perftest {} -p {} --connect-timeout 100s {options}", self.0, self.1))
+    }
+
+    fn socket_address(&self) -> String {
+        format!("{}:{}", self.0, self.1)
+    }
+}
+
+#[track_caller]
+fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + Duration::from_secs(100);
+    loop {
+        match attempt() {
+            Some(value) => return value,
+            None => assert!(Instant::now() < deadline, "it never happened"),
+        }
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// A quick test and then an endless one, so that the first row shows that both sides are busy.
+fn start_endless(mut command: Command) -> Process {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, "quick -n 1\nendless --duration 5m\n").unwrap();
+    let process = Process::spawn(command.args(["-t", "tag_lat", "-b"]).arg(file.path()));
+    process.wait_for_line("quick");
+    process
+}
+
+#[test]
+fn a_client_that_starts_first_chooses_the_test() {
+    let place = Place::new();
+    let client = Process::spawn(&mut place.client("--json -t tag_bw -s 1k -n 50 -w 0 -O 8 -f"));
+    let server = place.server("-t tag_lat -x tcp");
+    let row = &rows(client.wait())[0];
+    assert_eq!([&row["test"], &row["transport"]], ["tag_bw", "tcp"]);
+    assert_eq!([&row["size"], &row["iterations"]], [1024, 50]);
+    server.wait().succeeded();
+}
+
+#[test]
+fn a_server_outlasts_a_health_check() {
+    let place = Place::new();
+    let server = place.server("");
+    let mut check = eventually(|| TcpStream::connect(place.socket_address()).ok());
+    check.write_all(b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n").unwrap();
+    ferrule_test::run(&mut place.client("-t tag_lat -n 5"));
+    assert!(server.wait().succeeded().stderr.contains("Turned"));
+}
+
+#[test]
+fn a_port_that_is_closed_taken_or_another_programs_is_named() {
+    let place = Place::new();
+    let client = || Process::spawn(&mut place.client("--connect-timeout 0"));
+    assert_fails(client(), 1, &["cannot reach", &format!("perftest --server -p {}", place.1)]);
+
+    let other = TcpListener::bind(place.socket_address()).unwrap();
+    assert_fails(place.server(""), 1, &[&format!("cannot listen on port {}", place.1)]);
+    let client = client();
+    other.accept().unwrap().0.read_exact(&mut [0]).unwrap();
+    assert_fails(client, 1, &["it is not ferrule perftest"]);
+}
+
+#[test]
+fn sides_that_share_no_transport_both_say_so() {
+    let place = Place::new();
+    let server = place.server("-x shm");
+    let client = Process::spawn(&mut place.client("-x tcp -t tag_lat"));
+    assert_fails(client, 1, &["tag_lat at 8 B", "UCX_TLS"]);
+    assert_fails(server, 1, &["UCX_TLS"]);
+}
+
+#[test]
+fn either_side_ends_when_the_other_is_killed() {
+    for kills_server in [true, false] {
+        let place = Place::new();
+        let (server, client) = (place.server(""), start_endless(place.client("")));
+        let (victim, survivor) = if kills_server { (server, client) } else { (client, server) };
+        victim.kill();
+        assert_fails(survivor, 1, &["ferrule: "]);
+    }
+}
+
+#[test]
+fn the_two_local_processes_are_pinned_apart() {
+    let first = start_endless(ferrule("perftest --local"));
+    let field = |pid: &str, name: &str| {
+        let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+        Some(status.lines().find_map(|line| line.strip_prefix(name))?.trim().to_owned())
+    };
+    let parent = first.id().to_string();
+    let mut all =
+        fs::read_dir("/proc").unwrap().flat_map(|entry| entry.unwrap().file_name().into_string());
+    let second = all.find(|pid| field(pid, "PPid:").as_ref() == Some(&parent)).unwrap();
+    let [ours, first, second] =
+        ["self", &parent, &second].map(|pid| field(pid, "Cpus_allowed_list:").unwrap());
+    assert_eq!(first != second, ours.contains([',', '-']), "{first} and {second} of {ours}");
+}
+
+#[test]
+fn two_ranks_need_no_host_and_the_first_prints() {
+    let mut ranks = Ranks::new(2).run(|_| ferrule("perftest --json -t ucp_am_lat -n 30 --verify"));
+    assert_eq!(ranks.pop().unwrap().stdout, "");
+    assert_eq!(rows(ranks.pop().unwrap())[0]["iterations"], 30);
+}
+
+#[test]
+fn every_rank_ends_when_the_job_or_the_test_is_wrong() {
+    let start = |size, options| {
+        let ranks = Ranks::new(size);
+        Vec::from_iter((0..size).map(|rank| ranks.start(rank, &mut ferrule(options))))
+    };
+    for rank in start(3, "perftest -t tag_lat") {
+        assert_fails(rank, 2, &["takes 2 ranks, and this job has 3"]);
+    }
+    for (rank, status) in start(2, "perftest -t ucp_add -s 3").into_iter().zip([2, 1]) {
+        assert_fails(rank, status, &["takes 4 or 8 bytes"]);
+    }
+}

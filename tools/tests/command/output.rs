@@ -1,0 +1,76 @@
+//! The forms of the results, on a terminal and off it.
+
+use crate::ferrule;
+use ferrule_test::run;
+use rustix::pty::{self, OpenptFlags};
+use std::fs::{self, File};
+use std::io::Read;
+use std::process::Stdio;
+
+#[test]
+fn csv_starts_with_the_batch_files_and_the_columns_of_ucx_perftest() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("sizes"), "\u{feff}a,b\t-s 8\r\n\r\nbig -s 1k\r\n").unwrap();
+    let finished = run(ferrule("perftest -l -t tag_bw -n 9 -v -b sizes").current_dir(&folder));
+    let lines = Vec::from_iter(finished.stdout.lines());
+    assert_eq!(
+        lines[0],
+        "sizes,iterations,50.0_percentile_lat,avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,\
+         overall_mr,p99_lat,test,size,transport"
+    );
+    assert!(lines[1].starts_with("\"a,b\",9,") && lines[1].ends_with(",tag_bw,8,self"));
+    assert!(lines[2].starts_with("big,9,") && lines[2].ends_with(",tag_bw,1024,self"));
+}
+
+#[test]
+fn the_plot_has_both_figures_and_names_its_curve() {
+    let folder = tempfile::tempdir().unwrap();
+    run(ferrule("perftest -l --sweep=0,8,1k,64k -n 9 --plot out.svg").current_dir(&folder));
+    let svg = fs::read_to_string(folder.path().join("out.svg")).unwrap();
+    for text in ["<svg", "Median latency", "Bandwidth", "tag over self", "1 KiB"] {
+        assert!(svg.contains(text), "{text}");
+    }
+    assert_eq!(svg.matches("<circle").count(), 2 * 3);
+}
+
+/// All that the command writes to a terminal.
+fn on_a_terminal(words: &str) -> String {
+    let master =
+        pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
+    pty::unlockpt(&master).unwrap();
+    let name = pty::ptsname(&master, Vec::new()).unwrap().into_string().unwrap();
+    let open = || File::options().write(true).open(&name).unwrap();
+    let mut child =
+        ferrule(words).env("TERM", "xterm").stdout(open()).stderr(open()).spawn().unwrap();
+    let mut shown = Vec::new();
+    // A terminal that has been closed reads as an error.
+    File::from(master).read_to_end(&mut shown).unwrap_err();
+    assert!(child.wait().unwrap().success());
+    String::from_utf8(shown).unwrap()
+}
+
+#[test]
+fn a_terminal_shows_progress_unless_told_not_to() {
+    let words = "perftest -l -t tag_lat --duration 500ms";
+    assert!(on_a_terminal(words).contains("tag_lat at 8 B ["));
+    assert!(!on_a_terminal(&format!("{words} -f")).contains('\x1b'));
+}
+
+#[test]
+fn a_closed_pipe_is_no_error() {
+    for words in ["perftest -n 1", "info", "completions bash"] {
+        let (_, closed) = std::io::pipe().unwrap();
+        let output = ferrule(words).stdout(closed).stderr(Stdio::piped()).output().unwrap();
+        assert!(output.status.success() && output.stderr.is_empty(), "{words}: {output:?}");
+    }
+}
+
+#[test]
+fn help_has_examples_and_completions_know_the_tests() {
+    for command in ["perftest", "info", "run"] {
+        assert!(run(ferrule(command).arg("--help")).stdout.contains("Examples:"));
+    }
+    for shell in ["bash", "zsh", "fish"] {
+        assert!(run(ferrule("completions").arg(shell)).stdout.contains("ucp_put_lat"));
+    }
+}

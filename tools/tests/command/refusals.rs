@@ -1,0 +1,56 @@
+//! A request that cannot be met gets the cause, the valid choices and status 2, before any test runs.
+
+use crate::{assert_fails, ferrule, measure};
+use ferrule_test::Process;
+
+#[test]
+fn a_bad_flag_is_explained() {
+    let cases: &[(&str, &[&str])] = &[
+        ("--sise 8", &["--sise", "--size"]),
+        ("-t tag_latt", &["did you mean 'tag_lat'", "stream_bw"]),
+        ("-t put_lat", &["UCP's is 'ucp_put_lat'"]),
+        ("-s 8x", &["8x", "8KiB"]),
+        ("-n 0", &["--iterations", "1.."]),
+        ("-M many", &["single, serialized, multi"]),
+        ("-D short", &["contig or iov"]),
+        ("-m cuda", &["cuda", "host"]),
+        ("-x tpc", &["'tpc'", "did you mean 'tcp'", "self, shm"]),
+        ("-x tcp -d eth99", &["eth99", "interfaces", "lo"]),
+        ("-c 1023", &["no CPU 1023"]),
+        ("-t ucp_fadd -s 16", &["4 or 8 bytes, not 16"]),
+        ("-t stream_bw -s 0", &["at least 1"]),
+        ("-t ucp_am_lat -H 1m", &["at most 8192 bytes"]),
+        ("-t ucp_put_lat -E sleep", &["leave out -E sleep"]),
+        ("-t tag_bw -s 1t -O 64", &["64 blocks x 1,099,511,627,776 bytes", "the free memory"]),
+        ("-t tag_bw -s inf,inf -T 1024 -O 1048576", &["the free memory"]),
+        ("-b /no/such/file", &["cannot read /no/such/file"]),
+        ("--plot /no/such/folder.svg", &["its folder does not exist"]),
+    ];
+    for (options, phrases) in cases {
+        let process = Process::spawn(&mut ferrule(&format!("perftest --local {options}")));
+        assert_fails(process, 2, phrases);
+    }
+}
+
+#[test]
+fn a_bad_setting_is_explained_by_each_command() {
+    let cases: [(_, _, &[&str]); 4] = [
+        ("UCX_TLS", "shmm", &["'shmm'", "did you mean 'shm'", "tcp"]),
+        ("UCX_NET_DEVICES", "mlx5_9:1", &["mlx5_9:1", "interfaces"]),
+        ("UCX_RNDV_THRESH", "8 parsecs", &["UCX_RNDV_THRESH=8 parsecs", "8KiB"]),
+        ("FERRULE_RNDV_SCHEME", "fast", &["FERRULE_RNDV_SCHEME=fast", "get_zcopy"]),
+    ];
+    for (name, value, phrases) in cases {
+        for words in ["info", "perftest", "perftest --bind 127.0.0.1 -p 0"] {
+            assert_fails(Process::spawn(ferrule(words).env(name, value)), 2, phrases);
+        }
+    }
+}
+
+#[test]
+fn any_letter_case_and_any_spelling_of_a_size_will_do() {
+    let rows =
+        measure("--local -t TAG_BW -x TCP -M Multi -D IOV -n 1 -w 0 --sweep=8k,8K,8KiB,8192");
+    assert_eq!(rows.len(), 4);
+    assert!(rows.iter().all(|row| row["size"] == 8192 && row["transport"] == "tcp"));
+}
