@@ -77,6 +77,7 @@ PACKAGES += build-essential pkg-config dpkg-dev git iproute2 util-linux valgrind
 PACKAGES += clang libclang-dev libibverbs-dev librdmacm-dev libfabric-dev libhwloc-dev
 PACKAGES += libucx-dev ucx-utils openmpi-bin libopenmpi-dev mpich libmpich-dev netpipe-openmpi hpcc
 PACKAGES += qemu-system-x86 busybox-static cpio kmod xz-utils ibverbs-providers
+PACKAGES += slurmd slurmctld slurm-client libfabric-bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 deps:
 	$(SUDO) apt-get update
@@ -84,7 +85,7 @@ deps:
 
 # The suites that `cargo test --workspace` leaves out. Each loads the machine, so none overlap.
 .NOTPARALLEL:
-check: check-loom check-abi check-mpi check-install check-rdma
+check: check-loom check-abi check-mpi check-install check-jobs check-efa check-rdma
 
 # $(call suite,NAME) runs the test target NAME, which needs the feature NAME.
 suite = $(CARGO) test -p ferrule-test --features $(1) --test $(1)
@@ -102,10 +103,30 @@ check-mpi: all
 check-install: package
 	PACKAGE=$$(echo $(abspath $(TARGET))/deb/ferrule_*.deb) $(call suite,install)
 
+# The next three suites share one build that has every transport. They run ucp's examples, and,
+# put beside those, its `api` tests and some MPI programs.
+.PHONY: programs check-jobs check-efa
+NETWORKED := -p ferrule-ucs -p ferrule-uct -p ferrule-ucp -p ferrule-test --features verbs,efa,hwloc,jobs,rdma
+RUNNER    := --config "target.'cfg(all())'.runner="
+PROGRAMS  := $(TARGET)/debug/examples
+programs: all
+	$(CARGO) build $(NETWORKED) --examples
+	$(CARGO) test $(NETWORKED) --test api $(RUNNER)"['sh', '-c', 'cp \$$0 $(abspath $(PROGRAMS))/api']"
+	for name in point_to_point collectives one_sided; do \
+	    mpicc.openmpi -O1 -o $(PROGRAMS)/mpi_$$name test/tests/mpi/$$name.c || exit; \
+	done
+
+check-jobs: programs
+	$(CARGO) test $(NETWORKED) --test jobs
+
+check-efa: programs
+	$(CARGO) test $(NETWORKED) --lib efa::
+	$(CARGO) test $(NETWORKED) --test efa -- --test-threads 1
+
 # The second part runs in an emulated guest that has a Soft-RoCE device.
-check-rdma:
-	$(CARGO) test -p ferrule-ucs -p ferrule-uct --features verbs,hwloc -- ibverbs nearest_device
-	$(call suite,rdma) --config "target.'cfg(all())'.runner='$(CURDIR)/test/softroce-vm'" -- --test-threads 1
+check-rdma: programs
+	$(CARGO) test $(NETWORKED) --lib -- ibverbs nearest_device
+	$(CARGO) test $(NETWORKED) --test rdma $(RUNNER)"'$(CURDIR)/test/softroce-vm'" -- --test-threads 1
 
 # conda-forge's Open MPI 5, MPICH 5, UCX headers and mpi4py. Needs micromamba, mamba or conda.
 CONDA      ?= micromamba

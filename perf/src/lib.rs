@@ -11,6 +11,13 @@ pub fn two_cpus() -> Result<[usize; 2]> {
     Ok([first, second])
 }
 
+/// The middle one of some figures.
+pub fn median(figures: impl IntoIterator<Item = f64>) -> f64 {
+    let mut figures = Vec::from_iter(figures);
+    figures.sort_by(f64::total_cmp);
+    figures.get(figures.len() / 2).copied().unwrap_or(f64::NAN)
+}
+
 /// Pins this thread, and those that it goes on to start.
 pub fn pin(cpu: usize) -> Result<()> {
     let mut only = CpuSet::new();

@@ -1,6 +1,10 @@
 //! RDMA on a real device. `make check-rdma` runs this inside `test/softroce-vm`.
 
+#[allow(dead_code, unused)]
+#[path = "../mpi/launch.rs"]
+mod launch;
 mod libfabric;
+mod protocols;
 mod transports;
 
 /// The guest's port.

@@ -49,6 +49,17 @@ impl<M: Threading> Worker<M> {
     ///     })
     /// }
     /// ```
+    ///
+    /// And it stays borrowed until the scope ends:
+    ///
+    /// ```compile_fail,E0502
+    /// fn run(worker: &ucp::Worker, mut buffer: [u8; 8]) -> ucp::Result<()> {
+    ///     worker.scope(|scope| {
+    ///         scope.recv(7, &mut buffer);
+    ///         Ok(println!("{buffer:?}"))
+    ///     })
+    /// }
+    /// ```
     pub fn scope<'env, T>(&self, start: impl FnOnce(&Scope<'env, M>) -> Result<T>) -> Result<T> {
         let scope =
             Scope { worker: self.clone(), operations: RefCell::default(), borrows: PhantomData };

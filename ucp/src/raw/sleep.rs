@@ -47,6 +47,8 @@ impl Alarm {
     }
 
     pub fn raise(&self) {
+        // Before, for a sleeper that wakes and takes this core; after, for a `lower` in between.
+        self.is_raised.store(true, Release);
         self.signal.raise();
         self.is_raised.store(true, Release);
     }

@@ -1,5 +1,6 @@
 use crate::rig::*;
 use bytes::{Bytes, BytesMut};
+use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll, Wake, Waker};
@@ -51,6 +52,34 @@ fn a_dropped_send_keeps_its_buffer_until_it_has_arrived() {
         assert_eq!(Arc::strong_count(&bytes), 2);
         assert!(pair.finish(pair.bob.start_recv(1, vec![0; 1 << 20])).unwrap().1 == bytes[..]);
         pair.until(|| Arc::strong_count(&bytes) == 1);
+    });
+}
+
+#[test]
+fn forgotten_requests_keep_their_buffers_and_complete() {
+    each_pair(|pair| {
+        let memory = pair.bob.context().allocate(1 << 20, Access::ReadWrite).unwrap();
+        std::mem::forget(pair.bob.start_recv(1, memory.clone()));
+        std::mem::forget(pair.to_bob.start_send(1, payload(5, 1 << 20).into_boxed_slice()));
+        pair.until(|| memory.to_vec() == payload(5, 1 << 20));
+    });
+}
+
+#[test]
+fn a_stream_has_the_traits_of_the_futures_crates() {
+    use futures_io::{AsyncRead, AsyncWrite};
+    each_transport(|context| {
+        let Pair { alice: _alice, to_bob, to_alice, .. } = pair(context);
+        let (mut writer, mut reader) = (pin!(to_bob.into_stream()), pin!(to_alice.into_stream()));
+        let written = block_on(poll_fn(|task| AsyncWrite::poll_write(writer.as_mut(), task, b"x")));
+        assert_eq!(written.unwrap(), 1);
+        block_on(poll_fn(|task| AsyncWrite::poll_close(writer.as_mut(), task))).unwrap();
+        for expected in [&b"x"[..], b""] {
+            let mut bytes = [0; 8];
+            let read = poll_fn(|task| AsyncRead::poll_read(reader.as_mut(), task, &mut bytes));
+            let len = block_on(read).unwrap();
+            assert_eq!(&bytes[..len], expected);
+        }
     });
 }
 

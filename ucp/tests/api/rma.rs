@@ -108,12 +108,26 @@ fn a_bad_access_fails_alone_and_changes_no_byte() {
     });
 }
 
+fn is_served_by_device(pair: &Pair) -> bool {
+    matches!(pair.to_bob.transport(), Some("rc" | "dc" | "efa"))
+}
+
 #[test]
 fn a_stale_key_fails_alone() {
-    each_pair(|pair| {
+    each_transport_with(&[("CLOSE_TIMEOUT", "1s")], |context| {
+        let pair = &pair(context);
         for (memory, key) in regions(&pair.bob.context(), 1 << 20, Access::ReadWrite) {
             pair.to_bob.put(&key, 0, b"fresh").unwrap();
             drop(memory);
+            if is_served_by_device(pair) {
+                // A device may refuse by breaking the connection, which must harm no other peer.
+                let carol = pair.bob.context().worker().unwrap();
+                let doomed = carol.connect(pair.bob.address()).unwrap();
+                let refusal = doomed.start_put(&key, 0, b"stale").wait_timeout(PATIENCE);
+                assert_ne!(refusal.unwrap_err().kind(), ErrorKind::TimedOut);
+                pair.to_bob.flush().unwrap();
+                continue;
+            }
             for len in [8, 1 << 20] {
                 assert_eq!(
                     pair.to_bob.put(&key, 0, &vec![1; len]).unwrap_err().kind(),

@@ -56,10 +56,8 @@ fn a_worker_reaches_itself_over_any_transport() {
 #[test]
 fn the_best_transport_that_both_have_is_chosen() {
     let worker = |transports| {
-        Context::with_settings(&settings(&[("TLS", transports), ("NET_DEVICES", "lo")]))
-            .unwrap()
-            .worker()
-            .unwrap()
+        let changes = [("TLS", transports), ("NET_DEVICES", "lo"), ("EFA_PROVIDER", "efa")];
+        Context::with_settings(&settings(&changes)).unwrap().worker().unwrap()
     };
     for (theirs, chosen) in [("all", "shm"), ("^sm", "tcp")] {
         let pair = Pair::of(worker("all"), worker(theirs));

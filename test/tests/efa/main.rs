@@ -1,0 +1,97 @@
+//! The protocols and whole programs over the `efa` transport, on libfabric's software providers.
+
+#[allow(dead_code, unused)]
+#[path = "../mpi/launch.rs"]
+mod launch;
+
+use ferrule_test::{Host, Ranks, example, run};
+use launch::{CROWDED, Mpi, assert_carried};
+
+/// A provider, and how strict a layer it is under.
+#[derive(Clone, Copy)]
+struct Fabric(&'static str, &'static str);
+
+impl Fabric {
+    /// `LIBFABRIC_DIR` names the folder of another libfabric than the system's.
+    fn settings(self) -> Vec<(&'static str, String)> {
+        let settings = [
+            ("UCX_TLS", "efa,self"),
+            ("UCX_NET_DEVICES", "lo"),
+            ("FERRULE_EFA_PROVIDER", self.0),
+            ("FERRULE_EFA_STRICT", self.1),
+        ];
+        let library = std::env::var("LIBFABRIC_DIR").map(|folder| ("LD_LIBRARY_PATH", folder));
+        settings.map(|(name, value)| (name, value.into())).into_iter().chain(library).collect()
+    }
+
+    fn protocols(self) {
+        let host = Host::boot();
+        run(host.command(example("api")).envs(self.settings()).env("PING_PONGS", "200"));
+    }
+
+    fn parameter_server(self) {
+        let host = Host::boot();
+        for (servers, workers) in [(1, 1), (2, 3)] {
+            let ended = Ranks::new(1 + servers + workers).run(|_| {
+                let mut command = host.command(example("parameter_server"));
+                command.args([&servers.to_string(), "3", "2"]).envs(self.settings());
+                command
+            });
+            for worker in &ended[1 + servers..] {
+                assert!(worker.stdout.contains("verified 2 rounds over efa"), "{worker}");
+            }
+        }
+    }
+
+    fn open_mpi(self) {
+        let (compiler, launcher) = ("mpicc.openmpi".into(), "mpirun.openmpi".into());
+        let (host, mpi) = (Host::boot(), Mpi { compiler, launcher, options: CROWDED });
+        for program in ["mpi_point_to_point", "mpi_collectives", "mpi_one_sided"] {
+            let finished =
+                run(mpi.job(&host, 3, "efa").envs(self.settings()).arg(example(program)));
+            assert_eq!(finished.stdout.matches("passed").count(), 3, "{finished}");
+            assert_carried(&finished, 3, "efa", 10);
+        }
+    }
+}
+
+macro_rules! fabrics {
+    ($($name:ident: $fabric:expr;)+) => {$(
+        mod $name {
+            use super::*;
+
+            #[test]
+            fn protocols() {
+                $fabric.protocols();
+            }
+
+            #[test]
+            fn parameter_server() {
+                $fabric.parameter_server();
+            }
+
+            #[test]
+            fn open_mpi() {
+                $fabric.open_mpi();
+            }
+        }
+    )+};
+}
+
+fabrics! {
+    tcp: Fabric("tcp", "n");
+    udp: Fabric("udp", "n");
+    strict: Fabric("tcp", "y");
+    strict_with_rdma: Fabric("tcp", "rdma");
+}
+
+#[test]
+fn libfabric_is_loaded_only_when_it_is_wanted() {
+    let host = Host::boot();
+    let is_loaded = |settings: Vec<_>| {
+        let mut hello = host.command(example("hello"));
+        run(hello.env("LD_DEBUG", "files").envs(settings)).stderr.contains("libfabric")
+    };
+    assert!(is_loaded(Fabric("tcp", "n").settings()));
+    assert!(!is_loaded(vec![("UCX_NET_DEVICES", "lo".into())]));
+}

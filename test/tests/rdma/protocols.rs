@@ -1,0 +1,80 @@
+//! The protocols, and Open MPI on them, over each transport.
+
+use crate::{DEVICE, launch::assert_carried};
+use ferrule_test::{Process, example, in_dist};
+use std::{process::Command, time::Duration};
+
+/// Emulation is slow.
+const PATIENCE: Duration = Duration::from_secs(400);
+
+/// Those of ucp's tests that depend most on the transport. `API_TESTS` names others, and `::` all.
+const CHOSEN: &str = "rma:: deaths:: remapping:: tags::every_size tags::a_message_of_20_mib";
+
+fn over<'a>(transport: &str, command: &'a mut Command) -> &'a mut Command {
+    command.env("UCX_TLS", format!("{transport},self")).env("UCX_NET_DEVICES", DEVICE);
+    if transport == "efa" {
+        command.env("FERRULE_EFA_PROVIDER", "verbs").env("FI_UNIVERSE_SIZE", "16");
+    }
+    command
+}
+
+fn api_tests_pass(transport: &str, setting: Option<(&str, &str)>, filters: &str) {
+    let mut tests = Command::new(example("api"));
+    over(transport, &mut tests).envs(setting).env("PING_PONGS", "100").args(filters.split(' '));
+    let finished = Process::spawn(&mut tests).within(PATIENCE).wait().succeeded();
+    let passed =
+        |filter| finished.stdout.lines().any(|line| line.contains(filter) && line.ends_with(" ok"));
+    assert!(filters.split(' ').all(passed), "{finished}");
+}
+
+fn protocols_pass(transport: &str) {
+    api_tests_pass(transport, None, &std::env::var("API_TESTS").unwrap_or(CHOSEN.into()));
+}
+
+/// `wanted` is what Open MPI must find among UCP's resources in order to use it.
+fn open_mpi_passes(transport: &str, wanted: &str, program: &str) {
+    let mut job = Command::new(in_dist("bin/ferrule"));
+    job.args(["run", "mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "-n", "2"]);
+    // Each of Open MPI's other networks takes seconds to load here.
+    job.envs([("OMPI_MCA_btl", "self"), ("OMPI_MCA_mtl", "^ofi,psm,psm2")]);
+    job.env("OMPI_MCA_opal_common_ucx_tls", wanted).env("FERRULE_STATS", "y");
+    let job = Process::spawn(over(transport, &mut job).arg(example(program)));
+    let finished = job.within(PATIENCE).wait().succeeded();
+    assert_eq!(finished.stdout.matches("passed").count(), 2, "{finished}");
+    assert_carried(&finished, 2, transport, 10);
+}
+
+#[test]
+fn rc() {
+    protocols_pass("rc");
+}
+
+#[test]
+fn ud() {
+    protocols_pass("ud");
+}
+
+#[test]
+fn efa() {
+    protocols_pass("efa");
+}
+
+#[test]
+fn ud_with_drops() {
+    api_tests_pass("ud", Some(("FERRULE_UD_LOSS_PERCENT", "10")), "tags::a_truncated rma::atomics");
+}
+
+#[test]
+fn open_mpi_over_rc() {
+    open_mpi_passes("rc", "rc_verbs", "mpi_point_to_point");
+}
+
+#[test]
+fn open_mpi_over_ud() {
+    open_mpi_passes("ud", "ud_verbs", "mpi_point_to_point");
+}
+
+#[test]
+fn open_mpi_over_efa() {
+    open_mpi_passes("efa", "srd", "mpi_point_to_point");
+}
