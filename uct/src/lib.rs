@@ -15,6 +15,8 @@ mod loopback;
 pub mod registry;
 mod services;
 mod shm;
+#[cfg(any(test, feature = "sim"))]
+pub mod sim;
 mod tcp;
 mod transport;
 #[cfg(any(test, feature = "verbs", feature = "conformance"))]
