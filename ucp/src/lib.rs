@@ -36,10 +36,14 @@ mod address;
 mod api;
 mod checksum;
 mod engine;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod job;
 mod memory;
 #[doc(hidden)]
 pub mod raw;
+#[cfg(test)]
+mod simulation;
 
 pub use address::Address;
 pub use api::active::ActiveMessage;

@@ -22,6 +22,12 @@ mod transport;
 #[cfg(any(test, feature = "verbs", feature = "conformance"))]
 pub mod verbs;
 
+/// The checks that the targets in `fuzz/` run.
+#[cfg(fuzzing)]
+pub mod fuzz {
+    pub use crate::{handshake::fuzz::*, shm::fuzz::*, tcp::fuzz::*};
+}
+
 pub use domain::{Access, Domain, Registration, SharedMemory};
 pub use services::{Identity, Services};
 pub use transport::{

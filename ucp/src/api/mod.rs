@@ -13,6 +13,8 @@ pub mod next;
 pub mod request;
 pub mod rma;
 pub mod scope;
+#[cfg(any(test, fuzzing))]
+mod simulated;
 pub mod stream;
 pub mod tags;
 pub mod threading;

@@ -15,7 +15,7 @@ use std::{fmt, time::Duration};
 pub struct Worker<M: Threading = Single>(pub(super) M::Ref<Owner>);
 
 pub(super) struct Owner {
-    raw: Arc<raw::Worker>,
+    pub raw: Arc<raw::Worker>,
     pub mailbox: Arc<Mailbox>,
 }
 
@@ -28,7 +28,11 @@ impl Drop for Owner {
 
 impl<M: Threading> Worker<M> {
     pub(super) fn new(context: &Context) -> Result<Self> {
-        let options = WorkerOptions { is_shared: M::IS_SHARED, ..WorkerOptions::default() };
+        Self::with_options(context, WorkerOptions::default())
+    }
+
+    pub(super) fn with_options(context: &Context, options: WorkerOptions) -> Result<Self> {
+        let options = WorkerOptions { is_shared: M::IS_SHARED, ..options };
         let mailbox = Arc::new(Mailbox::default());
         // SAFETY: an unshared worker is reached only through an `Rc`, and so by one thread.
         let raw = unsafe { raw::Worker::new(&context.0, options, mailbox.clone())? };

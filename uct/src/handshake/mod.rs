@@ -5,6 +5,8 @@
 //! bounded time, and only so many wait at once.
 
 mod dial;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 pub mod socket;
 #[cfg(test)]
 mod tests;

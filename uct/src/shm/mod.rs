@@ -5,6 +5,8 @@
 
 mod allocation;
 mod channel;
+#[cfg(all(any(test, fuzzing), not(loom)))]
+pub(crate) mod fuzz;
 #[cfg(all(test, loom))]
 mod loom_models;
 mod mapped;

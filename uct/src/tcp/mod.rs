@@ -1,6 +1,8 @@
 //! `tcp`: one connection per pair, over IPv4 or IPv6.
 
 mod frames;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod interfaces;
 mod socket;
 mod stream;

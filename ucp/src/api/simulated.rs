@@ -1,0 +1,31 @@
+//! Workers on a simulated network, which have no async thread and are handed the time.
+
+use super::context::Context;
+use crate::raw::{self, WorkerOptions};
+use crate::{Settings, Worker};
+use std::time::Instant;
+use uct::{Identity, sim::Network};
+
+impl Worker {
+    pub(crate) fn simulated(network: &Network, settings: &Settings, id: u32) -> Self {
+        let id = id.into();
+        let context = raw::Context::with_transports(settings, network.transports()).unwrap();
+        let simulated = Some(Identity { worker: id, key: !id, host: id });
+        Self::with_options(&Context(context), WorkerOptions { simulated, ..Default::default() })
+            .unwrap()
+    }
+
+    /// Does what the async thread and a call of progress would.
+    pub(crate) fn turn(&self, now: Instant) -> bool {
+        self.raw().service(now);
+        self.progress()
+    }
+
+    /// Ends it as the exit of its process would. Nothing else may refer to it.
+    #[cfg(test)]
+    pub(crate) fn exit(self) {
+        assert_eq!(std::rc::Rc::strong_count(&self.0), 1);
+        // SAFETY: no request is left, and the drop that follows finds nothing more to end.
+        unsafe { self.0.raw.end(raw::Parting::Abrupt) };
+    }
+}

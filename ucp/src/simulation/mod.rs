@@ -1,0 +1,142 @@
+//! Whole workers on the simulated network, checked against a model.
+//!
+//! One seed draws the weather, the settings and a storm of operations, closes, cuts and kills.
+//! Then the network heals: every request must end, every byte must agree with the model, and
+//! nothing may be left behind. `SEEDS=7` or `SEEDS=0..100000` chooses the seeds.
+
+mod model;
+mod node;
+
+use crate::Settings;
+use model::Model;
+use node::Node;
+use std::time::{Duration, Instant};
+use uct::sim::{Network, Weather};
+
+/// More rounds than any storm takes to settle.
+const LIVELOCK: usize = 200_000;
+
+struct Simulation {
+    random: fastrand::Rng,
+    network: Network,
+    settings: Settings,
+    nodes: Vec<Node>,
+    model: Model,
+    now: Instant,
+}
+
+impl Simulation {
+    fn new(seed: u64) -> Self {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (weather, mut settings) = (Weather::draw(&mut random), Settings::default());
+        let choices: [(&str, &[&str]); 6] = [
+            ("RNDV_THRESH", &["auto", "auto", "0", "100", "inf"]),
+            ("RNDV_SCHEME", &["auto", "get_zcopy", "am"]),
+            ("UNEXPECTED_BUDGET", &["1", "100K", "32M"]),
+            ("NIC_ATOMICS", &["n", "y"]),
+            ("CLOSE_TIMEOUT", &["1000s"]),
+            ("YIELD", &["n"]),
+        ];
+        for (name, values) in choices {
+            settings.set(name, random.choice(values).unwrap()).unwrap();
+        }
+        let network = Network::new(random.u64(..), weather);
+        let (nodes, model, now) = (Vec::new(), Model::default(), Instant::now());
+        Self { random, network, settings, nodes, model, now }
+    }
+
+    fn start_node(&mut self) {
+        self.nodes.push(Node::new(&self.network, &self.settings, self.random.fork(), &mut self.model));
+    }
+
+    fn storm(&mut self) {
+        (0..self.random.usize(2..=4)).for_each(|_| self.start_node());
+        let faults = if self.random.bool() { 0 } else { self.random.u32(1..8) };
+        let haste = self.random.u8(1..8);
+        for _ in 0..self.random.usize(20..400) {
+            let [one, other] = [(); 2].map(|()| self.random.usize(..self.nodes.len()));
+            self.now += Duration::from_micros(100);
+            if self.random.u32(..500) < faults {
+                self.strike(one, other);
+            } else if self.random.u8(..8) < haste {
+                let peer = self.nodes[other].worker.clone();
+                self.nodes[one].act(&peer, &mut self.model);
+            } else {
+                for _ in 0..self.random.usize(1..12) {
+                    self.nodes[one].turn(self.now, &mut self.model);
+                }
+            }
+        }
+    }
+
+    fn strike(&mut self, one: usize, other: usize) {
+        let ids = (self.nodes[one].id(), self.nodes[other].id());
+        match self.random.u8(..4) {
+            0 => {
+                self.model.disturb(ids.0, ids.1);
+                return self.network.cut(ids.0, ids.1);
+            }
+            1 => return self.nodes[one].abort_one(&mut self.model),
+            2 => {
+                self.model.killed.insert(ids.0);
+                self.network.kill(ids.0);
+            }
+            _ => {}
+        }
+        self.network.make_way_for(ids.0);
+        self.nodes.swap_remove(one).exit(&mut self.model);
+        self.start_node();
+    }
+
+    /// Runs until `is_done`. Time leaps only while nothing else can happen.
+    fn settle(&mut self, is_done: impl Fn(&Self) -> bool) {
+        let mut leaps = 0;
+        for _ in 0..LIVELOCK {
+            let mut is_busy = !self.network.is_still();
+            for node in &mut self.nodes {
+                is_busy |= node.take_everything(&mut self.model);
+                is_busy |= node.turn(self.now, &mut self.model);
+            }
+            if is_busy || !self.network.is_still() {
+                continue;
+            } else if is_done(self) {
+                return;
+            }
+            leaps += 1;
+            self.now += Duration::from_secs(1);
+            assert!(leaps < 200, "deadlock");
+        }
+        panic!("livelock");
+    }
+
+    fn run(&mut self) {
+        self.storm();
+        self.network.heal();
+        self.settle(|it| it.nodes.iter().all(Node::has_finished_sending));
+        self.nodes.iter_mut().for_each(|node| node.wrap_up(&mut self.model));
+        self.settle(|it| it.nodes.iter().all(Node::is_idle));
+        self.model.audit();
+        self.nodes.iter_mut().for_each(|node| node.close_all(&mut self.model));
+        let is_bare = |node: &Node| node.is_idle() && node.holds_nothing();
+        self.settle(|it| it.network.open_ends() == 0 && it.nodes.iter().all(is_bare));
+    }
+}
+
+#[test]
+fn every_request_ends_and_every_byte_agrees_with_the_model() {
+    let seeds = std::env::var("SEEDS").unwrap_or("0..400".into());
+    let seeds = match seeds.split_once("..") {
+        Some((first, end)) => first.parse().unwrap()..end.parse().unwrap(),
+        None => seeds.parse().map(|seed: u64| seed..seed + 1).unwrap(),
+    };
+    for seed in seeds {
+        let mut simulation = Simulation::new(seed);
+        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| simulation.run()));
+        if outcome.is_err() {
+            simulation.nodes.iter().for_each(|node| print!("{}", node.worker.dump()));
+            // Ending these workers would wait in real time.
+            std::mem::forget(simulation);
+            panic!("repeat this failure with SEEDS={seed}");
+        }
+    }
+}

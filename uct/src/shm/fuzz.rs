@@ -1,0 +1,79 @@
+//! Both ends of a ring, while the peer writes anything anywhere in it.
+
+use super::mapped::{CAPACITIES, Mapped, segment_size};
+use super::ring::{LINE, Memory, Reader, Writer, control, max_body};
+use super::shared_copy::{Helper, Invitation};
+use crate::Message;
+use std::sync::atomic::Ordering::Relaxed;
+use ucs::segment::{self, Segment};
+use zerocopy::FromBytes;
+
+const CAPACITY: usize = *CAPACITIES.start();
+
+/// Takes steps of eight bytes. Records come out as they went in until the ring is tampered with,
+/// and nothing ever leads outside the ring or an exposed buffer.
+pub fn ring(bytes: &[u8]) {
+    static SOURCE: [u8; CAPACITY] = [7; CAPACITY];
+    let file = segment::create(segment_size(CAPACITY)).unwrap();
+    let [[written, _], [read, _]] =
+        [(); 2].map(|()| Mapped::pair(Segment::map(&file).unwrap()).unwrap());
+    let (mut writer, mut reader) = (Writer::new(written, true), Reader::new(read));
+    let records = reader.memory.readable(control::SIZE, CAPACITY).as_ptr() as usize;
+    let mut helper = Helper::default();
+    let exposure = helper.exposed.insert(SOURCE[..].into());
+    let (mut unread, mut is_intact) = (std::collections::VecDeque::new(), true);
+    for &step in bytes.as_chunks::<8>().0 {
+        let (word, place) = (u64::from_le_bytes(step), usize::from(step[1]));
+        let number = (word >> 16) as u16 as usize;
+        match step[0] % 16 {
+            0..6 => {
+                let len = (number >> (place % 16)).min(max_body(CAPACITY));
+                if writer.write(&Message::new(1, word, &[], SOURCE[..len].into())) {
+                    unread.push_back((word, len));
+                    writer.attention();
+                }
+            }
+            6..12 => {
+                let read = reader.read(|_, word, body| {
+                    let start = body.as_ptr() as usize;
+                    assert!(records <= start && start + body.len() <= records + CAPACITY);
+                    assert!(!is_intact || unread.pop_front() == Some((word, body.len())));
+                });
+                assert!(!is_intact || read == Ok(true) || unread.is_empty());
+                reader.release_room();
+            }
+            // A header keeps its stamp, or it would only be ignored.
+            12 => {
+                let at = control::SIZE + (number * LINE) % CAPACITY;
+                let stamp = writer.memory.load(at, Relaxed) as u32;
+                writer.memory.store(at, word >> 32 << 32 | u64::from(stamp), Relaxed);
+                is_intact = false;
+            }
+            13 => {
+                let value = if place % 2 == 0 { word >> 32 } else { !(word >> 32) };
+                writer.memory.store(place / 2 % 8 * 128, value, Relaxed);
+                is_intact = false;
+            }
+            14 => drop(reader.announce_sleep(place % 2 == 0)),
+            _ => {
+                let words = [exposure.0, place as u64, word, number as u64, 0];
+                let invitation = words.map(u64::to_ne_bytes).concat();
+                helper.accept(Invitation::read_from_bytes(&invitation).unwrap());
+                writer.memory.store(control::CLAIMS, word >> 32, Relaxed);
+                helper.write_chunk(&writer.memory, |chunk, _| {
+                    let end = chunk.as_ptr().wrapping_add(chunk.len());
+                    assert!(SOURCE.as_ptr() <= chunk.as_ptr() && end <= SOURCE.as_ptr_range().end);
+                    true
+                });
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+proptest::proptest! {
+    #[test]
+    fn tampering_stays_inside(bytes in proptest::collection::vec(0..=255u8, 0..800)) {
+        ring(&bytes);
+    }
+}
