@@ -76,7 +76,7 @@ pub fn settings(bytes: &[u8]) {
 /// A peer that has the key sends any messages to a busy worker, and then dies. Every request to
 /// it ends, and no byte outside the region changes.
 pub fn messages(mut bytes: &[u8]) {
-    const PEER: Identity = Identity { worker: 1, key: 1, host: 1 };
+    const PEER: Identity = Identity { worker: 1 << 32, key: 1, host: 1 };
     let network = Network::new(1, Weather::CALM);
     let (worker, now) = (Worker::simulated(&network, &Settings::default(), 2), Instant::now());
     let services = Services::new(PEER, None).unwrap();
@@ -91,7 +91,11 @@ pub fn messages(mut bytes: &[u8]) {
     let start = fenced.as_mut_ptr().wrapping_add(8).cast::<u8>();
     // SAFETY: the array outlives the region, and is not touched meanwhile.
     let region = unsafe { worker.context().register_raw(start, 64, Access::ReadWrite) }.unwrap();
-    let key = RemoteKey::unpack(&region.pack_key(), |_, _, _| None, |_| false).unwrap();
+    let mut packed = region.pack_key();
+    // The low byte of the owner: the key is to pass for the peer's too.
+    packed[5] = 1;
+    seal(&mut packed);
+    let key = RemoteKey::unpack(&packed, |_, _, _| None, |_| false).unwrap();
     let address = Address::new(PEER, [(254, |_| Some(vec![0]))].into_iter());
     let endpoint = worker.connect(&address).unwrap();
     let sends = [
@@ -117,8 +121,8 @@ pub fn messages(mut bytes: &[u8]) {
         let body;
         (body, bytes) = rest.split_at(rest.len().min(usize::from(count % 12)));
         let body: Vec<u8> = body.iter().flat_map(|&byte| word(byte).to_le_bytes()).collect();
-        match kind % 24 {
-            22 => receives.push(worker.start_recv(Filter::ANY, vec![0; first.into()])),
+        match kind % 25 {
+            24 => receives.push(worker.start_recv(Filter::ANY, vec![0; first.into()])),
             23 => receives.extend(
                 worker.next_active(0).now().map(|mut it| it.start_recv(vec![0; first.into()])),
             ),

@@ -8,8 +8,8 @@ use uct::{Identity, sim::Network};
 
 impl Worker {
     pub(crate) fn simulated(network: &Network, settings: &Settings, id: u32) -> Self {
-        let id = id.into();
-        let context = raw::Context::with_transports(settings, network.transports()).unwrap();
+        let context = raw::Context::with_transports(settings, network.transports(), id).unwrap();
+        let id = u64::from(id) << 32;
         let simulated = Some(Identity { worker: id, key: !id, host: id });
         Self::with_options(&Context(context), WorkerOptions { simulated, ..Default::default() })
             .unwrap()

@@ -131,8 +131,9 @@ impl Link {
             kind::CREDIT => self.credit = self.credit.saturating_add_unsigned(word),
             kind::DONE => {
                 self.closing.heard_done = true;
-                self.stream.fail_reads(hub, &stream::ended());
+                self.stream.end(hub, stream::ended());
             }
+            kind::UNPAIRED => self.stream.end(hub, stream::unpaired()),
             kind::GOODBYE => self.closing.heard_goodbye = true,
             _ => return Err(wire::malformed()),
         }

@@ -5,13 +5,15 @@
 //! buffering, though, so a budget that holds senders while nothing is consumed grows.
 
 use std::time::{Duration, Instant};
-use ucs::{log, slab::Id};
+use ucs::{Result, error, log, segment::Pages, slab::Id};
 
 /// The credit with which each endpoint starts.
 pub const WINDOW: i64 = 1 << 20;
 /// Credit goes back in lumps of at least this much.
 pub const LUMP: u64 = WINDOW as u64 / 4;
 const GROWTH_PERIOD: Duration = Duration::from_millis(500);
+/// What must be left to allocate, beyond the room for the queues to double.
+const HEADROOM: usize = 16 << 20;
 
 /// What a message of `len` bytes costs, with the entry that would hold it.
 #[inline(always)]
@@ -52,6 +54,21 @@ impl Budget {
         if self.used == 0 {
             self.limit = self.configured;
         }
+    }
+
+    /// Fails if more messages might exhaust the process's memory. It is asked before that
+    /// happens, since afterwards not even the error could be allocated.
+    pub fn check_headroom(&self) -> Result<()> {
+        // SAFETY: no address is asked for, so nothing is replaced.
+        let has_room = || unsafe { Pages::map(self.used + HEADROOM, None, None) }.is_ok();
+        if self.used < WINDOW as usize || has_room() {
+            return Ok(());
+        }
+        let used = self.used >> 20;
+        Err(error!(
+            OutOfMemory,
+            "no memory for more than {used} MiB of messages; receive them sooner"
+        ))
     }
 
     /// Grows if senders have been held for a period in which the backlog did not shrink.

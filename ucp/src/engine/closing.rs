@@ -62,16 +62,14 @@ impl Link {
 
     /// Why no more stream bytes will come, if none will.
     pub fn end_of_stream(&self) -> Option<Error> {
-        match self.closing.heard_done || self.closing.heard_goodbye {
-            true => Some(stream::ended()),
-            false => self.closing.failure.clone(),
-        }
+        let goodbye = || self.closing.heard_goodbye.then(stream::ended);
+        self.stream.ending.clone().or_else(goodbye).or_else(|| self.closing.failure.clone())
     }
 
     /// Refuses new operations with `error`, and has the connections closed.
     pub fn shut(&mut self, hub: &mut Hub, ending: Ending, error: Error) {
         self.closing.failure.get_or_insert(error);
-        self.short_limit = 0;
+        (self.short_limit, self.peer_context) = (0, 0);
         let (lane, inbound) = (self.lane.take(), self.inbound.take());
         self.closing.open.extend(lane.into_iter().chain(inbound.filter(|_| inbound != lane)));
         hub.to_close.extend(self.closing.open.iter().map(|&route| (route, ending)));
@@ -128,6 +126,14 @@ impl Link {
             || self.closing.heard_done
             || error.kind() == ErrorKind::Cancelled;
         let mut closes = 0;
+        // Accesses that nobody waits for are reported by a flush: one that is queued, or the next.
+        let is_lost =
+            self.backlog.iter().fold(!self.ordering.is_settled(), |is_lost, op| match op {
+                Op::Access(_) => true,
+                Op::Flush(_) => false,
+                _ => is_lost,
+            });
+        self.ordering.unreported = is_lost.then(|| error.clone());
         for op in std::mem::take(&mut self.backlog) {
             let succeeds = is_orderly && matches!(op, Op::Close(_));
             closes += usize::from(succeeds && op.waiter() != Waiter::Nobody);
@@ -262,7 +268,7 @@ impl Engine {
         }
         late_callers.into_iter().for_each(|route| state.rehome(id, route));
         if !is_created && !has_unread {
-            state.endpoints.remove(id);
+            state.remove(id);
         }
     }
 

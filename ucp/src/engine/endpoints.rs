@@ -93,12 +93,19 @@ impl State {
         let peer = Caller { worker, pairing: std::mem::replace(count, *count + 1) };
         let mut id = self.find_or_insert(peer);
         // A passive endpoint that is following its peer out is good only for its unread stream.
-        if self
-            .link(id)
-            .is_some_and(|(link, _)| link.closing.is_ending() && link.stream.bytes.is_empty())
+        if let Some((link, hub)) = self.link(id)
+            && link.closing.is_ending()
+            && (link.closing.heard_done || link.stream.bytes.is_empty())
         {
+            let unread = std::mem::take(&mut link.stream.bytes);
+            link.schedule(hub);
             self.unpair(id);
             id = self.find_or_insert(peer);
+            if !unread.is_empty()
+                && let Ok((link, hub)) = self.activate(id)
+            {
+                link.inherit_stream(hub, unread);
+            }
         }
         if let Some(endpoint) = self.endpoints.get_mut(id) {
             (endpoint.address, endpoint.is_created) = (Some(address.trimmed()), true);
@@ -141,6 +148,16 @@ impl State {
             Some(failure) => Err(failure.clone()),
             None if link.closing.is_released => Err(gone()),
             None => Ok((link, hub)),
+        }
+    }
+
+    /// Frees an endpoint, and now and then the entries that freed ones have left in lists.
+    pub fn remove(&mut self, id: Id) {
+        let (endpoints, hub) = (&mut self.endpoints, &mut self.hub);
+        endpoints.remove(id);
+        if hub.unsettled.len().max(hub.readable.len()) > 2 * endpoints.len() + 16 {
+            hub.unsettled.retain(|&id| endpoints.get(id).is_some());
+            hub.readable.retain(|&id| endpoints.get(id).is_some());
         }
     }
 

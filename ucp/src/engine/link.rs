@@ -70,7 +70,8 @@ pub enum Awaited {
         waiter: Waiter,
         writes: u64,
         old_value: SpanMut<'static>,
-        is_send: bool,
+        /// The tag, the length and the date of a synchronous send.
+        send: Option<(u64, u32, u32)>,
     },
     Transfer(Transfer),
     /// A put, get or atomic by the transport.
@@ -135,6 +136,8 @@ pub struct Link {
     pub has_buffered: bool,
     pub is_held: bool,
     pub can_get: bool,
+    /// The context whose keys are good here. Zero unless the lane is open.
+    pub peer_context: u32,
     pub ordering: Ordering,
     /// How many sends the transport has answered with "posted", and how many of those are done.
     pub posted: (u64, u64),
@@ -169,6 +172,7 @@ impl Link {
             has_buffered: false,
             is_held: false,
             can_get: true,
+            peer_context: 0,
             ordering: Ordering::default(),
             posted: (0, 0),
             waiting_for_posted: VecDeque::new(),
@@ -263,7 +267,11 @@ impl Link {
 
     #[cold]
     pub fn return_credit(&mut self, hub: &mut Hub) {
-        if !(self.has_buffered && hub.budget.is_exceeded()) {
+        if self.has_buffered
+            && let Err(error) = hub.budget.check_headroom()
+        {
+            self.shut(hub, uct::Ending::Abort, error);
+        } else if !(self.has_buffered && hub.budget.is_exceeded()) {
             let credit = std::mem::take(&mut self.owed);
             self.reply(hub, kind::CREDIT, credit, &[]);
             (self.has_buffered, self.is_held) = (false, false);

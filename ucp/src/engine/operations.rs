@@ -104,14 +104,15 @@ impl Engine {
         short
     }
 
-    /// Whether nothing on the endpoint must come before a direct access.
+    /// Whether nothing on the endpoint must come before a direct access. It must be connected,
+    /// since a mapping outlives its owner and only the connection tells of that death.
     #[inline(always)]
-    pub fn may_access_directly(&self, id: Id, action: Action) -> bool {
+    pub fn may_access_directly(&self, id: Id, action: Action, key: &RemoteKey) -> bool {
         self.state.endpoints.get(id).is_some_and(|endpoint| {
-            endpoint.link.as_ref().is_none_or(|link| {
+            endpoint.link.as_ref().is_some_and(|link| {
                 link.backlog.is_empty()
                     && link.ordering.allows(action, true)
-                    && link.closing.failure.is_none()
+                    && link.peer_context == key.owner()
             })
         })
     }
@@ -132,6 +133,9 @@ impl Engine {
 
     pub fn submit(&mut self, id: Id, op: Op) -> Result<()> {
         let (link, hub) = self.state.usable(id)?;
+        link.backlog
+            .try_reserve(1)
+            .map_err(|_| error!(OutOfMemory, "cannot queue an operation"))?;
         link.enqueue(hub, op);
         Ok(())
     }
@@ -149,7 +153,10 @@ impl Engine {
         let endpoints = &mut self.state.endpoints;
         self.state.hub.unsettled.retain(|&id| {
             endpoints.get_mut(id).and_then(|endpoint| endpoint.link.as_mut()).is_some_and(|link| {
-                link.is_unsettled = !link.is_settled() && link.closing.failure.is_none();
+                link.is_unsettled = match link.closing.is_over {
+                    true => link.ordering.unreported.is_some(),
+                    false => !link.is_settled(),
+                };
                 link.is_unsettled
             })
         });
@@ -159,11 +166,11 @@ impl Engine {
     pub fn flush_all(&mut self, request: Request) {
         let group = self.state.hub.groups.insert(Group { request, left: 1, error: None });
         for id in self.state.hub.unsettled.clone() {
-            if let Some((link, hub)) =
-                self.state.link(id).filter(|(link, _)| link.closing.failure.is_none())
-            {
-                hub.groups.get_mut(group).into_iter().for_each(|group| group.left += 1);
-                link.enqueue(hub, Op::Flush(Waiter::Group(group)));
+            let Some((link, hub)) = self.state.link(id) else { continue };
+            hub.groups.get_mut(group).into_iter().for_each(|group| group.left += 1);
+            match link.closing.is_over {
+                true => hub.leave_group(group, link.ordering.unreported.take()),
+                false => link.enqueue(hub, Op::Flush(Waiter::Group(group))),
             }
         }
         self.state.hub.leave_group(group, None);
@@ -173,6 +180,7 @@ impl Engine {
         self.has_unsettled();
         for index in 0..self.state.hub.unsettled.len() {
             if let Some((link, hub)) = self.state.link(self.state.hub.unsettled[index])
+                && link.closing.failure.is_none()
                 && !(link.backlog.is_empty() && link.ordering.pass_fence().is_ok())
             {
                 link.enqueue(hub, Op::Fence);
@@ -194,12 +202,18 @@ impl Engine {
         if queued.and_then(|index| link.backlog.remove(index)).is_some() {
             return hub.complete(waiter, error!(Cancelled, "the operation was cancelled").into());
         }
+        if let Some(Op::Send(send)) = link.backlog.front_mut().filter(|op| op.waiter() == waiter)
+            && let Stage::Exposing(exposure) = send.stage
+        {
+            send.stage = Stage::Withdrawn(exposure);
+            return link.schedule(hub);
+        }
         if let Some(index) = link.stream.reads.iter().position(|read| read.waiter == waiter) {
             return link.stream.cancel(hub, index);
         }
         let at_peer = link.awaited.iter().find(|(_, awaited)| {
             awaited.waiter() == waiter
-                && matches!(awaited, Awaited::Offered(_) | Awaited::Reply { is_send: true, .. })
+                && matches!(awaited, Awaited::Offered(_) | Awaited::Reply { send: Some(_), .. })
         });
         if let Some((id, _)) = at_peer {
             link.reply(hub, kind::CANCEL, id.0, &[]);

@@ -32,6 +32,7 @@ pub struct Transfer {
     /// How many will come. Those beyond the buffer are dropped.
     pub expected: usize,
     pub origin: Origin,
+    pub since: u32,
 }
 
 pub enum Origin {
@@ -56,7 +57,14 @@ pub fn fit(buffer: &mut Buffer, tag: u64, len: usize) -> Outcome {
 }
 
 impl Transfer {
-    pub fn new(mut buffer: Buffer, waiter: Waiter, tag: u64, len: usize, origin: Origin) -> Self {
+    pub fn new(
+        hub: &Hub,
+        mut buffer: Buffer,
+        waiter: Waiter,
+        tag: u64,
+        len: usize,
+        origin: Origin,
+    ) -> Self {
         Self {
             outcome: fit(&mut buffer, tag, len),
             buffer,
@@ -64,6 +72,7 @@ impl Transfer {
             received: 0,
             expected: len,
             origin,
+            since: hub.clock.now(),
         }
     }
 
@@ -92,7 +101,7 @@ impl Link {
         waiter: Waiter,
     ) {
         let len = usize::try_from(offer.len.get()).unwrap_or(usize::MAX);
-        let mut transfer = Transfer::new(buffer, waiter, tag, len, Origin::Offer(offer));
+        let mut transfer = Transfer::new(hub, buffer, waiter, tag, len, Origin::Offer(offer));
         transfer.expected = transfer.outcome.len;
         if let Some(failure) = &self.closing.failure {
             transfer.finish(hub, Some(failure.clone()));

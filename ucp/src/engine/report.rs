@@ -1,6 +1,7 @@
 //! What a worker can tell about itself.
 
-use super::link::{Awaited, Link, Op};
+use super::link::{Awaited, Inflow, Link, Op};
+use super::rendezvous::Transfer;
 use super::{Engine, Protocol};
 use std::fmt::{self, Write};
 use std::net::SocketAddr;
@@ -191,13 +192,33 @@ impl Engine {
                 it.buffer.len(),
                 self.age(it.since)
             ),
-            Awaited::Transfer(it) => {
-                format!("receive, tag {:#x}, {} of {} B", it.outcome.word, it.received, it.expected)
+            Awaited::Transfer(it) => self.describe(it),
+            Awaited::Reply { send: Some((tag, len, since)), .. } => {
+                format!("synchronous send, tag {tag:#x}, {len} B, unmatched {}", self.age(*since))
             }
-            Awaited::Reply { is_send: true, .. } => "synchronous send, unmatched".into(),
             Awaited::Reply { .. } => "flush, put or atomic, unanswered".into(),
             Awaited::Device { .. } => "put, get or atomic, with the device".into(),
         });
-        list(out, "waiting for the peer", awaited)
+        let arriving = match &link.inflow {
+            Inflow::Receive(it) => Some(self.describe(it)),
+            _ => None,
+        };
+        let leaving = link.pushes.iter().map(|it| format!("payload, {} of {} B", it.sent, it.len));
+        list(out, "waiting for the peer", awaited.chain(arriving).chain(leaving))?;
+        match (link.stream.bytes.len(), link.stream.reads.len()) {
+            (0, 0) => Ok(()),
+            (unread, reads) => {
+                writeln!(out, "  stream: {unread} B unread, {reads} receives posted")
+            }
+        }
+    }
+
+    fn describe(&self, transfer: &Transfer) -> String {
+        let Transfer { outcome, received, expected, since, .. } = transfer;
+        let what = match transfer.is_get() {
+            true => "get".into(),
+            false => format!("receive, tag {:#x}", outcome.word),
+        };
+        format!("{what}, {received} of {expected} B, {}", self.age(*since))
     }
 }

@@ -171,7 +171,7 @@ impl Link {
         old_value: SpanMut<'static>,
     ) -> u64 {
         let writes = self.ordering.writes + own_writes;
-        self.awaited.insert(Awaited::Reply { waiter, writes, old_value, is_send: false }).0
+        self.awaited.insert(Awaited::Reply { waiter, writes, old_value, send: None }).0
     }
 
     /// Sends a request, and forgets its `id` if that has to be tried again.
@@ -186,6 +186,13 @@ impl Link {
         access: &mut Access,
     ) -> Step {
         let (action, (len, _)) = (access.action, access.action.extent(&access.buffer));
+        // A mapping outlives its owner, and a device may know the key for another region.
+        if access.key.owner() != self.peer_context {
+            let foreign =
+                error!(InvalidKey, "the key is another process's, or from before a restart");
+            self.fail_access(hub, access.waiter, foreign);
+            return Ok(());
+        }
         let is_atomic = matches!(action, Action::Atomic { .. });
         let by_device = match is_atomic {
             true => access.key.has_device_atomics(),
@@ -281,7 +288,7 @@ impl Link {
             |id: u64| Extent { id: id.into(), address: address.into(), len: (len as u64).into() };
         let awaits_reply = match access.action {
             Action::Get => {
-                let transfer = Transfer::new(Buffer::EMPTY, access.waiter, 0, 0, Origin::Get);
+                let transfer = Transfer::new(hub, Buffer::EMPTY, access.waiter, 0, 0, Origin::Get);
                 let id = self.awaited.insert(Awaited::Transfer(transfer));
                 self.emit_for(
                     lane,
@@ -290,7 +297,7 @@ impl Link {
                 )?;
                 if let Some(Awaited::Transfer(transfer)) = self.awaited.get_mut(id) {
                     let buffer = std::mem::replace(&mut access.buffer, Buffer::EMPTY);
-                    *transfer = Transfer::new(buffer, access.waiter, 0, len, Origin::Get);
+                    *transfer = Transfer::new(hub, buffer, access.waiter, 0, len, Origin::Get);
                 }
                 self.ordering.reads += 1;
                 true

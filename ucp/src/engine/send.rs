@@ -8,7 +8,7 @@ use super::link::{Awaited, Link};
 use super::rendezvous::Offered;
 use super::wire::{Offer, kind};
 use std::task::Poll;
-use ucs::{Span, SpanMut, log};
+use ucs::{Span, SpanMut, error, log};
 use uct::{Exposure, Message};
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -53,6 +53,8 @@ pub enum Stage {
     /// The peer has seen nothing of it.
     Fresh,
     Exposing(Exposure),
+    /// It was cancelled meanwhile.
+    Withdrawn(Exposure),
     /// This much of the payload has gone.
     Flowing(usize),
 }
@@ -78,7 +80,11 @@ impl Link {
         lane: &mut Lane<'_>,
         send: &mut Outgoing,
     ) -> Step {
-        if send.class == Class::Stream {
+        if let Stage::Withdrawn(exposure) = send.stage {
+            lane.carrier.transport.conceal(lane.conn, exposure);
+            hub.complete(send.waiter, error!(Cancelled, "the send was cancelled").into());
+            return Ok(());
+        } else if send.class == Class::Stream {
             self.send_stream(lane, send)?;
         } else if !matches!(send.stage, Stage::Flowing(_)) && !self.send_first(lane, send)? {
             return Ok(());
@@ -110,7 +116,7 @@ impl Link {
                 waiter: send.waiter,
                 writes: 0,
                 old_value: SpanMut::EMPTY,
-                is_send: true,
+                send: Some((send.word, len as u32, self.busy_since)),
             };
             let id = self.awaited.insert(reply);
             let step = self.emit_gathered(

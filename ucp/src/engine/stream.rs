@@ -27,6 +27,10 @@ pub struct Read {
 pub struct Stream {
     pub bytes: VecDeque<u8>,
     pub reads: VecDeque<Read>,
+    /// Why no more bytes will come, if the peer has said so.
+    pub ending: Option<Error>,
+    /// Nobody will read it.
+    is_discarded: bool,
     is_listed: bool,
 }
 
@@ -84,6 +88,11 @@ impl Stream {
         }
     }
 
+    pub fn end(&mut self, hub: &mut Hub, why: Error) {
+        let why = self.ending.get_or_insert(why).clone();
+        self.fail_reads(hub, &why);
+    }
+
     /// Ends a receive. One that has taken bytes succeeds with those, so that none are lost.
     pub fn cancel(&mut self, hub: &mut Hub, index: usize) {
         if let Some(read) = self.reads.remove(index) {
@@ -93,6 +102,7 @@ impl Stream {
     }
 
     pub fn discard(&mut self, hub: &mut Hub) {
+        self.is_discarded = true;
         hub.budget.refund(std::mem::take(&mut self.bytes).len());
     }
 }
@@ -101,7 +111,18 @@ pub fn ended() -> Error {
     error!(Disconnected, "the peer has closed its endpoint")
 }
 
+/// Unlike [`ended`], this does not say that all the stream has arrived.
+pub fn unpaired() -> Error {
+    error!(Disconnected, "the peer's endpoint had closed or failed before this one connected")
+}
+
 impl Link {
+    /// Takes over the whole stream of an endpoint that the peer has closed.
+    pub fn inherit_stream(&mut self, hub: &mut Hub, bytes: VecDeque<u8>) {
+        self.stream = Stream { bytes, ending: Some(ended()), is_listed: true, ..Stream::default() };
+        hub.readable.push_back(self.id);
+    }
+
     pub fn on_stream(&mut self, hub: &mut Hub, all: Span<'_>) -> Result<()> {
         let (stream, mut bytes) = (&mut self.stream, all);
         while let Some(read) = stream.reads.front_mut().filter(|_| !bytes.is_empty()) {
@@ -109,7 +130,7 @@ impl Link {
             stream.finish_front(hub);
         }
         stream.serve(hub);
-        if !bytes.is_empty() && !self.closing.is_released {
+        if !bytes.is_empty() && !stream.is_discarded {
             let exhausted = |_| error!(OutOfMemory, "cannot buffer more of a stream");
             stream.bytes.try_reserve(bytes.len()).map_err(exhausted)?;
             stream.bytes.extend(&bytes.to_vec());

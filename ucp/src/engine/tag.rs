@@ -170,6 +170,7 @@ impl Link {
         let len = wire::split::<U64>(body)?.0.get() as usize;
         self.begin_inflow(|| match hub.posted.take(tag) {
             Some(Wanted { buffer, request, .. }) => Ok(Inflow::Receive(Transfer::new(
+                hub,
                 buffer,
                 Waiter::Request(request),
                 tag,

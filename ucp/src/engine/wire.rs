@@ -46,6 +46,8 @@ pub mod kind {
     pub const DONE: u8 = 19;
     /// Nothing. The sender's worker is ending in good order.
     pub const GOODBYE: u8 = 20;
+    /// Nothing. The sender's endpoint of this pair is gone, so no stream will come.
+    pub const UNPAIRED: u8 = 21;
 }
 
 /// The longest header of an active message.

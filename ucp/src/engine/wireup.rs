@@ -74,8 +74,15 @@ impl State {
         if self.is_ending || (must_exist && !self.pairs.contains_key(&caller)) {
             return self.hub.discard(route);
         }
+        let was_created = |&count: &u64| caller.pairing < count;
+        let is_unpaired = !self.pairs.contains_key(&caller)
+            && self.created.get(&caller.worker).is_some_and(was_created);
         let id = self.find_or_insert(caller);
         let Ok((link, hub)) = self.activate(id) else { return };
+        if is_unpaired {
+            link.stream.discard(hub);
+            link.enqueue(hub, Op::Notice(kind::UNPAIRED));
+        }
         hub.routes[route.transport].assign(route.conn, id);
         if link.closing.failure.is_some() {
             // It was kept only for its unread stream.
@@ -235,10 +242,12 @@ impl Engine {
 
     /// Finishes what adopting a lane began, now that the transport is at hand.
     pub fn open_lane(&mut self, id: Id) {
-        let Some((link, _)) = self.state.link(id) else { return };
+        let Some(endpoint) = self.state.endpoints.get_mut(id) else { return };
+        let Some(link) = endpoint.link.as_deref_mut() else { return };
         let Some(route) = link.lane.filter(|_| !link.closing.is_open) else { return };
         let carrier = &self.carriers[route.transport];
         link.closing.is_open = true;
+        link.peer_context = crate::raw::Context::number_of(endpoint.peer.worker);
         link.short_limit =
             carrier.thresholds.rendezvous.min(carrier.capabilities.max_message - uct::MAX_HEADER);
         match link.wireup.passed_over.is_empty() {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 use ucs::{Result, Span, SpanMut, bail, error};
 use uct::{Access, SharedMemory, WIRE_VERSION};
-use zerocopy::little_endian::{U16, U64};
+use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const MARK: u8 = 0xfd;
@@ -23,6 +23,7 @@ struct Header {
     version: u8,
     packed_len: U16,
     flags: u8,
+    owner: U32,
     region: U64,
     host: U64,
     address: U64,
@@ -31,6 +32,8 @@ struct Header {
 
 /// What a key says of its region.
 pub(super) struct Description {
+    /// The number of its context.
+    pub owner: u32,
     pub region: u64,
     pub host: u64,
     pub bounds: Bounds,
@@ -47,6 +50,7 @@ impl Description {
             version: WIRE_VERSION,
             packed_len: ((size_of::<Header>() + keys.len() + CHECKSUM) as u16).into(),
             flags: writable | if self.device_atomics { DEVICE_ATOMICS } else { 0 },
+            owner: self.owner.into(),
             region: self.region.into(),
             host: self.host.into(),
             address: self.bounds.address.into(),
@@ -101,6 +105,7 @@ impl RemoteKey {
             Header::read_from_prefix(&sealed[..len - CHECKSUM]).map_err(|_| damaged())?;
         let access = if header.flags & WRITABLE != 0 { Access::ReadWrite } else { Access::Read };
         let description = Description {
+            owner: header.owner.get().max(1),
             region: header.region.get(),
             host: header.host.get(),
             bounds: Bounds { address: header.address.get(), len: header.len.get(), access },
@@ -146,6 +151,11 @@ impl RemoteKey {
     #[inline(always)]
     pub fn region(&self) -> u64 {
         self.0.description.region
+    }
+
+    #[inline(always)]
+    pub(crate) fn owner(&self) -> u32 {
+        self.0.description.owner
     }
 
     #[inline(always)]
@@ -213,7 +223,7 @@ mod tests {
 
     fn packed() -> Vec<u8> {
         let bounds = Bounds { address: 4096, len: 100, access: Access::Read };
-        Description { region: 1, host: 2, bounds, device_atomics: false }
+        Description { owner: 1, region: 1, host: 2, bounds, device_atomics: false }
             .pack([(3, &b"key"[..])].into_iter())
     }
 

@@ -152,6 +152,7 @@ impl Region {
         let device_atomics =
             self.context.settings().values().nic_atomics && !self.registrations.is_empty();
         let description = Description {
+            owner: self.context.number,
             region: self.id,
             host: self.context.host,
             bounds: self.view.bounds,

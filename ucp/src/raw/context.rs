@@ -4,6 +4,7 @@ use super::{Worker, ending};
 use crate::RemoteKey;
 use crate::memory::Regions;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use ucs::{Result, Settings, fork::Generation};
 use uct::registry::{self, Kind, Opened};
 use uct::{Domain, Identity};
@@ -14,6 +15,9 @@ pub struct Context {
     transports: Vec<Opened>,
     pub(crate) regions: Regions,
     pub(crate) host: u64,
+    /// Random and never zero. It is in its keys and in its workers' ids, which ties them together.
+    pub(crate) number: u32,
+    next_worker: AtomicU32,
     pub(crate) generation: Generation,
 }
 
@@ -21,18 +25,35 @@ impl Context {
     /// Opens the transports that the settings allow.
     pub fn new(settings: &Settings) -> Result<Arc<Self>> {
         ucs::log::set_level(settings.values().log_level);
-        Self::with_transports(settings, registry::open(settings.values())?)
+        Self::with_transports(settings, registry::open(settings.values())?, ucs::random()? as u32)
     }
 
     /// Takes transports that are open already, such as a simulation's.
-    pub fn with_transports(settings: &Settings, transports: Vec<Opened>) -> Result<Arc<Self>> {
+    pub fn with_transports(
+        settings: &Settings,
+        transports: Vec<Opened>,
+        number: u32,
+    ) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
             settings: settings.clone(),
             transports,
             regions: Regions::default(),
             host: Identity::generate()?.host,
+            number: number.max(1),
+            next_worker: AtomicU32::new(ucs::random()? as u32),
             generation: Generation::current(),
         }))
+    }
+
+    pub(crate) fn new_identity(&self) -> Result<Identity> {
+        let worker =
+            u64::from(self.number) << 32 | u64::from(self.next_worker.fetch_add(1, Relaxed));
+        Ok(Identity { worker, key: ucs::random()?, host: self.host })
+    }
+
+    /// The number of the context that `worker` belongs to.
+    pub(crate) fn number_of(worker: u64) -> u32 {
+        (worker >> 32) as u32
     }
 
     /// What it was opened with.

@@ -264,7 +264,9 @@ impl Worker {
         }
         key.check(address, len, needed)?;
         Ok(match (key.mapped(address, len, is_atomic).transpose()?, buffer.borrowed()) {
-            (Some(mapped), _) if self.enter()?.engine.may_access_directly(endpoint, action) => {
+            (Some(mapped), _)
+                if self.enter()?.engine.may_access_directly(endpoint, action, key) =>
+            {
                 let outcome = access_directly(action, mapped, buffer);
                 (outcome.error.map_or(Ok(Short::Done), Err)?, outcome.word)
             }

@@ -93,7 +93,7 @@ impl Worker {
         }
         let services = match options.simulated {
             Some(identity) => Services::new(identity, None)?,
-            None => Services::new(Identity::generate()?, Some(Handle::new()?))?,
+            None => Services::new(context.new_identity()?, Some(Handle::new()?))?,
         };
         let (deputy, settings) = (Deputy::default(), context.settings().values());
         let (transports, regions) =

@@ -46,7 +46,12 @@ impl Simulation {
     }
 
     fn start_node(&mut self) {
-        self.nodes.push(Node::new(&self.network, &self.settings, self.random.fork(), &mut self.model));
+        self.nodes.push(Node::new(
+            &self.network,
+            &self.settings,
+            self.random.fork(),
+            &mut self.model,
+        ));
     }
 
     fn storm(&mut self) {
@@ -112,7 +117,7 @@ impl Simulation {
     fn run(&mut self) {
         self.storm();
         self.network.heal();
-        self.settle(|it| it.nodes.iter().all(Node::has_finished_sending));
+        self.settle(|it| it.nodes.iter().all(|node| node.has_finished_sending(&it.model)));
         self.nodes.iter_mut().for_each(|node| node.wrap_up(&mut self.model));
         self.settle(|it| it.nodes.iter().all(Node::is_idle));
         self.model.audit();
@@ -124,6 +129,7 @@ impl Simulation {
 
 #[test]
 fn every_request_ends_and_every_byte_agrees_with_the_model() {
+    ucs::log::set_level(ucs::log::Level::Error);
     let seeds = std::env::var("SEEDS").unwrap_or("0..400".into());
     let seeds = match seeds.split_once("..") {
         Some((first, end)) => first.parse().unwrap()..end.parse().unwrap(),

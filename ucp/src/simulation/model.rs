@@ -52,7 +52,9 @@ pub struct Message {
 pub struct Stream {
     pub written: usize,
     pub read: usize,
-    /// Whether its reader has stopped, or a send has failed.
+    /// Whether its writer has closed.
+    pub is_closed: bool,
+    /// Whether its reader has stopped.
     pub is_broken: bool,
 }
 
@@ -101,6 +103,11 @@ impl Model {
         self.delivers(path) && !self.gone.contains(&path.from)
     }
 
+    /// Whether a read of the stream must end by itself.
+    pub fn has_ended(&self, path: Path) -> bool {
+        self.streams[&path].is_closed || self.gone.contains(&path.from)
+    }
+
     #[track_caller]
     pub fn check_failure(&self, path: Path, error: &Error) {
         let is_unmapped = self.windows.get(&path).is_some_and(|window| window.memory.is_none());
@@ -142,7 +149,8 @@ impl Model {
             }
             let Some((posted, mask)) = message.taken else { continue };
             for (other, earlier) in self.messages.range(..tag) {
-                let competes = (earlier.path, earlier.is_active) == (message.path, message.is_active)
+                let competes = (earlier.path, earlier.is_active)
+                    == (message.path, message.is_active)
                     && (other ^ tag) & mask == 0;
                 let is_overtaken = competes && earlier.taken.is_some_and(|(then, _)| then > posted);
                 assert!(!is_overtaken, "{message:x?} has overtaken {earlier:x?}");

@@ -20,6 +20,8 @@ enum Role {
     Send,
     /// It may be cancelled, and may never find anything.
     Receive,
+    /// The same, until its stream ends.
+    Read(Path),
     Other,
 }
 
@@ -112,7 +114,8 @@ impl Node {
 
     pub fn turn(&mut self, now: Instant, model: &mut Model) -> bool {
         let mut is_busy = self.worker.turn(now);
-        for (_, operation, was_cancelled) in self.pending.0.extract_if(.., |it| it.1.is_complete()) {
+        for (_, operation, was_cancelled) in self.pending.0.extract_if(.., |it| it.1.is_complete())
+        {
             operation.conclude(model, was_cancelled);
             is_busy = true;
         }
@@ -152,7 +155,12 @@ impl Node {
             90..96 => {
                 let count = self.pending.0.len();
                 let picked = self.pending.0.get_mut(self.random.usize(..=count));
-                if let Some((Role::Send | Role::Receive, operation, was_cancelled)) = picked {
+                if let Some((
+                    Role::Send | Role::Receive | Role::Read(_),
+                    operation,
+                    was_cancelled,
+                )) = picked
+                {
                     operation.cancel();
                     *was_cancelled = true;
                 }
@@ -248,7 +256,7 @@ impl Node {
         let Channel { endpoint, path, .. } = &self.channels[index];
         let (path, request) = (path.reversed(), endpoint.start_stream_recv(vec![0; len]));
         model.streams.entry(path).or_default();
-        self.pending.add(Role::Receive, request, move |result, model, is_cancelled| {
+        self.pending.add(Role::Read(path), request, move |result, model, is_cancelled| {
             let stream = model.streams.get_mut(&path).unwrap();
             match result {
                 Ok((received, bytes)) => {
@@ -280,7 +288,9 @@ impl Node {
             let add = Atomic::Add(seed);
             return match style {
                 0 => self.pending.expect(path, endpoint.post_atomic(key, 0, add), |()| true),
-                _ => self.pending.expect(path, endpoint.start_atomic(key, 0, add), move |it| it == old),
+                _ => self
+                    .pending
+                    .expect(path, endpoint.start_atomic(key, 0, add), move |it| it == old),
             };
         }
         if unfenced.iter().any(|other| other.start < start + len && start < other.end) {
@@ -290,7 +300,8 @@ impl Node {
         unfenced.push(start..start + len);
         let (expected, bytes) = (&mut expected[start..][..len], pattern(seed, 0, len));
         if style < 4 {
-            let (request, expected) = (endpoint.start_get(key, start, vec![0; len]), expected.to_vec());
+            let (request, expected) =
+                (endpoint.start_get(key, start, vec![0; len]), expected.to_vec());
             return self.pending.expect(path, request, move |bytes| bytes == expected);
         }
         expected.copy_from_slice(bytes);
@@ -308,6 +319,7 @@ impl Node {
     fn close(&mut self, index: usize, model: &mut Model) {
         let Channel { endpoint, path, .. } = self.channels.swap_remove(index);
         model.streams.entry(path.reversed()).or_default().is_broken = true;
+        model.streams.entry(path).or_default().is_closed = true;
         self.pending.expect(path, endpoint.start_close(), |()| true);
     }
 
@@ -324,7 +336,11 @@ impl Node {
         model.gone.insert(me);
         drop((self.pending, self.channels));
         self.worker.exit();
-        model.windows.iter_mut().filter(|(path, _)| path.to == me).for_each(|it| it.1.memory = None);
+        model
+            .windows
+            .iter_mut()
+            .filter(|(path, _)| path.to == me)
+            .for_each(|it| it.1.memory = None);
     }
 
     /// Receives whatever is waiting, and says whether anything was.
@@ -334,8 +350,11 @@ impl Node {
             | self.take_active(model)
     }
 
-    pub fn has_finished_sending(&self) -> bool {
-        self.pending.0.iter().all(|(role, ..)| *role == Role::Receive)
+    pub fn has_finished_sending(&self, model: &Model) -> bool {
+        self.pending.0.iter().all(|&(role, ..)| match role {
+            Role::Read(path) => !model.has_ended(path),
+            role => role == Role::Receive,
+        })
     }
 
     pub fn is_idle(&self) -> bool {

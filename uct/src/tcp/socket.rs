@@ -1,6 +1,6 @@
 //! The system calls on an established socket. They take spans, which std's sockets cannot.
 
-use crate::handshake::socket::peer_address;
+use crate::handshake::socket::{local_address, peer_address};
 use rustix::io::Errno;
 use rustix::net::sockopt;
 use std::os::fd::{AsFd, AsRawFd};
@@ -11,7 +11,8 @@ use ucs::{Span, SpanMut, fork::Fd, settings::Time};
 pub fn tune(socket: &Fd, keepalive: Time) {
     // Every option is an improvement that the connection can do without.
     let _ = sockopt::set_tcp_nodelay(socket, true);
-    if peer_address(socket).is_some_and(|peer| peer.ip().is_loopback()) {
+    let ours = local_address(socket).map(|ours| ours.ip());
+    if peer_address(socket).is_some_and(|peer| peer.ip().is_loopback() || Some(peer.ip()) == ours) {
         // Loopback cannot be cut or congested, and a pacing default such as BBR only slows it.
         let _ = sockopt::set_tcp_congestion(socket, "reno");
     } else if keepalive != Time::FOREVER {
