@@ -98,10 +98,11 @@ fn never_connects(rig: &mut Rig, dialled: ucs::Result<Conn>) {
     let Ok(conn) = dialled else { return };
     // A good dial that starts later gives the bad one time to do harm.
     rig.connect(1);
-    rig.near().transport.close(conn, Ending::Abort);
-    rig.until("the dial's end", |rig| {
-        rig.near().sink.closed.iter().any(|&(ended, _)| ended == conn)
-    });
+    let has_ended = |rig: &mut Rig| rig.near().sink.closed.iter().any(|&(ended, _)| ended == conn);
+    if !has_ended(rig) {
+        rig.near().transport.close(conn, Ending::Abort);
+    }
+    rig.until("the dial's end", has_ended);
     assert!(rig.far().sink.accepted.is_empty() && rig.near().sink.connected.is_empty());
 }
 
