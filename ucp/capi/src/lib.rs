@@ -22,6 +22,8 @@ mod descriptor;
 mod endpoint;
 mod events;
 mod handle;
+#[cfg(any(feature = "hwloc", feature = "verbs"))]
+mod late_binding;
 mod listener;
 mod memory;
 mod old_params;
