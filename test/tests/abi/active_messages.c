@@ -1,7 +1,7 @@
 /* Active messages: the old API and the new, eager and rendezvous, kept data and replies. */
 #include "fixture.h"
 
-enum { OLD, NEW, ECHO, ALIGNMENT = 256 };
+enum { OLD, NEW, ECHO, NUMBERED, ALIGNMENT = 256 };
 
 /* The last message, and what its handler is to do. */
 static struct {
@@ -141,6 +141,35 @@ static void replies(void)
     CHECK(!strcmp(last.header, "echo") && last.reply_ep == ep);
 }
 
+static ucs_status_t on_old_in_turn(void *count, void *data, size_t length, ucp_ep_h reply_ep,
+                                   unsigned flags)
+{
+    (void)reply_ep, (void)flags;
+    CHECK(length == sizeof(int) && !memcmp(data, count, length));
+    ++*(int *)count;
+    return UCS_OK;
+}
+
+/* MPICH 5 mixes the two APIs, and relies on one order. */
+static void both_apis_share_one_order(void)
+{
+    enum { MESSAGES = 40, LARGEST = 100000 };
+    int numbers[MESSAGES];
+    void *sends[MESSAGES];
+    char *out = zeroed(LARGEST);
+    OK(ucp_worker_set_am_handler(receiver, NUMBERED, on_old_in_turn, &last.count, 0));
+    last.count = last.keep = last.fetch = 0;
+    for (int i = 0; i < MESSAGES; i++) {
+        numbers[i] = i;
+        sends[i] = i % 2 ? ucp_am_send_nb(ep, NUMBERED, &numbers[i], sizeof(int), BYTES, NULL, 0)
+                         : ucp_am_send_nbx(ep, NEW, NULL, 0, out, LARGEST >> i / 2, &plain);
+    }
+    PROGRESS_UNTIL(last.count == MESSAGES);
+    for (int i = 0; i < MESSAGES; i++)
+        OK(await(sends[i]));
+    free(out);
+}
+
 static void the_header_limit_is_exact(void)
 {
     ucp_worker_attr_t attr = {.field_mask = UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER};
@@ -191,6 +220,7 @@ int main(void)
         free(out);
     }
     replies();
+    both_apis_share_one_order();
     the_header_limit_is_exact();
     data_is_aligned_on_request();
     return tear_down();

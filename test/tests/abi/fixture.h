@@ -114,7 +114,8 @@ static inline ucp_worker_h make_worker(ucs_thread_mode_t mode)
     ucp_worker_params_t params;
     /* Whatever the mask does not name is junk, as it is from real clients. */
     memset(&params, 0xa5, sizeof params);
-    params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
+    /* Open MPI names its flags, and leaves junk in them too. */
+    params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE | UCP_WORKER_PARAM_FIELD_FLAGS;
     params.thread_mode = mode;
     OK(ucp_worker_create(context, &params, &worker));
     return worker;

@@ -40,11 +40,15 @@ fn passes_on_each_transport_and_under_valgrind(source: &str) {
     let (host, program) = (Host::boot(), compile(source, &["--cflags", "--libs"]));
     for transport in ["shm", "tcp"] {
         run(host.command(&program).env("UCX_TLS", transport).env("UCX_NET_DEVICES", "lo"));
+        let mut valgrind = host.command("valgrind");
+        valgrind.args(["-q", "--error-exitcode=9", "--fair-sched=yes", "--leak-check=full"]);
+        valgrind.args(["--errors-for-leak-kinds=definite", "--show-leak-kinds=definite"]);
+        if transport == "shm" {
+            // It cannot see the bytes that a peer copies in with `process_vm_writev`.
+            valgrind.arg("--undef-value-errors=no");
+        }
+        run(valgrind.arg(&program).env("UCX_TLS", transport).env("UCX_NET_DEVICES", "lo"));
     }
-    let mut valgrind = host.command("valgrind");
-    valgrind.args(["-q", "--error-exitcode=9", "--fair-sched=yes", "--leak-check=full"]);
-    valgrind.args(["--errors-for-leak-kinds=definite", "--show-leak-kinds=definite"]);
-    run(valgrind.arg(&program).env("UCX_TLS", "tcp").env("UCX_NET_DEVICES", "lo"));
 }
 
 macro_rules! programs {
@@ -86,4 +90,16 @@ fn the_documentation_lists_every_other_export() {
     symbols.retain(|name| !name.starts_with("ucp_"));
     symbols.retain(|name| !layouts::words(&page).any(|word| word == name));
     assert!(symbols.is_empty(), "docs/compatibility.md does not list {symbols:?}");
+}
+
+/// Preloading would force any other on the program, which may have brought its own version.
+#[test]
+fn the_library_depends_only_on_the_c_runtime() {
+    let mut readelf = Command::new("readelf");
+    let section = run(readelf.arg("--dynamic").arg(in_dist("lib/ferrule/libucp.so.0"))).stdout;
+    let runtime = ["[libc.", "[libm.", "[libdl.", "[libpthread.", "[librt.", "[libgcc_s.", "[ld-"];
+    let mut needed: Vec<_> = section.lines().filter(|line| line.contains("(NEEDED)")).collect();
+    assert!(!needed.is_empty(), "{section}");
+    needed.retain(|line| !runtime.iter().any(|name| line.contains(name)));
+    assert!(needed.is_empty(), "ucp/capi/src/late_binding.rs lacks a function of {needed:?}");
 }

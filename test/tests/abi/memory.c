@@ -214,6 +214,63 @@ static void a_bad_access_fails_alone_and_changes_nothing(struct region r)
     CHECK(!memcmp(in, r.bytes, 8) && load(r.bytes, 8) == 0 && load(r.bytes + 8, 8) == 0);
 }
 
+static ucs_status_ptr_t fetch_add(struct region r, uint64_t *old, struct outcome *seen)
+{
+    static const uint64_t one = 1;
+    ucp_request_param_t *param =
+        CALLING(send, record, seen, UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_REPLY_BUFFER);
+    param->datatype = ucp_dt_make_contig(8);
+    param->reply_buffer = old;
+    void *request = ucp_atomic_op_nbx(ep, UCP_ATOMIC_OP_ADD, &one, 1, r.at, r.key, param);
+    CHECK(!seen->calls);
+    return request;
+}
+
+/* Open MPI unlocks a window with an atomic on one key, after accesses on another. Either key may
+ * be mapped directly while the other goes by message. */
+static void order_holds_across_keys(struct region data, struct region lock)
+{
+    enum { SIZE = LENGTH / 4 };
+    char *out = patterned(SIZE, 1), *in = zeroed(SIZE);
+    struct outcome first = {0}, second = {0}, third = {0};
+    uint64_t old = 0, ignored;
+    store(data.bytes, 8, 5);
+    void *earlier = fetch_add(data, &old, &first);
+    OK(await(fetch_add(lock, &ignored, &second)));
+    CHECK(old == 5 && first.calls == (earlier != NULL) && await(earlier) == UCS_OK);
+
+    fill(data.bytes + 2 * SIZE, SIZE, 2);
+    CHECK(ucp_put_nbi(ep, out, SIZE, data.at + SIZE, data.key) >= 0);
+    CHECK(ucp_get_nbi(ep, in, SIZE, data.at + 2 * SIZE, data.key) >= 0);
+    OK(ucp_worker_fence(sender));
+    OK(await(fetch_add(lock, &ignored, &third)));
+    free(out);
+    CHECK(matches(data.bytes + SIZE, SIZE, 1) && matches(in, SIZE, 2));
+    free(in);
+}
+
+static void put_and_unlock(void *request, ucs_status_t status, void *region)
+{
+    const struct region *r = region;
+    OK(status);
+    CHECK(ucp_put_nbi(ep, "written", 8, r->at + 8, r->key) >= 0);
+    OK(ucp_worker_fence(sender));
+    OK(ucp_atomic_post(ep, UCP_ATOMIC_POST_OP_ADD, 1, 8, r->at, r->key));
+    ucp_request_free(request);
+}
+
+/* Open MPI's accumulate goes on like this from the callback of its get. */
+static void a_callback_may_access_memory(struct region r)
+{
+    uint64_t in;
+    memset(r.bytes, 0, 16);
+    CHECK(UCS_PTR_IS_PTR(ucp_get_nbx(ep, &in, 8, r.at, r.key,
+                                     CALLING(send, put_and_unlock, &r, UCP_OP_ATTR_FLAG_NO_IMM_CMPL))));
+    PROGRESS_UNTIL(__atomic_load_n((uint64_t *)r.bytes, __ATOMIC_ACQUIRE) == 1);
+    CHECK(!strcmp(r.bytes + 8, "written"));
+    OK(ucp_ep_flush(ep));
+}
+
 int main(void)
 {
     set_up(UCS_THREAD_MODE_SINGLE);
@@ -222,7 +279,10 @@ int main(void)
     const struct region regions[] = {
         expose(own, LENGTH, 0, 0), expose(NULL, LENGTH, UCP_MEM_MAP_ALLOCATE, 0),
         expose(reserved, LENGTH, UCP_MEM_MAP_ALLOCATE | UCP_MEM_MAP_FIXED, 0)};
+    order_holds_across_keys(regions[0], regions[1]);
+    order_holds_across_keys(regions[1], regions[0]);
     for (size_t r = 0; r < COUNT(regions); r++) {
+        a_callback_may_access_memory(regions[r]);
         for (size_t s = 0; s < COUNT(sizes); s++)
             puts_and_gets(regions[r], sizes[s]);
         atomics(regions[r], 4);

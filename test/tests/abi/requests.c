@@ -56,6 +56,22 @@ static void free_drops_the_callback_and_release_keeps_it(void)
     CHECK(word == 7 && freed.calls == 0 && released.calls == 1);
 }
 
+/* MPICH 5 does this to the send of a connect or an accept. */
+static void a_pending_request_may_be_released_twice(void)
+{
+    struct outcome seen = {0};
+    void *send = ucp_tag_send_sync_nbx(ep, &word, 8, 9, CALLING(send, record, &seen, 0));
+    ucp_request_release(send);
+    ucp_request_release(send);
+    OK(await(ucp_tag_recv_nbx(receiver, large, 8, 9, EXACT, &plain)));
+    PROGRESS_UNTIL(seen.calls);
+    ucp_request_release(send);
+    void *first = ucp_request_alloc(sender), *second = ucp_request_alloc(sender);
+    CHECK(first != second && seen.calls == 1);
+    ucp_request_free(first);
+    ucp_request_free(second);
+}
+
 static void repost(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info, void *left)
 {
     static const uint64_t value = 7;
@@ -147,6 +163,7 @@ int main(void)
     a_send_never_calls_back_inside_its_call();
     immediate_completion_can_be_refused_or_demanded();
     free_drops_the_callback_and_release_keeps_it();
+    a_pending_request_may_be_released_twice();
     a_callback_may_free_its_request_and_post_more();
     cancellation();
     a_request_can_be_allocated_and_queried();

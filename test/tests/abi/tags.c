@@ -113,6 +113,27 @@ static void caller_owned_requests(size_t size, char *out, char *in)
     }
 }
 
+static void a_caller_owned_request_holds_an_immediate_error(void)
+{
+    _Alignas(16) char storage[512];
+    char in[4];
+    ucp_tag_recv_info_t info;
+    ucp_request_param_t *param = TYPED(BYTES);
+    param->op_attr_mask |= UCP_OP_ATTR_FIELD_REQUEST;
+    param->request = storage + sizeof storage;
+    OK(await(ucp_tag_send_nbx(ep, "too long", 8, 9, &plain)));
+    await_arrival(9);
+    memset(storage, 0xa5, sizeof storage);
+    (void)ucp_tag_recv_nbx(receiver, in, sizeof in, 0, 0, param);
+    CHECK(ucp_request_test(param->request, &info) == UCS_ERR_MESSAGE_TRUNCATED);
+    CHECK(info.sender_tag == 9 && info.length == sizeof in);
+
+    memset(storage, 0, sizeof storage);
+    param->datatype = UCP_DATATYPE_STRIDED;
+    (void)ucp_tag_recv_nbx(receiver, in, sizeof in, 0, 0, param);
+    CHECK(ucp_request_test(param->request, &info) == UCS_ERR_UNSUPPORTED);
+}
+
 static void truncated(size_t size)
 {
     char *out = patterned(size + 9, 1), *in = zeroed(size + 1);
@@ -149,5 +170,6 @@ int main(void)
         }
         truncated(sizes[s]);
     }
+    a_caller_owned_request_holds_an_immediate_error();
     return tear_down();
 }

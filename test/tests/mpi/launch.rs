@@ -29,7 +29,10 @@ impl Mpi {
 
     /// A command line that still lacks its program.
     pub fn job(&self, host: &Host, ranks: usize, transport: &str) -> Command {
-        let mut job = on_ferrule(host, transport, &self.launcher);
+        self.with_options(on_ferrule(host, transport, &self.launcher), ranks)
+    }
+
+    fn with_options(&self, mut job: Command, ranks: usize) -> Command {
         job.env("OMPI_ALLOW_RUN_AS_ROOT", "1").env("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1");
         job.args(self.options).args(["-n", &ranks.to_string()]);
         job
@@ -44,12 +47,25 @@ impl Mpi {
             assert_carried(&finished, ranks, transport, 10);
         }
     }
+
+    /// The other form: `mpirun ... ferrule run PROGRAM`.
+    pub fn passes_with_ferrule_run_inside(&self) {
+        let (host, program) = (Host::boot(), self.compile("one_sided"));
+        let mut job = self.with_options(counted(host.command(&self.launcher), "shm"), 2);
+        let finished = run(job.arg(in_dist("bin/ferrule")).arg("run").arg(&program));
+        assert_carried(&finished, 2, "shm", 100);
+    }
 }
 
 /// `ferrule run PROGRAM`, with message counts, and with one transport between processes.
 pub fn on_ferrule(host: &Host, transport: &str, program: impl AsRef<OsStr>) -> Command {
     let mut command = host.command(in_dist("bin/ferrule"));
-    command.arg("run").arg(program).env("FERRULE_STATS", "y");
+    command.arg("run").arg(program);
+    counted(command, transport)
+}
+
+fn counted(mut command: Command, transport: &str) -> Command {
+    command.env("FERRULE_STATS", "y");
     command.env("UCX_TLS", format!("{transport},self")).env("UCX_NET_DEVICES", "lo");
     command
 }
@@ -74,6 +90,11 @@ pub fn assert_carried(finished: &Finished, processes: usize, transport: &str, le
 macro_rules! programs {
     ($mpi:expr) => {
         $crate::launch::programs!($mpi => point_to_point collectives datatypes one_sided threads);
+
+        #[test]
+        fn ferrule_run_inside_the_launcher() {
+            $mpi.passes_with_ferrule_run_inside();
+        }
     };
     ($mpi:expr => $($source:ident)+) => {$(
         #[test]

@@ -37,12 +37,18 @@ mod open_mpi {
         }
     }
 
+    /// It reads one value a line, after two lines of title. These are HPL's settings for a matrix
+    /// of order 256 on a grid of 2 by 2, which size the other benchmarks too, and none for PTRANS.
+    fn hpcc_input() -> String {
+        let values = "- - - 8 1 256 1 32 0 1 2 2 16 1 2 1 4 1 2 1 1 1 1 1 1 2 64 0 0 1 8 - 0 0 0 0";
+        values.replace(' ', "\n") + "\n"
+    }
+
     #[test]
     fn hpc_challenge() {
         for transport in TRANSPORTS {
             let host = Host::boot();
-            // It sizes its problems to this many mebibytes.
-            fs::write(host.directory().join("hpccmemf.txt"), "Total=2\n").unwrap();
+            fs::write(host.directory().join("hpccinf.txt"), hpcc_input()).unwrap();
             let finished = run(open_mpi().job(&host, 4, transport).arg("hpcc"));
             let report = fs::read_to_string(host.directory().join("hpccoutf.txt")).unwrap();
             assert!(report.contains("\nSuccess=1\n"), "{report}");

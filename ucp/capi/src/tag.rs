@@ -38,13 +38,23 @@ unsafe fn receive(
     unsafe {
         let params = Params::new(param);
         let operation = Operation::tag_receive(worker, params);
-        let (buffer, request) = operation.landing(params.data(buffer, count)?)?;
+        let landing = params.data(buffer, count).and_then(|data| operation.landing(data));
+        let (buffer, request) = landing.inspect_err(|error| note_refusal(worker, params, error))?;
         operation.conclude_with(start(buffer, request), |outcome| {
             if let Some(info) = params.recv_info().map(|it| it.tag_info).filter(|it| !it.is_null())
             {
                 *info = ucp_tag_recv_info_t { sender_tag: outcome.word, length: outcome.len };
             }
         })
+    }
+}
+
+/// `MPI_Recv` ignores what the call returns, and looks only at the request that it has lent.
+#[cold]
+fn note_refusal(worker: &Worker, params: Params, error: &ucs::Error) {
+    if let Some(handle) = params.request().and_then(std::ptr::NonNull::new) {
+        // SAFETY: the caller lends the room before its handle, and nothing has started with it.
+        unsafe { worker.external_request(handle.cast()).discard(error.clone().into()) };
     }
 }
 
