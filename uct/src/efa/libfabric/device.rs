@@ -12,6 +12,10 @@ use ucs::settings::NameList;
 use ucs::{Result, Span, bail};
 use zerocopy::{FromBytes, Immutable, IntoBytes, little_endian::U64};
 
+/// libfabric's `OFI_MR_NOCACHE`. The verbs provider's own cache keeps a key valid after its region
+/// is closed, and misses unmaps that bypass libc.
+const UNCACHED: u64 = 1 << 60;
+
 /// An open libfabric domain.
 pub struct Device {
     // Closed in this order.
@@ -88,13 +92,14 @@ impl Device {
         };
         // Used only where the key is ours to choose.
         let wish = ucs::random()? >> (64 - 8 * self.attributes.key_size.clamp(1, 8));
+        let flags = if self.attributes.provider.starts_with("verbs") { UNCACHED } else { 0 };
         let (start, len) = (memory.as_ptr(), memory.len());
         let (domain, none) = (&self.domain, ptr::null_mut());
         // SAFETY: the domain is open, and the caller vouches for the memory.
         unsafe {
             let object: Object<sys::fid_mr> = Object::open("register memory", |region| {
                 call!(domain.raw(), mr => reg(
-                    domain.fid(), start.cast(), len, access.into(), 0, wish, 0, region, none
+                    domain.fid(), start.cast(), len, access.into(), 0, wish, flags, region, none
                 ))
             })?;
             let origin =
