@@ -10,8 +10,7 @@ use std::time::{Duration, Instant};
 pub struct Tally {
     picoseconds: Histogram<u64>,
     iterations: u64,
-    /// How long the slowest thread ran.
-    elapsed: Duration,
+    first: Instant,
     last: Instant,
 }
 
@@ -19,7 +18,12 @@ impl Tally {
     pub fn start() -> Self {
         let an_hour = 3600 * 10u64.pow(12);
         let picoseconds = Histogram::new_with_bounds(1, an_hour, 3).expect("the bounds are valid");
-        Self { picoseconds, iterations: 0, elapsed: Duration::ZERO, last: Instant::now() }
+        let now = Instant::now();
+        Self { picoseconds, iterations: 0, first: now, last: now }
+    }
+
+    fn elapsed(&self) -> Duration {
+        self.last - self.first
     }
 
     /// Shares the time since the last mark equally among `iterations`, and returns it.
@@ -34,16 +38,14 @@ impl Tally {
     /// Counts the time since the last mark towards the rates alone.
     pub fn lap(&mut self) -> Duration {
         let now = Instant::now();
-        let took = now - std::mem::replace(&mut self.last, now);
-        self.elapsed += took;
-        took
+        now - std::mem::replace(&mut self.last, now)
     }
 
     /// How much of `length` has passed, in the unit of its total.
     pub fn spent(&self, length: Length) -> u64 {
         match length {
             Length::Iterations(_) => self.iterations,
-            Length::Time(_) => self.elapsed.as_micros() as u64,
+            Length::Time(_) => self.elapsed().as_micros() as u64,
         }
     }
 
@@ -51,16 +53,17 @@ impl Tally {
     pub fn left(&self, length: Length) -> u64 {
         match length {
             Length::Iterations(count) => count - self.iterations,
-            Length::Time(time) if self.elapsed < time || self.iterations == 0 => u64::MAX,
+            Length::Time(time) if self.elapsed() < time || self.iterations == 0 => u64::MAX,
             Length::Time(_) => 0,
         }
     }
 
-    /// Adds the tally of a thread that ran at the same time.
+    /// Adds the tally of a thread that ran beside this one. Threads that share a core may
+    /// have taken turns, so the time runs from the first start to the last end.
     pub fn merge(mut self, other: Self) -> Self {
         self.picoseconds += other.picoseconds;
         self.iterations += other.iterations;
-        self.elapsed = self.elapsed.max(other.elapsed);
+        (self.first, self.last) = (self.first.min(other.first), self.last.max(other.last));
         self
     }
 
@@ -70,7 +73,7 @@ impl Tally {
         let blocks = if spec.test.is_batch() { spec.slots as f64 } else { 1.0 };
         let nanoseconds = |picoseconds: f64| (picoseconds / trips).round() / 1e3;
         let at = |rank| nanoseconds(self.picoseconds.value_at_percentile(rank) as f64);
-        let rate = self.iterations as f64 * trips * blocks / self.elapsed.as_secs_f64();
+        let rate = self.iterations as f64 * trips * blocks / self.elapsed().as_secs_f64();
         Figures {
             test: spec.test,
             transport,
@@ -110,4 +113,20 @@ pub struct Latency {
     pub mean: f64,
     pub rank: f64,
     pub at_rank: f64,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn threads_that_took_turns_are_not_counted_as_parallel() {
+        let (zero, second) = (Instant::now(), Duration::from_secs(1));
+        let ran = |from: u32| Tally {
+            first: zero + second * from,
+            last: zero + second * (from + 1),
+            ..Tally::start()
+        };
+        assert_eq!(ran(1).merge(ran(0)).elapsed(), 2 * second);
+    }
 }
