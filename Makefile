@@ -100,6 +100,11 @@ check-abi: all
 check-mpi: all
 	$(call suite,mpi) -- --test-threads 1
 
+# Runs the commands in README.md and docs/, and follows the links.
+.PHONY: check-docs
+check-docs: all
+	$(call suite,docs)
+
 check-install: package
 	PACKAGE=$$(echo $(abspath $(TARGET))/deb/ferrule_*.deb) $(call suite,install)
 
