@@ -40,6 +40,7 @@ all:
 	@for alias in $(ALIASES); do echo '#include <ucp/api/ucp.h>' >$(HEADERS)/$$alias; done
 	@sed 's/@VERSION@/$(VERSION)/' ucp/capi/ferrule.pc.in >dist/lib/pkgconfig/ferrule.pc
 	@install -D -m 644 -t dist/share/doc/ferrule/examples ucp/capi/examples/*.c
+	@install -D -m 644 -t dist/share/doc/ferrule LICENSE-*
 	@echo "Ferrule $(VERSION) is in dist/."
 
 clean:
@@ -64,6 +65,7 @@ package: all
 	rm -rf $(TARGET)/deb
 	$(MAKE) install DESTDIR=$(STAGE) PREFIX=/usr
 	mkdir $(STAGE)/DEBIAN
+	cat LICENSE-MIT LICENSE-APACHE >$(STAGE)/usr/share/doc/ferrule/copyright
 	cp ucp/capi/debian.control $(TARGET)/deb/debian/control
 	printf 'ferrule ($(VERSION)) unstable; urgency=low\n\n  * Build.\n\n -- %s  %s\n' \
 	    'Ferrule <root@localhost>' "$$(date -R)" >$(TARGET)/deb/debian/changelog

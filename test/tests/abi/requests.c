@@ -42,6 +42,19 @@ static void immediate_completion_can_be_refused_or_demanded(void)
     CHECK(!ucp_tag_probe_nb(receiver, 2, EXACT, 0, &info));
 }
 
+/* MPICH 5 would hang. */
+static void mpichs_any_source_never_calls_back_inside_its_call(void)
+{
+    struct outcome seen = {0};
+    send_word(2);
+    await_arrival(2);
+    void *request = ucp_tag_recv_nbx(receiver, &word, 8, 2, 0xffff0000ffffffff,
+                                     CALLING(recv, record_tag, &seen, UCP_OP_ATTR_FLAG_NO_IMM_CMPL));
+    CHECK(!seen.calls && ucp_worker_arm(receiver) == UCS_ERR_BUSY);
+    ucp_request_cancel(receiver, request);
+    CHECK(await(request) == UCS_OK && seen.calls == 1 && seen.info.sender_tag == 2);
+}
+
 static void free_drops_the_callback_and_release_keeps_it(void)
 {
     struct outcome freed = {0}, released = {0};
@@ -162,6 +175,7 @@ int main(void)
     set_up(UCS_THREAD_MODE_SINGLE);
     a_send_never_calls_back_inside_its_call();
     immediate_completion_can_be_refused_or_demanded();
+    mpichs_any_source_never_calls_back_inside_its_call();
     free_drops_the_callback_and_release_keeps_it();
     a_pending_request_may_be_released_twice();
     a_callback_may_free_its_request_and_post_more();

@@ -28,7 +28,9 @@ static void exchange(MPI_Datatype type)
     CHECK(memcmp(in, packed, size) == 0);
 
     fill(in, extent, BACKGROUND);
-    MPI_Sendrecv(packed, size, MPI_PACKED, rank, 1, in, 1, type, rank, 1, WORLD, &status);
+    position = 0;
+    MPI_Pack(out, 1, type, packed, size, &position, WORLD);
+    MPI_Sendrecv(packed, size, MPI_PACKED, right, 1, in, 1, type, left, 1, WORLD, &status);
     CHECK(memcmp(in, expected, extent) == 0);
 
     /* The probe makes the message an unexpected one. */

@@ -4,7 +4,7 @@
 
 enum { LARGEST = (1 << 20) + 5, ROUNDS = 20 };
 
-static long flag, lock, guarded;
+static long flag, guarded;
 static int narrow;
 
 static void put_and_get(char *heap, size_t size)
@@ -30,15 +30,17 @@ static void atomics(long *words)
 {
     const int me = shmem_my_pe(), all = shmem_n_pes();
     long *counter = &words[0], *winner = &words[1], *wins = &words[2], last = -1;
+    /* Open MPI 5 picks a lock's owner by its address, which is the same for all only on the heap. */
+    long *lock = &words[3];
     for (int round = 0; round < ROUNDS; round++) {
         const long ticket = shmem_long_atomic_fetch_add(counter, 1, 0);
         CHECK(ticket > last);
         last = ticket;
         shmem_int_atomic_add(&narrow, 2, 0);
-        shmem_set_lock(&lock);
+        shmem_set_lock(lock);
         shmem_long_p(&guarded, shmem_long_g(&guarded, 0) + 1, 0);
         shmem_quiet();
-        shmem_clear_lock(&lock);
+        shmem_clear_lock(lock);
     }
     if (shmem_long_atomic_compare_swap(winner, 0, me + 1, 0) == 0)
         shmem_long_atomic_inc(wins, 0);
@@ -52,7 +54,7 @@ int main(void)
     static const size_t sizes[] = {1, 8, 1000, 65537, LARGEST};
     shmem_init();
     char *heap = shmem_malloc(LARGEST);
-    long *words = shmem_calloc(3, sizeof(long));
+    long *words = shmem_calloc(4, sizeof(long));
     CHECK(heap && words);
     shmem_barrier_all();
     for (size_t i = 0; i < COUNT(sizes); i++)

@@ -13,6 +13,7 @@ mod fields;
 
 mod abi;
 mod active;
+mod any_source;
 mod atomic;
 mod companions;
 mod config;

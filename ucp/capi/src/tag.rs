@@ -95,9 +95,13 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     let worker = &*worker.raw;
-    let start = |buffer, request| worker.receive(tag, tag_mask, buffer, request);
     // SAFETY: the same contract.
-    status_ptr(|| unsafe { receive(worker, (buffer, count), param, start) })
+    status_ptr(|| unsafe {
+        receive(worker, (buffer, count), param, |buffer, request| {
+            let started = worker.receive(tag, tag_mask, buffer, request);
+            crate::any_source::put_off(worker, tag_mask, Params::new(param), started)
+        })
+    })
 }
 
 /// Looks for a message that has arrived, and returns null if there is none. With `remove`, it is

@@ -108,6 +108,17 @@ impl Worker {
         Ok(is_woken || timeout.is_none_or(|timeout| start.elapsed() < timeout))
     }
 
+    /// Leaves a request that is [finished](Started::Finished) for progress to complete.
+    pub fn complete_later(&self, request: Request, outcome: Outcome) -> Started {
+        let Ok(mut core) = self.enter() else { return Started::Finished(request, outcome) };
+        core.engine.state.hub.complete(crate::engine::Waiter::Request(request), outcome);
+        core.is_primed = false;
+        if std::mem::take(&mut core.is_armed) {
+            self.alarm.raise();
+        }
+        Started::Pending(request)
+    }
+
     /// Ends the current or the next [`wait`](Self::wait). Any thread may call this.
     pub fn signal(&self) {
         if self.generation.is_current() {
