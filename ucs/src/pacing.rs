@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 ///
 /// A yield that returns at once had nobody to yield to, so the next comes later. One that returns
 /// soon ran another poller, so the next comes sooner. One that returns late ran a thread that
-/// computes through its whole time slice, and yielding more often would only delay our messages.
+/// computes through its whole time slice. That held our messages up, and may have made the peer
+/// wait long enough to yield in turn, so patience then grows until it outlasts a slice.
 #[derive(Debug)]
 pub struct Pacer {
     polls_left: u32,
@@ -15,6 +16,7 @@ pub struct Pacer {
 
 const LEAST_PATIENCE: u32 = 2;
 const MOST_PATIENCE: u32 = 4096;
+const PATIENCE_BESIDE_A_HOG: u32 = 256 << 10;
 const TIME_SLICE: Duration = Duration::from_micros(500);
 
 impl Default for Pacer {
@@ -38,8 +40,9 @@ impl Pacer {
     /// Learns from a yield.
     pub fn learn(&mut self, yielded: Yielded) {
         self.patience = match yielded {
-            Yielded::ToPoller => (self.patience / 8).max(LEAST_PATIENCE),
-            Yielded::ToNobody | Yielded::ToHog => (self.patience * 2).min(MOST_PATIENCE),
+            Yielded::ToPoller => (self.patience.min(MOST_PATIENCE) / 8).max(LEAST_PATIENCE),
+            Yielded::ToNobody => (self.patience * 2).min(self.patience.max(MOST_PATIENCE)),
+            Yielded::ToHog => (self.patience * 2).min(PATIENCE_BESIDE_A_HOG),
         };
         self.polls_left = self.patience;
     }
@@ -85,6 +88,8 @@ mod tests {
         assert_eq!(polls_before_a_yield(&mut pacer), LEAST_PATIENCE);
         (0..12).for_each(|_| pacer.learn(Yielded::ToNobody));
         assert_eq!(polls_before_a_yield(&mut pacer), MOST_PATIENCE);
+        (0..12).for_each(|_| pacer.learn(Yielded::ToHog));
+        assert_eq!(polls_before_a_yield(&mut pacer), PATIENCE_BESIDE_A_HOG);
     }
 
     #[test]

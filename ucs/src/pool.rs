@@ -43,6 +43,7 @@ impl Drop for Chunk {
 pub struct Pool {
     free: Vec<NonNull<u8>>,
     chunks: Vec<Chunk>,
+    blocks: usize,
 }
 
 // SAFETY: the pool owns its chunks and never looks inside a block.
@@ -58,11 +59,16 @@ impl Pool {
     /// Returns a block that was taken from this pool.
     #[inline(always)]
     pub fn put(&mut self, block: NonNull<u8>) {
-        self.free.push(block);
+        // There is room for every block, and saying so keeps the allocator off this path.
+        if self.free.len() < self.free.capacity() {
+            self.free.push(block);
+        }
     }
 
     /// Adds the blocks of `chunk`.
     pub fn grow(&mut self, chunk: Chunk) {
+        self.blocks += chunk.blocks().count();
+        self.free.reserve(self.blocks - self.free.len());
         self.free.extend(chunk.blocks().rev());
         self.chunks.push(chunk);
     }

@@ -55,6 +55,12 @@ impl RequestState {
         self.set(COMPLETE | LIBRARY_LEFT) & USER_LEFT != 0
     }
 
+    /// Whether it is pending, with the user still waiting and no other thread about.
+    #[inline]
+    pub fn is_awaited_here(&self) -> bool {
+        !self.threaded && self.flags.load(Relaxed) == 0
+    }
+
     /// The user lets go, and with `mute` gives up the callback. Returns whether to recycle.
     /// A second release changes nothing.
     #[inline]

@@ -81,7 +81,7 @@ impl<'a> Span<'a> {
     }
 
     /// Appends a copy to `vector`.
-    #[inline]
+    #[inline(always)]
     pub fn append_to(self, vector: &mut Vec<u8>) {
         vector.reserve(self.len);
         let copied = self.copy_to(vector.spare_capacity_mut().into());
@@ -204,12 +204,17 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     }
     // SAFETY: the caller vouches for `len` bytes at both ends.
     unsafe {
+        if (8..=16).contains(&len) {
+            return both_ends::<8>(from, to, len);
+        }
         match len {
-            8..=16 => both_ends::<8>(from, to, len),
+            65.. => ptr::copy(from, to, len),
+            33.. => both_ends::<32>(from, to, len),
+            17.. => both_ends::<16>(from, to, len),
+            4.. => both_ends::<4>(from, to, len),
+            2.. => both_ends::<2>(from, to, len),
+            1 => both_ends::<1>(from, to, len),
             0 => {}
-            17..=32 => both_ends::<16>(from, to, len),
-            4..=7 => both_ends::<4>(from, to, len),
-            _ => ptr::copy(from, to, len),
         }
     }
 }

@@ -31,8 +31,8 @@ pub mod fuzz {
 pub use domain::{Access, Domain, Registration, SharedMemory};
 pub use services::{Identity, Services};
 pub use transport::{
-    AtomicOp, Caller, Capabilities, Conn, Cost, Ending, Exposure, MAX_EXPOSURE_KEY, MAX_HEADER,
-    MIN_MESSAGE, Message, Remote, Sent, Sink, Target, Transport,
+    Arrival, AtomicOp, Caller, Capabilities, Conn, Cost, Ending, Exposure, MAX_EXPOSURE_KEY,
+    MAX_HEADER, MIN_MESSAGE, Message, Remote, Sent, Sink, Target, Transport,
 };
 
 /// Changes whenever two builds could not understand each other.

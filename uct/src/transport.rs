@@ -77,6 +77,15 @@ impl<'a> Message<'a> {
     }
 }
 
+/// A message that has arrived, with the arguments of [`Sink::message`].
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs, reason = "as in `Message`")]
+pub struct Arrival<'a> {
+    pub kind: u8,
+    pub word: u64,
+    pub body: Span<'a>,
+}
+
 /// What became of a send.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sent {
@@ -170,6 +179,11 @@ pub trait Sink {
     /// A message has arrived. `body` is valid only during the call.
     fn message(&mut self, conn: Conn, kind: u8, word: u64, body: Span<'_>);
 
+    /// Several have arrived in a row.
+    fn messages(&mut self, conn: Conn, arrivals: &[Arrival<'_>]) {
+        arrivals.iter().for_each(|it| self.message(conn, it.kind, it.word, it.body));
+    }
+
     /// Where the next bytes of a divisible message belong, for a transport that can read straight
     /// into place. It writes some, and calls [`landed`](Self::landed) before any other method.
     /// `None` means: deliver them through [`message`](Self::message).
@@ -204,6 +218,12 @@ pub trait Transport: Send {
 
     /// Sends on an established connection.
     fn send(&mut self, conn: Conn, message: &Message<'_>) -> Sent;
+
+    /// A cheaper [`send`](Self::send) for a few bytes with no header, which is either
+    /// [`Sent::Done`] or has no effect. A transport may decline for any reason.
+    fn send_now(&mut self, _conn: Conn, _kind: u8, _word: u64, _payload: Span<'_>) -> bool {
+        false
+    }
 
     /// Says that a burst of sends is over, so that posted ones need not wait for progress.
     fn flush(&mut self) {}

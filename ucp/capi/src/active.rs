@@ -5,7 +5,7 @@ use crate::operation::{Operation, Params};
 use crate::status::{guard, status, status_ptr};
 use crate::{abi::*, endpoint};
 use std::ffi::{c_uint, c_void};
-use std::ptr::{NonNull, null};
+use std::ptr::{NonNull, null, null_mut};
 use ucp::raw::{ActiveMessage, ActiveSend, Delivery};
 use ucs::{Result, bail, error, log};
 
@@ -108,6 +108,29 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
     header_length: usize,
     buffer: *const c_void,
     count: usize,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the same contract.
+    unsafe {
+        let params = Params::new(param);
+        if let (Ok(id), 0, 0) =
+            (id.try_into(), header_length, params.flags() & UCP_AM_SEND_FLAG_RNDV)
+            && let Some(bytes) = params.plain_bytes((buffer, count), UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
+            && let flags = (params.flags() & UCP_AM_SEND_FLAG_REPLY) as u16
+            && ep.worker.raw.send_active_now(ep.id, id, flags, bytes.as_span())
+        {
+            return null_mut();
+        }
+        send_in_general(ep, id, (header, header_length), (buffer, count), param)
+    }
+}
+
+#[inline(never)]
+unsafe fn send_in_general(
+    ep: ucp_ep_h,
+    id: c_uint,
+    (header, header_length): (*const c_void, usize),
+    (buffer, count): (*const c_void, usize),
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     // SAFETY: the caller passes parameters and a header, and lends its data.

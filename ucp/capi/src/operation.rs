@@ -8,7 +8,7 @@ use std::ffi::c_void;
 use std::mem::transmute;
 use std::ptr::{NonNull, null_mut};
 use ucp::raw::{Buffer, Hooks, Outcome, Prepare, Request, Started, Status, Worker};
-use ucs::{ErrorKind, Result, bail, error};
+use ucs::{ErrorKind, Result, SpanMut, bail, error};
 
 /// The caller's `ucp_request_param_t`, read one field at a time and only when it is needed.
 #[derive(Clone, Copy)]
@@ -63,6 +63,27 @@ impl Params {
         self.memory_type().map_or(Ok(()), check_memory_type)
     }
 
+    /// Like [`data`](Self::data), if that is one run of host memory and the mask has none of `bits`.
+    ///
+    /// # Safety
+    /// As for [`data`](Self::data).
+    #[inline(always)]
+    pub unsafe fn plain_bytes(
+        self,
+        (buffer, count): (*const c_void, usize),
+        bits: u32,
+    ) -> Option<SpanMut<'static>> {
+        let mut len = count;
+        if self.has(bits | UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_MEMORY_TYPE) {
+            if self.has(bits) || !self.memory_type().is_none_or(is_host_memory) {
+                return None;
+            }
+            len = self.datatype().map_or(Some(1), datatype::element_size)?.checked_mul(count)?;
+        }
+        // SAFETY: the caller's promise.
+        isize::try_from(len).is_ok().then(|| unsafe { SpanMut::new(buffer.cast_mut().cast(), len) })
+    }
+
     /// `count` elements of the datatype at `buffer`.
     ///
     /// # Safety
@@ -76,8 +97,13 @@ impl Params {
 }
 
 #[inline(always)]
+fn is_host_memory(memory_type: ucs_memory_type_t) -> bool {
+    matches!(memory_type, UCS_MEMORY_TYPE_HOST | UCS_MEMORY_TYPE_UNKNOWN)
+}
+
+#[inline(always)]
 pub fn check_memory_type(memory_type: ucs_memory_type_t) -> Result<()> {
-    if !matches!(memory_type, UCS_MEMORY_TYPE_HOST | UCS_MEMORY_TYPE_UNKNOWN) {
+    if !is_host_memory(memory_type) {
         bail!(Unsupported, "only host memory is supported, and type {memory_type} is a device's");
     }
     Ok(())
@@ -119,11 +145,27 @@ impl<'a> Operation<'a> {
 
     #[inline(always)]
     fn request_with(&self, unpacking: Option<Box<Unpacking>>) -> Result<Request> {
-        let request = match self.params.request().and_then(NonNull::new) {
+        let request = match self.storage() {
             // SAFETY: the caller lends the room before its handle.
-            Some(handle) => unsafe { self.worker.external_request(handle.cast()) },
+            Some(handle) => unsafe { self.worker.external_request(handle) },
             None => self.worker.request()?,
         };
+        self.equip(request, unpacking);
+        Ok(request)
+    }
+
+    /// The handle of the caller's own request, if it has brought one.
+    #[inline(always)]
+    pub fn storage(&self) -> Option<NonNull<u8>> {
+        NonNull::new(self.params.request()?.cast())
+    }
+
+    /// Gives a new request its hooks.
+    #[inline(always)]
+    pub fn equip(&self, request: Request, unpacking: Option<Box<Unpacking>>) {
+        if self.settle.is_none() && unpacking.is_none() && self.params.cb().is_none() {
+            return;
+        }
         // SAFETY: every member of the union is an optional function.
         let callback = self.params.cb().and_then(|callback| unsafe { callback.send });
         let hooks = Hooks {
@@ -137,7 +179,6 @@ impl<'a> Operation<'a> {
         };
         // SAFETY: the request has not started.
         unsafe { request.set_hooks(hooks) };
-        Ok(request)
     }
 
     /// Where a receive puts `data`, and its request.

@@ -5,14 +5,46 @@ use crate::handle::{ucp_ep_h, ucp_rkey_h, ucp_worker_h};
 use crate::operation::{Operation, Params, finish};
 use crate::status::{pointer_to, status, status_in, status_ptr};
 use std::ffi::{c_uint, c_void};
+use ucp::RemoteKey;
 use ucp::raw::{Action, Buffer};
-use ucs::bail;
+use ucs::{SpanMut, bail};
 
 /// A put is complete when its buffer is free. The next flush reports the target's refusal.
 const PUT: Action = Action::Put { confirmed: false };
 
+const REMOTE_LAYOUT: u32 = UCP_OP_ATTR_FIELD_REMOTE_DATATYPE | UCP_OP_ATTR_FIELD_REMOTE;
+
+#[inline(always)]
+fn access_now(ep: ucp_ep_h, action: Action, bytes: SpanMut<'_>, at: (&RemoteKey, u64)) -> bool {
+    match action {
+        Action::Get => ep.worker.raw.get_now(ep.id, at, bytes),
+        _ => ep.worker.raw.put_now(ep.id, at, bytes.as_span()),
+    }
+}
+
 #[inline(always)]
 unsafe fn access(
+    ep: ucp_ep_h,
+    action: Action,
+    data: (*const c_void, usize),
+    (key, address): (ucp_rkey_h, u64),
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the same contract as `access_in_general`.
+    unsafe {
+        let bytes =
+            Params::new(param).plain_bytes(data, REMOTE_LAYOUT | UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
+        if let Some(bytes) = bytes
+            && access_now(ep, action, bytes, (&key, address))
+        {
+            return std::ptr::null_mut();
+        }
+        access_in_general(ep, action, data, (key, address), param)
+    }
+}
+
+#[inline(never)]
+unsafe fn access_in_general(
     ep: ucp_ep_h,
     action: Action,
     (buffer, count): (*const c_void, usize),
@@ -22,7 +54,7 @@ unsafe fn access(
     // SAFETY: the caller passes parameters, and lends its buffer until the access completes.
     status_ptr(|| unsafe {
         let (worker, params) = (&*ep.worker.raw, Params::new(param));
-        if params.has(UCP_OP_ATTR_FIELD_REMOTE_DATATYPE | UCP_OP_ATTR_FIELD_REMOTE) {
+        if params.has(REMOTE_LAYOUT) {
             bail!(Unsupported, "the remote side of a put or a get must be contiguous");
         }
         let buffer = params.data(buffer, count)?.in_place()?;
@@ -41,9 +73,10 @@ unsafe fn access_implicitly(
     (key, address): (ucp_rkey_h, u64),
 ) -> ucs_status_t {
     // SAFETY: the caller lends its buffer until it has flushed.
-    let buffer = unsafe { Buffer::new(buffer.cast(), len) };
+    let (bytes, at) = (unsafe { SpanMut::new(buffer.cast_mut().cast(), len) }, (&*key, address));
     status_in(status_ptr(|| {
-        let is_done = ep.worker.raw.access_detached(ep.id, action, (&key, address), buffer)?;
+        let is_done = access_now(ep, action, bytes, at)
+            || ep.worker.raw.access_detached(ep.id, action, at, bytes.into())?;
         Ok(pointer_to(if is_done { UCS_OK } else { UCS_INPROGRESS }))
     }))
 }

@@ -39,6 +39,8 @@ pub fn report(error: &Error) -> ucs_status_t {
 }
 
 /// Runs the body of an exported function. If it panics, the caller gets `fallback`.
+///
+/// The short paths, whose names end in `_now`, go without: they read no input that could fail them.
 #[inline(always)]
 pub fn guard<T>(fallback: T, body: impl FnOnce() -> T) -> T {
     catch_unwind(AssertUnwindSafe(body)).unwrap_or(fallback)

@@ -1,15 +1,16 @@
 //! Tagged messages.
 
-use crate::abi::*;
 use crate::handle::{Handle, ucp_ep_h, ucp_tag_message_h, ucp_worker_h};
 use crate::operation::{Operation, Params};
 use crate::status::{guard, status_in, status_ptr};
+use crate::{abi::*, any_source};
 use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
 use ucp::raw::{Buffer, Class, Request, Started, Worker};
 use ucs::bail;
 
 /// The body of the calls that send a tagged message or stream bytes.
-#[inline(always)]
+#[inline(never)]
 pub unsafe fn send(
     ep: ucp_ep_h,
     class: Class,
@@ -28,6 +29,74 @@ pub unsafe fn send(
 }
 
 #[inline(always)]
+unsafe fn send_tagged(
+    ep: ucp_ep_h,
+    tag: ucp_tag_t,
+    data: (*const c_void, usize),
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the same contract as `send`.
+    unsafe {
+        let bytes = Params::new(param).plain_bytes(data, UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
+        if let Some(bytes) = bytes
+            && ep.worker.raw.send_now(ep.id, tag, bytes.as_span())
+        {
+            return null_mut();
+        }
+        send(ep, Class::Tag, tag, data, param)
+    }
+}
+
+#[inline(always)]
+unsafe fn receive_tagged(
+    worker: &Worker,
+    (tag, mask): (ucp_tag_t, ucp_tag_t),
+    data: (*mut c_void, usize),
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    #[inline(never)]
+    unsafe fn in_general(
+        worker: &Worker,
+        (tag, mask): (ucp_tag_t, ucp_tag_t),
+        data: (*mut c_void, usize),
+        param: *const ucp_request_param_t,
+    ) -> ucs_status_ptr_t {
+        const WANTS_REQUEST: u32 = UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FIELD_REQUEST;
+        // SAFETY: the same contract as `receive`.
+        status_ptr(|| unsafe {
+            let params = Params::new(param);
+            if let Some(bytes) = params.plain_bytes((data.0, data.1), WANTS_REQUEST)
+                && let Some(taken) = worker.take_now((tag, mask), bytes)
+            {
+                tell(params, taken);
+                return Ok(null_mut());
+            }
+            receive(worker, data, param, |buffer, request| {
+                any_source::put_off(
+                    worker,
+                    mask,
+                    params,
+                    worker.receive(tag, mask, buffer, request),
+                )
+            })
+        })
+    }
+    // SAFETY: the same contract as `receive`.
+    unsafe {
+        let params = Params::new(param);
+        let operation = Operation::tag_receive(worker, params);
+        let equip = |request| operation.equip(request, None);
+        let posted = params
+            .plain_bytes((data.0, data.1), 0)
+            .and_then(|bytes| worker.post_now((tag, mask), bytes, operation.storage(), equip));
+        match posted {
+            Some(request) => request.handle().as_ptr().cast(),
+            None => in_general(worker, (tag, mask), data, param),
+        }
+    }
+}
+
+#[inline(always)]
 unsafe fn receive(
     worker: &Worker,
     (buffer, count): (*mut c_void, usize),
@@ -40,12 +109,16 @@ unsafe fn receive(
         let operation = Operation::tag_receive(worker, params);
         let landing = params.data(buffer, count).and_then(|data| operation.landing(data));
         let (buffer, request) = landing.inspect_err(|error| note_refusal(worker, params, error))?;
-        operation.conclude_with(start(buffer, request), |outcome| {
-            if let Some(info) = params.recv_info().map(|it| it.tag_info).filter(|it| !it.is_null())
-            {
-                *info = ucp_tag_recv_info_t { sender_tag: outcome.word, length: outcome.len };
-            }
-        })
+        operation.conclude_with(start(buffer, request), |it| tell(params, (it.word, it.len)))
+    }
+}
+
+/// Describes a message that was received at once, if the caller has asked for that.
+#[inline(always)]
+fn tell(params: Params, (sender_tag, length): (ucp_tag_t, usize)) {
+    // SAFETY: a tag receive's parameters point to a place to write, or are null.
+    if let Some(info) = params.recv_info().and_then(|it| unsafe { it.tag_info.as_mut() }) {
+        *info = ucp_tag_recv_info_t { sender_tag, length };
     }
 }
 
@@ -68,7 +141,7 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     // SAFETY: the same contract.
-    unsafe { send(ep, Class::Tag, tag, (buffer, count), param) }
+    unsafe { send_tagged(ep, tag, (buffer, count), param) }
 }
 
 /// Sends a tagged message that is complete only once a receive has matched it.
@@ -94,14 +167,8 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
     tag_mask: ucp_tag_t,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    let worker = &*worker.raw;
     // SAFETY: the same contract.
-    status_ptr(|| unsafe {
-        receive(worker, (buffer, count), param, |buffer, request| {
-            let started = worker.receive(tag, tag_mask, buffer, request);
-            crate::any_source::put_off(worker, tag_mask, Params::new(param), started)
-        })
-    })
+    unsafe { receive_tagged(&worker.raw, (tag, tag_mask), (buffer, count), param) }
 }
 
 /// Looks for a message that has arrived, and returns null if there is none. With `remove`, it is
@@ -159,7 +226,7 @@ pub unsafe extern "C" fn ucp_tag_send_nb(
 ) -> ucs_status_ptr_t {
     let param = ucp_request_param_t::for_send(cb).with_datatype(datatype);
     // SAFETY: the same contract.
-    unsafe { send(ep, Class::Tag, tag, (buffer, count), &param) }
+    unsafe { send_tagged(ep, tag, (buffer, count), &param) }
 }
 
 /// Deprecated: use `ucp_tag_send_nbx` with a request of the caller's.

@@ -75,7 +75,7 @@ const POSTED_PUT: Action = Action::Put { confirmed: false };
 #[inline(always)]
 pub(super) fn access(endpoint: Id, action: Action, key: &RemoteKey, offset: usize) -> impl Start {
     let address = key.address().wrapping_add(offset as u64);
-    move |raw, buffer| raw.access(endpoint, action, (key, address), buffer, || raw.request())
+    move |raw, buffer| raw.access_pooled(endpoint, action, (key, address), buffer)
 }
 
 /// Each of these accesses the region of `key` from `offset` on, whatever its owner is doing.

@@ -24,7 +24,7 @@ impl Filter {
 
     #[inline(always)]
     pub(super) fn receive(self) -> impl Start {
-        move |raw, buffer| Ok(raw.receive(self.tag, self.mask, buffer, raw.request()?))
+        move |raw, buffer| raw.receive_pooled(self.tag, self.mask, buffer)
     }
 }
 
@@ -47,7 +47,7 @@ pub struct Received {
 
 #[inline(always)]
 pub(super) fn send(endpoint: Id, class: Class, tag: u64) -> impl Start {
-    move |raw, buffer| raw.send(endpoint, class, tag, buffer, || raw.request())
+    move |raw, buffer| raw.send_pooled(endpoint, class, tag, buffer)
 }
 
 impl<M: Threading> Endpoint<M> {

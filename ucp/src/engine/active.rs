@@ -52,7 +52,7 @@ impl ActiveMessage {
 
     /// The data, unless it is still with the sender.
     pub fn data(&self) -> Option<&[u8]> {
-        self.0.offer.is_none().then(|| &self.0.bytes[HEADROOM..])
+        self.0.bytes.get(HEADROOM..).filter(|_| self.0.offer.is_none())
     }
 
     /// The length of the data, wherever it is.
@@ -84,7 +84,22 @@ impl ActiveMessage {
 }
 
 impl Hub {
-    /// A message with the header from `body` and room for `room` bytes, and the rest of `body`.
+    /// Queues a message that has no header, if a spare one has room for it.
+    #[inline(always)]
+    pub fn announce_short(&mut self, endpoint: Id, word: u64, data: Span<'_>) -> bool {
+        let envelope = Envelope::from_word(word);
+        let Some(mut message) = self.spare_messages.pop_if(|spare| {
+            envelope.header_len == 0 && spare.0.bytes.spare_capacity_mut().len() >= data.len()
+        }) else {
+            return false;
+        };
+        (message.0.envelope, message.0.endpoint, message.0.len) = (envelope, endpoint, data.len());
+        data.append_to(&mut message.0.bytes);
+        self.events.push_back(Event::Active(message));
+        true
+    }
+
+    /// A message with the header from `body`, and the rest of `body`.
     #[inline]
     fn open_message<'a>(
         &mut self,
@@ -112,7 +127,7 @@ impl Hub {
         Ok((message, body.skip(envelope.header_len)))
     }
 
-    #[inline]
+    #[inline(always)]
     fn recycle(&mut self, mut message: ActiveMessage) {
         self.budget.refund(charge(message.buffered_len()));
         if self.spare_messages.len() < MAX_SPARE && message.0.bytes.capacity() <= MAX_SPARE_CAPACITY
@@ -176,7 +191,7 @@ impl Link {
 
 impl Engine {
     /// Drops a message. If its data is still with the sender, that send completes.
-    #[inline]
+    #[inline(always)]
     pub fn release_active(&mut self, message: ActiveMessage) {
         if let Some(offer) = &message.0.offer
             && let Some((link, hub)) = self.state.link(message.endpoint())

@@ -6,7 +6,7 @@ use super::link::Link;
 use super::stream;
 use super::wire::{self, kind};
 use ucs::{Result, Span, SpanMut, slab::Id};
-use uct::{Caller, Conn, Sink, registry::Kind};
+use uct::{Arrival, Caller, Conn, Sink, registry::Kind};
 
 pub struct Arrivals<'a> {
     state: &'a mut State,
@@ -14,12 +14,14 @@ pub struct Arrivals<'a> {
     kind: &'static Kind,
     /// Whether the transport has reported anything.
     pub has_heard: bool,
+    /// See [`Engine::poll_for`](super::Engine::poll_for).
+    pub in_place: bool,
 }
 
 impl<'a> Arrivals<'a> {
     #[inline(always)]
     pub fn new(state: &'a mut State, transport: usize, kind: &'static Kind) -> Self {
-        Self { state, transport, kind, has_heard: false }
+        Self { state, transport, kind, has_heard: false, in_place: false }
     }
 
     #[inline(always)]
@@ -40,6 +42,19 @@ impl<'a> Arrivals<'a> {
         self.state.link(self.owner(conn)).filter(|(link, _)| link.inbound == route)
     }
 
+    #[inline(never)]
+    fn any_message(&mut self, conn: Conn, kind: u8, word: u64, body: Span<'_>) {
+        let Some((link, hub)) = self.receiver(conn) else { return self.stray(conn, kind) };
+        link.received += 1;
+        let handled = match kind {
+            kind::TAG => link.on_tag(hub, word, body),
+            _ => link.dispatch(hub, kind, word, body),
+        };
+        if let Err(error) = handled {
+            self.state.abort(self.owner(conn), error);
+        }
+    }
+
     #[cold]
     fn stray(&mut self, conn: Conn, kind: u8) {
         if kind == kind::LANE {
@@ -51,7 +66,7 @@ impl<'a> Arrivals<'a> {
 
 impl Sink for Arrivals<'_> {
     fn accepted(&mut self, conn: Conn, caller: Caller) {
-        self.state.hub.routes[self.transport].live += 1;
+        self.state.hub.note_opened(self.transport);
         let route = self.route(conn);
         self.state.on_accepted(route, caller);
     }
@@ -62,14 +77,24 @@ impl Sink for Arrivals<'_> {
     }
 
     fn message(&mut self, conn: Conn, kind: u8, word: u64, body: Span<'_>) {
-        let Some((link, hub)) = self.receiver(conn) else { return self.stray(conn, kind) };
-        link.received += 1;
-        let handled = match kind {
-            kind::TAG => link.on_tag(hub, word, body),
-            _ => link.dispatch(hub, kind, word, body),
-        };
-        if let Err(error) = handled {
-            self.state.abort(self.owner(conn), error);
+        let in_place = self.in_place;
+        if let Some((link, hub)) = self.receiver(conn)
+            && link.take_run(hub, &[Arrival { kind, word, body }], in_place).is_empty()
+        {
+            return;
+        }
+        self.any_message(conn, kind, word, body);
+    }
+
+    fn messages(&mut self, conn: Conn, mut arrivals: &[Arrival<'_>]) {
+        let in_place = self.in_place;
+        while !arrivals.is_empty() {
+            if let Some((link, hub)) = self.receiver(conn) {
+                arrivals = link.take_run(hub, arrivals, in_place);
+            }
+            if let Some(odd) = arrivals.split_off_first() {
+                self.any_message(conn, odd.kind, odd.word, odd.body);
+            }
         }
     }
 

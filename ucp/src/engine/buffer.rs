@@ -24,6 +24,13 @@ enum Other {
 // SAFETY: whoever makes a buffer lends its memory to any thread until the operation ends.
 unsafe impl Send for Buffer {}
 
+impl From<SpanMut<'static>> for Buffer {
+    #[inline(always)]
+    fn from(bytes: SpanMut<'static>) -> Self {
+        Self(Shape::Whole(bytes))
+    }
+}
+
 impl Buffer {
     /// No bytes.
     pub const EMPTY: Self = Self(Shape::Whole(SpanMut::EMPTY));

@@ -77,7 +77,7 @@ pub struct Route {
 pub struct Routes {
     owners: Vec<Id>,
     /// How many connections have not been reported closed.
-    pub live: usize,
+    live: usize,
 }
 
 impl Routes {
@@ -101,6 +101,8 @@ pub struct Hub {
     pub unexpected: Unexpected<Arrived>,
     pub budget: Budget,
     pub routes: Vec<Routes>,
+    /// A bit for each transport that has connections.
+    pub live_transports: u32,
     /// Endpoints with something to send or to decide. A sink cannot call its transport, so this
     /// is done after polling.
     pub scheduled: Vec<Id>,
@@ -127,6 +129,7 @@ impl Hub {
             unexpected: Unexpected::default(),
             budget: Budget::new(budget),
             routes: (0..transports).map(|_| Routes::default()).collect(),
+            live_transports: 0,
             scheduled: Vec::new(),
             to_close: Vec::new(),
             unsettled: Vec::new(),
@@ -159,6 +162,18 @@ impl Hub {
         {
             self.events
                 .push_back(Event::Completed(request, Outcome { error, ..Outcome::default() }));
+        }
+    }
+
+    pub fn note_opened(&mut self, transport: usize) {
+        self.routes[transport].live += 1;
+        self.live_transports |= 1 << transport;
+    }
+
+    pub fn note_closed(&mut self, transport: usize) {
+        self.routes[transport].live -= 1;
+        if self.routes[transport].live == 0 {
+            self.live_transports &= !(1 << transport);
         }
     }
 

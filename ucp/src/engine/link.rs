@@ -251,7 +251,12 @@ impl Link {
     /// Notes a message of `len` bytes that went straight to its receive.
     #[inline(always)]
     pub fn consumed(&mut self, hub: &mut Hub, len: usize) {
-        self.owed = self.owed.saturating_add(charge(len) as u64);
+        self.owe(hub, charge(len));
+    }
+
+    #[inline(always)]
+    pub fn owe(&mut self, hub: &mut Hub, credit: usize) {
+        self.owed = self.owed.saturating_add(credit as u64);
         if self.owed >= budget::LUMP {
             self.return_credit(hub);
         }

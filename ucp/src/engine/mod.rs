@@ -21,6 +21,7 @@ mod report;
 mod rma;
 mod select;
 mod send;
+mod short;
 mod stream;
 mod tag;
 mod wire;
@@ -32,11 +33,11 @@ pub use clock::Clock;
 pub use hub::{Event, Outcome, Waiter};
 pub use link::Op;
 pub use listeners::ConnectionRequest;
-pub use operations::Short;
 pub use report::{EndpointInfo, Traffic, TransportInfo};
 pub use rma::{Access, Action, access_directly};
 pub use select::Protocol;
 pub use send::{Class, Delivery, Outgoing};
+pub use short::Short;
 pub use stream::{Fill, ended as end_of_stream};
 pub use tag::Claimed;
 pub use wire::{Envelope, MAX_ACTIVE_HEADER, kind};
@@ -59,6 +60,8 @@ const TICK: Duration = Duration::from_millis(50);
 
 pub struct Engine {
     carriers: Vec<Carrier>,
+    /// A bit for each transport that needs progress even with no connection.
+    always_polled: u32,
     pub state: State,
     pub listeners: Listeners,
     services: Arc<Services>,
@@ -85,8 +88,11 @@ impl Engine {
             Carrier { transport, kind, capabilities, thresholds, max_peers, retired_counts: (0, 0) }
         };
         let hub = Hub::new(transports.len(), settings.unexpected_budget.0, regions, clock);
+        let carriers: Vec<_> = transports.into_iter().map(carry).collect();
+        let always_polled = (0..).zip(&carriers).filter(|(_, it)| it.capabilities.always_poll);
         Self {
-            carriers: transports.into_iter().map(carry).collect(),
+            always_polled: always_polled.map(|(transport, _)| 1 << transport).sum(),
+            carriers,
             state: State::new(services.identity.worker, hub, logs_failures),
             listeners: Listeners::default(),
             services,
@@ -104,14 +110,21 @@ impl Engine {
     }
 
     /// Polls the transports and sends what that has made possible. Returns zero if idle.
-    #[inline(always)]
     pub fn poll(&mut self) -> usize {
-        let mut count = 0;
-        for (transport, carrier) in self.carriers.iter_mut().enumerate() {
-            if self.state.hub.routes[transport].live > 0 || carrier.capabilities.always_poll {
-                let mut sink = Arrivals::new(&mut self.state, transport, carrier.kind);
-                count += carrier.transport.progress(&mut sink);
-            }
+        self.poll_for(false)
+    }
+
+    /// With `in_place`, the caller is the worker's one thread and no task waits to be woken.
+    #[inline(always)]
+    pub fn poll_for(&mut self, in_place: bool) -> usize {
+        let (mut count, mut left) = (0, self.state.hub.live_transports | self.always_polled);
+        while left != 0 {
+            let transport = left.trailing_zeros() as usize;
+            left &= left - 1;
+            let Some(carrier) = self.carriers.get_mut(transport) else { break };
+            let mut sink = Arrivals::new(&mut self.state, transport, carrier.kind);
+            sink.in_place = in_place;
+            count += carrier.transport.progress(&mut sink);
         }
         if self.state.hub.has_chores() { count + self.do_chores(true) } else { count }
     }
@@ -205,7 +218,7 @@ impl Engine {
     }
 
     pub fn has_connections(&self) -> bool {
-        self.state.hub.routes.iter().any(|routes| routes.live > 0)
+        self.state.hub.live_transports != 0
     }
 
     /// Whether an endpoint still has to send something that its peer may wait for: an answer,

@@ -1,122 +1,14 @@
 //! Starting, ordering and cancelling operations.
 
 use super::Engine;
-use super::budget::charge;
 use super::hub::{Group, Outcome, Waiter};
 use super::link::{Awaited, Link, Op};
-use super::rma::Action;
 use super::send::Stage;
-use super::wire::{self, kind};
-use crate::memory::RemoteKey;
+use super::wire::kind;
 use crate::raw::Request;
-use ucs::{Result, Span, error, slab::Id};
-use uct::{Message, Sent};
-use zerocopy::IntoBytes;
-
-/// What became of a try at the short path.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Short {
-    Done,
-    /// It has gone, but is done only when [`Engine::await_posted`] says so.
-    Posted,
-    /// Nothing happened.
-    Declined,
-}
+use ucs::{Result, error, slab::Id};
 
 impl Engine {
-    /// Sends one message past the queues, if they are empty and `admit` agrees.
-    #[inline(always)]
-    fn send_past(
-        &mut self,
-        id: Id,
-        message: &Message<'_>,
-        admit: impl FnOnce(&Link) -> bool,
-    ) -> Option<(&mut Link, Short)> {
-        let link = self.state.endpoints.get_mut(id)?.link.as_deref_mut()?;
-        let route = link.lane?;
-        if message.payload.len() >= link.short_limit || !link.backlog.is_empty() || !admit(link) {
-            return None;
-        }
-        let short =
-            match self.carriers.get_mut(route.transport)?.transport.send(route.conn, message) {
-                Sent::Done => Short::Done,
-                Sent::Retry => return None,
-                Sent::Posted => {
-                    link.posted.0 += 1;
-                    link.unsettle(&mut self.state.hub);
-                    Short::Posted
-                }
-            };
-        link.sent += 1;
-        Some((link, short))
-    }
-
-    /// The short path of a tagged message, an active message or stream bytes.
-    #[inline(always)]
-    pub fn send_short(&mut self, id: Id, message: &Message<'_>) -> Short {
-        let Some((link, short)) = self.send_past(id, message, |link| link.credit > 0) else {
-            return Short::Declined;
-        };
-        link.credit -= charge(message.body_len()) as i64;
-        short
-    }
-
-    /// The short path of a put or an atomic that wants no answer.
-    #[inline]
-    pub fn write_short(
-        &mut self,
-        id: Id,
-        action: Action,
-        key: &RemoteKey,
-        address: u64,
-        bytes: Span<'_>,
-    ) -> Short {
-        let admit = |link: &Link| link.ordering.allows(action, false);
-        let sent = match action {
-            _ if key.has_device_keys() => None,
-            Action::Put { confirmed: false } => {
-                let extent = wire::Extent {
-                    id: 0.into(),
-                    address: address.into(),
-                    len: (bytes.len() as u64).into(),
-                };
-                self.send_past(
-                    id,
-                    &Message::new(kind::PUT, key.region(), extent.as_bytes(), bytes),
-                    admit,
-                )
-            }
-            Action::Atomic { op, width, fetch: false } => {
-                let request = wire::Atomic::new(0, address, op, width);
-                self.send_past(
-                    id,
-                    &Message::new(kind::ATOMIC, key.region(), request.as_bytes(), Span::EMPTY),
-                    admit,
-                )
-            }
-            _ => None,
-        };
-        let Some((_, short)) = sent else { return Short::Declined };
-        if let Some((link, hub)) = self.state.link(id) {
-            link.ordering.count_write(matches!(action, Action::Atomic { .. }));
-            link.unsettle(hub);
-        }
-        short
-    }
-
-    /// Whether nothing on the endpoint must come before a direct access. It must be connected,
-    /// since a mapping outlives its owner and only the connection tells of that death.
-    #[inline(always)]
-    pub fn may_access_directly(&self, id: Id, action: Action, key: &RemoteKey) -> bool {
-        self.state.endpoints.get(id).is_some_and(|endpoint| {
-            endpoint.link.as_ref().is_some_and(|link| {
-                link.backlog.is_empty()
-                    && link.ordering.allows(action, true)
-                    && link.peer_context == key.owner()
-            })
-        })
-    }
-
     pub fn await_posted(&mut self, id: Id, waiter: Waiter) -> Result<()> {
         let (link, hub) = self.state.activate(id)?;
         match link

@@ -9,7 +9,7 @@ use super::matching::Node;
 use super::rendezvous::{Origin, Transfer, fit};
 use super::wire::{self, Offer, kind};
 use crate::raw::Request;
-use ucs::{Result, Span, error, slab::Id};
+use ucs::{Result, Span, SpanMut, error, slab::Id};
 use zerocopy::little_endian::U64;
 
 /// Unexpected messages up to this long need no allocation.
@@ -108,7 +108,43 @@ fn copy_of(bytes: Span<'_>) -> Result<Vec<u8>> {
     Ok(copy)
 }
 
+impl Body {
+    #[inline(always)]
+    fn short(bytes: Span<'_>) -> Option<Self> {
+        let mut inline = [0; INLINE];
+        (bytes.len() <= INLINE)
+            .then(|| Self::Short(bytes.copy_to((&mut inline[..]).into()) as u8, inline))
+    }
+}
+
 impl Hub {
+    /// Keeps a message that needs no allocation, if no receive is posted at all.
+    #[inline(always)]
+    pub fn keep_short(&mut self, tag: u64, bytes: Span<'_>) -> bool {
+        if !self.posted.is_empty() {
+            return false;
+        }
+        let Some(body) = Body::short(bytes) else { return false };
+        self.unexpected.push(tag, Arrived { body, since: self.clock.now() });
+        true
+    }
+
+    /// Copies out the message that a receive would match, if that is all there is to do.
+    /// Returns its tag and its length.
+    #[inline(always)]
+    pub fn take_now(&mut self, tag: u64, mask: u64, target: SpanMut<'_>) -> Option<(u64, usize)> {
+        let node = self.unexpected.find(tag, mask)?;
+        let (tag, arrived) = self.unexpected.get(node)?;
+        let bytes = arrived.bytes();
+        if arrived.sender().is_some() || bytes.len() > target.len() {
+            return None;
+        }
+        let taken = (*tag, bytes.copy_to(target));
+        self.unexpected.remove(node);
+        self.budget.refund(charge(taken.1));
+        Some(taken)
+    }
+
     /// Hands a whole message to the receive that it matches, if there is one.
     #[inline(always)]
     fn deliver(&mut self, tag: u64, bytes: Span<'_>) -> bool {
@@ -144,12 +180,7 @@ impl Link {
 
     #[inline(never)]
     fn on_unexpected_tag(&mut self, hub: &mut Hub, tag: u64, bytes: Span<'_>) -> Result<()> {
-        let body = if bytes.len() <= INLINE {
-            let mut inline = [0; INLINE];
-            Body::Short(bytes.copy_to((&mut inline[..]).into()) as u8, inline)
-        } else {
-            Body::Long(copy_of(bytes)?)
-        };
+        let body = Body::short(bytes).map_or_else(|| copy_of(bytes).map(Body::Long), Ok)?;
         self.keep(hub, tag, body);
         Ok(())
     }

@@ -148,7 +148,7 @@ impl State {
         let routes = &mut self.hub.routes[route.transport];
         let id = routes.owner(route.conn);
         routes.assign(route.conn, Routes::NOBODY);
-        routes.live -= 1;
+        self.hub.note_closed(route.transport);
         self.hub.to_close.retain(|&(other, _)| other != route);
         let Some((link, hub)) = self.link(id) else { return };
         link.schedule(hub);
@@ -208,7 +208,7 @@ impl Engine {
             match carrier.transport.connect(Target { identity, contact, pairing }) {
                 Ok(conn) => {
                     hub.routes[transport].assign(conn, id);
-                    hub.routes[transport].live += 1;
+                    hub.note_opened(transport);
                     link.wireup.attempt = Some(Route { transport, conn });
                     link.closing.restart_timer();
                     return Ok(());

@@ -4,7 +4,7 @@ use super::{Bounds, range};
 use crate::address::entries;
 use crate::checksum::{is_sealed, seal};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::{AtomicU64, Ordering::Acquire};
 use ucs::{Result, Span, SpanMut, bail, error};
 use uct::{Access, SharedMemory, WIRE_VERSION};
 use zerocopy::little_endian::{U16, U32, U64};
@@ -171,15 +171,25 @@ impl RemoteKey {
         len: usize,
         is_atomic: bool,
     ) -> Option<Result<SpanMut<'_>>> {
-        let (bytes, retired, _) =
-            self.0.mapping.as_ref().filter(|_| !(is_atomic && self.has_device_atomics()))?;
-        // SAFETY: the span is the mapping's own atomic word.
-        let retired =
-            unsafe { std::sync::atomic::AtomicU64::from_ptr(retired.as_ptr().cast_mut().cast()) };
-        Some(match retired.load(Acquire) {
-            0 => Ok(bytes.skip(address.wrapping_sub(self.address()) as usize).take(len)),
-            _ => Err(self.stale(address, len)),
-        })
+        self.0.mapping.as_ref().filter(|_| !(is_atomic && self.has_device_atomics()))?;
+        Some(self.accessible(address, len, Access::Read).ok_or_else(|| self.stale(address, len)))
+    }
+
+    /// The bytes of an access in our own mapping, if nothing at all speaks against it.
+    #[inline(always)]
+    pub(crate) fn accessible(
+        &self,
+        address: u64,
+        len: usize,
+        needed: Access,
+    ) -> Option<SpanMut<'_>> {
+        let (bytes, retired, _) = self.0.mapping.as_ref()?;
+        let offset = self.0.description.bounds.admit(address, len, needed)?;
+        // SAFETY: `retired` is the mapping's own atomic word, and the mapping covers the bounds.
+        unsafe {
+            let retired = AtomicU64::from_ptr(retired.as_ptr().cast_mut().cast());
+            (retired.load(Acquire) == 0).then(|| SpanMut::new(bytes.as_ptr().add(offset), len))
+        }
     }
 
     #[cold]

@@ -21,19 +21,22 @@ struct Bounds {
 impl Bounds {
     /// The offset of an access that lies within the region and is allowed.
     #[inline(always)]
-    fn check(&self, address: u64, len: usize, needed: Access) -> Result<usize> {
+    fn admit(&self, address: u64, len: usize, needed: Access) -> Option<usize> {
         let offset = address.wrapping_sub(self.address);
         let is_inside = offset <= self.len && len as u64 <= self.len - offset;
-        if is_inside && (needed == Access::Read || self.access == Access::ReadWrite) {
-            return Ok(offset as usize);
-        }
-        Err(self.refusal(address, len, is_inside))
+        (is_inside && (needed == Access::Read || self.access == Access::ReadWrite))
+            .then_some(offset as usize)
+    }
+
+    #[inline(always)]
+    fn check(&self, address: u64, len: usize, needed: Access) -> Result<usize> {
+        self.admit(address, len, needed).ok_or_else(|| self.refusal(address, len))
     }
 
     #[cold]
-    fn refusal(&self, address: u64, len: usize, is_inside: bool) -> Error {
+    fn refusal(&self, address: u64, len: usize) -> Error {
         let (asked, region) = (range(address, len as u64), range(self.address, self.len));
-        match is_inside {
+        match self.admit(address, len, Access::Read).is_some() {
             true => error!(AccessDenied, "cannot write {asked}: the region {region} is read-only"),
             false => error!(OutOfRange, "the access to {asked} is outside the region {region}"),
         }

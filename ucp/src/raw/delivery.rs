@@ -28,24 +28,23 @@ impl Worker {
     /// Moves data and delivers events. Returns zero exactly if there was nothing to do.
     #[inline(always)]
     pub fn progress(&self) -> usize {
-        let Ok(mut core) = self.enter() else { return 0 };
+        let core = if self.has_sleepers.load(Relaxed) { None } else { self.enter_now() };
+        let Some(mut core) = core else { return self.progress_in_company() };
         self.deputy.note_activity();
-        let count = core.engine.poll();
+        let count = core.engine.poll_for(true);
         let events = core.engine.state.hub.events.len();
         if count + events == 0 && !core.has_news {
             return self.idle(core);
         }
         core.pacer.should_yield(true);
-        if self.is_shared() || self.has_sleepers.load(Relaxed) {
-            return self.deliver_and_wake(core, count);
-        }
         (core.has_news, core.is_armed, core.is_primed) = (false, false, false);
         // Events that callbacks cause wait for the next call, so that this one ends.
         for left in (0..events).rev() {
             let Some(event) = core.engine.state.hub.events.pop_front() else { break };
             drop(core);
             self.deliver(event);
-            let Some(again) = (left > 0).then(|| self.enter().ok()).flatten() else {
+            // Whatever is left waits too, if the async thread has come between.
+            let Some(again) = (left > 0).then(|| self.enter_now()).flatten() else {
                 return events;
             };
             core = again;
@@ -53,11 +52,28 @@ impl Worker {
         count.max(1)
     }
 
+    /// Progress where other threads, tasks or the async thread have a part.
+    #[inline(never)]
+    fn progress_in_company(&self) -> usize {
+        let Ok(mut core) = self.enter() else { return 0 };
+        self.deputy.note_activity();
+        let count = core.engine.poll();
+        if count + core.engine.state.hub.events.len() == 0 && !core.has_news {
+            return self.idle(core);
+        }
+        core.pacer.should_yield(true);
+        self.deliver_and_wake(core, count)
+    }
+
     #[inline(always)]
     fn idle(&self, mut core: Guard<'_, Core>) -> usize {
-        if core.pacer.should_yield(false) {
-            drop(core);
-            self.yield_core();
+        let should_yield = core.pacer.should_yield(false);
+        drop(core);
+        // Polling flat out would take the line from a writer that is about to fill it.
+        if should_yield {
+            self.yield_core()
+        } else {
+            std::hint::spin_loop()
         }
         0
     }
@@ -71,7 +87,6 @@ impl Worker {
     }
 
     /// Delivers where other threads or tasks wait: one thread at a time, waking each that is served.
-    #[inline(never)]
     fn deliver_and_wake<'a>(&'a self, mut core: Guard<'a, Core>, count: usize) -> usize {
         let count = count + usize::from(std::mem::take(&mut core.has_news));
         core.is_primed = false;

@@ -9,6 +9,7 @@ mod ending;
 mod operations;
 mod request;
 mod request_pool;
+mod short;
 mod sleep;
 mod sleepers;
 mod worker;

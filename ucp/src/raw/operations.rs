@@ -217,9 +217,11 @@ impl Worker {
     }
 
     /// Drops an active message that this worker delivered.
-    #[inline]
     pub fn release_active(&self, message: ActiveMessage) {
-        let _ = self.change(|engine| engine.release_active(message));
+        if let Ok(mut core) = self.enter() {
+            core.engine.release_active(message);
+            core.catch_up();
+        }
     }
 
     /// Receives from an endpoint's stream.

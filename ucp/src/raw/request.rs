@@ -101,6 +101,23 @@ impl Request {
         unsafe { (*self.0.as_ptr()).place = place };
     }
 
+    /// Completes a receive under the worker's lock, unless that would run or drop anything.
+    #[inline(always)]
+    pub(crate) fn complete_in_place(self, word: u64, len: usize) -> bool {
+        let header = self.0.as_ptr();
+        // SAFETY: rule 1, since the engine calls this as it gives a pending request up.
+        unsafe {
+            let Hooks { settle, notify, .. } = &(*header).hooks;
+            let is_plain =
+                settle.is_none() && notify.is_none() && (*header).state.is_awaited_here();
+            if is_plain {
+                ((*header).failure, (*header).word, (*header).len) = (None, word, len);
+                (*header).state.finish();
+            }
+            is_plain
+        }
+    }
+
     pub(crate) fn place(self) -> u64 {
         // SAFETY: the one who cancels holds the request, and the worker's lock.
         unsafe { (*self.0.as_ptr()).place }
@@ -249,14 +266,22 @@ impl Request {
         let header = self.0.as_ptr();
         // SAFETY: both holders have let go.
         unsafe {
-            if (*header).error.is_some() || (*header).remains.is_some() {
-                self.clean();
+            let is_clean = (*header).error.is_none() && (*header).remains.is_none();
+            if !(is_clean && self.worker().requests.put_now(self.0.add(1).cast())) {
+                self.clean_and_recycle();
             }
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn clean_and_recycle(self) {
+        // SAFETY: nobody else holds the request.
+        unsafe {
+            self.clean();
             self.worker().requests.put(self.0.add(1).cast());
         }
     }
 
-    #[cold]
     unsafe fn clean(self) {
         // SAFETY: nobody else holds the request.
         unsafe { drop(((*self.0.as_ptr()).error.take(), (*self.0.as_ptr()).remains.take())) };

@@ -62,12 +62,32 @@ impl RequestPool {
         }
     }
 
+    /// Like [`take`](Self::take), but only if that needs neither the lock nor an allocation.
+    #[inline(always)]
+    pub fn take_now(&self) -> Option<NonNull<u8>> {
+        if self.lock.is_some() { None } else { self.with(Pool::take).map(handle_in) }
+    }
+
     /// # Safety
     /// `handle` must come from [`take`](Self::take), and be used no more.
     #[inline(always)]
     pub unsafe fn put(&self, handle: NonNull<u8>) {
         // SAFETY: the caller's promise.
         self.with(|pool| pool.put(unsafe { handle.sub(Request::OFFSET) }));
+    }
+
+    /// Like [`put`](Self::put), but only if that needs no lock.
+    ///
+    /// # Safety
+    /// As for `put`.
+    #[inline(always)]
+    pub unsafe fn put_now(&self, handle: NonNull<u8>) -> bool {
+        if self.lock.is_some() {
+            return false;
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.put(handle) };
+        true
     }
 
     #[cold]

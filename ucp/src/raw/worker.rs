@@ -51,6 +51,17 @@ pub(super) struct Core {
     pub sleepers: Sleepers,
 }
 
+impl Core {
+    /// Sends whatever a change has called for.
+    #[inline(always)]
+    pub fn catch_up(&mut self) {
+        if self.engine.state.hub.has_chores() {
+            self.is_primed = false;
+            self.engine.do_chores(true);
+        }
+    }
+}
+
 /// A worker. It must be [ended](Worker::end) before it is dropped.
 pub struct Worker {
     pub(super) core: AdaptiveLock<Core>,
@@ -156,15 +167,22 @@ impl Worker {
         Ok(core)
     }
 
+    /// Like [`enter`](Self::enter), but only if that costs next to nothing. A shared worker's never does.
+    #[inline(always)]
+    pub(super) fn enter_now(&self) -> Option<Guard<'_, Core>> {
+        if !self.generation.is_current() {
+            return None;
+        }
+        // SAFETY: as in `enter`.
+        unsafe { self.core.try_lock_as_owner() }.filter(|core| !core.is_deputy_parked)
+    }
+
     /// Makes a change, and sends whatever it calls for.
     #[inline(always)]
     pub(super) fn change<T>(&self, change: impl FnOnce(&mut Engine) -> T) -> Result<T> {
         let mut core = self.enter()?;
         let value = change(&mut core.engine);
-        if core.engine.state.hub.has_chores() {
-            core.is_primed = false;
-            core.engine.do_chores(true);
-        }
+        core.catch_up();
         Ok(value)
     }
 

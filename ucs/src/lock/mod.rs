@@ -82,16 +82,26 @@ impl<T> AdaptiveLock<T> {
     /// their guards must not overlap.
     #[inline(always)]
     pub unsafe fn lock_as_owner(&self) -> Guard<'_, T> {
-        if !self.wanted.load(Relaxed) {
-            self.occupied.store(true, Relaxed);
-            barrier::light();
-            if !self.wanted.load(Acquire) {
-                return Guard { lock: self, through_gate: false };
-            }
-            self.vacate();
+        // SAFETY: the same contract.
+        unsafe { self.try_lock_as_owner() }.unwrap_or_else(|| {
+            self.enter_gate();
+            Guard { lock: self, through_gate: true }
+        })
+    }
+
+    /// Locks by the quick way, unless that would have to take the gate.
+    ///
+    /// # Safety
+    /// As for [`lock_as_owner`](Self::lock_as_owner).
+    #[inline(always)]
+    pub unsafe fn try_lock_as_owner(&self) -> Option<Guard<'_, T>> {
+        if self.wanted.load(Relaxed) {
+            return None;
         }
-        self.enter_gate();
-        Guard { lock: self, through_gate: true }
+        self.occupied.store(true, Relaxed);
+        barrier::light();
+        let guard = Guard { lock: self, through_gate: false };
+        (!self.wanted.load(Acquire)).then_some(guard)
     }
 
     #[inline(never)]
@@ -117,6 +127,7 @@ impl<T> AdaptiveLock<T> {
     }
 
     #[cold]
+    #[inline(never)]
     fn wake_guest(&self) {
         drop(self.parked_guest.lock());
         self.vacated.notify_one();

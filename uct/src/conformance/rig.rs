@@ -130,6 +130,12 @@ impl Node {
 
     /// Says whether the message was taken.
     pub fn try_send(&mut self, conn: Conn, message: &Message<'_>) -> bool {
+        // Every other message tries the cheap way first, which must keep its place in the order.
+        let Message { kind, word, header, payload, .. } = *message;
+        if word % 2 == 1 && header.is_empty() && self.transport.send_now(conn, kind, word, payload)
+        {
+            return true;
+        }
         let sent = self.transport.send(conn, message);
         self.posted += usize::from(sent == Sent::Posted);
         sent != Sent::Retry

@@ -4,7 +4,7 @@ use super::mapped::Mapped;
 use super::process::Process;
 use super::ring::{ASLEEP, Corrupt, Memory, QUIET, Reader, Writer, control};
 use super::shared_copy::{Helper, Invitation, Pull, Puller};
-use crate::{Conn, Message, Remote, Sink};
+use crate::{Arrival, Conn, Message, Remote, Sink};
 use rustix::net::{self, RecvFlags, SendFlags};
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
@@ -14,12 +14,14 @@ use zerocopy::{FromBytes, IntoBytes};
 const INVITATION: u8 = 128;
 /// The most records that one poll takes, so that no ring starves the others.
 const BATCH: usize = 64;
+/// Short records are gathered this many at a time, so that their cache misses overlap.
+const RUN: usize = 32;
 
 pub struct Channel {
     writer: Writer<Mapped>,
     pub reader: Reader<Mapped>,
-    /// Whether a record has come since the last sweep for quiet rings.
-    pub heard: bool,
+    /// The number of the last poll that found work.
+    pub heard_at: u32,
     /// Whether `copies` has work.
     copying: bool,
     pub copies: Box<Copies>,
@@ -63,7 +65,7 @@ impl Channel {
         Ok(Self {
             writer: Writer::new(outbound, light_barrier),
             reader: Reader::new(inbound),
-            heard: true,
+            heard_at: 0,
             copying: false,
             copies: Box::default(),
             socket,
@@ -81,18 +83,27 @@ impl Channel {
         written
     }
 
+    #[inline(always)]
+    pub fn send_line(&mut self, kind: u8, word: u64, body: Span<'_>) -> bool {
+        let written = self.writer.write_line(kind, word, body);
+        if written {
+            self.tell_peer();
+        }
+        written
+    }
+
     /// Follows anything that the peer may be waiting for: a record, room, or a written chunk.
     #[inline(always)]
     fn tell_peer(&self) {
-        match self.writer.attention() {
-            0 => {}
-            attention => self.rouse_peer(attention),
+        if self.writer.may_need_attention() {
+            self.rouse_peer();
         }
     }
 
     #[cold]
-    fn rouse_peer(&self, attention: u64) {
-        let doorbell = &self.peer_doorbell.words()[0];
+    #[inline(never)]
+    fn rouse_peer(&self) {
+        let (attention, doorbell) = (self.writer.attention(), &self.peer_doorbell.words()[0]);
         if attention & QUIET != 0 {
             doorbell.fetch_or(self.doorbell_bit, Release);
         }
@@ -111,26 +122,40 @@ impl Channel {
         self.reader.has_record() || self.copying
     }
 
-    /// Delivers some records and copies a chunk. Returns how much it did.
+    /// Delivers some records and copies a chunk, in poll number `poll`. Returns how much it did.
+    ///
+    /// A ring that the last poll found empty gives one record. In a ping-pong there is no second,
+    /// and looking for it would hold the answer up for a cache miss.
     #[inline(always)]
-    pub fn poll(&mut self, conn: Conn, sink: &mut dyn Sink) -> Result<usize, Corrupt> {
-        self.heard = true;
-        let count = self.deliver(conn, sink)?;
+    pub fn poll(&mut self, poll: u32, conn: Conn, sink: &mut dyn Sink) -> Result<usize, Corrupt> {
+        let is_streaming = poll.wrapping_sub(std::mem::replace(&mut self.heard_at, poll)) == 1;
+        let deliver = |lines: &[Arrival<'_>]| {
+            lines.iter().for_each(|line| sink.message(conn, line.kind, line.word, line.body));
+        };
+        if !is_streaming
+            && !self.reader.has_room_to_release()
+            && self.reader.read_lines::<1>(deliver) > 0
+        {
+            return Ok(1);
+        }
+        let count = self.deliver(if is_streaming { BATCH } else { 1 }, conn, sink)?;
         Ok(if self.copying { count + self.copy(conn, sink) } else { count })
     }
 
-    #[inline(always)]
-    pub fn deliver(&mut self, conn: Conn, sink: &mut dyn Sink) -> Result<usize, Corrupt> {
+    /// Delivers records until it has `enough`, or room to give back.
+    #[inline(never)]
+    pub fn deliver(
+        &mut self,
+        enough: usize,
+        conn: Conn,
+        sink: &mut dyn Sink,
+    ) -> Result<usize, Corrupt> {
         let mut count = 0;
-        let mut deliver = |kind, word, body: Span<'_>| match kind {
-            INVITATION => {
-                self.copies.invited(body);
-                self.copying = true;
-            }
-            _ => sink.message(conn, kind, word, body),
-        };
-        while count < BATCH && self.reader.read(&mut deliver)? {
-            count += 1;
+        while count < enough && self.reader.has_record() {
+            count += match self.reader.read_lines::<RUN>(|lines| sink.messages(conn, lines)) {
+                0 => self.deliver_any(conn, sink)?.into(),
+                run => run,
+            };
             if self.reader.has_room_to_release() {
                 break;
             }
@@ -139,6 +164,16 @@ impl Channel {
             self.tell_peer();
         }
         Ok(count)
+    }
+
+    fn deliver_any(&mut self, conn: Conn, sink: &mut dyn Sink) -> Result<bool, Corrupt> {
+        self.reader.read(|kind, word, body| match kind {
+            INVITATION => {
+                self.copies.invited(body);
+                self.copying = true;
+            }
+            _ => sink.message(conn, kind, word, body),
+        })
     }
 
     pub fn start_get(

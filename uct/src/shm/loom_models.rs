@@ -9,12 +9,14 @@ use ucs::{Span, SpanMut};
 
 const LINES: usize = 2;
 
+type Body = [u64; LINE / 8 - 1];
+
 #[derive(Default)]
 struct Cells {
     consumed: AtomicU64,
     attention: AtomicU64,
     headers: [AtomicU64; LINES],
-    bodies: [UnsafeCell<[u8; 32]>; LINES],
+    bodies: [UnsafeCell<Body>; LINES],
 }
 
 #[derive(Clone, Default)]
@@ -58,10 +60,23 @@ impl Memory for Model {
         // SAFETY: as in `readable`.
         cell.with_mut(|body| unsafe { SpanMut::new(body.cast(), len) })
     }
+
+    fn header(&self, position: u64, order: Ordering) -> u64 {
+        self.load(self.offset_of(position), order)
+    }
+
+    fn set_header(&self, position: u64, value: u64, order: Ordering) {
+        self.store(self.offset_of(position), value, order);
+    }
+
+    fn line(&self, position: u64) -> SpanMut<'_> {
+        self.writable(self.offset_of(position), size_of::<Body>())
+    }
 }
 
 fn write(writer: &mut Writer<Model>, word: u64) -> bool {
-    writer.write(&Message::new(1, word, &[], Span::EMPTY))
+    (word.is_multiple_of(2) && writer.write_line(1, word, Span::EMPTY))
+        || writer.write(&Message::new(1, word, &[], Span::EMPTY))
 }
 
 #[test]
@@ -77,7 +92,10 @@ fn records_arrive_whole_and_in_order_across_a_wrap() {
             }
         });
         for expected in 0..=LINES as u64 {
-            while !reader.read(|_, word, _| assert_eq!(word, expected)).unwrap() {
+            while match expected {
+                1 => !reader.read(|_, word, _| assert_eq!(word, expected)).unwrap(),
+                _ => reader.read_lines::<1>(|lines| assert_eq!(lines[0].word, expected)) == 0,
+            } {
                 thread::yield_now();
             }
             reader.release_room();
@@ -97,7 +115,7 @@ fn a_reader_that_sleeps_has_seen_the_record_or_is_woken() {
             for word in 0..2 {
                 let sender = thread::spawn(move || {
                     assert!(write(&mut writer, word));
-                    (writer.attention() & ASLEEP != 0, writer)
+                    (writer.may_need_attention() && writer.attention() & ASLEEP != 0, writer)
                 });
                 reader.announce_sleep(true).issue();
                 let (seen, woken) = (reader.has_record(), sender.join().unwrap());

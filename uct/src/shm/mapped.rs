@@ -1,6 +1,6 @@
 //! A connection's segment, as two rings.
 
-use super::ring::{Memory, control};
+use super::ring::{LINE, Memory, control};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use ucs::{Result, Span, SpanMut, bail, segment::Segment};
@@ -15,6 +15,8 @@ pub fn segment_size(capacity: usize) -> usize {
 /// One ring of a segment.
 pub struct Mapped {
     bytes: SpanMut<'static>,
+    /// Turns a position into the offset of its line among the records.
+    mask: usize,
     _segment: Arc<Segment>,
 }
 
@@ -30,15 +32,27 @@ impl Mapped {
         Ok([0, half].map(|start| Self {
             // SAFETY: the span is kept beside its segment, and lent out for no longer.
             bytes: unsafe { segment.bytes().skip(start).take(half).detach() },
+            mask: capacity - LINE,
             _segment: segment.clone(),
         }))
     }
 
     #[inline(always)]
     pub fn word(&self, at: usize) -> &AtomicU64 {
-        assert!(at.is_multiple_of(8) && at < self.bytes.len());
+        assert!(at.is_multiple_of(8) && (at < control::SIZE || at < self.bytes.len()));
         // SAFETY: aligned and within the mapping; atomics allow any contents and any writer.
         unsafe { AtomicU64::from_ptr(self.bytes.as_ptr().add(at).cast()) }
+    }
+
+    #[inline(always)]
+    fn line_at(&self, position: u64) -> *mut u8 {
+        self.bytes.as_ptr().wrapping_add(control::SIZE + (position as usize & self.mask))
+    }
+
+    #[inline(always)]
+    fn header_word(&self, position: u64) -> &AtomicU64 {
+        // SAFETY: as in `word`, since the mask leaves the start of a line among the records.
+        unsafe { AtomicU64::from_ptr(self.line_at(position).cast()) }
     }
 }
 
@@ -70,6 +84,22 @@ impl Memory for Mapped {
     #[inline(always)]
     fn writable(&self, at: usize, len: usize) -> SpanMut<'_> {
         self.bytes.skip(at).take(len)
+    }
+
+    #[inline(always)]
+    fn header(&self, position: u64, order: Ordering) -> u64 {
+        self.header_word(position).load(order)
+    }
+
+    #[inline(always)]
+    fn set_header(&self, position: u64, value: u64, order: Ordering) {
+        self.header_word(position).store(value, order);
+    }
+
+    #[inline(always)]
+    fn line(&self, position: u64) -> SpanMut<'_> {
+        // SAFETY: the whole line lies in the mapping.
+        unsafe { SpanMut::new(self.line_at(position).add(8), LINE - 8) }
     }
 }
 
@@ -106,8 +136,14 @@ mod tests {
                 body[at..at + 4].copy_from_slice(&stamp.to_le_bytes());
             }
             position += size;
-            assert!(writer.write(&Message::new(1, word, &[], body[..].into())));
+            assert!(
+                (random.bool() && writer.write_line(1, word, body[..].into()))
+                    || writer.write(&Message::new(1, word, &[], body[..].into()))
+            );
             let mut got = Vec::new();
+            reader.read_lines::<2>(|all| {
+                got.extend(all.iter().map(|it| (it.word, it.body.to_vec())))
+            });
             while reader.read(|_, word, body| got.push((word, body.to_vec()))).unwrap() {}
             assert_eq!(got, [(word, body)]);
             reader.release_room();

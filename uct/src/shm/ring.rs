@@ -7,7 +7,8 @@
 //! Either side may be hostile or dead. Positions are private, and every word that is read from
 //! the ring is read once and checked.
 
-use crate::Message;
+use crate::{Arrival, Message};
+use arrayvec::ArrayVec;
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
 use ucs::sync::atomic::fence;
 use ucs::{Span, SpanMut, barrier};
@@ -15,6 +16,8 @@ use ucs::{Span, SpanMut, barrier};
 pub const LINE: usize = 64;
 /// The header word and the message's word.
 const PREFIX: usize = 16;
+/// The longest body that shares a line with its header.
+const SHORT: usize = LINE - PREFIX;
 /// The kind of the record that fills the end of the ring when the next one would wrap.
 const PADDING: u8 = 255;
 
@@ -43,9 +46,9 @@ pub const ASLEEP: u64 = 2;
 const FENCE: u64 = 4;
 
 /// Sleeping again within this many records counts as often.
-const OFTEN: u32 = 256;
+const OFTEN: u64 = 256;
 /// Staying awake for this many takes the fence off again.
-const SELDOM: u32 = 2048;
+const SELDOM: u64 = 2048;
 
 /// The memory of one ring: a mapping, or loom's model of one. Offsets are in bytes.
 pub trait Memory {
@@ -60,8 +63,14 @@ pub trait Memory {
 
     #[inline(always)]
     fn offset_of(&self, position: u64) -> usize {
-        control::SIZE + (position as usize & (self.capacity() - 1))
+        control::SIZE + (position as usize & (self.capacity() - LINE))
     }
+
+    /// The first word of the line at `position`. This and the next two need no bounds check.
+    fn header(&self, position: u64, order: Ordering) -> u64;
+    fn set_header(&self, position: u64, value: u64, order: Ordering);
+    /// The rest of that line.
+    fn line(&self, position: u64) -> SpanMut<'_>;
 }
 
 /// Never zero, and different on each lap.
@@ -108,6 +117,22 @@ impl<M: Memory> Writer<M> {
         }
     }
 
+    /// Like [`Self::write`], but only for a record of one line, and while room is known of.
+    #[inline(always)]
+    pub fn write_line(&mut self, kind: u8, word: u64, body: Span<'_>) -> bool {
+        let (position, next) = (self.position, self.position + LINE as u64);
+        if body.len() > SHORT || next > self.limit {
+            return false;
+        }
+        self.position = next;
+        self.disarm_old_payload(next);
+        let line = self.memory.line(position);
+        Span::from(&word.to_le_bytes()[..]).copy_to(line);
+        body.copy_to(line.skip(8));
+        self.memory.set_header(position, header(position, kind, body.len()), Release);
+        true
+    }
+
     /// Publishes a record, if there is room. Follow it with [`Self::attention`].
     #[inline(always)]
     pub fn write(&mut self, message: &Message<'_>) -> bool {
@@ -118,9 +143,7 @@ impl<M: Memory> Writer<M> {
             return false;
         }
         let (at, next) = (self.memory.offset_of(self.position), self.position + size as u64);
-        if next < self.suspect_until {
-            self.disarm_old_payload(next);
-        }
+        self.disarm_old_payload(next);
         if size > LINE {
             self.suspect_until = next + capacity as u64;
         }
@@ -131,7 +154,7 @@ impl<M: Memory> Writer<M> {
             Span::from(message.header).copy_to(body);
         }
         message.payload.copy_to(body.skip(message.header.len()));
-        self.memory.store(at, header(self.position, message.kind, len), Release);
+        self.memory.set_header(self.position, header(self.position, message.kind, len), Release);
         self.position = next;
         true
     }
@@ -139,9 +162,8 @@ impl<M: Memory> Writer<M> {
     /// Keeps last lap's payload from passing for the header that the reader polls next.
     #[inline(always)]
     fn disarm_old_payload(&self, next: u64) {
-        let at = self.memory.offset_of(next);
-        if self.memory.load(at, Relaxed) as u32 == stamp(next) {
-            self.memory.store(at, 0, Relaxed);
+        if next < self.suspect_until && self.memory.header(next, Relaxed) as u32 == stamp(next) {
+            self.memory.set_header(next, 0, Relaxed);
         }
     }
 
@@ -164,19 +186,22 @@ impl<M: Memory> Writer<M> {
         true
     }
 
-    /// What the reader needs, now that there is news for it: [`QUIET`], [`ASLEEP`] or nothing.
-    /// Each sleep is reported once.
+    /// If not, [`Self::attention`] would answer nothing.
     #[inline(always)]
-    pub fn attention(&self) -> u64 {
-        barrier::light();
-        match self.memory.load(control::ATTENTION, Relaxed) | self.own_attention {
-            0 => 0,
-            wanted => self.take_attention(wanted),
-        }
+    pub fn may_need_attention(&self) -> bool {
+        self.wanted() != 0
     }
 
-    #[cold]
-    fn take_attention(&self, mut wanted: u64) -> u64 {
+    #[inline(always)]
+    fn wanted(&self) -> u64 {
+        barrier::light();
+        self.memory.load(control::ATTENTION, Relaxed) | self.own_attention
+    }
+
+    /// What the reader needs, now that there is news for it: [`QUIET`], [`ASLEEP`] or nothing.
+    /// Each sleep is reported once.
+    pub fn attention(&self) -> u64 {
+        let mut wanted = self.wanted();
         if wanted & FENCE != 0 {
             fence(SeqCst);
             wanted = self.memory.load(control::ATTENTION, Relaxed);
@@ -205,7 +230,7 @@ pub struct Reader<M> {
     publish_at: u64,
     /// The [`QUIET`] and [`FENCE`] bits that the writer has been given.
     attention: u64,
-    records_since_sleep: u32,
+    records_since_sleep: u64,
     must_fence: bool,
     /// Whether the word in memory is as our last barrier found it, unless the writer woke us.
     announced: bool,
@@ -227,15 +252,38 @@ impl<M: Memory> Reader<M> {
 
     #[inline(always)]
     pub fn has_record(&self) -> bool {
-        self.memory.load(self.memory.offset_of(self.position), Relaxed) as u32
-            == stamp(self.position)
+        self.memory.header(self.position, Relaxed) as u32 == stamp(self.position)
+    }
+
+    /// Takes up to `N` records, for as long as each is one line and of a kind below 128.
+    /// Their room is not reused before [`Self::release_room`].
+    #[inline(always)]
+    pub fn read_lines<const N: usize>(&mut self, deliver: impl FnOnce(&[Arrival<'_>])) -> usize {
+        let (mut arrivals, mut position) = (ArrayVec::<_, N>::new(), self.position);
+        while !arrivals.is_full() {
+            let header = self.memory.header(position, Acquire);
+            let (kind, len) = ((header >> 32) as u8, (header >> 40) as usize);
+            if header as u32 != stamp(position) || kind >= 128 || len > SHORT {
+                break;
+            }
+            let line = self.memory.line(position).as_span();
+            let word = line.array().map_or(0, u64::from_le_bytes);
+            arrivals.push(Arrival { kind, word, body: line.skip(8).take(len) });
+            position += LINE as u64;
+        }
+        self.position = position;
+        self.records_since_sleep += arrivals.len() as u64;
+        if !arrivals.is_empty() {
+            deliver(&arrivals);
+        }
+        arrivals.len()
     }
 
     /// Lends the next record to `deliver`, and says whether there was one.
     #[inline(always)]
     pub fn read(&mut self, deliver: impl FnOnce(u8, u64, Span<'_>)) -> Result<bool, Corrupt> {
         let at = self.memory.offset_of(self.position);
-        let header = self.memory.load(at, Acquire);
+        let header = self.memory.header(self.position, Acquire);
         if header as u32 != stamp(self.position) {
             return Ok(false);
         }
@@ -248,7 +296,7 @@ impl<M: Memory> Reader<M> {
             deliver(kind, u64::from_le_bytes(record.array().ok_or(Corrupt)?), record.skip(8));
         }
         self.position += record_size(len) as u64;
-        self.records_since_sleep = self.records_since_sleep.saturating_add(1);
+        self.records_since_sleep += 1;
         Ok(true)
     }
 

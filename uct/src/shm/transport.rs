@@ -159,7 +159,7 @@ impl Shm {
         if let Some(channel) = open_channel(&mut self.connections, conn) {
             // A ring holds no more records than this, whatever its writer does now.
             let mut allowance = mapped::CAPACITIES.end() / ring::LINE;
-            while let Ok(count @ 1..) = channel.deliver(conn, sink)
+            while let Ok(count @ 1..) = channel.deliver(allowance, conn, sink)
                 && allowance > count
             {
                 allowance -= count;
@@ -218,8 +218,14 @@ impl Shm {
         }
     }
 
+    /// What progress does besides polling the busy rings.
     #[inline(never)]
-    fn patrol(&mut self) {
+    fn patrol(&mut self, sink: &mut dyn Sink) -> usize {
+        let doorbell = &self.doorbell.words()[0];
+        if doorbell.load(Relaxed) != 0 {
+            let bits = doorbell.swap(0, Acquire);
+            self.find_news(bits);
+        }
         if self.busy.len() < self.connections.len() {
             self.next_patrolled = (self.next_patrolled + 1) % self.connections.slots();
             let conn = Conn(self.next_patrolled as u32);
@@ -232,7 +238,8 @@ impl Shm {
         if self.polls.is_multiple_of(SWEEP_PERIOD) && self.busy.len() > 1 {
             self.busy.retain(|&conn| {
                 open_channel(&mut self.connections, conn).is_some_and(|channel| {
-                    let busy = std::mem::take(&mut channel.heard) || channel.has_work();
+                    let silence = self.polls.wrapping_sub(channel.heard_at);
+                    let busy = silence <= SWEEP_PERIOD || channel.has_work();
                     if !busy {
                         channel.reader.set_quiet(true);
                     }
@@ -240,6 +247,14 @@ impl Shm {
                 })
             });
         }
+        if self.ending.is_empty() { 0 } else { self.report_ended(sink) }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn end_damaged(&mut self, conn: Conn) -> usize {
+        self.end(conn, Err(error!(Protocol, "the peer has damaged its ring")));
+        1
     }
 }
 
@@ -288,36 +303,33 @@ impl Transport for Shm {
         }
     }
 
+    fn send_now(&mut self, conn: Conn, kind: u8, word: u64, payload: Span<'_>) -> bool {
+        open_channel(&mut self.connections, conn)
+            .is_some_and(|channel| channel.send_line(kind, word, payload))
+    }
+
     /// What was sent is in the peer's mapping already, so there is nothing to drain.
     fn close(&mut self, conn: Conn, _: Ending) {
         self.end(conn, Ok(()));
     }
 
     fn progress(&mut self, sink: &mut dyn Sink) -> usize {
-        let doorbell = &self.doorbell.words()[0];
-        if doorbell.load(Relaxed) != 0 {
-            let bits = doorbell.swap(0, Acquire);
-            self.find_news(bits);
-        }
         self.polls = self.polls.wrapping_add(1);
-        if self.polls.is_multiple_of(PATROL_PERIOD) {
-            self.patrol();
-        }
-        let (mut count, mut corrupt) = (0, None);
+        let must_patrol = self.polls.is_multiple_of(PATROL_PERIOD)
+            || self.doorbell.words()[0].load(Relaxed) != 0
+            || !self.ending.is_empty();
+        let mut count = if must_patrol { self.patrol(sink) } else { 0 };
         for &conn in &self.busy {
             if let Some(channel) =
                 open_channel(&mut self.connections, conn).filter(|one| one.has_work())
             {
-                match channel.poll(conn, sink) {
+                match channel.poll(self.polls, conn, sink) {
                     Ok(done) => count += done,
-                    Err(ring::Corrupt) => corrupt = Some(conn),
+                    Err(ring::Corrupt) => return self.end_damaged(conn),
                 }
             }
         }
-        if let Some(conn) = corrupt {
-            self.end(conn, Err(error!(Protocol, "the peer has damaged its ring")));
-        }
-        if self.ending.is_empty() { count } else { count + self.report_ended(sink) }
+        count
     }
 
     fn service(&mut self, now: Instant, sink: &mut dyn Sink) {

@@ -23,7 +23,6 @@ Examples:
   compare 'sweep/shm/*-bw' --sizes 4k,8k   some of the sweep
   compare 'sweep/*/tag' --plot sizes.svg   latency and bandwidth against size
 
-UCX 1.22 spends 0.4 s of each run hooking libc; UCX_MEM_MMAP_HOOK_MODE=reloc saves that.
 The exit status is 1 if a run failed, and 0 otherwise, even if a target was missed.";
 
 /// Compares Ferrule with UCX, in turn and in short rounds.

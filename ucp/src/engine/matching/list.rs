@@ -1,12 +1,8 @@
-//! The two structures under both queues: a list in arrival order, and a hash index over it.
-
-use foldhash::HashMap;
-use std::collections::hash_map::Entry;
-use std::hash::Hash;
+//! A list in arrival order, from whose middle values can be removed.
 
 /// A place in a [`List`], until its value is removed.
 pub type Node = u32;
-const NONE: Node = Node::MAX;
+pub const NONE: Node = Node::MAX;
 
 #[derive(Clone, Copy)]
 struct Links {
@@ -93,45 +89,5 @@ impl<T> List<T> {
             let (links, value) = self.nodes.get(cursor as usize)?;
             Some((std::mem::replace(&mut cursor, links.next), value.as_ref()?))
         })
-    }
-}
-
-/// For each key, the nodes that have it, oldest first, as a ring.
-pub struct Index<K> {
-    oldest: HashMap<K, Node>,
-    links: Vec<Links>,
-}
-
-impl<K> Default for Index<K> {
-    fn default() -> Self {
-        Self { oldest: HashMap::default(), links: Vec::new() }
-    }
-}
-
-impl<K: Hash + Eq> Index<K> {
-    pub fn oldest(&self, key: &K) -> Option<Node> {
-        self.oldest.get(key).copied()
-    }
-
-    pub fn push(&mut self, key: K, node: Node) {
-        if self.links.len() <= node as usize {
-            self.links.resize(node as usize + 1, Links { previous: NONE, next: NONE });
-        }
-        let next = *self.oldest.entry(key).or_insert(node);
-        let previous = if next == node { node } else { self.links[next as usize].previous };
-        self.links[node as usize] = Links { previous, next };
-        self.links[previous as usize].next = node;
-        self.links[next as usize].previous = node;
-    }
-
-    pub fn remove(&mut self, key: K, node: Node) {
-        let Links { previous, next } = self.links[node as usize];
-        self.links[previous as usize].next = next;
-        self.links[next as usize].previous = previous;
-        match self.oldest.entry(key) {
-            Entry::Occupied(entry) if next == node => drop(entry.remove()),
-            Entry::Occupied(mut entry) if *entry.get() == node => drop(entry.insert(next)),
-            _ => {}
-        }
     }
 }

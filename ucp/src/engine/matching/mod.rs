@@ -3,10 +3,12 @@
 //! Both queues are plain lists until a search has to go deep. They are then indexed by hash,
 //! for each distinct mask, until they next run empty.
 
+mod index;
 mod list;
 
+use index::Index;
+use list::List;
 pub use list::Node;
-use list::{Index, List};
 
 /// How far a search scans before it builds an index.
 const SCAN: usize = 12;
@@ -63,11 +65,22 @@ impl<T> Posted<T> {
         index.push((mask, tag), node);
     }
 
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.list.is_empty()
+    }
+
+    /// The oldest receive of all, if a message with `tag` matches it.
+    #[inline(always)]
+    pub fn oldest_for(&self, tag: u64) -> Option<(Node, &T)> {
+        let (node, receive) = self.list.first()?;
+        (tag & receive.mask == receive.tag).then_some((node, &receive.value))
+    }
+
     /// Takes the oldest receive that a message with `tag` matches.
     #[inline(always)]
     pub fn take(&mut self, tag: u64) -> Option<T> {
-        let (oldest, receive) = self.list.first()?;
-        let node = if tag & receive.mask == receive.tag { oldest } else { self.search(tag)? };
+        let node = self.oldest_for(tag).map(|(node, _)| node).or_else(|| self.search(tag))?;
         self.remove(node)
     }
 
@@ -86,7 +99,7 @@ impl<T> Posted<T> {
             }
         }
         let candidates =
-            self.masks.iter().filter_map(|&(mask, _)| self.index.oldest(&(mask, tag & mask)));
+            self.masks.iter().filter_map(|&(mask, _)| self.index.oldest((mask, tag & mask)));
         candidates.min_by_key(|&node| self.list.get(node).map(|receive| receive.sequence))
     }
 
@@ -98,18 +111,20 @@ impl<T> Posted<T> {
     pub fn remove(&mut self, node: Node) -> Option<T> {
         let receive = self.list.remove(node)?;
         if !self.masks.is_empty() {
-            self.leave(node, receive.tag, receive.mask);
+            self.leave(node, receive.mask);
         }
         Some(receive.value)
     }
 
     #[inline(never)]
-    fn leave(&mut self, node: Node, tag: u64, mask: u64) {
-        self.index.remove((mask, tag), node);
-        self.masks.retain_mut(|(known, count)| {
-            *count -= usize::from(*known == mask);
-            *count > 0
-        });
+    fn leave(&mut self, node: Node, mask: u64) {
+        self.index.remove(node);
+        if let Some(at) = self.masks.iter().position(|&(known, _)| known == mask) {
+            self.masks[at].1 -= 1;
+            if self.masks[at].1 == 0 {
+                self.masks.swap_remove(at);
+            }
+        }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Node, &Receive<T>)> {
@@ -132,9 +147,21 @@ impl<T> Default for Unexpected<T> {
 }
 
 impl<T> Unexpected<T> {
-    #[inline]
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.list.is_empty()
+    }
+
+    #[inline(always)]
     pub fn push(&mut self, tag: u64, value: T) {
         let node = self.list.push((tag, value));
+        if !self.indexes.is_empty() {
+            self.enter(tag, node);
+        }
+    }
+
+    #[inline(never)]
+    fn enter(&mut self, tag: u64, node: Node) {
         self.indexes.iter_mut().for_each(|(mask, index)| index.push(tag & *mask, node));
     }
 
@@ -142,14 +169,17 @@ impl<T> Unexpected<T> {
     #[inline(always)]
     pub fn find(&mut self, tag: u64, mask: u64) -> Option<Node> {
         let (oldest, (found, _)) = self.list.first()?;
-        if (found ^ tag) & mask == 0 { Some(oldest) } else { self.search(tag & mask, mask) }
+        if (found ^ tag) & mask == 0 {
+            return Some(oldest);
+        }
+        match self.indexes.iter().find(|(known, _)| *known == mask) {
+            Some((_, index)) => index.oldest(tag & mask),
+            None => self.search(tag & mask, mask),
+        }
     }
 
     #[inline(never)]
     fn search(&mut self, tag: u64, mask: u64) -> Option<Node> {
-        if let Some((_, index)) = self.indexes.iter().find(|(known, _)| *known == mask) {
-            return index.oldest(&tag);
-        }
         let depth = if self.indexes.len() < MAX_MASKS { SCAN } else { usize::MAX };
         let mut scan = self.list.iter();
         if let Some((node, _)) =
@@ -160,7 +190,7 @@ impl<T> Unexpected<T> {
         scan.next()?;
         let mut index = std::mem::take(&mut self.spare);
         self.list.iter().for_each(|(node, (found, _))| index.push(found & mask, node));
-        let oldest = index.oldest(&tag);
+        let oldest = index.oldest(tag);
         self.indexes.push((mask, index));
         oldest
     }
@@ -169,15 +199,22 @@ impl<T> Unexpected<T> {
         self.list.get(node)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, node: Node) -> Option<(u64, T)> {
-        let (tag, value) = self.list.remove(node)?;
-        self.indexes.iter_mut().for_each(|(mask, index)| index.remove(tag & *mask, node));
-        if self.list.is_empty() && !self.indexes.is_empty() {
+        let removed = self.list.remove(node)?;
+        if !self.indexes.is_empty() {
+            self.leave(node);
+        }
+        Some(removed)
+    }
+
+    #[inline(never)]
+    fn leave(&mut self, node: Node) {
+        self.indexes.iter_mut().for_each(|(_, index)| index.remove(node));
+        if self.list.is_empty() {
             self.spare = self.indexes.swap_remove(0).1;
             self.indexes.clear();
         }
-        Some((tag, value))
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Node, &(u64, T))> {
