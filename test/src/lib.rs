@@ -4,11 +4,13 @@ mod host;
 mod process;
 mod program;
 mod ranks;
+mod role;
 
 pub use host::Host;
 pub use process::{Finished, Process, run};
 pub use program::Program;
 pub use ranks::{Ranks, example};
+pub use role::{listen, say};
 use std::path::{Path, PathBuf};
 
 /// A path in the source tree.

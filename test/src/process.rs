@@ -1,6 +1,7 @@
 //! Child processes that cannot outlive or hang their test.
 
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, kill_process_group, waitid};
+use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
@@ -78,6 +79,29 @@ impl Process {
         line.flatten().unwrap_or_else(|| panic!("{text:?} was never printed by {self}"))
     }
 
+    /// Whether the child has [said](crate::say) anything about `topic`.
+    pub fn has_said(&self, topic: &str) -> bool {
+        read(&self.stdout).contains(&format!("{topic}="))
+    }
+
+    /// Writes a line to the child's input.
+    pub fn tell(&self, line: impl fmt::Display) {
+        let mut input = self.child.stdin.as_ref().unwrap();
+        input.write_all(format!("{line}\n").as_bytes()).unwrap_or_else(|_| panic!("{self}"));
+    }
+
+    /// Signals the child, but not its group.
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    /// Stops the child as a debugger would, and waits until it has.
+    pub fn stop(&self) {
+        self.signal(Signal::STOP);
+        let options = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+        waitid(WaitId::Pid(Pid::from_child(&self.child)), options).unwrap();
+    }
+
     /// Waits for the child to exit.
     #[track_caller]
     pub fn wait(self) -> Finished {
@@ -103,8 +127,8 @@ impl Process {
         }
     }
 
-    /// Leaves the child unreaped, so that its id cannot pass to another process.
-    fn has_exited(&self) -> bool {
+    /// Whether it has ended. It stays unreaped, so that its id cannot pass to another process.
+    pub fn has_exited(&self) -> bool {
         let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
         waitid(WaitId::Pid(Pid::from_child(&self.child)), options).unwrap().is_some()
     }

@@ -3,9 +3,11 @@
 use super::link::{Awaited, Inflow, Link, Op};
 use super::rendezvous::Transfer;
 use super::{Engine, Protocol};
+use crate::Address;
 use std::fmt::{self, Write};
 use std::net::SocketAddr;
 use ucs::{Error, slab::Id};
+use uct::registry::{Kind, Reach};
 
 /// How many entries of each queue a dump lists.
 const LISTED: usize = 16;
@@ -165,7 +167,7 @@ impl Engine {
                 writeln!(out, "  chosen by the peer, which called first")?
             }
             reasons if reasons.is_empty() => {
-                writeln!(out, "  chosen as the best transport that both have")?
+                writeln!(out, "  chosen as the best transport that both have{}", self.better(id))?
             }
             reasons => writeln!(out, "  chosen after {reasons}")?,
         }
@@ -211,6 +213,26 @@ impl Engine {
                 writeln!(out, "  stream: {unread} B unread, {reads} receives posted")
             }
         }
+    }
+
+    /// Why the transports before an endpoint's own, which never came into question, did not.
+    fn better(&self, id: Id) -> String {
+        let Some(endpoint) = self.state.endpoints.get(id) else { return String::new() };
+        let chosen = endpoint.link.as_ref().and_then(|link| link.wireup.transport).unwrap_or(0);
+        let Some(address) = endpoint.address.as_deref().map(Address::from_trimmed) else {
+            return String::new();
+        };
+        let kinds = self.carriers[..chosen].iter().map(|carrier| carrier.kind);
+        let explain = |kind: &Kind| match kind.name() {
+            name if !kind.reach.covers(self.services.identity, address.identity()) => {
+                format!(" ({name} does not reach another host)")
+            }
+            name if address.contacts().all(|(id, _)| id != kind.id) => {
+                format!(" (the peer has no {name})")
+            }
+            name => format!(" ({name} was crowded, or the peer's call came first)"),
+        };
+        kinds.filter(|kind| kind.reach != Reach::Worker).map(explain).collect()
     }
 
     fn describe(&self, transfer: &Transfer) -> String {

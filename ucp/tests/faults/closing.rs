@@ -1,0 +1,126 @@
+//! Closing, exiting and cancelling, whatever the peer is doing.
+
+use crate::cast::*;
+use crate::{Scene, on_each_transport};
+use ferrule_test::{listen, say};
+use std::time::Duration;
+use ucp::{ErrorKind, Filter};
+
+on_each_transport! {
+    close_ends_if_the_peer_is_gone,
+    close_ends_if_the_peer_is_closing_too,
+    close_ends_if_the_peer_never_calls_progress,
+    close_and_drop_give_up_on_a_stopped_peer,
+    a_completed_send_survives_the_exit_of_its_process,
+    a_send_is_delivered_whole_or_cancelled,
+}
+
+fn close_ends_if_the_peer_is_gone(scene: &Scene) {
+    let worker = scene.with("CLOSE_TIMEOUT", "inf").worker();
+    let (peer, endpoint) = scene.peer(&worker, || echo(&meet()));
+    converse(&endpoint);
+    peer.stop();
+    let sends: Vec<_> = (0..1000).map(|_| endpoint.start_send(0, vec![0; 8000])).collect();
+    let closing = endpoint.start_close();
+    peer.kill();
+    assert_eq!(closing.wait_timeout(PATIENCE).unwrap_err().kind(), ErrorKind::Disconnected);
+    assert!(sends.iter().all(|send| send.is_complete()));
+}
+
+fn close_ends_if_the_peer_is_closing_too(scene: &Scene) {
+    fn send_close_and_receive() {
+        let (worker, address) = (introduce(), listen().parse().unwrap());
+        for tag in 0..50 {
+            let peer = worker.connect(&address).unwrap();
+            let sending = peer.start_send(tag, bytes_of(tag, SIZES[tag as usize % 4]));
+            peer.close().unwrap();
+            assert!(receive(&worker, tag).1 == sending.wait().unwrap());
+        }
+    }
+    let both = [(); 2].map(|()| scene.with("CLOSE_TIMEOUT", "inf").spawn(send_close_and_receive));
+    acquaint(&both[0], &both[1]);
+    drop(both.map(|child| child.wait().succeeded()));
+}
+
+fn close_ends_if_the_peer_never_calls_progress(scene: &Scene) {
+    for takeover in ["y", "n"] {
+        let worker = scene.with("CLOSE_TIMEOUT", "inf").worker();
+        let (peer, endpoint) = scene.with("ASYNC_PROGRESS", takeover).peer(&worker, || {
+            let peer = meet();
+            listen();
+            assert_eq!(receive(peer.worker(), 1).1, b"goodbye");
+        });
+        endpoint.start_send(1, b"goodbye").wait_timeout(PATIENCE).unwrap();
+        endpoint.start_close().wait_timeout(PATIENCE).unwrap();
+        drop(worker);
+        peer.tell("");
+        peer.wait().succeeded();
+    }
+}
+
+fn close_and_drop_give_up_on_a_stopped_peer(scene: &Scene) {
+    let worker = scene.with("CLOSE_TIMEOUT", "200ms").worker();
+    let (peer, closed) = scene.peer(&worker, || echo(&meet()));
+    let dropped = worker.connect(&address_of(&peer)).unwrap();
+    closed.establish().and(dropped.establish()).unwrap();
+    peer.stop();
+    for endpoint in [&closed, &dropped] {
+        (0..1000).for_each(|_| drop(endpoint.start_send(0, vec![0; 8000])));
+    }
+    let error = closed.close().unwrap_err();
+    assert!(error.to_string().contains("FERRULE_CLOSE_TIMEOUT"), "{error}");
+    drop((dropped, worker));
+}
+
+fn a_completed_send_survives_the_exit_of_its_process(scene: &Scene) {
+    let worker = scene.worker();
+    for count in [1, 1, 1, 2, 10, 100, 100, 1000] {
+        let (peer, endpoint) = scene.peer(&worker, || {
+            let peer = meet();
+            for tag in 0..listen().parse().unwrap() {
+                peer.send(tag, &bytes_of(tag, 8000)).unwrap();
+            }
+            std::process::exit(0);
+        });
+        // Unread input is what makes a careless TCP close lose its output.
+        (0..count).for_each(|_| drop(endpoint.start_send(0, vec![0; 8000])));
+        peer.tell(count);
+        peer.wait().succeeded();
+        for tag in 0..count {
+            assert!(receive(&worker, Filter::ANY) == (tag, bytes_of(tag, 8000)));
+        }
+    }
+}
+
+fn a_send_is_delivered_whole_or_cancelled(scene: &Scene) {
+    const END: u64 = 400;
+    let (worker, mut random) = (scene.worker(), fastrand::Rng::with_seed(1));
+    let (peer, endpoint) = scene.peer(&worker, || {
+        let (peer, mut tags) = (meet(), Vec::new());
+        peer.worker().probe(0).wait().unwrap();
+        while let (tag @ ..END, bytes) = receive(peer.worker(), Filter::ANY) {
+            assert!(bytes == bytes_of(tag, SIZES[tag as usize % 4]));
+            tags.push(tag);
+            std::thread::sleep(Duration::from_micros(tag % 300));
+        }
+        say("received", format_args!("{tags:?}"));
+    });
+    // The peer matches nothing until it sees tag zero, so this one can only time out.
+    let unmatched = endpoint.start_send_sync(1, vec![0; 8]).wait_timeout(Duration::from_millis(20));
+    assert_eq!(unmatched.unwrap_err().kind(), ErrorKind::TimedOut);
+    endpoint.send(0, &bytes_of(0, SIZES[0])).unwrap();
+    let mut delivered = vec![0];
+    for tag in 2..END {
+        let bytes = bytes_of(tag, SIZES[tag as usize % 4]);
+        let start = if random.bool() { ucp::Endpoint::start_send } else { ucp::Endpoint::start_send_sync };
+        let mut sending = start(&endpoint, tag, bytes);
+        sending.completes_within(Duration::from_micros(random.u64(..200)));
+        sending.cancel();
+        match sending.wait() {
+            Ok(_) => delivered.push(tag),
+            Err(failed) => assert_eq!(failed.error.kind(), ErrorKind::Cancelled),
+        }
+    }
+    endpoint.send(END, &[]).unwrap();
+    assert_eq!(peer.hear("received"), format!("{delivered:?}"));
+}

@@ -1,0 +1,171 @@
+//! Peers that are killed, stopped and restarted.
+
+use crate::cast::*;
+use crate::{Scene, on_each_transport};
+use ferrule_test::{listen, say};
+use rustix::process::Signal;
+use std::time::{Duration, Instant};
+use ucp::{Access, Atomic, Endpoint, ErrorKind, Filter, Memory, RemoteKey};
+
+on_each_transport! {
+    a_kill_at_any_moment_ends_its_own_requests_and_no_others,
+    a_sleeping_worker_wakes,
+    what_had_arrived_is_still_receivable,
+    a_flush_reports_the_writes_that_were_lost,
+    a_stopped_peer_is_not_dead,
+    a_restarted_peer_is_a_new_peer,
+}
+
+const KEY: u64 = 1 << 40;
+/// Marks the tags of a victim's messages.
+const VICTIM: u64 = 1 << 41;
+const REGION: usize = 1 << 20;
+
+/// Sends the keys of a region that the peer may map, and of one that it cannot.
+fn share_memory(peer: &Endpoint) -> [Memory; 2] {
+    let context = peer.worker().context();
+    let mappable = context.allocate(REGION, Access::ReadWrite).unwrap();
+    let regions = [mappable, context.register(vec![0; REGION], Access::ReadWrite).unwrap()];
+    regions.iter().for_each(|region| peer.send(KEY, &region.pack_key()).unwrap());
+    regions
+}
+
+fn take_keys(peer: &Endpoint) -> [RemoteKey; 2] {
+    [(); 2].map(|()| peer.worker().context().unpack_key(&receive(peer.worker(), KEY).1).unwrap())
+}
+
+fn host_memory() {
+    let peer = meet();
+    let _regions = share_memory(&peer);
+    echo(&peer);
+}
+
+fn send_and_receive_for_ever() {
+    let peer = meet();
+    let _regions = share_memory(&peer);
+    for tag in VICTIM.. {
+        drop(peer.worker().claim(1).now().map(|it| it.recv(&mut vec![0; SIZES[4]])));
+        peer.send(tag, &bytes_of(tag, SIZES[tag as usize % SIZES.len()])).unwrap();
+    }
+}
+
+fn a_kill_at_any_moment_ends_its_own_requests_and_no_others(scene: &Scene) {
+    let (worker, mut random) = (scene.worker(), fastrand::Rng::with_seed(1));
+    let (_bystander, to_bystander) = scene.peer(&worker, || echo(&meet()));
+    let mut delays = Vec::new();
+    for round in 0..24 {
+        let (victim, endpoint) = scene.peer(&worker, send_and_receive_for_ever);
+        // Every third is killed before or during wireup.
+        let keys = if round % 3 == 0 { Vec::new() } else { take_keys(&endpoint).into() };
+        let (mut requests, mut receives) = (Vec::new(), Vec::new());
+        let unmatched = [8, SIZES[4]].map(|len| endpoint.start_send_sync(2, vec![0; len]));
+        for _ in 0..if keys.is_empty() { round / 6 } else { random.usize(1..20) } {
+            let len = random.choice(SIZES).unwrap();
+            requests.push(endpoint.start_send(1, vec![0; len]));
+            if let Some(key) = random.choice(&keys) {
+                requests.push(endpoint.start_put(key, 0, vec![0; len.min(REGION)]));
+                requests.push(endpoint.start_get(key, 0, vec![0; len.min(REGION)]));
+            }
+            receives.push(worker.start_recv(Filter::masked(VICTIM, VICTIM), vec![0; SIZES[4]]));
+            worker.progress();
+        }
+        let start = Instant::now();
+        victim.signal(Signal::KILL);
+        until(&worker, || requests.iter().chain(&unmatched).all(|it| it.is_complete()));
+        delays.push(start.elapsed());
+
+        assert!(unmatched.map(|send| send.wait().is_err()) == [true; 2]);
+        let failure = endpoint.failure().wait_timeout(PATIENCE).unwrap();
+        assert!(matches!(failure.kind(), ErrorKind::Disconnected | ErrorKind::Unreachable));
+        assert!(keys.iter().all(|key| endpoint.atomic(key, 0, Atomic::Add(1u64)).is_err()));
+        for mut receiving in receives {
+            receiving.cancel();
+            let Ok((received, bytes)) = receiving.wait() else { continue };
+            let len = SIZES[received.tag as usize % SIZES.len()];
+            assert!(bytes[..received.len] == bytes_of(received.tag, len), "partial data");
+        }
+        while worker.claim(Filter::ANY).now().is_some() {}
+        if round % 6 == 0 {
+            converse(&to_bystander);
+        }
+    }
+    converse(&to_bystander);
+    assert_eq!(to_bystander.transport(), Some(scene.0[0].1));
+    delays.sort();
+    println!("from kill to the last error: median {:?}, worst {:?}", delays[12], delays[23]);
+    assert!(delays[0] < Duration::from_millis(100), "a death is found only by a timer");
+}
+
+fn a_sleeping_worker_wakes(scene: &Scene) {
+    let worker = scene.worker();
+    let (victim, endpoint) = scene.peer(&worker, || echo(&meet()));
+    converse(&endpoint);
+    until(&worker, || worker.arm().unwrap());
+    victim.kill();
+    let readable = rustix::event::PollFlags::IN;
+    assert!(ucs::poller::wait_for(&worker, readable, Some(PATIENCE)));
+    assert_eq!(endpoint.failure().wait_timeout(PATIENCE).unwrap().kind(), ErrorKind::Disconnected);
+}
+
+fn what_had_arrived_is_still_receivable(scene: &Scene) {
+    let worker = scene.with("ASYNC_PROGRESS", "n").worker();
+    let (victim, endpoint) = scene.peer(&worker, || {
+        let peer = meet();
+        peer.establish().unwrap();
+        let _offer = peer.start_send(100, vec![0; SIZES[4]]);
+        (0..20).for_each(|tag| peer.send(tag, &bytes_of(tag, 1000)).unwrap());
+        peer.stream_send(b"last words").unwrap();
+        say("sent", true);
+        listen();
+    });
+    until(&worker, || victim.has_said("sent"));
+    victim.kill();
+    endpoint.failure().wait_timeout(PATIENCE).unwrap();
+    (0..20).for_each(|tag| assert_eq!(receive(&worker, tag).1, bytes_of(tag, 1000)));
+    let mut words = [0; 10];
+    endpoint.stream_recv(&mut words).unwrap();
+    assert_eq!(&words, b"last words");
+    assert_eq!(endpoint.stream_recv(&mut words).unwrap_err().kind(), ErrorKind::Disconnected);
+    assert_eq!(worker.recv_vec(100).unwrap_err().kind(), ErrorKind::Disconnected);
+}
+
+fn a_flush_reports_the_writes_that_were_lost(scene: &Scene) {
+    let worker = scene.worker();
+    let (victim, endpoint) = scene.peer(&worker, host_memory);
+    let [_, key] = take_keys(&endpoint);
+    victim.stop();
+    endpoint.post_put(&key, 0, b"lost").wait().unwrap();
+    victim.kill();
+    endpoint.failure().wait_timeout(PATIENCE).unwrap();
+    assert_eq!(worker.flush().unwrap_err().kind(), ErrorKind::Disconnected);
+    assert_eq!(worker.flush(), Ok(()));
+}
+
+fn a_stopped_peer_is_not_dead(scene: &Scene) {
+    let scene = scene.with("KEEPALIVE_TIMEOUT", "1s").with("CLOSE_TIMEOUT", "1s");
+    let worker = scene.worker();
+    let (peer, endpoint) = scene.peer(&worker, host_memory);
+    let [_, key] = take_keys(&endpoint);
+    peer.stop();
+    // More than the ring or the socket holds.
+    let puts = [(); 32].map(|()| endpoint.start_put(&key, 0, vec![1; REGION]));
+    let silence = endpoint.failure().wait_timeout(Duration::from_secs(3));
+    assert_eq!(silence.unwrap_err().kind(), ErrorKind::TimedOut);
+    peer.signal(Signal::CONT);
+    puts.into_iter().for_each(|put| drop(put.wait_timeout(PATIENCE).unwrap()));
+}
+
+fn a_restarted_peer_is_a_new_peer(scene: &Scene) {
+    let worker = scene.worker();
+    let (first, old_endpoint) = scene.peer(&worker, host_memory);
+    let (old_address, old_keys) = (address_of(&first), take_keys(&old_endpoint));
+    first.kill();
+    let (_second, endpoint) = scene.peer(&worker, host_memory);
+    let stale = worker.connect(&old_address).unwrap();
+    for (old, new) in old_keys.iter().zip(take_keys(&endpoint)) {
+        assert_eq!(stale.put(old, 0, b"x").unwrap_err().kind(), ErrorKind::Unreachable);
+        assert_eq!(endpoint.put(old, 0, b"x").unwrap_err().kind(), ErrorKind::InvalidKey);
+        assert_eq!(endpoint.atomic(&new, 0, Atomic::Add(1u64)), Ok(0));
+    }
+    converse(&endpoint);
+}

@@ -1,0 +1,129 @@
+//! Back-pressure, and running out of descriptors or memory.
+
+use crate::cast::*;
+use crate::{Scene, descriptors, memory, on_each_transport};
+use ferrule_test::{listen, say};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use std::time::Duration;
+use ucp::{Context, Endpoint, ErrorKind, Filter, Worker};
+
+on_each_transport! {
+    a_receiver_that_pauses_under_a_flood_stays_small,
+    two_sides_that_send_before_they_receive_finish,
+    a_flood_beyond_memory_is_an_error,
+    running_out_of_descriptors_is_an_error,
+    a_caller_gets_through_once_the_listener_has_descriptors,
+}
+
+/// Sends `count` messages of `len` bytes, each with its number as its tag and at both ends.
+fn flood(peer: &Endpoint, count: u64, len: usize) -> ucp::Result<()> {
+    let mut window = std::collections::VecDeque::new();
+    for tag in 0..count {
+        let mut bytes = match window.len() {
+            64 => window.pop_front().map(ucp::Sending::wait).unwrap()?,
+            _ => vec![0; len],
+        };
+        (bytes[0], bytes[len - 1]) = (tag as u8, tag as u8);
+        window.push_back(peer.start_send(tag, bytes));
+    }
+    window.into_iter().try_for_each(|send| Ok(send.wait().map(drop)?))
+}
+
+fn drain(worker: &Worker, count: u64, len: usize) {
+    let mut bytes = vec![0; len];
+    for tag in 0..count {
+        let received = worker.recv(Filter::ANY, &mut bytes).unwrap();
+        assert!(received.tag == tag && received.len == len);
+        assert!(bytes[0] == tag as u8 && bytes[len - 1] == tag as u8);
+    }
+}
+
+fn a_receiver_that_pauses_under_a_flood_stays_small(scene: &Scene) {
+    const COUNT: u64 = 2 << 20;
+    let sender = scene.spawn(|| flood(&meet(), COUNT, 1024).unwrap());
+    let receiver = scene.spawn(|| {
+        let peer = meet();
+        peer.worker().probe(0).wait().unwrap();
+        std::thread::sleep(Duration::from_secs(3));
+        drain(peer.worker(), COUNT, 1024);
+        say("peak", memory("VmHWM") >> 20);
+    });
+    acquaint(&sender, &receiver);
+    let peak: usize = receiver.hear("peak").parse().unwrap();
+    println!("the receiver peaked at {peak} MiB");
+    assert!(peak < 256);
+    sender.wait().succeeded();
+}
+
+fn two_sides_that_send_before_they_receive_finish(scene: &Scene) {
+    let both = [(); 2].map(|()| {
+        scene.spawn(|| {
+            let peer = meet();
+            flood(&peer, 50 << 10, 4096).unwrap();
+            drain(peer.worker(), 50 << 10, 4096);
+        })
+    });
+    acquaint(&both[0], &both[1]);
+    let log = both.map(|child| child.wait().succeeded().stderr);
+    let warnings = log.map(|log| log.matches("FERRULE_UNEXPECTED_BUDGET").count());
+    assert!(matches!(warnings, [1, 1] | [0, 1] | [1, 0]), "{warnings:?}");
+}
+
+fn limit(resource: Resource, most: usize) {
+    setrlimit(resource, Rlimit { current: Some(most as u64), ..getrlimit(resource) }).unwrap();
+}
+
+fn a_flood_beyond_memory_is_an_error(scene: &Scene) {
+    let worker = scene.worker();
+    let (receiver, endpoint) = scene.with("UNEXPECTED_BUDGET", "16G").peer(&worker, || {
+        let peer = meet();
+        peer.establish().unwrap();
+        limit(Resource::Data, memory("VmData") + (64 << 20));
+        say("limited", true);
+        assert_eq!(peer.failure().wait().unwrap().kind(), ErrorKind::OutOfMemory);
+        drain(peer.worker(), 1000, 1024);
+        let huge = peer.worker().context().allocate(usize::MAX / 4, ucp::Access::Read);
+        assert_eq!(huge.unwrap_err().kind(), ErrorKind::OutOfMemory);
+    });
+    receiver.hear("limited");
+    assert_eq!(flood(&endpoint, u64::MAX, 1024).unwrap_err().kind(), ErrorKind::Disconnected);
+    receiver.wait().succeeded();
+}
+
+fn running_out_of_descriptors_is_an_error(scene: &Scene) {
+    let worker = scene.worker();
+    let (child, _endpoint) = scene.peer(&worker, || {
+        let (address, base) = (listen().parse().unwrap(), descriptors() - 1);
+        say("address", &address);
+        let attempt = || Context::new()?.worker()?.connect(&address)?.send_sync(1, b"at last");
+        // Each call that opens one is, in its turn, the first to fail.
+        for most in base.. {
+            limit(Resource::Nofile, most);
+            let Err(error) = attempt() else { return };
+            assert!(error.to_string().contains("ulimit -n"), "with {most}: {error}");
+        }
+    });
+    until(&worker, || worker.claim(1).now().is_some() || child.has_exited());
+    child.wait().succeeded();
+}
+
+fn a_caller_gets_through_once_the_listener_has_descriptors(scene: &Scene) {
+    let worker = scene.worker();
+    let (child, endpoint) = scene.peer(&worker, || {
+        let peer = meet();
+        limit(Resource::Nofile, 0);
+        say("limited", true);
+        listen();
+        let start = crate::footprint::processor_time();
+        std::thread::sleep(Duration::from_millis(500));
+        let spent = crate::footprint::processor_time() - start;
+        assert!(spent < Duration::from_millis(100), "it spun for {spent:?}");
+        limit(Resource::Nofile, 100);
+        echo(&peer);
+    });
+    child.hear("limited");
+    let establishing = endpoint.start_establish();
+    child.tell("");
+    assert!(establishing.wait_timeout(PATIENCE).is_ok(), "{child}");
+    converse(&endpoint);
+}

@@ -1,0 +1,149 @@
+//! What things cost. Each test runs in a child, which has its heap and descriptors to itself.
+
+use crate::cast::*;
+use crate::{Scene, descriptors, memory, on_each_transport};
+use ferrule_test::say;
+use std::time::Duration;
+use ucp::{Context, Endpoint, ErrorKind, Filter, Worker};
+
+on_each_transport! {
+    unused_endpoints_unexpected_messages_and_idle_workers_are_small,
+    cycles_of_endpoints_and_workers_leave_nothing,
+    ten_times_as_much_costs_about_ten_times,
+}
+
+pub fn processor_time() -> Duration {
+    rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime).try_into().unwrap()
+}
+
+/// The bytes that have been allocated and not freed.
+fn heap() -> usize {
+    // SAFETY: it only reads the allocator's counters.
+    let counters = unsafe { libc::mallinfo2() };
+    counters.uordblks + counters.hblkhd
+}
+
+fn connected() -> (Worker, Endpoint) {
+    let context = Context::new().unwrap();
+    let bob = context.worker().unwrap();
+    let to_bob = context.worker().unwrap().connect(bob.address()).unwrap();
+    to_bob.establish().unwrap();
+    (bob, to_bob)
+}
+
+/// Returns once `count` messages of one byte, with tags from one on, wait at `bob`.
+fn surprise(bob: &Worker, to_bob: &Endpoint, count: u64) {
+    for tag in 1..=count {
+        let sending = to_bob.start_send(tag, b"x");
+        while !sending.is_complete() {
+            to_bob.worker().progress();
+            bob.progress();
+        }
+    }
+    // A probe would index the queue.
+    let last = bob.start_recv(0, Vec::<u8>::new());
+    to_bob.send(0, &[]).unwrap();
+    last.wait().unwrap();
+}
+
+fn unused_endpoints_unexpected_messages_and_idle_workers_are_small(scene: &Scene) {
+    fn each_costs_under<T>(most: usize, what: &str, count: usize, make: impl FnOnce() -> T) -> T {
+        let before = memory("VmRSS");
+        let made = make();
+        let each = memory("VmRSS").saturating_sub(before) / count;
+        say(what, each);
+        assert!(each < most);
+        made
+    }
+    scene.run(|| {
+        let (bob, to_bob) = connected();
+        let open = descriptors();
+        let _endpoints = each_costs_under(256, "endpoint", 100_000, || {
+            Vec::from_iter((0..100_000).map(|_| bob.connect(to_bob.worker().address()).unwrap()))
+        });
+        assert_eq!(descriptors(), open);
+        each_costs_under(2 << 20, "worker", 20, || [(); 20].map(|()| bob.context().worker().unwrap()));
+    });
+    scene.run(|| {
+        let (bob, to_bob) = connected();
+        each_costs_under(128, "message", 100_000, || surprise(&bob, &to_bob, 100_000));
+    });
+}
+
+fn cycles_of_endpoints_and_workers_leave_nothing(scene: &Scene) {
+    fn cycle(alice: &Worker, bob: &Worker, round: usize) {
+        let to_bob = alice.connect(bob.address()).unwrap();
+        let len = if round.is_multiple_of(16) { SIZES[3] } else { 8 };
+        let (sending, receiving) = (to_bob.start_send(1, vec![0; len]), bob.start_recv(1, vec![0; len]));
+        while !(sending.is_complete() && receiving.is_complete()) {
+            if !(alice.progress() | bob.progress()) {
+                std::thread::yield_now();
+            }
+        }
+        if round.is_multiple_of(3) { to_bob.abort() } else { to_bob.close().unwrap() }
+    }
+    scene.run(|| {
+        let context = Context::new().unwrap();
+        let (alice, bob) = (context.worker().unwrap(), context.worker().unwrap());
+        let after = |rounds: usize| {
+            for round in 0..rounds {
+                cycle(&alice, &bob, round);
+                cycle(&alice, &bob, round + 1);
+                cycle(&context.worker().unwrap(), &bob, round);
+            }
+            for worker in [&alice, &bob] {
+                until(worker, || worker.dump().contains(": 0 endpoints"));
+            }
+            let mappings = std::fs::read_to_string("/proc/self/maps").unwrap().lines().count();
+            (descriptors(), mappings, heap())
+        };
+        let (before, after) = (after(100), after(2000));
+        say("descriptors, mappings and heap", format_args!("{before:?}, then {after:?}"));
+        assert!(after.0 == before.0 && after.1 <= before.1 + 4 && after.2 < before.2 + 64_000);
+    });
+}
+
+fn ten_times_as_much_costs_about_ten_times(scene: &Scene) {
+    /// The margin is wide, since what this looks for is a hundredfold.
+    fn is_linear(what: &str, usual: u64, work: impl Fn(&Worker, &Endpoint, u64)) {
+        let cost = |count| {
+            let ((bob, to_bob), start, before) = (connected(), processor_time(), heap());
+            work(&bob, &to_bob, count);
+            (processor_time() - start, heap().saturating_sub(before))
+        };
+        let (one, ten) = (cost(usual), cost(10 * usual));
+        say(what, format_args!("{one:?}, then {ten:?}"));
+        assert!(ten.0 < 40 * one.0 + Duration::from_millis(100) && ten.1 < 20 * one.1 + (2 << 20));
+    }
+    scene.run(|| {
+        is_linear("iov", 10_000, |bob, to_bob, runs| {
+            let sending = to_bob.start_send(1, vec![&b"a short run"[..]; runs as usize]);
+            let receiving = bob.start_recv(1, vec![vec![0; 11]; runs as usize]);
+            assert!(receiving.wait().unwrap().1.iter().all(|run| run == b"a short run"));
+            sending.wait().unwrap();
+        });
+        is_linear("unexpected", 5000, |bob, to_bob, count| {
+            surprise(bob, to_bob, count);
+            (1..=count).rev().for_each(|tag| assert_eq!(bob.recv(tag, &mut [0]).unwrap().tag, tag));
+        });
+        is_linear("posted", 5000, |bob, to_bob, count| {
+            let posted = Vec::from_iter((1..=count).rev().map(|tag| bob.start_recv(tag, vec![0])));
+            surprise(bob, to_bob, count);
+            assert!(posted.iter().all(|receive| receive.is_complete()));
+        });
+        is_linear("endpoints", 10_000, |bob, to_bob, count| {
+            drop(Vec::from_iter((0..count).map(|_| to_bob.worker().connect(bob.address()))));
+        });
+    });
+}
+
+#[test]
+fn the_longest_header_passes_and_one_byte_more_is_refused() {
+    let worker = Scene::over("self").worker();
+    let endpoint = worker.connect(worker.address()).unwrap();
+    let refusal = endpoint.send_active(1, &[7; 8193], &[]).unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::LimitExceeded);
+    endpoint.send_active(1, &[7; 8192], &[]).unwrap();
+    assert_eq!(worker.next_active(1).wait_timeout(PATIENCE).unwrap().header(), [7; 8192]);
+    assert!(worker.next_active(1).now().is_none() && worker.probe(Filter::ANY).now().is_none());
+}
