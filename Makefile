@@ -75,7 +75,7 @@ package: all
 	    && dpkg-deb --root-owner-group --build debian/ferrule .
 
 # What the optional features and `make check` need, on Debian.
-PACKAGES += build-essential pkg-config dpkg-dev git iproute2 util-linux valgrind cppcheck shellcheck
+PACKAGES += build-essential pkg-config dpkg-dev git iproute2 nftables util-linux valgrind cppcheck shellcheck
 PACKAGES += clang libclang-dev libibverbs-dev librdmacm-dev libfabric-dev libhwloc-dev
 PACKAGES += libucx-dev ucx-utils openmpi-bin libopenmpi-dev mpich libmpich-dev netpipe-openmpi hpcc
 PACKAGES += qemu-system-x86 busybox-static cpio kmod xz-utils ibverbs-providers
@@ -87,7 +87,7 @@ deps:
 
 # The suites that `cargo test --workspace` leaves out. Each loads the machine, so none overlap.
 .NOTPARALLEL:
-check: check-loom check-abi check-mpi check-install check-jobs check-efa check-rdma
+check: check-loom check-abi check-mpi check-install check-faults check-jobs check-efa check-rdma
 
 # $(call suite,NAME) runs the test target NAME, which needs the feature NAME.
 suite = $(CARGO) test -p ferrule-test --features $(1) --test $(1)
@@ -110,10 +110,10 @@ check-docs: all
 check-install: package
 	PACKAGE=$$(echo $(abspath $(TARGET))/deb/ferrule_*.deb) $(call suite,install)
 
-# The next three suites share one build that has every transport. They run ucp's examples, and,
+# The next four suites share one build that has every transport. They run ucp's examples, and,
 # put beside those, its `api` tests and some MPI programs.
-.PHONY: programs check-jobs check-efa
-NETWORKED := -p ferrule-ucs -p ferrule-uct -p ferrule-ucp -p ferrule-test --features verbs,efa,hwloc,jobs,rdma
+.PHONY: programs check-faults check-jobs check-efa
+NETWORKED := -p ferrule-ucs -p ferrule-uct -p ferrule-ucp -p ferrule-test --features verbs,efa,hwloc,jobs,places,rdma
 RUNNER    := --config "target.'cfg(all())'.runner="
 PROGRAMS  := $(TARGET)/debug/examples
 programs: all
@@ -122,6 +122,10 @@ programs: all
 	for name in point_to_point collectives one_sided; do \
 	    mpicc.openmpi -O1 -o $(PROGRAMS)/mpi_$$name test/tests/mpi/$$name.c || exit; \
 	done
+
+# It acts as several users, and so runs as root.
+check-faults: all
+	$(CARGO) test $(NETWORKED) --test places $(RUNNER)"'$(SUDO) env'"
 
 check-jobs: programs
 	$(CARGO) test $(NETWORKED) --test jobs

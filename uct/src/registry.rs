@@ -54,7 +54,7 @@ impl Reach {
     pub fn covers(self, one: Identity, other: Identity) -> bool {
         match self {
             Self::Worker => one.worker == other.worker,
-            Self::Host => one.host == other.host,
+            Self::Host => one.may_share_host(other),
             Self::Network => true,
         }
     }

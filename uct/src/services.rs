@@ -12,18 +12,22 @@ pub struct Identity {
     pub worker: u64,
     /// Random, and known only from the worker's address. A caller must show it.
     pub key: u64,
-    /// Equal for workers under one kernel.
+    /// Equal for workers under one kernel. Zero if unknown, as without `/proc`.
     pub host: u64,
 }
 
 impl Identity {
     /// A new identity on this host.
     pub fn generate() -> Result<Self> {
-        // Without /proc all hosts look alike, which only costs a failed try at shared memory.
         let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         let host =
             boot.get(19..36).and_then(|id| u64::from_str_radix(&id.replace('-', ""), 16).ok());
         Ok(Self { worker: ucs::random()?.max(1), key: ucs::random()?, host: host.unwrap_or(0) })
+    }
+
+    /// Whether the paths within one host are worth a try between the two.
+    pub fn may_share_host(self, other: Self) -> bool {
+        self.host == other.host || self.host == 0 || other.host == 0
     }
 }
 

@@ -282,7 +282,9 @@ impl Link {
             (self.has_buffered, self.is_held) = (false, false);
         } else if !std::mem::replace(&mut self.is_held, true) {
             hub.budget.held.push(self.id);
+            // The timer is set among the chores.
             hub.wants_timer = true;
+            self.schedule(hub);
         }
     }
 

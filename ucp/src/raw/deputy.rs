@@ -112,9 +112,11 @@ impl Worker {
         is_away
     }
 
-    /// Does a simulated worker's connections and timers, in place of the async thread.
+    /// Does a simulated worker's timers, if any is set, in place of the async thread.
     pub fn service(&self, now: Instant) {
-        self.enter().into_iter().for_each(|mut core| core.has_news |= core.engine.service(now) > 0);
+        if let (Some(_), Ok(mut core)) = (self.services.service_due(), self.enter()) {
+            core.has_news |= core.engine.service(now) > 0;
+        }
     }
 
     fn act(&self, now: Instant, must_serve: bool, is_away: bool) {

@@ -27,6 +27,7 @@ struct Simulation {
 
 impl Simulation {
     fn new(seed: u64) -> Self {
+        ucs::log::set_level(ucs::log::Level::Error);
         let mut random = fastrand::Rng::with_seed(seed);
         let (weather, mut settings) = (Weather::draw(&mut random), Settings::default());
         let choices: [(&str, &[&str]); 6] = [
@@ -129,7 +130,6 @@ impl Simulation {
 
 #[test]
 fn every_request_ends_and_every_byte_agrees_with_the_model() {
-    ucs::log::set_level(ucs::log::Level::Error);
     let seeds = std::env::var("SEEDS").unwrap_or("0..400".into());
     let seeds = match seeds.split_once("..") {
         Some((first, end)) => first.parse().unwrap()..end.parse().unwrap(),

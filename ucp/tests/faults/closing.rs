@@ -112,7 +112,8 @@ fn a_send_is_delivered_whole_or_cancelled(scene: &Scene) {
     let mut delivered = vec![0];
     for tag in 2..END {
         let bytes = bytes_of(tag, SIZES[tag as usize % 4]);
-        let start = if random.bool() { ucp::Endpoint::start_send } else { ucp::Endpoint::start_send_sync };
+        let start =
+            if random.bool() { ucp::Endpoint::start_send } else { ucp::Endpoint::start_send_sync };
         let mut sending = start(&endpoint, tag, bytes);
         sending.completes_within(Duration::from_micros(random.u64(..200)));
         sending.cancel();

@@ -17,8 +17,10 @@ fn the_dump_lists_transports_reasons_counters_and_every_waiting_operation() {
     worker.probe(0xa1).wait_timeout(PATIENCE).unwrap();
     peer.stop();
     let _posted = worker.start_recv(0xb2, vec![0; 22]);
-    let _sends =
-        [endpoint.start_send_sync(0xc3, vec![0; 33]), endpoint.start_send(0xd4, vec![0; 4_000_000])];
+    let _sends = [
+        endpoint.start_send_sync(0xc3, vec![0; 33]),
+        endpoint.start_send(0xd4, vec![0; 4_000_000]),
+    ];
     let _queued = Vec::from_iter((0..1000).map(|_| endpoint.start_send(0xe5, vec![0; 5555])));
     let expected = [
         "connected over tcp\n  chosen as the best transport that both have (the peer has no shm)",

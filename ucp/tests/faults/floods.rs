@@ -10,6 +10,7 @@ use ucp::{Context, Endpoint, ErrorKind, Filter, Worker};
 on_each_transport! {
     a_receiver_that_pauses_under_a_flood_stays_small,
     two_sides_that_send_before_they_receive_finish,
+    a_receiver_that_wants_the_last_message_gets_it,
     a_flood_beyond_memory_is_an_error,
     running_out_of_descriptors_is_an_error,
     a_caller_gets_through_once_the_listener_has_descriptors,
@@ -67,6 +68,13 @@ fn two_sides_that_send_before_they_receive_finish(scene: &Scene) {
     let log = both.map(|child| child.wait().succeeded().stderr);
     let warnings = log.map(|log| log.matches("FERRULE_UNEXPECTED_BUDGET").count());
     assert!(matches!(warnings, [1, 1] | [0, 1] | [1, 0]), "{warnings:?}");
+}
+
+fn a_receiver_that_wants_the_last_message_gets_it(scene: &Scene) {
+    let worker = scene.with("UNEXPECTED_BUDGET", "1M").worker();
+    let (_sender, _endpoint) = scene.peer(&worker, || flood(&meet(), 1000, 4096).unwrap());
+    receive(&worker, 999);
+    drain(&worker, 999, 4096);
 }
 
 fn limit(resource: Resource, most: usize) {

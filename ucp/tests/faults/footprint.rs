@@ -3,6 +3,8 @@
 use crate::cast::*;
 use crate::{Scene, descriptors, memory, on_each_transport};
 use ferrule_test::say;
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 use ucp::{Context, Endpoint, ErrorKind, Filter, Worker};
 
@@ -16,11 +18,35 @@ pub fn processor_time() -> Duration {
     rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime).try_into().unwrap()
 }
 
-/// The bytes that have been allocated and not freed.
+/// Counts the bytes that have been allocated and not freed.
+struct Heap(AtomicUsize);
+
+// SAFETY: it passes every call on.
+unsafe impl GlobalAlloc for Heap {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        self.0.fetch_add(layout.size(), Relaxed);
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        self.0.fetch_add(size.wrapping_sub(layout.size()), Relaxed);
+        // SAFETY: the caller's promise.
+        unsafe { System.realloc(block, layout, size) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        self.0.fetch_sub(layout.size(), Relaxed);
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(block, layout) }
+    }
+}
+
+#[global_allocator]
+static HEAP: Heap = Heap(AtomicUsize::new(0));
+
 fn heap() -> usize {
-    // SAFETY: it only reads the allocator's counters.
-    let counters = unsafe { libc::mallinfo2() };
-    counters.uordblks + counters.hblkhd
+    HEAP.0.load(Relaxed)
 }
 
 fn connected() -> (Worker, Endpoint) {
@@ -62,7 +88,9 @@ fn unused_endpoints_unexpected_messages_and_idle_workers_are_small(scene: &Scene
             Vec::from_iter((0..100_000).map(|_| bob.connect(to_bob.worker().address()).unwrap()))
         });
         assert_eq!(descriptors(), open);
-        each_costs_under(2 << 20, "worker", 20, || [(); 20].map(|()| bob.context().worker().unwrap()));
+        each_costs_under(2 << 20, "worker", 20, || {
+            [(); 20].map(|()| bob.context().worker().unwrap())
+        });
     });
     scene.run(|| {
         let (bob, to_bob) = connected();
@@ -74,7 +102,8 @@ fn cycles_of_endpoints_and_workers_leave_nothing(scene: &Scene) {
     fn cycle(alice: &Worker, bob: &Worker, round: usize) {
         let to_bob = alice.connect(bob.address()).unwrap();
         let len = if round.is_multiple_of(16) { SIZES[3] } else { 8 };
-        let (sending, receiving) = (to_bob.start_send(1, vec![0; len]), bob.start_recv(1, vec![0; len]));
+        let (sending, receiving) =
+            (to_bob.start_send(1, vec![0; len]), bob.start_recv(1, vec![0; len]));
         while !(sending.is_complete() && receiving.is_complete()) {
             if !(alice.progress() | bob.progress()) {
                 std::thread::yield_now();
@@ -97,9 +126,9 @@ fn cycles_of_endpoints_and_workers_leave_nothing(scene: &Scene) {
             let mappings = std::fs::read_to_string("/proc/self/maps").unwrap().lines().count();
             (descriptors(), mappings, heap())
         };
-        let (before, after) = (after(100), after(2000));
+        let (before, after) = (after(100), after(1000));
         say("descriptors, mappings and heap", format_args!("{before:?}, then {after:?}"));
-        assert!(after.0 == before.0 && after.1 <= before.1 + 4 && after.2 < before.2 + 64_000);
+        assert!(after.0 == before.0 && after.1 <= before.1 + 4 && after.2 < before.2 + 8000);
     });
 }
 

@@ -68,7 +68,8 @@ fn signals_are_left_alone(scene: &Scene) {
     /// The C library keeps two signals for itself, from its first thread on.
     fn dispositions() -> Vec<u64> {
         let status = std::fs::read_to_string("/proc/self/status").unwrap();
-        let is_set = |line: &&str| ["SigBlk", "SigIgn", "SigCgt"].iter().any(|it| line.starts_with(it));
+        let is_set =
+            |line: &&str| ["SigBlk", "SigIgn", "SigCgt"].iter().any(|it| line.starts_with(it));
         let bits = |line: &str| u64::from_str_radix(&line[8..], 16).unwrap() & !(3 << 31);
         status.lines().filter(is_set).map(bits).collect()
     }

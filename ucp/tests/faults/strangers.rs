@@ -17,7 +17,9 @@ const ANY_PORT: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCA
 fn call(address: &Address) -> OwnedFd {
     match address.as_bytes()[26..30] {
         [7, _, low, high] => {
-            TcpStream::connect((Ipv4Addr::LOCALHOST, u16::from_le_bytes([low, high]))).unwrap().into()
+            TcpStream::connect((Ipv4Addr::LOCALHOST, u16::from_le_bytes([low, high])))
+                .unwrap()
+                .into()
         }
         _ => {
             let name = format!("ferrule-{:016x}", address.worker_id());
@@ -48,7 +50,12 @@ fn strangers_are_dropped_and_peers_do_not_notice(scene: &Scene) {
     let junk = bytes_of(1, 100_000);
     for opening in [junk, hello(version), hello(version + 1)].iter().cycle().take(60) {
         for socket in [call(&address), TcpStream::connect(&listener).unwrap().into()] {
-            rustix::net::sockopt::set_socket_timeout(&socket, rustix::net::sockopt::Timeout::Recv, Some(PATIENCE)).unwrap();
+            rustix::net::sockopt::set_socket_timeout(
+                &socket,
+                rustix::net::sockopt::Timeout::Recv,
+                Some(PATIENCE),
+            )
+            .unwrap();
             let (mut socket, mut answer) = (std::fs::File::from(socket), Vec::new());
             let _ = socket.write_all(opening);
             let ending = socket.read_to_end(&mut answer).map_err(|error| error.kind());

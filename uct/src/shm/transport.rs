@@ -277,7 +277,7 @@ impl Transport for Shm {
 
     fn connect(&mut self, target: Target<'_>) -> Result<Conn> {
         let me = self.services.identity;
-        if target.identity.host != me.host {
+        if !me.may_share_host(target.identity) {
             bail!(Unreachable, "the peer is on another host");
         }
         let places = places::of(target.identity.worker, self.config.directory.as_deref())?;

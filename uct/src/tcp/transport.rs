@@ -257,7 +257,10 @@ impl Transport for Tcp {
     fn connect(&mut self, target: Target<'_>) -> Result<Conn> {
         let (me, conn) = (self.services.identity, self.reserve());
         let call = Call {
-            places: self.config.interfaces.places(target.contact, target.identity.host == me.host),
+            places: self
+                .config
+                .interfaces
+                .places(target.contact, me.may_share_host(target.identity)),
             worker: target.identity.worker,
             key: target.identity.key,
             caller: Caller { worker: me.worker, pairing: target.pairing },

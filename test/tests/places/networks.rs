@@ -1,0 +1,134 @@
+//! Hosts that are network namespaces, joined by a veth.
+
+use crate::cast::*;
+use crate::{play, shell};
+use ferrule_test::{Host, listen, say};
+use std::time::{Duration, Instant};
+use ucp::ErrorKind;
+
+/// Two hosts, with the first and the second address in each of `networks`.
+fn joined(networks: &[&str]) -> [Host; 2] {
+    let hosts = [Host::boot(), Host::boot()];
+    let [one, other] = hosts.each_ref().map(|host| host.id().to_string());
+    let link = ["link", "add", "name", "eth0", "netns", &one, "type", "veth"];
+    ferrule_test::run(
+        std::process::Command::new("ip").args(link).args(["peer", "name", "eth0", "netns", &other]),
+    );
+    for (host, number) in hosts.iter().zip(1..) {
+        for network in networks {
+            let suffix = if network.contains(':') { "64 nodad" } else { "24" };
+            shell(host, &format!("ip address add {network}{number}/{suffix} dev eth0"));
+        }
+        shell(host, "ip link set eth0 up");
+    }
+    hosts.iter().for_each(|host| await_link(host, "eth0"));
+    hosts
+}
+
+fn await_link(host: &Host, device: &str) {
+    shell(host, &format!("until ip link show {device} | grep -q 'state UP'; do sleep 0.01; done"));
+}
+
+/// Makes a host look as if it had a kernel of its own.
+fn set_apart(host: &Host) {
+    shell(
+        host,
+        "cd /proc/sys/kernel/random; cat uuid >$TMPDIR/id; mount --bind $TMPDIR/id boot_id",
+    );
+}
+
+fn filter(host: &Host, rule: &str) {
+    let chain = "add table inet t; add chain inet t input { type filter hook input priority 0; }";
+    shell(host, &format!("nft '{chain}; add rule inet t input {rule}'"));
+}
+
+#[test]
+fn two_hosts_talk_over_tcp_with_no_settings() {
+    for (network, is_apart) in [("192.0.2.", false), ("192.0.2.", true), ("2001:db8::", true)] {
+        let [one, other] = joined(&[network]);
+        if is_apart {
+            set_apart(&other);
+        }
+        let server = play(&one, &[], || echo(&meet()));
+        let client = play(&other, &[], || {
+            let peer = meet();
+            converse(&peer);
+            assert_eq!(peer.transport(), Some("tcp"));
+        });
+        acquaint(&server, &client);
+        client.wait().succeeded();
+    }
+}
+
+#[test]
+fn a_shared_bridge_address_a_refusal_and_a_black_hole_are_passed_over() {
+    let hosts = joined(&["192.0.2.", "198.51.100.", "203.0.113."]);
+    let ports = |range| format!("echo {range} >/proc/sys/net/ipv4/ip_local_port_range");
+    for host in &hosts {
+        set_apart(host);
+        shell(
+            host,
+            "ip link add name docker0 type bridge; ip link add name guest type veth peer name port
+            ip link set port master docker0; ip address add 172.17.0.1/16 dev docker0
+            for device in guest port docker0; do ip link set $device up; done",
+        );
+        await_link(host, "docker0");
+        // Both workers get one port, so the wrong worker answers on the caller's own bridge.
+        shell(host, &ports("40000 40000"));
+    }
+    let [near, far] = &hosts;
+    filter(far, "ip daddr 192.0.2.2 meta l4proto tcp reject with tcp reset");
+    filter(far, "ip daddr 198.51.100.2 drop");
+    let server = play(far, &[], || echo(&meet()));
+    let client = play(near, &[], || {
+        let (worker, address) = (introduce(), listen().parse().unwrap());
+        let connect = |_| {
+            let (start, peer) = (Instant::now(), worker.connect(&address).unwrap());
+            peer.establish().unwrap();
+            (start.elapsed(), peer)
+        };
+        let calls = [(); 3].map(connect);
+        converse(&calls[0].1);
+        say("milliseconds", calls.iter().map(|call| call.0.as_millis()).min().unwrap());
+        listen();
+        say("error", worker.connect(&address).unwrap().establish().unwrap_err());
+    });
+    let addresses = [&server, &client].map(address_of);
+    hosts.iter().for_each(|host| drop(shell(host, &ports("40001 50000"))));
+    server.tell(&addresses[1]);
+    client.tell(&addresses[0]);
+    let milliseconds: u32 = client.hear("milliseconds").parse().unwrap();
+    println!("connected in {milliseconds} ms");
+    assert!(milliseconds < 1000);
+
+    shell(far, "nft flush ruleset");
+    filter(far, "meta l4proto tcp reject with tcp reset");
+    client.tell("");
+    let error = client.hear("error");
+    assert!(error.contains("172.17.0.1:40000: another worker listens there"), "{error}");
+}
+
+#[test]
+fn a_cut_link_is_found_by_keepalive_whether_idle_or_sending() {
+    let [near, far] = joined(&["192.0.2."]);
+    let server = play(&far, &[], || echo(&meet()));
+    let client = play(&near, &["FERRULE_KEEPALIVE_TIMEOUT=2s"], || {
+        let (worker, address) = (introduce(), listen().parse().unwrap());
+        let [idle, sending] = [(); 2].map(|()| worker.connect(&address).unwrap());
+        idle.establish().and(sending.establish()).unwrap();
+        let silence = idle.failure().wait_timeout(Duration::from_secs(3));
+        assert_eq!(silence.unwrap_err().kind(), ErrorKind::TimedOut, "silence is not a cut");
+        say("connected", true);
+        listen();
+        let start = Instant::now();
+        assert_eq!(sending.send_sync(1, b"anyone?").unwrap_err().kind(), ErrorKind::Disconnected);
+        assert_eq!(idle.failure().wait().unwrap().kind(), ErrorKind::Disconnected);
+        say("found after", format_args!("{:?}", start.elapsed()));
+        assert!(start.elapsed() < Duration::from_secs(20), "the setting has no effect");
+    });
+    acquaint(&server, &client);
+    client.hear("connected");
+    filter(&far, "drop");
+    client.tell("");
+    print!("{}", client.wait().succeeded().stdout);
+}

@@ -1,0 +1,250 @@
+/* Peers that are killed, restart, exit at once and flood, as a C program sees them. */
+#define _DEFAULT_SOURCE
+#include "../abi/fixture.h"
+#include <poll.h>
+#include <signal.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { CARD = 1, DATA, UNMATCHED, LARGE = 3 << 20, FLOOD = 2 << 20 };
+
+/* What a child tells of itself. */
+struct card {
+    char address[112], key[256];
+    uint64_t region;
+};
+
+struct peer {
+    pid_t process;
+    ucp_ep_h ep;
+    ucp_rkey_h key;
+    struct card card;
+    int failures;
+};
+
+static void count_failure(void *peer, ucp_ep_h failed, ucs_status_t status)
+{
+    CHECK(status != UCS_OK && failed == ((struct peer *)peer)->ep);
+    ((struct peer *)peer)->failures++;
+}
+
+static void open_endpoint(struct peer *peer)
+{
+    const ucp_ep_params_t params = {
+        .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLER |
+                      UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE,
+        .address = (ucp_address_t *)peer->card.address,
+        .err_mode = UCP_ERR_HANDLING_MODE_PEER,
+        .err_handler = {count_failure, peer}};
+    OK(ucp_ep_create(receiver, &params, &peer->ep));
+}
+
+static ucs_status_t send_to(ucp_ep_h to, const void *bytes, size_t size, ucp_tag_t tag)
+{
+    return await(ucp_tag_send_nbx(to, bytes, size, tag, &plain));
+}
+
+static ucs_status_t receive(void *bytes, size_t size, ucp_tag_t tag)
+{
+    return await(ucp_tag_recv_nbx(receiver, bytes, size, tag, EXACT, &plain));
+}
+
+static struct card print_card(void)
+{
+    struct card card = {0};
+    const ucp_mem_map_params_t params = {
+        .field_mask = UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_FLAGS,
+        .length = LARGE,
+        .flags = UCP_MEM_MAP_ALLOCATE};
+    ucp_mem_attr_t mapped = {.field_mask = UCP_MEM_ATTR_FIELD_ADDRESS};
+    ucp_mem_h memory;
+    ucp_address_t *address;
+    void *key;
+    size_t length;
+    OK(ucp_mem_map(context, &params, &memory));
+    OK(ucp_mem_query(memory, &mapped));
+    card.region = (uintptr_t)mapped.address;
+    OK(ucp_rkey_pack(context, memory, &key, &length));
+    CHECK(length <= sizeof card.key);
+    memcpy(card.key, key, length);
+    OK(ucp_worker_get_address(sender, &address, &length));
+    memcpy(card.address, address, sizeof card.address);
+    return card;
+}
+
+/* The child's `ep` leads to this process's `receiver`. */
+static void start(struct peer *peer, void (*act)(void))
+{
+    ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS};
+    ucp_address_t *ours;
+    size_t length;
+    OK(ucp_worker_get_address(receiver, &ours, &length));
+    fflush(stdout);
+    *peer = (struct peer){.process = fork()};
+    if (peer->process == 0) {
+        set_up(UCS_THREAD_MODE_SINGLE);
+        params.address = ours;
+        OK(ucp_ep_create(sender, &params, &ep));
+        const struct card card = print_card();
+        OK(send_to(ep, &card, sizeof card, CARD));
+        act();
+        exit(0);
+    }
+    ucp_worker_release_address(receiver, ours);
+    OK(receive(&peer->card, sizeof peer->card, CARD));
+    open_endpoint(peer);
+    OK(ucp_ep_rkey_unpack(peer->ep, peer->card.key, &peer->key));
+}
+
+/* Waits for the child, which must have ended as `expected`, and closes its endpoint. */
+static void bury(struct peer *peer, int expected)
+{
+    int status;
+    CHECK(waitpid(peer->process, &status, 0) == peer->process && status == expected);
+    PROGRESS_UNTIL(peer->failures);
+    await(ucp_ep_close_nbx(peer->ep, &plain));
+    CHECK(peer->failures == 1);
+}
+
+static void stand_by(void)
+{
+    pause();
+}
+
+static void send_for_ever(void)
+{
+    void *bytes = patterned(LARGE, 1);
+    for (;;)
+        OK(send_to(ep, bytes, LARGE, DATA));
+}
+
+static void a_kill_ends_every_request(unsigned microseconds)
+{
+    static char in[2][LARGE], out[LARGE];
+    struct peer peer;
+    start(&peer, send_for_ever);
+    OK(receive(in[0], LARGE, DATA));
+    memset(in, 0, sizeof in);
+    void *unmatched[] = {ucp_tag_send_nbx(peer.ep, out, LARGE, UNMATCHED, &plain),
+                         ucp_tag_send_sync_nbx(peer.ep, out, 8, UNMATCHED, &plain)};
+    void *put = ucp_put_nbx(peer.ep, out, LARGE, peer.card.region, peer.key, &plain);
+    void *receives[] = {ucp_tag_recv_nbx(receiver, in[0], LARGE, DATA, EXACT, &plain),
+                        ucp_tag_recv_nbx(receiver, in[1], LARGE, DATA, EXACT, &plain)};
+    progress();
+    usleep(microseconds);
+    kill(peer.process, SIGKILL);
+    CHECK(await(unmatched[0]) != UCS_OK && await(unmatched[1]) != UCS_OK);
+    await(put);
+    CHECK(await(ucp_get_nbx(peer.ep, out, 8, peer.card.region, peer.key, &plain)) != UCS_OK);
+    for (int i = 0; i < 2; i++) {
+        if (UCS_PTR_IS_PTR(receives[i]))
+            ucp_request_cancel(receiver, receives[i]);
+        CHECK(await(receives[i]) != UCS_OK || matches(in[i], LARGE, 1));
+    }
+    bury(&peer, SIGKILL);
+    while (ucp_tag_probe_nb(receiver, DATA, EXACT, 0, &(ucp_tag_recv_info_t){0}))
+        CHECK(receive(in[0], LARGE, DATA) != UCS_OK);
+    round_trip();
+}
+
+static void a_death_wakes_a_sleeper_and_a_restart_is_a_new_peer(void)
+{
+    struct peer old, new;
+    struct pollfd events = {.events = POLLIN};
+    start(&old, stand_by);
+    OK(await(ucp_ep_flush_nbx(old.ep, &plain)));
+    OK(ucp_worker_get_efd(receiver, &events.fd));
+    PROGRESS_UNTIL(ucp_worker_arm(receiver) == UCS_OK);
+    kill(old.process, SIGKILL);
+    CHECK(poll(&events, 1, 60000) == 1);
+    bury(&old, SIGKILL);
+
+    start(&new, stand_by);
+    open_endpoint(&old);
+    CHECK(send_to(old.ep, "x", 1, DATA) != UCS_OK);
+    CHECK(await(ucp_put_nbx(new.ep, "x", 1, old.card.region, old.key, &plain)) != UCS_OK ||
+          await(ucp_ep_flush_nbx(new.ep, &plain)) != UCS_OK);
+    OK(await(ucp_put_nbx(new.ep, "x", 1, new.card.region, new.key, &plain)));
+    OK(await(ucp_ep_flush_nbx(new.ep, &plain)));
+    await(ucp_ep_close_nbx(old.ep, &plain));
+    kill(new.process, SIGKILL);
+    bury(&new, SIGKILL);
+}
+
+static uint64_t count;
+
+static void send_and_exit(void)
+{
+    static uint64_t window[64][128];
+    void *sends[COUNT(window)] = {0};
+    for (uint64_t i = 0; i < count + COUNT(window); i++) {
+        const size_t slot = i % COUNT(window);
+        OK(await(sends[slot]));
+        window[slot][0] = window[slot][127] = i;
+        sends[slot] = i < count ? ucp_tag_send_nbx(ep, window[slot], 1024, DATA, &plain) : NULL;
+    }
+}
+
+static void receive_in_order(void)
+{
+    uint64_t words[128];
+    for (uint64_t i = 0; i < count; i++) {
+        OK(receive(words, sizeof words, DATA));
+        CHECK(words[0] == i && words[127] == i);
+    }
+}
+
+static void completed_sends_outlive_their_process_and_show_in_the_dump(void)
+{
+    struct peer peer;
+    char *dump;
+    size_t size;
+    count = 100;
+    start(&peer, send_and_exit);
+    PROGRESS_UNTIL(peer.failures);
+    FILE *stream = open_memstream(&dump, &size);
+    ucp_worker_print_info(receiver, stream);
+    fclose(stream);
+    CHECK(strstr(dump, "tag 0x2, 1024 B, for ") && strstr(dump, "has ended"));
+    free(dump);
+    bury(&peer, 0);
+    receive_in_order();
+}
+
+static void a_pause_under_a_flood_stays_small(void)
+{
+    struct peer peer;
+    struct rusage usage;
+    count = FLOOD;
+    start(&peer, send_and_exit);
+    sleep(3);
+    receive_in_order();
+    bury(&peer, 0);
+    getrusage(RUSAGE_SELF, &usage);
+    printf("the receiver peaked at %ld MiB\n", usage.ru_maxrss >> 10);
+    CHECK(usage.ru_maxrss < 256 << 10);
+}
+
+static void running_out_of_descriptors_is_an_error(void)
+{
+    struct rlimit limit;
+    ucp_worker_h worker;
+    getrlimit(RLIMIT_NOFILE, &limit);
+    setrlimit(RLIMIT_NOFILE, &(struct rlimit){0, limit.rlim_max});
+    CHECK(ucp_worker_create(context, &(ucp_worker_params_t){0}, &worker) != UCS_OK);
+    setrlimit(RLIMIT_NOFILE, &limit);
+    round_trip();
+}
+
+int main(void)
+{
+    set_up(UCS_THREAD_MODE_SINGLE);
+    for (unsigned round = 0; round < 10; round++)
+        a_kill_ends_every_request(round * 200);
+    a_death_wakes_a_sleeper_and_a_restart_is_a_new_peer();
+    completed_sends_outlive_their_process_and_show_in_the_dump();
+    a_pause_under_a_flood_stays_small();
+    running_out_of_descriptors_is_an_error();
+    return tear_down();
+}

@@ -1,0 +1,58 @@
+//! Many jobs at once, and very long messages.
+
+use crate::cast::*;
+use crate::{play, shell};
+use ferrule_test::Host;
+
+#[test]
+fn two_jobs_of_five_start_at_once_a_hundred_times_and_leave_no_file() {
+    fn greet_everyone() {
+        let (job, name) = (ucp::Job::join().unwrap(), std::env::var("MASTER_PORT").unwrap());
+        for peer in job.endpoints() {
+            peer.send(job.rank() as u64, name.as_bytes()).unwrap();
+        }
+        for (rank, peer) in job.endpoints().iter().enumerate() {
+            assert_eq!(receive(job.worker(), rank as u64).1, name.as_bytes());
+            assert_eq!(peer.transport(), Some(if rank == job.rank() { "self" } else { "shm" }));
+        }
+        job.barrier().unwrap();
+    }
+    let host = Host::boot();
+    for round in 0..100 {
+        let start = |process| {
+            let (rank, port) = (process / 2, 20_000 + 2 * round + process % 2);
+            let (rank, port) = (format!("RANK={rank}"), format!("MASTER_PORT={port}"));
+            play(&host, &["WORLD_SIZE=5", "MASTER_ADDR=127.0.0.1", &rank, &port], greet_everyone)
+        };
+        Vec::from_iter((0..10).map(start)).into_iter().for_each(|it| drop(it.wait().succeeded()));
+    }
+    assert_eq!(shell(&host, "find . /dev/shm -mindepth 1; tail -n +2 /proc/sysvipc/shm"), "");
+}
+
+#[test]
+fn a_message_beyond_4_gib() {
+    const LEN: usize = (4 << 30) + 12_345;
+    /// Where the bytes are that differ from zero, so that the sender needs no memory for the rest.
+    fn marks() -> impl Iterator<Item = (usize, u8)> {
+        (0..LEN).step_by(16_000_057).chain([LEN - 1]).zip((1..=255).cycle())
+    }
+    let host = Host::boot();
+    let receiver = play(&host, &[], || {
+        let (worker, mut bytes) = (introduce(), vec![0; LEN]);
+        for _ in 0..2 {
+            assert_eq!(worker.recv(1, &mut bytes).unwrap().len, LEN);
+            marks().for_each(|(at, mark)| assert_eq!(std::mem::take(&mut bytes[at]), mark));
+            assert!(bytes.chunks(1 << 16).all(|chunk| chunk == &[0; 1 << 16][..chunk.len()]));
+        }
+    });
+    for transport in ["UCX_TLS=shm", "UCX_TLS=tcp"] {
+        let sender = play(&host, &[transport], || {
+            let mut bytes = vec![0; LEN];
+            marks().for_each(|(at, mark)| bytes[at] = mark);
+            meet().send(1, &bytes).unwrap();
+        });
+        sender.tell(address_of(&receiver));
+        sender.wait().succeeded();
+    }
+    receiver.wait().succeeded();
+}
