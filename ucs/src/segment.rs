@@ -1,6 +1,6 @@
 //! Shared memory without a name: sealed memfds, which no kill can leave behind.
 
-use crate::{OsContext, Result, SpanMut, bail, fork::Fd};
+use crate::{OsContext, Result, SpanMut, bail, fork::Fd, rcache::report_unmap};
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use std::os::fd::{AsFd, AsRawFd};
@@ -58,6 +58,7 @@ impl Pages {
         use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
         let (hint, access) = (at.unwrap_or_default().cast(), ProtFlags::READ | ProtFlags::WRITE);
         let fixed = if at.is_some() { MapFlags::FIXED } else { MapFlags::empty() };
+        at.inspect(|at| report_unmap(at.addr(), len));
         // SAFETY: a new mapping harms nothing but what the caller has given up.
         let start = unsafe {
             match file {
@@ -80,6 +81,8 @@ impl Pages {
 
 impl Drop for Pages {
     fn drop(&mut self) {
+        // These calls bypass libc, where a program that reports unmaps has its hooks.
+        report_unmap(self.0.as_ptr().addr(), self.0.len());
         // SAFETY: mapped by `map`, and no span of it outlives `self`.
         let _ = unsafe { rustix::mm::munmap(self.0.as_ptr().cast(), self.0.len()) };
     }

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 use ucs::rcache::{Cache, report_unmap, set_external_reports};
+use ucs::segment::Pages;
 
 #[test]
 fn registrations_last_until_unmapped_evicted_or_unwatched() {
@@ -33,6 +34,14 @@ fn registrations_last_until_unmapped_evicted_or_unwatched() {
 
     (0..5000).for_each(|_| report_unmap(100 * page, page));
     assert!(!holds(2..5), "a cache that missed reports keeps nothing");
+
+    // SAFETY: nothing is replaced.
+    let own = unsafe { Pages::map(page, None, None) }.unwrap();
+    let first = own.bytes().as_ptr().addr() / page;
+    acquire(first..first + 1);
+    assert!(holds(first..first + 1));
+    drop(own);
+    assert!(!holds(first..first + 1), "the program's hooks cannot see our own unmaps");
 
     acquire(2..5);
     set_external_reports(false);
