@@ -8,7 +8,7 @@ use super::{Interest, Outcome, Request, Started, Worker};
 use rustix::event::PollFlags;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::*};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, Ordering::*};
 use std::task::{Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
@@ -21,6 +21,9 @@ const SPIN: Duration = Duration::from_micros(200);
 const POLLS_PER_CLOCK_READ: u32 = 64;
 /// The most empty polls by a task, which holds up the others on its thread meanwhile.
 const MAX_TASK_SPIN: u32 = 256;
+/// How often a worker's only task yields to its executor before it sleeps. That outlasts a peer's
+/// waking, so that two that answer each other stay awake.
+const TASK_YIELDS: u32 = 256;
 
 /// An executor's own event loop, which saves the detour over the async thread.
 pub trait Reactor: Send + Sync {
@@ -36,14 +39,17 @@ pub(super) struct Alarm {
     /// The application has signalled, and has not been told so by `arm`.
     is_signalled: AtomicBool,
     task_spin: AtomicU32,
+    /// The task that last got what it waited for, and the yields that it has left.
+    last_served: AtomicPtr<()>,
+    yields_left: AtomicU32,
 }
 
 impl Alarm {
     pub fn new(services: &Services) -> Result<Self> {
         let signal = Signal::new()?;
         services.data.add(&signal, 0, poller::Interest::IN)?;
-        let (is_raised, is_signalled, task_spin) = Default::default();
-        Ok(Self { signal, is_raised, is_signalled, task_spin })
+        let (is_raised, is_signalled, task_spin, last_served, yields_left) = Default::default();
+        Ok(Self { signal, is_raised, is_signalled, task_spin, last_served, yields_left })
     }
 
     pub fn raise(&self) {
@@ -51,6 +57,16 @@ impl Alarm {
         self.is_raised.store(true, Release);
         self.signal.raise();
         self.is_raised.store(true, Release);
+    }
+
+    fn note_served(&self, task: &Waker) {
+        self.last_served.store(task.data().cast_mut(), Relaxed);
+        self.yields_left.store(TASK_YIELDS, Relaxed);
+    }
+
+    fn take_yield(&self, task: &Waker) -> bool {
+        self.last_served.load(Relaxed).cast_const() == task.data()
+            && self.yields_left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok()
     }
 
     pub fn lower(&self) {
@@ -254,6 +270,10 @@ impl Worker {
             self.alarm.task_spin.store((2 * patience + 1).min(MAX_TASK_SPIN), Relaxed);
         } else if value.is_none() {
             self.alarm.task_spin.store(patience / 4, Relaxed);
+            if !self.has_sleepers.load(Relaxed) && self.alarm.take_yield(waker) {
+                waker.wake_by_ref();
+                return Poll::Pending;
+            }
             let may_sleep =
                 self.leave_waker(interest, waker, self.reactor.get().map(Box::as_ref))?;
             value = ready();
@@ -261,9 +281,10 @@ impl Worker {
                 waker.wake_by_ref();
             }
         }
-        value
-            .inspect(|_| self.stop_waiting(interest))
-            .map_or(Poll::Pending, |value| Poll::Ready(Ok(value)))
+        let Some(value) = value else { return Poll::Pending };
+        self.alarm.note_served(waker);
+        self.stop_waiting(interest);
+        Poll::Ready(Ok(value))
     }
 
     /// Returns whether the waiter may sleep, having looked once more for what it wants.
