@@ -185,7 +185,7 @@ impl Link {
         self.buffers.put(packet.buffer);
     }
 
-    /// Takes the completion of a receive. The packet is valid until the next [`retry`](Self::retry).
+    /// Takes the completion of a receive. The packet is valid until the next [`restock`](Self::restock).
     #[inline]
     pub fn received(&mut self, id: Id, result: Result<usize>) -> Option<Span<'static>> {
         let bytes = self.receives.get(id)?.bytes.as_span();
@@ -209,15 +209,20 @@ impl Link {
         Ok(())
     }
 
+    /// Posts the receives that earlier polls have used, which an answer need not wait for.
+    #[inline]
+    pub fn restock(&mut self) {
+        if let Err(error) = self.post_receives() {
+            log!(Warn, "efa has lost a receive buffer: {error}");
+            self.unposted.pop();
+        }
+    }
+
     /// Offers again what the provider has not taken, and returns how many packets it now took.
     ///
     /// An offer for a dead peer may cost system calls, so they thin out unless `insist` is set.
     #[inline]
     pub fn retry(&mut self, insist: bool) -> usize {
-        if let Err(error) = self.post_receives() {
-            log!(Warn, "efa has lost a receive buffer: {error}");
-            self.unposted.pop();
-        }
         if self.backlogged.is_empty() {
             return 0;
         }

@@ -93,7 +93,7 @@ impl EfaDomain {
     }
 
     fn transport(&self, services: &Arc<Services>) -> Result<Efa> {
-        Efa::new(self.link()?, self.registrar.clone(), services.clone(), self.patience)
+        Ok(Efa::new(self.link()?, self.registrar.clone(), services.clone(), self.patience))
     }
 }
 

@@ -23,6 +23,8 @@ use ucs::{Result, Span, SpanMut, bail, error, log};
 const MAX_STRANGERS: usize = 4096;
 /// The most polls in one service.
 const SERVICE_POLLS: usize = 32;
+/// A watched descriptor slows each arrival, so a worker that stays awake for this many drops it.
+const WATCHED_POLLS: u32 = 64;
 /// How long a transport that is dropped tries to tell its peers.
 const FAREWELL: Duration = Duration::from_millis(20);
 
@@ -43,6 +45,8 @@ pub struct Efa {
     patience: Patience,
     next_sweep: Instant,
     pace: Pace,
+    /// For how many more busy polls the queue's descriptor stays among the worker's.
+    watched_for: u32,
 }
 
 impl Efa {
@@ -51,13 +55,10 @@ impl Efa {
         registrar: Arc<Registrar>,
         services: Arc<Services>,
         patience: Patience,
-    ) -> Result<Self> {
-        if let Some(descriptor) = link.port.descriptor() {
-            services.data.add(descriptor, 0, Interest::IN)?;
-        }
+    ) -> Self {
         services.service_soon();
         let dialect = format!("{} {}", registrar.device.dialect(), link.limits.packet);
-        Ok(Self {
+        Self {
             link,
             connections: Slab::default(),
             pieces: Slab::default(),
@@ -71,7 +72,8 @@ impl Efa {
             patience,
             next_sweep: Instant::now() + patience.sweep,
             pace: Pace::default(),
-        })
+            watched_for: 0,
+        }
     }
 
     /// Runs `act` on a connection, and notes what became of it.
@@ -165,6 +167,7 @@ impl Efa {
     /// Does one round of everything, and returns how much that was.
     #[inline]
     fn turn(&mut self, insist: bool, sink: &mut dyn Sink) -> usize {
+        self.link.restock();
         let completions = self.poll(sink);
         let mut work = completions + self.link.retry(insist);
         if !self.transferring.is_empty() {
@@ -218,6 +221,20 @@ impl Efa {
         for id in self.connections.ids_where(|connection| !connection.is_over()) {
             self.with(Conn(id.index() as u32), &mut act);
         }
+    }
+
+    /// Returns whether the descriptor is watched.
+    fn watch_for(&mut self, polls: u32) -> bool {
+        let Some(descriptor) = self.link.port.descriptor() else { return false };
+        match (self.watched_for, polls) {
+            (0, 1..) if self.services.data.add(descriptor, 0, Interest::IN).is_err() => {
+                return false;
+            }
+            (1.., 0) => self.services.data.remove(descriptor),
+            _ => {}
+        }
+        self.watched_for = polls;
+        polls > 0
     }
 
     /// Whether there is something to do that no completion will announce.
@@ -324,6 +341,9 @@ impl Transport for Efa {
     fn progress(&mut self, sink: &mut dyn Sink) -> usize {
         let work = self.turn(false, sink);
         self.pace.progressed(work);
+        if work > 0 && self.watched_for > 0 {
+            self.watch_for(self.watched_for - 1);
+        }
         work
     }
 
@@ -344,7 +364,7 @@ impl Transport for Efa {
     }
 
     fn arm(&mut self) {
-        if !self.link.port.arm() || self.is_stalled() {
+        if !(self.watch_for(WATCHED_POLLS) && self.link.port.arm()) || self.is_stalled() {
             self.services.service_by(Instant::now() + self.pace.relied_on());
         }
     }
@@ -407,10 +427,6 @@ impl Drop for Efa {
             self.link.retry(true);
             std::thread::yield_now();
         }
-        self.link
-            .port
-            .descriptor()
-            .iter()
-            .for_each(|descriptor| self.services.data.remove(descriptor));
+        self.watch_for(0);
     }
 }
