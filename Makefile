@@ -132,19 +132,20 @@ check-jobs: programs
 
 check-efa: programs
 	$(CARGO) test $(NETWORKED) --lib efa::
-	$(CARGO) test $(NETWORKED) --test efa -- --test-threads 1
+	$(CARGO) test $(NETWORKED) --test efa
 
 # The second part runs in an emulated guest that has a Soft-RoCE device.
 check-rdma: programs
 	$(CARGO) test $(NETWORKED) --lib -- ibverbs nearest_device
 	$(CARGO) test $(NETWORKED) --test rdma $(RUNNER)"'$(CURDIR)/test/softroce-vm'" -- --test-threads 1
 
-# conda-forge's Open MPI 5, MPICH 5, UCX headers and mpi4py. Needs micromamba, mamba or conda.
+# conda-forge's Open MPI 5, MPICH 5, libfabric 2, UCX headers and mpi4py. Needs micromamba, mamba or conda.
 CONDA      ?= micromamba
 CONDA_ENVS ?= $(abspath $(TARGET))/conda
 MPI4PY     := 4.1.2
-check-conda: all | $(CONDA_ENVS)/ompi5 $(CONDA_ENVS)/mpich5 $(CONDA_ENVS)/mpi4py
+check-conda: programs | $(CONDA_ENVS)/ompi5 $(CONDA_ENVS)/mpich5 $(CONDA_ENVS)/mpi4py
 	CONDA_ENVS=$(CONDA_ENVS) $(call suite,conda) -- --test-threads 1
+	LIBFABRIC_DIR=$(CONDA_ENVS)/mpich5/lib $(CARGO) test $(NETWORKED) --test efa
 
 $(CONDA_ENVS)/ompi5:
 	$(CONDA) create -y -p $@ -c conda-forge ucx=1.22 openmpi=5 mpi4py=$(MPI4PY) python=3.12 numpy \
