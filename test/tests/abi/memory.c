@@ -158,7 +158,7 @@ static void blocking_atomics(struct region r)
     CHECK(load(r.bytes, 4) == 8 && load(r.bytes + 4, 4) == 0 && load(r.bytes + 8, 8) == 8);
 }
 
-static void keys(struct region r)
+static void keys(struct region r, int is_shared)
 {
     void *packed, *direct;
     size_t size;
@@ -178,7 +178,7 @@ static void keys(struct region r)
 
     fill(r.bytes, 100, 5);
     ucs_status_t status = ucp_rkey_ptr(r.key, r.at, &direct);
-    CHECK(status == UCS_OK ? matches(direct, 100, 5) : status == UCS_ERR_UNREACHABLE);
+    CHECK(is_shared ? status == UCS_OK && matches(direct, 100, 5) : status == UCS_ERR_UNREACHABLE);
     ucp_mem_advise_params_t advice = {
         .field_mask = UCP_MEM_ADVISE_PARAM_FIELD_ADDRESS | UCP_MEM_ADVISE_PARAM_FIELD_LENGTH |
                       UCP_MEM_ADVISE_PARAM_FIELD_ADVICE,
@@ -274,6 +274,8 @@ static void a_callback_may_access_memory(struct region r)
 int main(void)
 {
     set_up(UCS_THREAD_MODE_SINGLE);
+    const char *transport = getenv("UCX_TLS");
+    const int has_shm = transport && !strcmp(transport, "shm");
     void *own = zeroed(LENGTH);
     void *reserved = mmap(NULL, LENGTH, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     const struct region regions[] = {
@@ -288,7 +290,7 @@ int main(void)
         atomics(regions[r], 4);
         atomics(regions[r], 8);
         blocking_atomics(regions[r]);
-        keys(regions[r]);
+        keys(regions[r], r > 0 && has_shm);
         a_bad_access_fails_alone_and_changes_nothing(regions[r]);
         withdraw(regions[r]);
     }

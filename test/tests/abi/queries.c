@@ -134,9 +134,28 @@ static void refusals(void)
     round_trip();
 }
 
+/* From the other three libraries, which have no header here. */
+ucs_status_t uct_query_components(void **components, unsigned *count);
+ucs_status_t uct_md_open(void *component, const char *name, const void *config, void **md);
+void *ucs_mpool_get(void *pool);
+ucs_status_t ucm_test_events(int events), ucm_test_external_events(int events);
+ucs_status_t ucs_str_to_memunits(const char *text, size_t *bytes);
+
+static void companions(void)
+{
+    void *made = &made;
+    unsigned count = 1;
+    size_t bytes;
+    CHECK(uct_query_components(&made, &count) == UCS_OK && count == 0);
+    CHECK(uct_md_open(NULL, "mlx5_0", NULL, &made) == UCS_ERR_UNSUPPORTED && !ucs_mpool_get(NULL));
+    CHECK(ucm_test_events(1 << 17) == UCS_OK && ucm_test_external_events(1 << 17) == UCS_OK);
+    CHECK(ucs_str_to_memunits("8k", &bytes) == UCS_OK && bytes == 8192);
+}
+
 int main(void)
 {
     library();
+    companions();
     settings();
     set_up(UCS_THREAD_MODE_SINGLE);
     round_trip();
