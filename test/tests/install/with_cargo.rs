@@ -9,8 +9,17 @@ fn cache(name: &str) -> PathBuf {
     Path::new(env!("CARGO_TARGET_TMPDIR")).join("install").join(name)
 }
 
-/// The same tree gives the same commit at the same URL, so Cargo need not build it again.
+/// Cargo takes a packaged crate never to change, and would link what it built of an older tree.
+fn forget_earlier_builds() {
+    let builds = fs::read_dir(cache("target/debug/.fingerprint")).into_iter().flatten().flatten();
+    for build in builds.filter(|it| it.file_name().to_string_lossy().starts_with("ferrule")) {
+        fs::remove_dir_all(build.path()).unwrap();
+    }
+}
+
+/// The same tree gives the same commit at the same URL, so Cargo keeps no new checkout.
 static REPOSITORY: LazyLock<PathBuf> = LazyLock::new(|| {
+    forget_earlier_builds();
     let repository = cache("repository");
     let _ = fs::remove_dir_all(&repository);
     fs::create_dir_all(&repository).unwrap();

@@ -35,6 +35,7 @@ mod open_mpi {
     }
 
     programs!(open_mpi());
+    programs!(open_mpi() => ports);
 
     #[test]
     fn openshmem() {
@@ -53,7 +54,10 @@ mod open_mpi {
             job.args(excluded.iter().flat_map(|test| ["-x", test]));
             let finished =
                 Process::spawn(&mut job).within(Duration::from_secs(600)).wait().succeeded();
-            assert_eq!(finished.stderr.matches("\nOK (skipped=").count(), 2, "{finished}");
+            // UCX passes 1,976 of these, and hangs in the 78 of `test_util_sync`.
+            for summary in ["Ran 2054 tests", "OK (skipped=90)"] {
+                assert_eq!(finished.stderr.matches(summary).count(), 2, "{finished}");
+            }
             assert_carried(&finished, 2, transport, 10_000);
         }
     }
@@ -62,5 +66,10 @@ mod open_mpi {
 mod mpich {
     use super::*;
 
-    programs!(library("mpich5/bin/mpicc", "mpich5/bin/mpiexec", &[]));
+    fn mpich() -> Mpi {
+        library("mpich5/bin/mpicc", "mpich5/bin/mpiexec", &[])
+    }
+
+    programs!(mpich());
+    programs!(mpich() => ports);
 }

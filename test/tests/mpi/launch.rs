@@ -89,7 +89,7 @@ pub fn assert_carried(finished: &Finished, processes: usize, transport: &str, le
 /// One test for each MPI program, under the library that `$mpi` describes.
 macro_rules! programs {
     ($mpi:expr) => {
-        $crate::launch::programs!($mpi => point_to_point collectives datatypes one_sided threads ports);
+        $crate::launch::programs!($mpi => point_to_point collectives datatypes one_sided threads);
 
         #[test]
         fn ferrule_run_inside_the_launcher() {

@@ -18,6 +18,7 @@ mod open_mpi {
     }
 
     programs!(open_mpi());
+    programs!(open_mpi() => ports);
 
     #[test]
     fn openshmem() {
@@ -64,6 +65,7 @@ mod mpich {
         Mpi { compiler: "mpicc.mpich".into(), launcher: "mpirun.mpich".into(), options: &[] }
     }
 
+    // MPICH 4 has no ports on any UCX.
     programs!(mpich());
 
     /// MPICH closes its endpoints and then blocks without progress, so a close must not need the peer.

@@ -1,8 +1,7 @@
 //! Runs one C program against Ferrule and each installed UCX in turn, and prints the ratios.
 
 mod lab;
-// Shared as source, so that the `ferrule` package need not publish a library.
-#[path = "../../../../tools/src/plot.rs"]
+// A link to the command's, so that the `ferrule` package need not publish a library.
 mod plot;
 mod rows;
 mod score;
