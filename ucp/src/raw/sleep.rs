@@ -24,6 +24,8 @@ const MAX_TASK_SPIN: u32 = 256;
 /// How often a worker's only task yields to its executor before it sleeps. That outlasts a peer's
 /// waking, so that two that answer each other stay awake.
 const TASK_YIELDS: u32 = 256;
+/// A task whose peer always answers within the spin would otherwise keep its thread for good.
+const WAITS_PER_TURN: u32 = 16;
 
 /// An executor's own event loop, which saves the detour over the async thread.
 pub trait Reactor: Send + Sync {
@@ -42,14 +44,24 @@ pub(super) struct Alarm {
     /// The task that last got what it waited for, and the yields that it has left.
     last_served: AtomicPtr<()>,
     yields_left: AtomicU32,
+    task_waits: AtomicU32,
 }
 
 impl Alarm {
     pub fn new(services: &Services) -> Result<Self> {
         let signal = Signal::new()?;
         services.data.add(&signal, 0, poller::Interest::IN)?;
-        let (is_raised, is_signalled, task_spin, last_served, yields_left) = Default::default();
-        Ok(Self { signal, is_raised, is_signalled, task_spin, last_served, yields_left })
+        let (is_raised, is_signalled, task_spin, last_served, yields_left, task_waits) =
+            Default::default();
+        Ok(Self {
+            signal,
+            is_raised,
+            is_signalled,
+            task_spin,
+            last_served,
+            yields_left,
+            task_waits,
+        })
     }
 
     pub fn raise(&self) {
@@ -62,6 +74,13 @@ impl Alarm {
     fn note_served(&self, task: &Waker) {
         self.last_served.store(task.data().cast_mut(), Relaxed);
         self.yields_left.store(TASK_YIELDS, Relaxed);
+    }
+
+    /// Counts a wait. A count that is lost to another thread only makes one turn longer.
+    fn is_turn_over(&self) -> bool {
+        let waits = (self.task_waits.load(Relaxed) + 1) % WAITS_PER_TURN;
+        self.task_waits.store(waits, Relaxed);
+        waits == 0
     }
 
     fn take_yield(&self, task: &Waker) -> bool {
@@ -260,6 +279,10 @@ impl Worker {
         mut ready: impl FnMut() -> Option<T>,
     ) -> Poll<Result<T>> {
         let mut value = ready();
+        if value.is_none() && self.alarm.is_turn_over() {
+            waker.wake_by_ref();
+            return Poll::Pending;
+        }
         // Spin for longer while that pays, and hardly at all while it does not.
         let (patience, mut polls) = (self.alarm.task_spin.load(Relaxed), 0);
         while value.is_none() && polls <= patience {

@@ -45,6 +45,28 @@ fn any_executor_can_await_any_kind_of_buffer() {
 }
 
 #[test]
+fn a_task_that_never_has_to_sleep_lets_others_run() {
+    let context =
+        ucp::Context::with_settings(&settings(&[("TLS", "self"), ("ASYNC_PROGRESS", "n")]));
+    let worker = context.unwrap().worker().unwrap();
+    let to_itself = worker.connect(worker.address()).unwrap();
+    to_itself.establish().unwrap();
+    let mut busy = pin!(async {
+        for _ in 0..100 {
+            let receiving = worker.start_recv(1, vec![0]);
+            to_itself.send(1, &[7]).unwrap();
+            assert_eq!(receiving.await.unwrap().1, [7]);
+        }
+    });
+    let mut turns = 0;
+    block_on(poll_fn(|task| {
+        turns += 1;
+        busy.as_mut().poll(task)
+    }));
+    assert!(turns > 5, "{turns}");
+}
+
+#[test]
 fn a_dropped_send_keeps_its_buffer_until_it_has_arrived() {
     each_pair(|pair| {
         let bytes: Arc<[u8]> = payload(2, 1 << 20).into();
