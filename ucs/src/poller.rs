@@ -6,7 +6,7 @@
 use crate::{OsContext, Result, fork::Fd};
 use rustix::event::{self, EventfdFlags, PollFd, PollFlags, Timespec, epoll};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 pub use epoll::EventFlags as Interest;
@@ -40,15 +40,14 @@ impl Poller {
 
     /// The tokens of up to `N` ready descriptors. Never waits.
     pub fn ready<const N: usize>(&self) -> impl Iterator<Item = u64> + use<N> {
-        let mut events = [MaybeUninit::uninit(); N];
-        let (mut tokens, mut count) = ([0; N], 0);
-        if let Ok((ready, _)) = epoll::wait(self, &mut events, Some(&Timespec::default())) {
-            count = ready.len();
-            for (token, event) in tokens.iter_mut().zip(ready) {
-                *token = event.data.u64();
-            }
-        }
-        tokens.into_iter().take(count)
+        let mut events = [const { MaybeUninit::<libc::epoll_event>::uninit() }; N];
+        let (set, start) = (self.as_fd().as_raw_fd() as usize, events.as_mut_ptr());
+        // Rustix's call leaves junk in the last argument, which valgrind reports to our users.
+        // SAFETY: there is room for `N` events. The zeroes are no timeout and no signal mask.
+        let count =
+            unsafe { libc::syscall(libc::SYS_epoll_pwait, set, start, N, 0, 0_usize, 0_usize) };
+        // SAFETY: the kernel has written that many.
+        (0..count.max(0) as usize).map(move |index| unsafe { events[index].assume_init() }.u64)
     }
 }
 
