@@ -153,6 +153,18 @@ impl<'a> SpanMut<'a> {
         Self(self.0.skip(count))
     }
 
+    /// Starts to take the first cache line from other cores, for a write that is to come.
+    #[inline(always)]
+    pub fn prefetch(self) {
+        // SAFETY: a hint, which cannot fault and which processors without it ignore.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            std::arch::asm!("prefetchw [{}]", in(reg) self.as_ptr(), options(nostack, readonly, preserves_flags));
+            #[cfg(target_arch = "aarch64")]
+            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) self.as_ptr(), options(nostack, readonly, preserves_flags));
+        }
+    }
+
     /// Forgets the lifetime.
     ///
     /// # Safety

@@ -129,6 +129,9 @@ impl Channel {
     #[inline(always)]
     pub fn poll(&mut self, poll: u32, conn: Conn, sink: &mut dyn Sink) -> Result<usize, Corrupt> {
         let is_streaming = poll.wrapping_sub(std::mem::replace(&mut self.heard_at, poll)) == 1;
+        if !is_streaming {
+            self.writer.prefetch_next_line();
+        }
         let deliver = |lines: &[Arrival<'_>]| {
             lines.iter().for_each(|line| sink.message(conn, line.kind, line.word, line.body));
         };

@@ -159,6 +159,11 @@ impl<M: Memory> Writer<M> {
         true
     }
 
+    #[inline(always)]
+    pub fn prefetch_next_line(&self) {
+        self.memory.line(self.position).prefetch();
+    }
+
     /// Keeps last lap's payload from passing for the header that the reader polls next.
     #[inline(always)]
     fn disarm_old_payload(&self, next: u64) {
