@@ -3,8 +3,9 @@
 use super::active::ActiveMessage;
 use super::budget::Budget;
 use super::clock::Clock;
-use super::matching::{Posted, Unexpected};
-use super::tag::{Arrived, Wanted};
+use super::matching::Unexpected;
+use super::receives::Receives;
+use super::tag::Arrived;
 use crate::memory::RegionCache;
 use crate::raw::Request;
 use std::collections::VecDeque;
@@ -97,7 +98,7 @@ impl Routes {
 
 pub struct Hub {
     pub events: VecDeque<Event>,
-    pub posted: Posted<Wanted>,
+    pub posted: Receives,
     pub unexpected: Unexpected<Arrived>,
     pub budget: Budget,
     pub routes: Vec<Routes>,
@@ -125,7 +126,7 @@ impl Hub {
     pub fn new(transports: usize, budget: usize, regions: RegionCache, clock: Arc<Clock>) -> Self {
         Self {
             events: VecDeque::new(),
-            posted: Posted::default(),
+            posted: Receives::default(),
             unexpected: Unexpected::default(),
             budget: Budget::new(budget),
             routes: (0..transports).map(|_| Routes::default()).collect(),

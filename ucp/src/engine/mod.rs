@@ -16,6 +16,7 @@ mod link;
 mod listeners;
 mod matching;
 mod operations;
+mod receives;
 mod rendezvous;
 mod report;
 mod rma;

@@ -135,9 +135,8 @@ impl Engine {
             "  buffering {} of {} B; {events} events wait for progress",
             budget.used, budget.limit
         )?;
-        let posted = hub.posted.iter().map(|(_, receive)| {
-            let (len, age) = (receive.value.buffer.len(), self.age(receive.value.since));
-            format!("tag {:#x} mask {:#x}, up to {len} B, {age}", receive.tag, receive.mask)
+        let posted = hub.posted.describe().map(|(tag, mask, len, since)| {
+            format!("tag {tag:#x} mask {mask:#x}, up to {len} B, {}", self.age(since))
         });
         list(out, "posted receives", posted)?;
         let unexpected = hub.unexpected.iter();

@@ -3,11 +3,10 @@
 
 use super::Engine;
 use super::budget::charge;
-use super::buffer::Buffer;
 use super::hub::{Event, Hub, Outcome};
 use super::link::Link;
 use super::rma::Action;
-use super::tag::Wanted;
+use super::receives::Wanted;
 use super::wire::{self, kind};
 use crate::memory::RemoteKey;
 use crate::raw::Request;
@@ -48,7 +47,7 @@ impl Engine {
     #[inline(always)]
     pub fn post_now(
         &mut self,
-        (tag, mask): (u64, u64),
+        filter: (u64, u64),
         bytes: SpanMut<'static>,
         prepare: impl FnOnce() -> Option<Request>,
     ) -> Option<Request> {
@@ -56,10 +55,8 @@ impl Engine {
         if !hub.unexpected.is_empty() {
             return None;
         }
-        let (request, since) = (prepare()?, hub.clock.now());
-        let wanted = Wanted { buffer: Buffer::from(bytes), request, since };
-        request.set_place(hub.posted.push(tag, mask, wanted).into());
-        Some(request)
+        let since = hub.clock.now();
+        hub.posted.push_plain(filter, || Some(Wanted { buffer: bytes, request: prepare()?, since }))
     }
 
     /// Sends one message past the queues, if they are empty and `admit` agrees.
@@ -199,14 +196,11 @@ impl Hub {
     /// completed here, which spares it the queue of events.
     #[inline(always)]
     fn deliver_to_oldest(&mut self, tag: u64, bytes: Span<'_>, in_place: bool) -> bool {
-        let Some((node, wanted)) = self.posted.oldest_for(tag) else { return false };
-        let (request, len) = (wanted.request, bytes.len());
-        let Some(target) = wanted.buffer.borrowed().filter(|target| target.len() >= len) else {
+        let len = bytes.len();
+        let Some(Wanted { buffer, request, .. }) = self.posted.take_plain(tag, len) else {
             return false;
         };
-        bytes.copy_to(target);
-        // A borrowed buffer has nothing to drop.
-        std::mem::forget(self.posted.remove(node));
+        bytes.copy_to(buffer);
         if !(in_place && self.events.is_empty() && request.complete_in_place(tag, len)) {
             let outcome = Outcome { error: None, word: tag, len };
             self.events.push_back(Event::Completed(request, outcome));

@@ -6,6 +6,7 @@ use super::buffer::{Buffer, reserve};
 use super::hub::{Event, Hub, Outcome, Waiter};
 use super::link::{Inflow, Link};
 use super::matching::Node;
+use super::receives::Wanted;
 use super::rendezvous::{Origin, Transfer, fit};
 use super::wire::{self, Offer, kind};
 use crate::raw::Request;
@@ -14,13 +15,6 @@ use zerocopy::little_endian::U64;
 
 /// Unexpected messages up to this long need no allocation.
 const INLINE: usize = 46;
-
-/// A posted receive.
-pub struct Wanted {
-    pub buffer: Buffer,
-    pub request: Request,
-    pub since: u32,
-}
 
 /// An unexpected message.
 pub struct Arrived {
@@ -277,9 +271,7 @@ impl Engine {
         if let Some(node) = hub.unexpected.find(tag, mask) {
             return self.receive_unexpected(node, buffer, request);
         }
-        request.set_place(
-            hub.posted.push(tag, mask, Wanted { buffer, request, since: hub.clock.now() }).into(),
-        );
+        hub.posted.push(tag, mask, Wanted { buffer, request, since: hub.clock.now() });
         None
     }
 
@@ -342,8 +334,6 @@ impl Engine {
 
     /// Withdraws a receive that no message has matched.
     pub fn cancel_receive(&mut self, request: Request) -> bool {
-        let (posted, node) = (&mut self.state.hub.posted, request.place() as Node);
-        posted.get(node).is_some_and(|wanted| wanted.request == request)
-            && posted.remove(node).is_some()
+        self.state.hub.posted.cancel(request)
     }
 }

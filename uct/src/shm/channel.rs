@@ -130,6 +130,7 @@ impl Channel {
     pub fn poll(&mut self, poll: u32, conn: Conn, sink: &mut dyn Sink) -> Result<usize, Corrupt> {
         let is_streaming = poll.wrapping_sub(std::mem::replace(&mut self.heard_at, poll)) == 1;
         if !is_streaming {
+            // A lone message is often answered, and winning the line takes longer than delivery.
             self.writer.prefetch_next_line();
         }
         let deliver = |lines: &[Arrival<'_>]| {

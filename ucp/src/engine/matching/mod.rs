@@ -70,17 +70,11 @@ impl<T> Posted<T> {
         self.list.is_empty()
     }
 
-    /// The oldest receive of all, if a message with `tag` matches it.
-    #[inline(always)]
-    pub fn oldest_for(&self, tag: u64) -> Option<(Node, &T)> {
-        let (node, receive) = self.list.first()?;
-        (tag & receive.mask == receive.tag).then_some((node, &receive.value))
-    }
-
     /// Takes the oldest receive that a message with `tag` matches.
     #[inline(always)]
     pub fn take(&mut self, tag: u64) -> Option<T> {
-        let node = self.oldest_for(tag).map(|(node, _)| node).or_else(|| self.search(tag))?;
+        let (oldest, receive) = self.list.first()?;
+        let node = if tag & receive.mask == receive.tag { oldest } else { self.search(tag)? };
         self.remove(node)
     }
 
