@@ -10,10 +10,12 @@ use std::time::{Duration, Instant};
 /// wait long enough to yield in turn, so patience then grows until it outlasts a slice.
 #[derive(Debug)]
 pub struct Pacer {
-    polls_left: u32,
+    empty_polls: u32,
     patience: u32,
 }
 
+/// An answer from the same host comes within this many polls, and a pause would delay it.
+const EAGER_POLLS: u32 = 64;
 const LEAST_PATIENCE: u32 = 2;
 const MOST_PATIENCE: u32 = 4096;
 const PATIENCE_BESIDE_A_HOG: u32 = 256 << 10;
@@ -21,20 +23,26 @@ const TIME_SLICE: Duration = Duration::from_micros(500);
 
 impl Default for Pacer {
     fn default() -> Self {
-        Self { polls_left: MOST_PATIENCE, patience: MOST_PATIENCE }
+        Self { empty_polls: 0, patience: MOST_PATIENCE }
     }
 }
 
 impl Pacer {
-    /// Records a poll, and says whether it is time to [`yield_core`].
+    /// Records a poll that was not empty.
     #[inline(always)]
-    pub fn should_yield(&mut self, found_work: bool) -> bool {
-        if found_work || self.polls_left == 0 {
-            self.polls_left = self.patience;
-            return !found_work;
+    pub fn found_work(&mut self) {
+        self.empty_polls = 0;
+    }
+
+    /// Records an empty poll.
+    #[inline(always)]
+    pub fn found_nothing(&mut self) -> Rest {
+        self.empty_polls += 1;
+        if self.empty_polls > self.patience {
+            self.empty_polls = 0;
+            return Rest::Yield;
         }
-        self.polls_left -= 1;
-        false
+        if self.empty_polls > EAGER_POLLS { Rest::Pause } else { Rest::None }
     }
 
     /// Learns from a yield.
@@ -44,8 +52,18 @@ impl Pacer {
             Yielded::ToNobody => (self.patience * 2).min(self.patience.max(MOST_PATIENCE)),
             Yielded::ToHog => (self.patience * 2).min(PATIENCE_BESIDE_A_HOG),
         };
-        self.polls_left = self.patience;
     }
+}
+
+/// What to do after an empty poll, with no lock held.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rest {
+    /// Go straight on.
+    None,
+    /// Give the spin-loop hint.
+    Pause,
+    /// Call [`yield_core`].
+    Yield,
 }
 
 /// Who got the core.
@@ -78,7 +96,7 @@ mod tests {
     use super::*;
 
     fn polls_before_a_yield(pacer: &mut Pacer) -> u32 {
-        (0..).find(|_| pacer.should_yield(false)).unwrap()
+        (0..).find(|_| pacer.found_nothing() == Rest::Yield).unwrap()
     }
 
     #[test]
@@ -95,6 +113,9 @@ mod tests {
     #[test]
     fn a_busy_loop_never_yields() {
         let mut pacer = Pacer::default();
-        assert!((0..100_000).all(|poll| !pacer.should_yield(poll % 100 == 0)));
+        for _ in 0..1000 {
+            assert!((0..100).all(|_| pacer.found_nothing() != Rest::Yield));
+            pacer.found_work();
+        }
     }
 }

@@ -4,7 +4,8 @@ use super::worker::Core;
 use super::{ActiveMessage, ConnectionRequest, Id, Worker};
 use crate::engine::Event;
 use std::sync::atomic::Ordering::Relaxed;
-use ucs::{Error, error, lock::Guard, pacing};
+use ucs::pacing::{self, Rest};
+use ucs::{Error, error, lock::Guard};
 
 /// A front end's ear for the events that are not completions. It is called by progress, in
 /// order, with no lock held, and may call the worker.
@@ -36,7 +37,7 @@ impl Worker {
         if count + events == 0 && !core.has_news {
             return self.idle(core);
         }
-        core.pacer.should_yield(true);
+        core.pacer.found_work();
         (core.has_news, core.is_armed, core.is_primed) = (false, false, false);
         // Events that callbacks cause wait for the next call, so that this one ends.
         for left in (0..events).rev() {
@@ -61,19 +62,18 @@ impl Worker {
         if count + core.engine.state.hub.events.len() == 0 && !core.has_news {
             return self.idle(core);
         }
-        core.pacer.should_yield(true);
+        core.pacer.found_work();
         self.deliver_and_wake(core, count)
     }
 
     #[inline(always)]
     fn idle(&self, mut core: Guard<'_, Core>) -> usize {
-        let should_yield = core.pacer.should_yield(false);
+        let rest = core.pacer.found_nothing();
         drop(core);
-        // Polling flat out would take the line from a writer that is about to fill it.
-        if should_yield {
-            self.yield_core()
-        } else {
-            std::hint::spin_loop()
+        match rest {
+            Rest::None => {}
+            Rest::Pause => std::hint::spin_loop(),
+            Rest::Yield => self.yield_core(),
         }
         0
     }

@@ -14,8 +14,6 @@ use zerocopy::{FromBytes, IntoBytes};
 const INVITATION: u8 = 128;
 /// The most records that one poll takes, so that no ring starves the others.
 const BATCH: usize = 64;
-/// Short records are gathered this many at a time, so that their cache misses overlap.
-const RUN: usize = 32;
 
 pub struct Channel {
     writer: Writer<Mapped>,
@@ -133,13 +131,11 @@ impl Channel {
             // A lone message is often answered, and winning the line takes longer than delivery.
             self.writer.prefetch_next_line();
         }
-        let deliver = |lines: &[Arrival<'_>]| {
-            lines.iter().for_each(|line| sink.message(conn, line.kind, line.word, line.body));
-        };
         if !is_streaming
             && !self.reader.has_room_to_release()
-            && self.reader.read_lines::<1>(deliver) > 0
+            && let Some(Arrival { kind, word, body }) = self.reader.read_line()
         {
+            sink.message(conn, kind, word, body);
             return Ok(1);
         }
         let count = self.deliver(if is_streaming { BATCH } else { 1 }, conn, sink)?;
@@ -156,7 +152,7 @@ impl Channel {
     ) -> Result<usize, Corrupt> {
         let mut count = 0;
         while count < enough && self.reader.has_record() {
-            count += match self.reader.read_lines::<RUN>(|lines| sink.messages(conn, lines)) {
+            count += match self.reader.read_lines(|lines| sink.messages(conn, lines)) {
                 0 => self.deliver_any(conn, sink)?.into(),
                 run => run,
             };

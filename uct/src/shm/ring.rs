@@ -8,7 +8,6 @@
 //! the ring is read once and checked.
 
 use crate::{Arrival, Message};
-use arrayvec::ArrayVec;
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
 use ucs::sync::atomic::fence;
 use ucs::{Span, SpanMut, barrier};
@@ -18,6 +17,8 @@ pub const LINE: usize = 64;
 const PREFIX: usize = 16;
 /// The longest body that shares a line with its header.
 const SHORT: usize = LINE - PREFIX;
+/// The most short records that are delivered in one call.
+const RUN: usize = 16;
 /// The kind of the record that fills the end of the ring when the next one would wrap.
 const PADDING: u8 = 255;
 
@@ -260,28 +261,48 @@ impl<M: Memory> Reader<M> {
         self.memory.header(self.position, Relaxed) as u32 == stamp(self.position)
     }
 
-    /// Takes up to `N` records, for as long as each is one line and of a kind below 128.
-    /// Their room is not reused before [`Self::release_room`].
+    /// The record at `position`, if it has come, is one line long and is of a kind below 128.
     #[inline(always)]
-    pub fn read_lines<const N: usize>(&mut self, deliver: impl FnOnce(&[Arrival<'_>])) -> usize {
-        let (mut arrivals, mut position) = (ArrayVec::<_, N>::new(), self.position);
-        while !arrivals.is_full() {
-            let header = self.memory.header(position, Acquire);
-            let (kind, len) = ((header >> 32) as u8, (header >> 40) as usize);
-            if header as u32 != stamp(position) || kind >= 128 || len > SHORT {
-                break;
-            }
-            let line = self.memory.line(position).as_span();
-            let word = line.array().map_or(0, u64::from_le_bytes);
-            arrivals.push(Arrival { kind, word, body: line.skip(8).take(len) });
-            position += LINE as u64;
+    fn line_at(memory: &M, position: u64) -> Option<Arrival<'_>> {
+        let line = memory.header(position, Acquire);
+        let (kind, len) = ((line >> 32) as u8, (line >> 40) as usize);
+        if line as u32 != stamp(position) || kind >= 128 || len > SHORT {
+            return None;
         }
-        self.position = position;
-        self.records_since_sleep += arrivals.len() as u64;
-        if !arrivals.is_empty() {
-            deliver(&arrivals);
+        let line = memory.line(position).as_span();
+        Some(Arrival {
+            kind,
+            word: u64::from_le_bytes(line.array()?),
+            body: line.skip(8).take(len),
+        })
+    }
+
+    /// Takes the next record, if it is such a one.
+    #[inline(always)]
+    pub fn read_line(&mut self) -> Option<Arrival<'_>> {
+        let arrival = Self::line_at(&self.memory, self.position)?;
+        self.position += LINE as u64;
+        self.records_since_sleep += 1;
+        Some(arrival)
+    }
+
+    /// Takes a run of such records. Gathering them first lets their cache misses overlap.
+    #[inline(always)]
+    pub fn read_lines(&mut self, deliver: impl FnOnce(&[Arrival<'_>])) -> usize {
+        let (memory, start) = (&self.memory, self.position);
+        let mut run = [Arrival { kind: 0, word: 0, body: Span::EMPTY }; RUN];
+        let mut len = 0;
+        while len < RUN
+            && let Some(arrival) = Self::line_at(memory, start + (len * LINE) as u64)
+        {
+            (run[len], len) = (arrival, len + 1);
         }
-        arrivals.len()
+        self.position += (len * LINE) as u64;
+        self.records_since_sleep += len as u64;
+        if len > 0 {
+            deliver(&run[..len]);
+        }
+        len
     }
 
     /// Lends the next record to `deliver`, and says whether there was one.
