@@ -206,7 +206,7 @@ static void completed_sends_outlive_their_process_and_show_in_the_dump(void)
     FILE *stream = open_memstream(&dump, &size);
     ucp_worker_print_info(receiver, stream);
     fclose(stream);
-    CHECK(strstr(dump, "tag 0x2, 1024 B, for ") && strstr(dump, "has ended"));
+    CHECK(strstr(dump, "tag 0x2, 1024 B, for ") && strstr(dump, "failed: "));
     free(dump);
     bury(&peer, 0);
     receive_in_order();

@@ -98,6 +98,7 @@ impl Stream {
         if let Some(read) = self.reads.remove(index) {
             let error = (read.filled == 0).then(|| error!(Cancelled, "the receive was cancelled"));
             hub.complete(read.waiter, Outcome { error, word: 0, len: read.filled });
+            self.serve(hub);
         }
     }
 

@@ -35,3 +35,12 @@ fn a_stream_reads_to_its_end_once_the_peer_has_closed() {
         assert!(bytes == payload(2, 2_000_000));
     });
 }
+
+#[test]
+fn an_empty_receive_ends_once_the_one_before_is_cancelled() {
+    each_pair(|Pair { to_bob, .. }| {
+        let [mut first, empty] = [8, 0].map(|len| to_bob.start_stream_recv(vec![0; len]));
+        first.cancel();
+        assert_eq!(empty.wait_timeout(PATIENCE).unwrap().0.len, 0);
+    });
+}

@@ -66,7 +66,7 @@ fn surprise(bob: &Worker, to_bob: &Endpoint, count: u64) {
             bob.progress();
         }
     }
-    // A probe would index the queue.
+    // This search also has the queue indexed.
     let last = bob.start_recv(0, Vec::<u8>::new());
     to_bob.send(0, &[]).unwrap();
     last.wait().unwrap();
