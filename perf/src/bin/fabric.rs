@@ -8,8 +8,10 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, fs};
 
-/// A size, how many round trips make a run, and the least ratio that meets the target.
-const ROWS: [(usize, u32, f64); 2] = [(8, 40_000, 1.0 / 1.1), (1 << 20, 1000, 1.0)];
+/// A size, how many round trips make a run, whether Ferrule has a wait object (`fi_pingpong` never
+/// has), and the least ratio that meets the target.
+const ROWS: [(usize, u32, &str, f64); 3] =
+    [(8, 20_000, "n", 1.0 / 1.1), (8, 20_000, "y", 1.0 / 1.1), (1 << 20, 500, "y", 1.0)];
 /// `fi_pingpong`'s port, as `/proc/net/tcp` shows it while it listens.
 const LISTENING: &str = ":B9E8 00000000:0000 0A";
 
@@ -40,17 +42,19 @@ fn main() -> Result<()> {
         let failure = unshare.arg(env::current_exe()?).args(env::args_os().skip(1)).exec();
         return Err(failure).context("cannot start unshare");
     }
-    println!("{:>8}{:>14}{:>14}{:>8}{:>8}", "bytes", "Ferrule", "fi_pingpong", "ratio", "target");
-    for (size, trips, target) in ROWS {
+    println!("   bytes  wait object       Ferrule   fi_pingpong   ratio  target");
+    for (size, trips, waits, target) in ROWS {
         let run =
             Run { provider: &options.provider, size: size.to_string(), trips: trips.to_string() };
-        let rounds = (0..options.rounds).map(|_| Ok((run.ferrule()?, run.fi_pingpong()?)));
+        let rounds = (0..options.rounds).map(|_| Ok((run.ferrule(waits)?, run.fi_pingpong()?)));
         let rounds = rounds.collect::<Result<Vec<_>>>()?;
         let median = |figure: fn(&(f64, f64)) -> f64| median(rounds.iter().map(figure));
         let (ours, theirs) = (median(|round| round.0), median(|round| round.1));
         let ratio = median(|(ours, theirs)| theirs / ours);
         let verdict = if ratio < target { "  missed" } else { "" };
-        println!("{size:>8}{ours:>11.2} µs{theirs:>11.2} µs{ratio:>8.2}{target:>8.2}{verdict}");
+        println!(
+            "{size:>8}{waits:>13}{ours:>11.2} µs{theirs:>11.2} µs{ratio:>8.2}{target:>8.2}{verdict}"
+        );
     }
     Ok(())
 }
@@ -90,11 +94,12 @@ struct Run<'a> {
 }
 
 impl Run<'_> {
-    fn ferrule(&self) -> Result<f64> {
+    fn ferrule(&self, waits: &str) -> Result<f64> {
         let start = |rank: usize| {
             let mut end = Command::new("timeout");
             end.arg("60").arg(env::current_exe()?).args(["--play", &self.size, &self.trips]);
             end.envs([("UCX_TLS", "efa"), ("FERRULE_EFA_PROVIDER", self.provider)]);
+            end.env("FERRULE_EFA_WAIT_OBJECT", waits);
             end.envs([("WORLD_SIZE", "2"), ("MASTER_ADDR", "127.0.0.1"), ("MASTER_PORT", "29500")]);
             start_on(rank, end.env("RANK", rank.to_string()))
         };

@@ -7,7 +7,7 @@ use std::{process::Command, time::Duration};
 /// Emulation is slow.
 const PATIENCE: Duration = Duration::from_secs(400);
 
-/// Those of ucp's tests that depend most on the transport. `API_TESTS` names others, and `::` all.
+/// Those of ucp's tests that depend most on the transport.
 const CHOSEN: &str = "rma:: deaths:: remapping:: tags::every_size tags::a_message_of_20_mib";
 
 fn over<'a>(transport: &str, command: &'a mut Command) -> &'a mut Command {
@@ -20,25 +20,21 @@ fn over<'a>(transport: &str, command: &'a mut Command) -> &'a mut Command {
 
 fn api_tests_pass(transport: &str, setting: Option<(&str, &str)>, filters: &str) {
     let mut tests = Command::new(example("api"));
-    over(transport, &mut tests).envs(setting).env("PING_PONGS", "100").args(filters.split(' '));
+    over(transport, &mut tests).envs(setting).args(filters.split(' '));
     let finished = Process::spawn(&mut tests).within(PATIENCE).wait().succeeded();
     let passed =
         |filter| finished.stdout.lines().any(|line| line.contains(filter) && line.ends_with(" ok"));
     assert!(filters.split(' ').all(passed), "{finished}");
 }
 
-fn protocols_pass(transport: &str) {
-    api_tests_pass(transport, None, &std::env::var("API_TESTS").unwrap_or(CHOSEN.into()));
-}
-
 /// `wanted` is what Open MPI must find among UCP's resources in order to use it.
-fn open_mpi_passes(transport: &str, wanted: &str, program: &str) {
+fn open_mpi_passes(transport: &str, wanted: &str) {
     let mut job = Command::new(in_dist("bin/ferrule"));
     job.args(["run", "mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "-n", "2"]);
     // Each of Open MPI's other networks takes seconds to load here.
     job.envs([("OMPI_MCA_btl", "self"), ("OMPI_MCA_mtl", "^ofi,psm,psm2")]);
     job.env("OMPI_MCA_opal_common_ucx_tls", wanted).env("FERRULE_STATS", "y");
-    let job = Process::spawn(over(transport, &mut job).arg(example(program)));
+    let job = Process::spawn(over(transport, &mut job).arg(example("mpi_point_to_point")));
     let finished = job.within(PATIENCE).wait().succeeded();
     assert_eq!(finished.stdout.matches("passed").count(), 2, "{finished}");
     assert_carried(&finished, 2, transport, 10);
@@ -46,17 +42,17 @@ fn open_mpi_passes(transport: &str, wanted: &str, program: &str) {
 
 #[test]
 fn rc() {
-    protocols_pass("rc");
+    api_tests_pass("rc", None, CHOSEN);
 }
 
 #[test]
 fn ud() {
-    protocols_pass("ud");
+    api_tests_pass("ud", None, CHOSEN);
 }
 
 #[test]
 fn efa() {
-    protocols_pass("efa");
+    api_tests_pass("efa", None, CHOSEN);
 }
 
 #[test]
@@ -66,15 +62,15 @@ fn ud_with_drops() {
 
 #[test]
 fn open_mpi_over_rc() {
-    open_mpi_passes("rc", "rc_verbs", "mpi_point_to_point");
+    open_mpi_passes("rc", "rc_verbs");
 }
 
 #[test]
 fn open_mpi_over_ud() {
-    open_mpi_passes("ud", "ud_verbs", "mpi_point_to_point");
+    open_mpi_passes("ud", "ud_verbs");
 }
 
 #[test]
 fn open_mpi_over_efa() {
-    open_mpi_passes("efa", "srd", "mpi_point_to_point");
+    open_mpi_passes("efa", "srd");
 }

@@ -48,6 +48,7 @@ struct EfaDomain {
     registrar: Arc<Registrar>,
     strictness: EfaStrictness,
     patience: Patience,
+    waitable: bool,
     rma: bool,
 }
 
@@ -69,6 +70,7 @@ impl EfaDomain {
             device,
             strictness: settings.efa_strictness,
             patience: Patience::new(settings.keepalive_timeout.0),
+            waitable: settings.efa_wait_object,
             rma: false,
         };
         let (link, name) = (domain.link().map_err(advised)?, domain.device.name());
@@ -83,7 +85,7 @@ impl EfaDomain {
     }
 
     fn link(&self) -> Result<Link> {
-        let endpoint = Endpoint::open(&self.device)?;
+        let endpoint = Endpoint::open(&self.device, self.waitable)?;
         let port: Box<dyn Port> = match self.strictness {
             EfaStrictness::Off => Box::new(endpoint),
             EfaStrictness::WithoutRdma => Box::new(Strict::new(endpoint, false)),

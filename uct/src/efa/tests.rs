@@ -44,6 +44,13 @@ fn refusal(overrides: &[(&str, &str)]) -> String {
 }
 
 #[test]
+fn the_wait_object_can_be_left_out() {
+    let mut settings = settings("n");
+    let domain = EfaDomain::open(settings.set("EFA_WAIT_OBJECT", "n").unwrap().values()).unwrap();
+    assert!(domain.link().unwrap().port.descriptor().is_none());
+}
+
+#[test]
 fn what_is_missing_is_named() {
     assert!(refusal(&[("EFA_PROVIDER", "pigeon")]).contains("'pigeon' has no device here"));
     assert!(refusal(&[("NET_DEVICES", "eth99")]).contains("UCX_NET_DEVICES allows no usable"));
@@ -64,7 +71,7 @@ fn the_strict_layer_fails_what_efa_would() {
         let buffer = SpanMut::from(&mut memory[..]).detach();
         (buffer, domain.device.register(buffer.as_span(), Usage::Local).unwrap())
     };
-    let mut port = Strict::new(Endpoint::open(&domain.device).unwrap(), false);
+    let mut port = Strict::new(Endpoint::open(&domain.device, false).unwrap(), false);
     let name = port.name().to_vec();
     let itself = port.insert(&name).unwrap();
     let mut post = |action, len, region| {

@@ -39,13 +39,14 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    pub fn open(device: &Arc<Device>) -> Result<Self> {
+    /// With `waitable`, it has a descriptor if the provider offers one.
+    pub fn open(device: &Arc<Device>, waitable: bool) -> Result<Self> {
         let attributes = &device.attributes;
         let receives = attributes.receives.min(MAX_RECEIVES);
         let depth = receives + attributes.sends.min(MAX_SENDS);
         // EFA does not guard its queue against overruns, and injected packets pass through it too.
         let entries = if attributes.is_efa() { receives + attributes.sends } else { depth };
-        let (queue, descriptor) = open_queue(device, entries)?;
+        let (queue, descriptor) = open_queue(device, entries, waitable)?;
         let (domain, none) = (device.domain.raw(), ptr::null_mut());
         // SAFETY: each call is on an open object, with arguments as its manual page describes.
         unsafe {
@@ -110,8 +111,12 @@ impl Endpoint {
     }
 }
 
-/// Opens a completion queue with a wait object if the provider has them, and else without.
-fn open_queue(device: &Device, size: usize) -> Result<(Object<sys::fid_cq>, Option<RawFd>)> {
+/// Opens a completion queue with a wait object if one is wanted and the provider has them.
+fn open_queue(
+    device: &Device,
+    size: usize,
+    waitable: bool,
+) -> Result<(Object<sys::fid_cq>, Option<RawFd>)> {
     let domain = device.domain.raw();
     let open = |wait_obj| {
         let format = sys::FI_CQ_FORMAT_MSG;
@@ -126,7 +131,10 @@ fn open_queue(device: &Device, size: usize) -> Result<(Object<sys::fid_cq>, Opti
     };
     // The `efa` fabric has work to do, such as resending, that no completion announces.
     let trusted = !device.attributes.is_efa() || device.attributes.is_direct();
-    if trusted && let Ok(queue) = open(sys::FI_WAIT_FD) {
+    if waitable
+        && trusted
+        && let Ok(queue) = open(sys::FI_WAIT_FD)
+    {
         let (fid, mut descriptor): (_, RawFd) = (queue.fid(), -1);
         let (command, out) = (sys::FI_GETWAIT as c_int, (&raw mut descriptor).cast());
         // SAFETY: for `FI_WAIT_FD`, the command stores one descriptor.
