@@ -12,6 +12,7 @@ mod request_pool;
 mod short;
 mod sleep;
 mod sleepers;
+mod task_yields;
 mod worker;
 
 pub use crate::engine::{

@@ -3,12 +3,13 @@
 //! A worker's only thread sleeps on the descriptor. Tasks, and the threads of a shared worker,
 //! leave a waker, and the async thread or a [`Reactor`] watches the descriptor for them.
 
+use super::task_yields::TaskYields;
 use super::worker::{Core, forked};
 use super::{Interest, Outcome, Request, Started, Worker};
 use rustix::event::PollFlags;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, Ordering::*};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::*};
 use std::task::{Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
@@ -21,11 +22,6 @@ const SPIN: Duration = Duration::from_micros(200);
 const POLLS_PER_CLOCK_READ: u32 = 64;
 /// The most empty polls by a task, which holds up the others on its thread meanwhile.
 const MAX_TASK_SPIN: u32 = 256;
-/// How often a worker's only task yields to its executor before it sleeps. That outlasts a peer's
-/// waking, so that two that answer each other stay awake.
-const TASK_YIELDS: u32 = 256;
-/// A task whose peer always answers within the spin would otherwise keep its thread for good.
-const WAITS_PER_TURN: u32 = 16;
 
 /// An executor's own event loop, which saves the detour over the async thread.
 pub trait Reactor: Send + Sync {
@@ -41,27 +37,15 @@ pub(super) struct Alarm {
     /// The application has signalled, and has not been told so by `arm`.
     is_signalled: AtomicBool,
     task_spin: AtomicU32,
-    /// The task that last got what it waited for, and the yields that it has left.
-    last_served: AtomicPtr<()>,
-    yields_left: AtomicU32,
-    task_waits: AtomicU32,
+    yields: TaskYields,
 }
 
 impl Alarm {
     pub fn new(services: &Services) -> Result<Self> {
         let signal = Signal::new()?;
         services.data.add(&signal, 0, poller::Interest::IN)?;
-        let (is_raised, is_signalled, task_spin, last_served, yields_left, task_waits) =
-            Default::default();
-        Ok(Self {
-            signal,
-            is_raised,
-            is_signalled,
-            task_spin,
-            last_served,
-            yields_left,
-            task_waits,
-        })
+        let (is_raised, is_signalled, task_spin, yields) = Default::default();
+        Ok(Self { signal, is_raised, is_signalled, task_spin, yields })
     }
 
     pub fn raise(&self) {
@@ -69,23 +53,6 @@ impl Alarm {
         self.is_raised.store(true, Release);
         self.signal.raise();
         self.is_raised.store(true, Release);
-    }
-
-    fn note_served(&self, task: &Waker) {
-        self.last_served.store(task.data().cast_mut(), Relaxed);
-        self.yields_left.store(TASK_YIELDS, Relaxed);
-    }
-
-    /// Counts a wait. A count that is lost to another thread only makes one turn longer.
-    fn is_turn_over(&self) -> bool {
-        let waits = (self.task_waits.load(Relaxed) + 1) % WAITS_PER_TURN;
-        self.task_waits.store(waits, Relaxed);
-        waits == 0
-    }
-
-    fn take_yield(&self, task: &Waker) -> bool {
-        self.last_served.load(Relaxed).cast_const() == task.data()
-            && self.yields_left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok()
     }
 
     pub fn lower(&self) {
@@ -279,7 +246,7 @@ impl Worker {
         mut ready: impl FnMut() -> Option<T>,
     ) -> Poll<Result<T>> {
         let mut value = ready();
-        if value.is_none() && self.alarm.is_turn_over() {
+        if value.is_none() && self.alarm.yields.is_turn_over() {
             waker.wake_by_ref();
             return Poll::Pending;
         }
@@ -293,7 +260,7 @@ impl Worker {
             self.alarm.task_spin.store((2 * patience + 1).min(MAX_TASK_SPIN), Relaxed);
         } else if value.is_none() {
             self.alarm.task_spin.store(patience / 4, Relaxed);
-            if !self.has_sleepers.load(Relaxed) && self.alarm.take_yield(waker) {
+            if !self.has_sleepers.load(Relaxed) && self.alarm.yields.take(waker) {
                 waker.wake_by_ref();
                 return Poll::Pending;
             }
@@ -305,7 +272,7 @@ impl Worker {
             }
         }
         let Some(value) = value else { return Poll::Pending };
-        self.alarm.note_served(waker);
+        self.alarm.yields.note_served(waker);
         self.stop_waiting(interest);
         Poll::Ready(Ok(value))
     }
