@@ -5,6 +5,21 @@
 
 use std::{marker::PhantomData, mem::MaybeUninit, ptr};
 
+macro_rules! prefetch {
+    ($address:expr, x86_64: $x86_64:literal, aarch64: $aarch64:literal) => {
+        // SAFETY: a hint, which cannot fault and which processors without it ignore.
+        #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+        unsafe {
+            std::arch::asm!(
+                #[cfg(target_arch = "x86_64")] $x86_64,
+                #[cfg(target_arch = "aarch64")] $aarch64,
+                in(reg) $address,
+                options(nostack, readonly, preserves_flags),
+            );
+        }
+    };
+}
+
 /// Bytes that may be copied from during `'a`.
 #[derive(Clone, Copy, Debug)]
 pub struct Span<'a> {
@@ -71,6 +86,12 @@ impl<'a> Span<'a> {
         // SAFETY: both spans are valid for `len` bytes.
         unsafe { copy(self.start, target.as_ptr(), len) };
         len
+    }
+
+    /// Starts to bring the first cache line in.
+    #[inline(always)]
+    pub fn prefetch(self) {
+        prefetch!(self.start, x86_64: "prefetcht0 [{}]", aarch64: "prfm pldl1keep, [{}]");
     }
 
     /// Copies out the first `N` bytes, if there are that many.
@@ -156,13 +177,7 @@ impl<'a> SpanMut<'a> {
     /// Starts to take the first cache line from other cores, for a write that is to come.
     #[inline(always)]
     pub fn prefetch(self) {
-        // SAFETY: a hint, which cannot fault and which processors without it ignore.
-        unsafe {
-            #[cfg(target_arch = "x86_64")]
-            std::arch::asm!("prefetchw [{}]", in(reg) self.as_ptr(), options(nostack, readonly, preserves_flags));
-            #[cfg(target_arch = "aarch64")]
-            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) self.as_ptr(), options(nostack, readonly, preserves_flags));
-        }
+        prefetch!(self.as_ptr(), x86_64: "prefetchw [{}]", aarch64: "prfm pstl1keep, [{}]");
     }
 
     /// Forgets the lifetime.

@@ -8,6 +8,8 @@ use uct::{Capabilities, Cost};
 const BUFFERING_RISK: f64 = 0.02;
 /// Unless the user says otherwise, no more than this is buffered for one message.
 const MAX_EAGER: usize = 256 << 10;
+/// From here on a `get` is used even if it costs more, since it needs no help from the sender.
+const MAX_PUSHED: usize = 512 << 10;
 
 /// How a message travels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,10 +40,10 @@ pub struct Thresholds {
     pub get: usize,
 }
 
-/// The size from which `later` costs less than `sooner`.
+/// The size from which `later` costs less than `sooner`, in whole KiB.
 fn crossing(sooner: Cost, later: Cost) -> usize {
     match sooner.per_byte - later.per_byte {
-        gain if gain > 0.0 => ((later.fixed - sooner.fixed) / gain) as usize,
+        gain if gain > 0.0 => ((later.fixed - sooner.fixed) / gain) as usize & !1023,
         _ => usize::MAX,
     }
 }
@@ -56,7 +58,7 @@ impl Thresholds {
         let (get, get_beats_eager) = match (by_get, settings.rendezvous_scheme) {
             (None, _) | (_, RendezvousScheme::Messages) => (usize::MAX, usize::MAX),
             (Some(by_get), RendezvousScheme::Get) => (0, crossing(eager, by_get)),
-            (Some(by_get), _) => (crossing(by_messages, by_get), crossing(eager, by_get)),
+            (Some(by_get), _) => (crossing(by_messages, by_get).min(MAX_PUSHED), crossing(eager, by_get)),
         };
         // Messages that fit one send stay eager, since MPI programs rely on that much buffering.
         let cheapest = crossing(eager, by_messages).min(get_beats_eager);
@@ -98,7 +100,7 @@ mod tests {
     #[test]
     fn the_cheapest_protocol_wins_unless_one_is_pinned() {
         let get = Some(Cost { fixed: 3000.0, per_byte: 0.125 });
-        assert_eq!(table(get, &[]), [(0, Eager), (32_000, RendezvousGet)]);
+        assert_eq!(table(get, &[]), [(0, Eager), (31 << 10, RendezvousGet)]);
         assert_eq!(table(None, &[])[1].1, RendezvousMessages);
         assert_eq!(
             table(get, &[("RNDV_THRESH", "0"), ("RNDV_SCHEME", "am")]),

@@ -5,6 +5,7 @@
 
 mod allocation;
 mod channel;
+mod costs;
 #[cfg(all(any(test, fuzzing), not(loom)))]
 pub(crate) mod fuzz;
 #[cfg(all(test, loom))]

@@ -25,6 +25,10 @@ pub struct Process {
 }
 
 impl Process {
+    pub fn this() -> Self {
+        Self { pid: rustix::process::getpid(), pidfd: None }
+    }
+
     /// Finds the process behind `socket`, and proves it by reading the cookie from its mapping.
     pub fn probe(socket: &Fd, inbound: &Mapped) -> Result<Self> {
         let pid = Pid::from_raw(peer_credentials(socket)?.pid.max(0))

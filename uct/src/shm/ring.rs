@@ -168,7 +168,8 @@ impl<M: Memory> Writer<M> {
     /// Keeps last lap's payload from passing for the header that the reader polls next.
     #[inline(always)]
     fn disarm_old_payload(&self, next: u64) {
-        if next < self.suspect_until && self.memory.header(next, Relaxed) as u32 == stamp(next) {
+        // The line at the limit begins with a header, which the reader may have yet to see.
+        if next < self.suspect_until && next < self.limit {
             self.memory.set_header(next, 0, Relaxed);
         }
     }
@@ -317,6 +318,7 @@ impl<M: Memory> Reader<M> {
         if at + record_size(len) > control::SIZE + self.memory.capacity() {
             return Err(Corrupt);
         }
+        self.memory.line(self.position + record_size(len) as u64).as_span().prefetch();
         if kind != PADDING {
             let record = self.memory.readable(at + 8, 8 + len);
             deliver(kind, u64::from_le_bytes(record.array().ok_or(Corrupt)?), record.skip(8));

@@ -1,11 +1,12 @@
 //! A worker's shared-memory connections: making them, polling them and ending them.
 
 use super::channel::{Channel, Parts, doorbell_bit};
+use super::costs::COSTS;
 use super::mapped::{self, Mapped};
 use super::{Config, places, ring};
 use crate::handshake::{Answer, Call, Event, Knock, Lobby};
 use crate::{
-    Caller, Capabilities, Conn, Cost, Ending, Exposure, Message, Remote, Sent, Services, Sink,
+    Caller, Capabilities, Conn, Ending, Exposure, Message, Remote, Sent, Services, Sink,
     Target, Transport,
 };
 use std::os::fd::AsFd;
@@ -265,8 +266,8 @@ impl Transport for Shm {
         Capabilities {
             max_message,
             max_divisible: max_message,
-            send: Cost { fixed: 100.0, per_byte: 0.08 },
-            get: Some(Cost { fixed: 1500.0, per_byte: 0.045 }),
+            send: COSTS.send,
+            get: Some(COSTS.get),
             always_poll: false,
         }
     }

@@ -1,0 +1,46 @@
+//! What the two ways to move a large message cost on this machine.
+//!
+//! The price of a system call and of pinning a page varies tenfold between kernels, hypervisors and
+//! processors, so it is measured once in each process, on its own memory, in about 0.2 ms.
+
+use super::process::Process;
+use crate::Cost;
+use std::hint::black_box;
+use std::sync::LazyLock;
+use std::time::Instant;
+
+const SAMPLE: usize = 64 << 10;
+/// A message's trip between two cores, and each byte's, which one thread cannot measure.
+const CROSSING: Cost = Cost { fixed: 250.0, per_byte: 0.05 };
+/// The calls of a shared copy: each side's copy and its check that the other is alive.
+const CALLS: f64 = 4.0;
+
+#[derive(Clone, Copy)]
+pub struct Costs {
+    /// Through the ring, where the sender's copy overlaps the receiver's.
+    pub send: Cost,
+    /// By cross-memory attach, with each side copying half.
+    pub get: Cost,
+}
+
+pub static COSTS: LazyLock<Costs> = LazyLock::new(|| {
+    let (source, mut target, me) = (vec![1u8; SAMPLE], vec![0u8; SAMPLE], Process::this());
+    let copy = quickest(|| black_box(&mut target).copy_from_slice(&source));
+    // If the call is refused it looks cheap, and the first use falls back on messages.
+    let [call, attach] = [1, SAMPLE]
+        .map(|len| quickest(|| drop(me.read(source.as_ptr() as u64, (&mut target[..len]).into()))));
+    Costs {
+        send: Cost { per_byte: CROSSING.per_byte + copy / SAMPLE as f64, ..CROSSING },
+        get: Cost { fixed: CALLS * call, per_byte: (attach - call).max(0.0) / (2 * SAMPLE) as f64 },
+    }
+});
+
+/// In nanoseconds. The best of a few tries leaves out page faults and preemption.
+fn quickest(mut work: impl FnMut()) -> f64 {
+    let time = |_| {
+        let start = Instant::now();
+        work();
+        start.elapsed().as_nanos() as f64
+    };
+    (0..6).map(time).fold(f64::INFINITY, f64::min)
+}
