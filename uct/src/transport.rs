@@ -219,7 +219,7 @@ pub trait Transport: Send {
     /// Sends on an established connection.
     fn send(&mut self, conn: Conn, message: &Message<'_>) -> Sent;
 
-    /// A cheaper [`send`](Self::send) for a few bytes with no header, which is either
+    /// A cheaper [`send`](Self::send) for a message with no header, which is either
     /// [`Sent::Done`] or has no effect. A transport may decline for any reason.
     fn send_now(&mut self, _conn: Conn, _kind: u8, _word: u64, _payload: Span<'_>) -> bool {
         false

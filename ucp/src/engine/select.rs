@@ -58,7 +58,9 @@ impl Thresholds {
         let (get, get_beats_eager) = match (by_get, settings.rendezvous_scheme) {
             (None, _) | (_, RendezvousScheme::Messages) => (usize::MAX, usize::MAX),
             (Some(by_get), RendezvousScheme::Get) => (0, crossing(eager, by_get)),
-            (Some(by_get), _) => (crossing(by_messages, by_get).min(MAX_PUSHED), crossing(eager, by_get)),
+            (Some(by_get), _) => {
+                (crossing(by_messages, by_get).min(MAX_PUSHED), crossing(eager, by_get))
+            }
         };
         // Messages that fit one send stay eager, since MPI programs rely on that much buffering.
         let cheapest = crossing(eager, by_messages).min(get_beats_eager);

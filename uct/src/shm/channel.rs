@@ -82,12 +82,17 @@ impl Channel {
     }
 
     #[inline(always)]
-    pub fn send_line(&mut self, kind: u8, word: u64, body: Span<'_>) -> bool {
-        let written = self.writer.write_line(kind, word, body);
-        if written {
-            self.tell_peer();
+    pub fn send_now(&mut self, kind: u8, word: u64, body: Span<'_>) -> bool {
+        if !self.writer.write_line(kind, word, body) {
+            return self.send_lines(kind, word, body);
         }
-        written
+        self.tell_peer();
+        true
+    }
+
+    #[inline(never)]
+    fn send_lines(&mut self, kind: u8, word: u64, body: Span<'_>) -> bool {
+        self.send(&Message::new(kind, word, &[], body))
     }
 
     /// Follows anything that the peer may be waiting for: a record, room, or a written chunk.
@@ -117,6 +122,7 @@ impl Channel {
 
     #[inline(always)]
     pub fn has_work(&self) -> bool {
+        self.reader.watch_second_line();
         self.reader.has_record() || self.copying
     }
 
@@ -128,15 +134,14 @@ impl Channel {
     pub fn poll(&mut self, poll: u32, conn: Conn, sink: &mut dyn Sink) -> Result<usize, Corrupt> {
         let is_streaming = poll.wrapping_sub(std::mem::replace(&mut self.heard_at, poll)) == 1;
         if !is_streaming {
-            // A lone message is often answered, and winning the line takes longer than delivery.
-            self.writer.prefetch_next_line();
-        }
-        if !is_streaming
-            && !self.reader.has_room_to_release()
-            && let Some(Arrival { kind, word, body }) = self.reader.read_line()
-        {
-            sink.message(conn, kind, word, body);
-            return Ok(1);
+            if !self.reader.has_room_to_release()
+                && let Some((Arrival { kind, word, body }, size)) = self.reader.read_small()
+            {
+                self.writer.expect_answer(size);
+                sink.message(conn, kind, word, body);
+                return Ok(1);
+            }
+            self.writer.expect_answer(0);
         }
         let count = self.deliver(if is_streaming { BATCH } else { 1 }, conn, sink)?;
         Ok(if self.copying { count + self.copy(conn, sink) } else { count })
@@ -152,7 +157,7 @@ impl Channel {
     ) -> Result<usize, Corrupt> {
         let mut count = 0;
         while count < enough && self.reader.has_record() {
-            count += match self.reader.read_lines(|lines| sink.messages(conn, lines)) {
+            count += match self.reader.read_run(|lines| sink.messages(conn, lines)) {
                 0 => self.deliver_any(conn, sink)?.into(),
                 run => run,
             };

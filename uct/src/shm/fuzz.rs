@@ -28,17 +28,24 @@ pub fn ring(bytes: &[u8]) {
         match step[0] % 16 {
             0..6 => {
                 let len = (number >> (place % 16)).min(max_body(CAPACITY));
-                if writer.write(&Message::new(1, word, &[], SOURCE[..len].into())) {
+                let body = SOURCE[..len].into();
+                if writer.write_line(1, word, body)
+                    || writer.write(&Message::new(1, word, &[], body))
+                {
                     unread.push_back((word, len));
                     writer.attention();
                 }
             }
             6..12 => {
-                let read = reader.read(|_, word, body| {
+                let mut check = |word, body: ucs::Span<'_>| {
                     let start = body.as_ptr() as usize;
                     assert!(records <= start && start + body.len() <= records + CAPACITY);
                     assert!(!is_intact || unread.pop_front() == Some((word, body.len())));
-                });
+                };
+                if place % 2 == 0 {
+                    reader.read_run(|run| run.iter().for_each(|it| check(it.word, it.body)));
+                }
+                let read = reader.read(|_, word, body| check(word, body));
                 assert!(!is_intact || read == Ok(true) || unread.is_empty());
                 reader.release_room();
             }

@@ -94,7 +94,7 @@ fn records_arrive_whole_and_in_order_across_a_wrap() {
         for expected in 0..=LINES as u64 {
             while match expected {
                 1 => !reader.read(|_, word, _| assert_eq!(word, expected)).unwrap(),
-                _ => reader.read_line().inspect(|it| assert_eq!(it.word, expected)).is_none(),
+                _ => reader.read_small().inspect(|it| assert_eq!(it.0.word, expected)).is_none(),
             } {
                 thread::yield_now();
             }

@@ -141,7 +141,7 @@ mod tests {
                     || writer.write(&Message::new(1, word, &[], body[..].into()))
             );
             let mut got = Vec::new();
-            reader.read_lines(|all| got.extend(all.iter().map(|it| (it.word, it.body.to_vec()))));
+            reader.read_run(|all| got.extend(all.iter().map(|it| (it.word, it.body.to_vec()))));
             while reader.read(|_, word, body| got.push((word, body.to_vec()))).unwrap() {}
             assert_eq!(got, [(word, body)]);
             reader.release_room();

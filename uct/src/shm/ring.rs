@@ -17,8 +17,12 @@ pub const LINE: usize = 64;
 const PREFIX: usize = 16;
 /// The longest body that shares a line with its header.
 const SHORT: usize = LINE - PREFIX;
-/// The most short records that are delivered in one call.
+/// The longest body for which the cost of a record outweighs that of its bytes.
+const SMALL: usize = 512 + SHORT;
+/// The most small records that are delivered in one call.
 const RUN: usize = 16;
+/// Prefetching pays for records up to this size. Beyond it, a string copy does better alone.
+const MAX_LOOK_AHEAD: usize = 2048 + LINE;
 /// The kind of the record that fills the end of the ring when the next one would wrap.
 const PADDING: u8 = 255;
 
@@ -104,6 +108,8 @@ pub struct Writer<M> {
     suspect_until: u64,
     /// [`FENCE`] if this process cannot be reached by the heavy barrier.
     own_attention: u64,
+    /// A record has been written since an answer was last expected.
+    in_burst: bool,
 }
 
 impl<M: Memory> Writer<M> {
@@ -115,6 +121,7 @@ impl<M: Memory> Writer<M> {
             position: 0,
             suspect_until: 0,
             own_attention,
+            in_burst: false,
         }
     }
 
@@ -131,6 +138,7 @@ impl<M: Memory> Writer<M> {
         Span::from(&word.to_le_bytes()[..]).copy_to(line);
         body.copy_to(line.skip(8));
         self.memory.set_header(position, header(position, kind, body.len()), Release);
+        self.look_ahead(LINE);
         true
     }
 
@@ -149,27 +157,46 @@ impl<M: Memory> Writer<M> {
             self.suspect_until = next + capacity as u64;
         }
         let record = self.memory.writable(at + 8, 8 + len);
+        let (body, head) = (record.skip(8), SHORT.saturating_sub(message.header.len()));
+        // The reader polls the first line, and would take it back while the others are filled.
+        message.payload.skip(head).copy_to(body.skip(message.header.len() + head));
         Span::from(&message.word.to_le_bytes()[..]).copy_to(record);
-        let body = record.skip(8);
-        if !message.header.is_empty() {
-            Span::from(message.header).copy_to(body);
-        }
-        message.payload.copy_to(body.skip(message.header.len()));
+        Span::from(message.header).copy_to(body);
+        message.payload.take(head).copy_to(body.skip(message.header.len()));
         self.memory.set_header(self.position, header(self.position, message.kind, len), Release);
         self.position = next;
+        self.look_ahead(size);
         true
     }
 
+    /// Starts to win the lines of a later record of this size, but not the two that the reader polls.
     #[inline(always)]
-    pub fn prefetch_next_line(&self) {
-        self.memory.line(self.position).prefetch();
+    fn look_ahead(&mut self, size: usize) {
+        match std::mem::replace(&mut self.in_burst, true) {
+            _ if size > MAX_LOOK_AHEAD => {}
+            true => self.prefetch(self.position + size as u64, size),
+            false => self.prefetch(self.position + 2 * LINE as u64, size.saturating_sub(2 * LINE)),
+        }
+    }
+
+    /// Starts to win the lines for an answer of `size` bytes, which outlasts delivering the question.
+    #[inline(always)]
+    pub fn expect_answer(&mut self, size: usize) {
+        self.in_burst = false;
+        self.prefetch(self.position, size);
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, position: u64, size: usize) {
+        for line in 0..size / LINE {
+            self.memory.line(position + (line * LINE) as u64).prefetch();
+        }
     }
 
     /// Keeps last lap's payload from passing for the header that the reader polls next.
     #[inline(always)]
     fn disarm_old_payload(&self, next: u64) {
-        // The line at the limit begins with a header, which the reader may have yet to see.
-        if next < self.suspect_until && next < self.limit {
+        if next < self.suspect_until && self.memory.header(next, Relaxed) as u32 == stamp(next) {
             self.memory.set_header(next, 0, Relaxed);
         }
     }
@@ -262,43 +289,52 @@ impl<M: Memory> Reader<M> {
         self.memory.header(self.position, Relaxed) as u32 == stamp(self.position)
     }
 
-    /// The record at `position`, if it has come, is one line long and is of a kind below 128.
+    /// Keeps the line after the next header fetched, lest a two-line record cost two misses in turn.
     #[inline(always)]
-    fn line_at(memory: &M, position: u64) -> Option<Arrival<'_>> {
-        let line = memory.header(position, Acquire);
-        let (kind, len) = ((line >> 32) as u8, (line >> 40) as usize);
-        if line as u32 != stamp(position) || kind >= 128 || len > SHORT {
+    pub fn watch_second_line(&self) {
+        self.memory.line(self.position + LINE as u64).as_span().prefetch();
+    }
+
+    /// The record at `position` with its size, if it has come, is small and is of a kind below 128.
+    #[inline(always)]
+    fn small_at(memory: &M, position: u64) -> Option<(Arrival<'_>, usize)> {
+        let header = memory.header(position, Acquire);
+        let (kind, len) = ((header >> 32) as u8, (header >> 40) as usize);
+        if header as u32 != stamp(position) || kind >= 128 {
             return None;
         }
         let line = memory.line(position).as_span();
-        Some(Arrival {
-            kind,
-            word: u64::from_le_bytes(line.array()?),
-            body: line.skip(8).take(len),
-        })
+        let (body, size) = match len {
+            ..=SHORT => (line.skip(8).take(len), LINE),
+            ..=SMALL => {
+                (memory.readable(memory.offset_of(position) + PREFIX, len), record_size(len))
+            }
+            _ => return None,
+        };
+        let word = u64::from_le_bytes(line.array()?);
+        (body.len() == len).then_some((Arrival { kind, word, body }, size))
     }
 
     /// Takes the next record, if it is such a one.
     #[inline(always)]
-    pub fn read_line(&mut self) -> Option<Arrival<'_>> {
-        let arrival = Self::line_at(&self.memory, self.position)?;
-        self.position += LINE as u64;
+    pub fn read_small(&mut self) -> Option<(Arrival<'_>, usize)> {
+        let (arrival, size) = Self::small_at(&self.memory, self.position)?;
+        self.position += size as u64;
         self.records_since_sleep += 1;
-        Some(arrival)
+        Some((arrival, size))
     }
 
     /// Takes a run of such records. Gathering them first lets their cache misses overlap.
     #[inline(always)]
-    pub fn read_lines(&mut self, deliver: impl FnOnce(&[Arrival<'_>])) -> usize {
-        let (memory, start) = (&self.memory, self.position);
+    pub fn read_run(&mut self, deliver: impl FnOnce(&[Arrival<'_>])) -> usize {
         let mut run = [Arrival { kind: 0, word: 0, body: Span::EMPTY }; RUN];
-        let mut len = 0;
+        let (mut len, mut position) = (0, self.position);
         while len < RUN
-            && let Some(arrival) = Self::line_at(memory, start + (len * LINE) as u64)
+            && let Some((arrival, size)) = Self::small_at(&self.memory, position)
         {
-            (run[len], len) = (arrival, len + 1);
+            (run[len], len, position) = (arrival, len + 1, position + size as u64);
         }
-        self.position += (len * LINE) as u64;
+        self.position = position;
         self.records_since_sleep += len as u64;
         if len > 0 {
             deliver(&run[..len]);
@@ -318,7 +354,6 @@ impl<M: Memory> Reader<M> {
         if at + record_size(len) > control::SIZE + self.memory.capacity() {
             return Err(Corrupt);
         }
-        self.memory.line(self.position + record_size(len) as u64).as_span().prefetch();
         if kind != PADDING {
             let record = self.memory.readable(at + 8, 8 + len);
             deliver(kind, u64::from_le_bytes(record.array().ok_or(Corrupt)?), record.skip(8));

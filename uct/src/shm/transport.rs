@@ -6,8 +6,8 @@ use super::mapped::{self, Mapped};
 use super::{Config, places, ring};
 use crate::handshake::{Answer, Call, Event, Knock, Lobby};
 use crate::{
-    Caller, Capabilities, Conn, Ending, Exposure, Message, Remote, Sent, Services, Sink,
-    Target, Transport,
+    Caller, Capabilities, Conn, Ending, Exposure, Message, Remote, Sent, Services, Sink, Target,
+    Transport,
 };
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -306,7 +306,7 @@ impl Transport for Shm {
 
     fn send_now(&mut self, conn: Conn, kind: u8, word: u64, payload: Span<'_>) -> bool {
         open_channel(&mut self.connections, conn)
-            .is_some_and(|channel| channel.send_line(kind, word, payload))
+            .is_some_and(|channel| channel.send_now(kind, word, payload))
     }
 
     /// What was sent is in the peer's mapping already, so there is nothing to drain.
