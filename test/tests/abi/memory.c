@@ -160,8 +160,8 @@ static void blocking_atomics(struct region r)
 
 static void keys(struct region r, int is_shared)
 {
-    void *packed, *direct;
-    size_t size;
+    void *packed = NULL, *direct;
+    size_t size = 0;
     ucp_rkey_h again;
     int order;
     OK(ucp_memh_pack(r.memh, &(ucp_memh_pack_params_t){0}, &packed, &size));
@@ -179,15 +179,15 @@ static void keys(struct region r, int is_shared)
     fill(r.bytes, 100, 5);
     ucs_status_t status = ucp_rkey_ptr(r.key, r.at, &direct);
     CHECK(is_shared ? status == UCS_OK && matches(direct, 100, 5) : status == UCS_ERR_UNREACHABLE);
-    ucp_mem_advise_params_t advice = {
+    ucp_mem_advise_params_t hint = {
         .field_mask = UCP_MEM_ADVISE_PARAM_FIELD_ADDRESS | UCP_MEM_ADVISE_PARAM_FIELD_LENGTH |
                       UCP_MEM_ADVISE_PARAM_FIELD_ADVICE,
         .address = r.bytes,
         .length = LENGTH,
         .advice = UCP_MADV_WILLNEED};
-    OK(ucp_mem_advise(context, r.memh, &advice));
-    advice.length *= 2;
-    CHECK(ucp_mem_advise(context, r.memh, &advice) == UCS_ERR_INVALID_PARAM);
+    OK(ucp_mem_advise(context, r.memh, &hint));
+    hint.length *= 2;
+    CHECK(ucp_mem_advise(context, r.memh, &hint) == UCS_ERR_INVALID_PARAM);
 }
 
 static void a_bad_access_fails_alone_and_changes_nothing(struct region r)

@@ -9,11 +9,21 @@ fn cache(name: &str) -> PathBuf {
     Path::new(env!("CARGO_TARGET_TMPDIR")).join("install").join(name)
 }
 
-/// Cargo takes a packaged crate never to change, and would link what it built of an older tree.
+fn entries(folder: &Path, prefix: &str) -> Vec<PathBuf> {
+    let all = fs::read_dir(folder).into_iter().flatten().flatten();
+    let named = all.filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix));
+    named.map(|entry| entry.path()).collect()
+}
+
+/// Cargo takes a packaged crate never to change, and would use what it has unpacked and built of
+/// an older tree. It unpacks into a local registry's folder, whose name has no host.
 fn forget_earlier_builds() {
-    let builds = fs::read_dir(cache("target/debug/.fingerprint")).into_iter().flatten().flatten();
-    for build in builds.filter(|it| it.file_name().to_string_lossy().starts_with("ferrule")) {
-        fs::remove_dir_all(build.path()).unwrap();
+    let usual = || std::env::home_dir().unwrap().join(".cargo");
+    let home = std::env::var_os("CARGO_HOME").map_or_else(usual, PathBuf::from);
+    let mut folders = entries(&home.join("registry/src"), "-");
+    folders.push(cache("target/debug/.fingerprint"));
+    for stale in folders.iter().flat_map(|folder| entries(folder, "ferrule")) {
+        fs::remove_dir_all(stale).unwrap();
     }
 }
 
