@@ -115,8 +115,8 @@ impl Worker {
 
     #[inline(always)]
     pub(crate) fn receive_pooled(&self, tag: u64, mask: u64, into: Buffer) -> Result<Started> {
-        // SAFETY: a buffer is valid until its operation ends.
         if let Some(bytes) = into.borrowed()
+            // SAFETY: a buffer is valid until its operation ends.
             && let Some(request) = unsafe { self.post_now((tag, mask), bytes, None, drop) }
         {
             return Ok(Started::Pending(request));

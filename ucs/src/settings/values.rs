@@ -229,6 +229,9 @@ impl Value for NameList {
         let names: Vec<_> = items.filter(|name| !name.is_empty()).map(String::from).collect();
         let has_all = names.iter().any(|name| name.eq_ignore_ascii_case("all"));
         match (text.starts_with('^'), has_all) {
+            _ if names.iter().any(|name| name.starts_with('^')) => {
+                Err("a list with at most one ^, at its start".into())
+            }
             (false, true) => Ok(Self::All),
             (false, false) if !names.is_empty() => Ok(Self::Only(names)),
             (true, false) if !names.is_empty() => Ok(Self::Except(names)),
@@ -274,5 +277,6 @@ mod tests {
         assert!(only.allows(&["shm", "sm"]) && only.allows(&["self"]) && !only.allows(&["tcp"]));
         let except = NameList::parse("^ TCP").unwrap();
         assert!(except.allows(&["shm"]) && !except.allows(&["tcp"]));
+        assert!([",^eth0", "^eth0,^eth1"].iter().all(|text| NameList::parse(text).is_err()));
     }
 }
