@@ -69,7 +69,11 @@ impl Memory for Model {
         self.store(self.offset_of(position), value, order);
     }
 
-    fn line(&self, position: u64) -> SpanMut<'_> {
+    fn line(&self, position: u64) -> Span<'_> {
+        self.readable(self.offset_of(position), size_of::<Body>())
+    }
+
+    fn line_mut(&self, position: u64) -> SpanMut<'_> {
         self.writable(self.offset_of(position), size_of::<Body>())
     }
 }

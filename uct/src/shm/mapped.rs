@@ -97,7 +97,17 @@ impl Memory for Mapped {
     }
 
     #[inline(always)]
-    fn line(&self, position: u64) -> SpanMut<'_> {
+    fn prefetch(&self, position: u64, for_writing: bool) {
+        if for_writing { self.line_mut(position).prefetch() } else { self.line(position).prefetch() }
+    }
+
+    #[inline(always)]
+    fn line(&self, position: u64) -> Span<'_> {
+        self.line_mut(position).as_span()
+    }
+
+    #[inline(always)]
+    fn line_mut(&self, position: u64) -> SpanMut<'_> {
         // SAFETY: the whole line lies in the mapping.
         unsafe { SpanMut::new(self.line_at(position).add(8), LINE - 8) }
     }

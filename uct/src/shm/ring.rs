@@ -71,11 +71,13 @@ pub trait Memory {
         control::SIZE + (position as usize & (self.capacity() - LINE))
     }
 
-    /// The first word of the line at `position`. This and the next two need no bounds check.
+    /// The first word of the line at `position`. What takes a position needs no bounds check.
     fn header(&self, position: u64, order: Ordering) -> u64;
     fn set_header(&self, position: u64, value: u64, order: Ordering);
     /// The rest of that line.
-    fn line(&self, position: u64) -> SpanMut<'_>;
+    fn line(&self, position: u64) -> Span<'_>;
+    fn line_mut(&self, position: u64) -> SpanMut<'_>;
+    fn prefetch(&self, _position: u64, _for_writing: bool) {}
 }
 
 /// Never zero, and different on each lap.
@@ -134,7 +136,7 @@ impl<M: Memory> Writer<M> {
         }
         self.position = next;
         self.disarm_old_payload(next);
-        let line = self.memory.line(position);
+        let line = self.memory.line_mut(position);
         Span::from(&word.to_le_bytes()[..]).copy_to(line);
         body.copy_to(line.skip(8));
         self.memory.set_header(position, header(position, kind, body.len()), Release);
@@ -189,7 +191,7 @@ impl<M: Memory> Writer<M> {
     #[inline(always)]
     fn prefetch(&self, position: u64, size: usize) {
         for line in 0..size / LINE {
-            self.memory.line(position + (line * LINE) as u64).prefetch();
+            self.memory.prefetch(position + (line * LINE) as u64, true);
         }
     }
 
@@ -292,7 +294,7 @@ impl<M: Memory> Reader<M> {
     /// Keeps the line after the next header fetched, lest a two-line record cost two misses in turn.
     #[inline(always)]
     pub fn watch_second_line(&self) {
-        self.memory.line(self.position + LINE as u64).as_span().prefetch();
+        self.memory.prefetch(self.position + LINE as u64, false);
     }
 
     /// The record at `position` with its size, if it has come, is small and is of a kind below 128.
@@ -303,7 +305,7 @@ impl<M: Memory> Reader<M> {
         if header as u32 != stamp(position) || kind >= 128 {
             return None;
         }
-        let line = memory.line(position).as_span();
+        let line = memory.line(position);
         let (body, size) = match len {
             ..=SHORT => (line.skip(8).take(len), LINE),
             ..=SMALL => {
