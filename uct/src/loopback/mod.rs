@@ -180,7 +180,7 @@ impl Transport for Loopback {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 mod tests {
     use crate::conformance::Fixture;
     crate::conformance_tests!(Fixture::named("self").within_one_worker());

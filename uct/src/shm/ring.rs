@@ -308,7 +308,7 @@ impl<M: Memory> Reader<M> {
         let line = memory.line(position);
         let (body, size) = match len {
             ..=SHORT => (line.skip(8).take(len), LINE),
-            ..=SMALL => {
+            _ if len <= SMALL => {
                 (memory.readable(memory.offset_of(position) + PREFIX, len), record_size(len))
             }
             _ => return None,

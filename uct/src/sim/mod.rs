@@ -171,7 +171,7 @@ impl Drop for Registered {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 mod tests {
     use super::*;
     use crate::conformance::Fixture;
