@@ -8,30 +8,31 @@ use std::time::{Duration, Instant};
 /// soon ran another poller, so the next comes sooner. One that returns late ran a thread that
 /// computes through its whole time slice. That held our messages up, and may have made the peer
 /// wait long enough to yield in turn, so patience then grows until it outlasts a slice.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct Pacer {
     empty_polls: u32,
     patience: u32,
+    yields: u8,
 }
 
 /// An answer from the same host comes within this many polls, and a pause would delay it.
 const EAGER_POLLS: u32 = 64;
 const LEAST_PATIENCE: u32 = 2;
+/// Tried now and then, since the poller that we keep yielding to may not be whom we wait for.
+const TRIAL_PATIENCE: u32 = 512;
 const MOST_PATIENCE: u32 = 4096;
 const PATIENCE_BESIDE_A_HOG: u32 = 256 << 10;
 const TIME_SLICE: Duration = Duration::from_micros(500);
 
-impl Default for Pacer {
-    fn default() -> Self {
-        Self { empty_polls: 0, patience: MOST_PATIENCE }
-    }
-}
-
 impl Pacer {
+    /// One that has yet to yield.
+    pub const NEW: Self = Self { empty_polls: 0, patience: MOST_PATIENCE, yields: 0 };
+
     /// Records a poll that was not empty.
     #[inline(always)]
-    pub fn found_work(&mut self) {
+    pub fn found_work(&mut self) -> Rest {
         self.empty_polls = 0;
+        Rest::None
     }
 
     /// Records an empty poll.
@@ -47,7 +48,9 @@ impl Pacer {
 
     /// Learns from a yield.
     pub fn learn(&mut self, yielded: Yielded) {
+        self.yields = self.yields.wrapping_add(1);
         self.patience = match yielded {
+            Yielded::ToPoller if self.yields == 0 => TRIAL_PATIENCE,
             Yielded::ToPoller => (self.patience.min(MOST_PATIENCE) / 8).max(LEAST_PATIENCE),
             Yielded::ToNobody => (self.patience * 2).min(self.patience.max(MOST_PATIENCE)),
             Yielded::ToHog => (self.patience * 2).min(PATIENCE_BESIDE_A_HOG),
@@ -101,7 +104,7 @@ mod tests {
 
     #[test]
     fn patience_follows_who_shares_the_core() {
-        let mut pacer = Pacer::default();
+        let mut pacer = Pacer::NEW;
         (0..4).for_each(|_| pacer.learn(Yielded::ToPoller));
         assert_eq!(polls_before_a_yield(&mut pacer), LEAST_PATIENCE);
         (0..12).for_each(|_| pacer.learn(Yielded::ToNobody));
@@ -111,8 +114,15 @@ mod tests {
     }
 
     #[test]
+    fn an_impatient_poller_tries_waiting_again() {
+        let mut pacer = Pacer::NEW;
+        (0..256).for_each(|_| pacer.learn(Yielded::ToPoller));
+        assert_eq!(polls_before_a_yield(&mut pacer), TRIAL_PATIENCE);
+    }
+
+    #[test]
     fn a_busy_loop_never_yields() {
-        let mut pacer = Pacer::default();
+        let mut pacer = Pacer::NEW;
         for _ in 0..1000 {
             assert!((0..100).all(|_| pacer.found_nothing() != Rest::Yield));
             pacer.found_work();

@@ -33,9 +33,10 @@ impl Default for Receives {
 }
 
 impl Receives {
+    /// Whether a glance shows that no receive matches `tag`.
     #[inline(always)]
-    pub fn is_empty(&self) -> bool {
-        self.recent[usize::from(self.first)].is_none() && self.older.is_empty()
+    pub fn rules_out(&self, tag: u64) -> bool {
+        self.recent[usize::from(self.first)].is_none() && self.older.rules_out(tag)
     }
 
     /// Posts what `wanted` may give, if the ring has room.

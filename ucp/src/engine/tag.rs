@@ -112,10 +112,10 @@ impl Body {
 }
 
 impl Hub {
-    /// Keeps a message that needs no allocation, if no receive is posted at all.
+    /// Keeps a message that needs no allocation, if it is plain that no receive matches.
     #[inline(always)]
     pub fn keep_short(&mut self, tag: u64, bytes: Span<'_>) -> bool {
-        if !self.posted.is_empty() {
+        if !self.posted.rules_out(tag) {
             return false;
         }
         let Some(body) = Body::short(bytes) else { return false };

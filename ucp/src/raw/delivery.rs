@@ -3,8 +3,9 @@
 use super::worker::Core;
 use super::{ActiveMessage, ConnectionRequest, Id, Worker};
 use crate::engine::Event;
+use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
-use ucs::pacing::{self, Rest};
+use ucs::pacing::{self, Pacer, Rest, Yielded};
 use ucs::{Error, error, lock::Guard};
 
 /// A front end's ear for the events that are not completions. It is called by progress, in
@@ -18,6 +19,11 @@ pub trait Handler: Send + Sync {
 
     /// A [watched](Worker::watch) endpoint has failed, and all its operations with it.
     fn endpoint_failed(&self, _worker: &Worker, _endpoint: Id, _error: Error) {}
+}
+
+thread_local! {
+    /// The threads of a shared worker differ in what they wait for, so each paces itself.
+    static PACER: Cell<Pacer> = const { Cell::new(Pacer::NEW) };
 }
 
 fn this_thread() -> usize {
@@ -35,7 +41,8 @@ impl Worker {
         let count = core.engine.poll_for(true);
         let events = core.engine.state.hub.events.len();
         if count + events == 0 && !core.has_news {
-            return self.idle(core);
+            let rest = core.pacer.found_nothing();
+            return self.idle(core, rest);
         }
         core.pacer.found_work();
         (core.has_news, core.is_armed, core.is_primed) = (false, false, false);
@@ -59,16 +66,19 @@ impl Worker {
         let Ok(mut core) = self.enter() else { return 0 };
         self.deputy.note_activity();
         let count = core.engine.poll();
-        if count + core.engine.state.hub.events.len() == 0 && !core.has_news {
-            return self.idle(core);
+        let is_idle = count + core.engine.state.hub.events.len() == 0 && !core.has_news;
+        if self.is_shared() {
+            core.pacer = PACER.get();
         }
-        core.pacer.found_work();
-        self.deliver_and_wake(core, count)
+        let rest = if is_idle { core.pacer.found_nothing() } else { core.pacer.found_work() };
+        if self.is_shared() {
+            PACER.set(core.pacer);
+        }
+        if is_idle { self.idle(core, rest) } else { self.deliver_and_wake(core, count) }
     }
 
     #[inline(always)]
-    fn idle(&self, mut core: Guard<'_, Core>) -> usize {
-        let rest = core.pacer.found_nothing();
+    fn idle(&self, core: Guard<'_, Core>, rest: Rest) -> usize {
         drop(core);
         match rest {
             Rest::None => {}
@@ -80,9 +90,18 @@ impl Worker {
 
     #[cold]
     fn yield_core(&self) {
-        if self.context().settings().values().yield_when_idle {
-            let yielded = pacing::yield_core();
-            self.enter().into_iter().for_each(|mut core| core.pacer.learn(yielded));
+        if !self.context().settings().values().yield_when_idle {
+            return;
+        }
+        let (activity, yielded) = (self.deputy.activity(), pacing::yield_core());
+        if self.is_shared() {
+            // However long it kept the core, a thread that drove this worker did our job.
+            let was_relieved = yielded == Yielded::ToHog && self.deputy.activity() != activity;
+            let mut pacer = PACER.get();
+            pacer.learn(if was_relieved { Yielded::ToPoller } else { yielded });
+            PACER.set(pacer);
+        } else if let Ok(mut core) = self.enter() {
+            core.pacer.learn(yielded);
         }
     }
 

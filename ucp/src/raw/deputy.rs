@@ -38,6 +38,11 @@ struct Vigil {
 }
 
 impl Deputy {
+    /// Changes with each call of progress.
+    pub fn activity(&self) -> u32 {
+        self.activity.load(Relaxed)
+    }
+
     /// Called under the worker's lock, so it needs no read-modify-write.
     #[inline(always)]
     pub fn note_activity(&self) {

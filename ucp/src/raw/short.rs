@@ -68,30 +68,34 @@ impl Worker {
 
     /// Puts through our own mapping of the peer's region.
     #[inline(always)]
-    pub fn put_now(&self, endpoint: Id, (key, address): (&RemoteKey, u64), from: Span<'_>) -> bool {
-        let mapped = key.accessible(address, from.len(), Access::ReadWrite);
-        mapped.filter(|_| self.may_copy_now(endpoint, key)).map(|to| from.copy_to(to)).is_some()
+    pub fn put_now(&self, endpoint: Id, at: (&RemoteKey, u64), from: Span<'_>) -> bool {
+        let Some(to) = self.mapped_now(endpoint, at, from.len(), Access::ReadWrite) else {
+            return false;
+        };
+        from.copy_to(to);
+        true
     }
 
     /// Gets through our own mapping of the peer's region.
     #[inline(always)]
-    pub fn get_now(
-        &self,
-        endpoint: Id,
-        (key, address): (&RemoteKey, u64),
-        to: SpanMut<'_>,
-    ) -> bool {
-        let mapped = key.accessible(address, to.len(), Access::Read);
-        mapped
-            .filter(|_| self.may_copy_now(endpoint, key))
-            .map(|it| it.as_span().copy_to(to))
-            .is_some()
+    pub fn get_now(&self, endpoint: Id, at: (&RemoteKey, u64), to: SpanMut<'_>) -> bool {
+        let Some(from) = self.mapped_now(endpoint, at, to.len(), Access::Read) else {
+            return false;
+        };
+        from.as_span().copy_to(to);
+        true
     }
 
     #[inline(always)]
-    fn may_copy_now(&self, endpoint: Id, key: &RemoteKey) -> bool {
-        self.enter_now()
-            .is_some_and(|core| core.engine.may_access_directly(endpoint, Action::Get, key))
+    fn mapped_now<'a>(
+        &self,
+        endpoint: Id,
+        (key, address): (&'a RemoteKey, u64),
+        len: usize,
+        needed: Access,
+    ) -> Option<SpanMut<'a>> {
+        let mapped = key.accessible(address, len, needed)?;
+        self.enter_now()?.engine.may_access_directly(endpoint, Action::Get, key).then_some(mapped)
     }
 }
 

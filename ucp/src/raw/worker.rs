@@ -120,7 +120,7 @@ impl Worker {
         let address = engine.address();
         let core = Core {
             engine,
-            pacer: Pacer::default(),
+            pacer: Pacer::NEW,
             is_deputy_parked: false,
             has_news: false,
             is_armed: false,

@@ -98,7 +98,11 @@ impl Memory for Mapped {
 
     #[inline(always)]
     fn prefetch(&self, position: u64, for_writing: bool) {
-        if for_writing { self.line_mut(position).prefetch() } else { self.line(position).prefetch() }
+        if for_writing {
+            self.line_mut(position).prefetch()
+        } else {
+            self.line(position).prefetch()
+        }
     }
 
     #[inline(always)]

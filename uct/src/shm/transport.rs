@@ -20,9 +20,9 @@ use ucs::slab::{Id, Slab};
 use ucs::{Result, Span, SpanMut, bail, error, fork::Fd, log};
 
 /// One quiet ring is looked at in every so many polls, in case its doorbell was missed.
-const PATROL_PERIOD: u32 = 64;
-/// A ring that has been silent for this many polls is no longer polled.
-const SWEEP_PERIOD: u32 = 16 << 10;
+const PATROL_PERIOD: u32 = 1024;
+/// The looks that all the busy rings share before the silent ones are no longer polled.
+const SILENCE: u32 = 32 << 10;
 
 enum Connection {
     Dialling,
@@ -236,11 +236,12 @@ impl Shm {
                 make_busy(&mut self.busy, conn, channel);
             }
         }
-        if self.polls.is_multiple_of(SWEEP_PERIOD) && self.busy.len() > 1 {
+        if self.polls.is_multiple_of(PATROL_PERIOD) && self.busy.len() > 1 {
+            let patience = (SILENCE / self.busy.len() as u32).max(PATROL_PERIOD / 2);
             self.busy.retain(|&conn| {
                 open_channel(&mut self.connections, conn).is_some_and(|channel| {
                     let silence = self.polls.wrapping_sub(channel.heard_at);
-                    let busy = silence <= SWEEP_PERIOD || channel.has_work();
+                    let busy = silence <= patience || channel.has_work();
                     if !busy {
                         channel.reader.set_quiet(true);
                     }

@@ -70,6 +70,12 @@ impl<T> Posted<T> {
         self.list.is_empty()
     }
 
+    /// Whether there are only a few receives, and `tag` matches none.
+    #[inline(always)]
+    pub fn rules_out(&self, tag: u64) -> bool {
+        self.list.iter().enumerate().all(|(depth, (_, it))| depth < 2 && tag & it.mask != it.tag)
+    }
+
     /// Takes the oldest receive that a message with `tag` matches.
     #[inline(always)]
     pub fn take(&mut self, tag: u64) -> Option<T> {
