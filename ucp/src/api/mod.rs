@@ -5,6 +5,7 @@ pub mod batch;
 pub mod buffers;
 pub mod context;
 pub mod endpoint;
+pub mod io;
 mod lending;
 pub mod listener;
 mod mailbox;
@@ -15,7 +16,7 @@ pub mod rma;
 pub mod scope;
 #[cfg(any(test, fuzzing))]
 mod simulated;
-pub mod stream;
+mod stream;
 pub mod tags;
 pub mod threading;
 #[cfg(feature = "tokio")]

@@ -1,0 +1,170 @@
+//! An endpoint's stream behind the standard I/O traits.
+
+use super::stream::receive;
+use crate::raw::{Fill, Interest};
+use crate::{Endpoint, Error, Request, Result, Sending, Single, Threading};
+use std::io::{self, Cursor, Read};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+/// The most that one asynchronous write copies.
+const MAX_WRITE: usize = 256 << 10;
+
+fn unless_at_end<T: Default>(error: Error) -> Result<T> {
+    if error == crate::engine::end_of_stream() { Ok(T::default()) } else { Err(error) }
+}
+
+impl<M: Threading> Endpoint<M> {
+    /// Wraps the endpoint in the standard I/O traits.
+    pub fn into_stream(self) -> Stream<M> {
+        Stream {
+            endpoint: Some(self),
+            unread: Cursor::default(),
+            writing: None,
+            spare: Vec::new(),
+            closing: None,
+        }
+    }
+}
+
+/// An endpoint's stream as [`Read`] and [`Write`](io::Write), and with the features `tokio` or
+/// `futures-io` as their `AsyncRead` and `AsyncWrite`.
+///
+/// It reads as ended once the peer has closed, and fails if the peer has died. Shutting it down
+/// closes both directions.
+pub struct Stream<M: Threading = Single> {
+    endpoint: Option<Endpoint<M>>,
+    unread: Cursor<Vec<u8>>,
+    writing: Option<Sending<Vec<u8>, M>>,
+    spare: Vec<u8>,
+    closing: Option<Request<(), (), M>>,
+}
+
+super::opaque_debug!(Stream<M: Threading>);
+
+impl<M: Threading> Unpin for Stream<M> {}
+
+impl<M: Threading> Stream<M> {
+    /// The endpoint, unless the stream has been shut down.
+    pub fn endpoint(&self) -> Option<&Endpoint<M>> {
+        self.endpoint.as_ref()
+    }
+
+    fn writable(&self) -> io::Result<&Endpoint<M>> {
+        self.endpoint().ok_or_else(|| {
+            io::Error::new(io::ErrorKind::BrokenPipe, "the stream has been shut down")
+        })
+    }
+
+    /// The endpoint, if it is there that the next bytes must come from.
+    fn source(&self) -> Option<&Endpoint<M>> {
+        self.endpoint().filter(|_| self.unread.position() == self.unread.get_ref().len() as u64)
+    }
+}
+
+/// What the asynchronous traits of tokio and of `futures` share.
+#[cfg_attr(not(any(feature = "tokio", feature = "futures-io")), allow(dead_code))]
+impl<M: Threading> Stream<M> {
+    /// Reads some bytes, or none at the end.
+    pub(super) fn poll_read(
+        &mut self,
+        context: &mut Context<'_>,
+        buffer: &mut [u8],
+    ) -> Poll<io::Result<usize>> {
+        if let Some(endpoint) = self.source().filter(|_| !buffer.is_empty()) {
+            let raw = endpoint.worker().raw();
+            let take = || raw.take_stream(endpoint.id, 0).transpose();
+            let bytes = ready!(raw.poll_until(Interest::Anything, context.waker(), take))?;
+            self.unread = Cursor::new(bytes.or_else(unless_at_end)?);
+        }
+        Poll::Ready(self.unread.read(buffer))
+    }
+
+    /// Takes some of `bytes`, once the last write is on its way.
+    pub(super) fn poll_write(
+        &mut self,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        ready!(self.poll_flush(context))?;
+        let (mut copy, len) = (std::mem::take(&mut self.spare), bytes.len().min(MAX_WRITE));
+        copy.clear();
+        copy.extend_from_slice(&bytes[..len]);
+        self.writing = Some(self.writable()?.start_stream_send(copy));
+        Poll::Ready(Ok(len))
+    }
+
+    /// Waits until the last write is on its way.
+    pub(super) fn poll_flush(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.spare = ready!(poll_slot(&mut self.writing, context))?
+            .unwrap_or_else(|| std::mem::take(&mut self.spare));
+        Poll::Ready(Ok(()))
+    }
+
+    /// Flushes and closes.
+    pub(super) fn poll_close(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        ready!(self.poll_flush(context))?;
+        self.closing = self.endpoint.take().map(Endpoint::start_close).or(self.closing.take());
+        poll_slot(&mut self.closing, context).map_ok(drop)
+    }
+}
+
+fn poll_slot<T, B: Send, M: Threading>(
+    slot: &mut Option<Request<T, B, M>>,
+    context: &mut Context<'_>,
+) -> Poll<io::Result<Option<T>>> {
+    let Some(request) = slot else { return Poll::Ready(Ok(None)) };
+    let result = ready!(Pin::new(request).poll(context));
+    *slot = None;
+    Poll::Ready(Ok(Some(result?)))
+}
+
+impl<M: Threading> Read for Stream<M> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let Some(endpoint) = self.source() else { return self.unread.read(buffer) };
+        let received = endpoint.worker().read_into(buffer, receive(endpoint.id, Fill::Elements(1)));
+        Ok(received.map(|received| received.len).or_else(unless_at_end)?)
+    }
+}
+
+impl<M: Threading> io::Write for Stream<M> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.writable()?.stream_send(bytes)?;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.writing.take().map(Request::wait).transpose()?;
+        Ok(())
+    }
+}
+
+#[cfg(feature = "futures-io")]
+impl<M: Threading> futures_io::AsyncRead for Stream<M> {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut [u8],
+    ) -> Poll<io::Result<usize>> {
+        Self::poll_read(self.get_mut(), context, buffer)
+    }
+}
+
+#[cfg(feature = "futures-io")]
+impl<M: Threading> futures_io::AsyncWrite for Stream<M> {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Self::poll_write(self.get_mut(), context, bytes)
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Self::poll_flush(self.get_mut(), context)
+    }
+
+    fn poll_close(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Self::poll_close(self.get_mut(), context)
+    }
+}
