@@ -74,7 +74,8 @@ impl Address {
         self.identity().worker
     }
 
-    /// Whether the two workers run under one kernel.
+    /// Whether the two workers run under one kernel. Two that could not read their kernel's boot
+    /// id, as without `/proc`, count as doing so.
     pub fn is_on_same_host(&self, other: &Self) -> bool {
         self.identity().host == other.identity().host
     }

@@ -2,9 +2,9 @@
 //!
 //! ```
 //! # fn main() -> ucp::Result<()> {
-//! # let mut settings = ucp::Settings::from_env()?;
-//! # settings.set("NET_DEVICES", "lo")?;
-//! let context = ucp::Context::with_settings(&settings)?;
+//! # // SAFETY: a documentation test has a process to itself, with one thread so far.
+//! # unsafe { std::env::set_var("FERRULE_NET_DEVICES", "lo") };
+//! let context = ucp::Context::new()?;
 //! let (alice, bob) = (context.worker()?, context.worker()?);
 //!
 //! // An address is 112 bytes, to hand to another process by any means.
@@ -19,7 +19,19 @@
 //! ```
 //!
 //! A [`Context`] holds the devices. A [`Worker`] has an [`Address`], matches messages, and owns
-//! [`Endpoint`]s to its peers. Each operation comes in up to three forms:
+//! [`Endpoint`]s to its peers.
+//!
+//! | To | Start at |
+//! |---|---|
+//! | Find the other processes of a job | [`Job::join`] |
+//! | Connect by socket address | [`Worker::listen`], [`Worker::call`] |
+//! | Send messages that are matched by tag | [`Endpoint::send`], [`Worker::recv`] |
+//! | Send a header and data, and get a way to reply | [`Endpoint::send_active`], [`Worker::next_active`] |
+//! | Read and write a stream of bytes | [`Endpoint::into_stream`] |
+//! | Access a peer's memory | [`Context::allocate`], [`Endpoint::put`], [`Endpoint::get`], [`Endpoint::atomic`] |
+//! | See why something stalls | [`Worker::dump`] |
+//!
+//! Each operation comes in up to three forms:
 //!
 //! | Form | Buffer | Ends |
 //! |---|---|---|
@@ -31,6 +43,10 @@
 //! - `tokio`: futures sleep in tokio's event loop, and [`Stream`] has tokio's I/O traits.
 //! - `futures-io`: [`Stream`] has the I/O traits of the `futures` crates.
 //! - `verbs`, `efa`, `hwloc`: the RDMA transports and the choice of the nearest NIC.
+//!
+//! # Stability
+//! What these pages show follows semantic versioning. Hidden items, and the crates `ferrule-ucs`
+//! and `ferrule-uct`, serve Ferrule's own layers and may change in any release.
 
 mod address;
 mod api;
@@ -64,6 +80,6 @@ pub use api::worker::{Signaller, Worker};
 pub use engine::Traffic;
 pub use job::Job;
 pub use memory::RemoteKey;
-pub use ucs::settings::{Setting, Source as SettingSource};
+pub use ucs::settings::{Setting, SettingSource};
 pub use ucs::{Error, ErrorKind, Result, Settings};
 pub use uct::Access;

@@ -6,6 +6,7 @@ use ucs::{Result, SpanMut};
 
 /// What peers may do to a region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Access {
     /// Get.
     Read,

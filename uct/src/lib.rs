@@ -3,7 +3,8 @@
 //! A context opens a [`Domain`] for each transport in the [`registry`]. Each worker opens a
 //! [`Transport`] from each domain, and hears from it through a [`Sink`].
 //!
-//! This crate serves Ferrule's own layers. Programs use `ferrule-ucp`.
+//! **This crate is internal to Ferrule, and may change in any release.** Programs use
+//! `ferrule-ucp`.
 
 #[cfg(any(test, feature = "conformance"))]
 pub mod conformance;

@@ -100,7 +100,7 @@ pub unsafe extern "C" fn ucp_config_print(
             if wants(UCS_CONFIG_PRINT_DOC) {
                 text::print(stream, &format!("\n# {}\n", setting.meaning));
             }
-            let unset = setting.source == ucs::settings::Source::Default;
+            let unset = setting.source == ucp::SettingSource::Default;
             let comment = if unset && wants(UCS_CONFIG_PRINT_COMMENT_DEFAULT) { "# " } else { "" };
             let family = if setting.shared_with_ucx { "UCX" } else { "FERRULE" };
             text::print(stream, &format!("{comment}{family}_{}={}\n", setting.name, setting.value));

@@ -60,7 +60,7 @@ impl<M: Threading> ActiveMessage<M> {
     }
 
     /// How many bytes of data there are, wherever they are.
-    pub fn size(&self) -> usize {
+    pub fn data_len(&self) -> usize {
         self.message.as_ref().map_or(0, raw::ActiveMessage::data_len)
     }
 

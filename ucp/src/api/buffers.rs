@@ -8,6 +8,8 @@ use std::{ops::Deref, ptr::NonNull, sync::Arc};
 /// Something to send from: `Vec<u8>`, `Box<[u8]>`, `Arc<[u8]>`, `String`, [`Bytes`], [`BytesMut`],
 /// a `'static` slice or string, a [`Slice`] of registered memory, a `Vec` of any one of those,
 /// which is sent as if joined, or a [`Packed`] value.
+///
+/// The buffer traits are sealed. For a type of your own, implement [`Datatype`].
 pub trait Buf: sealed::Source + Send + 'static {}
 
 /// Something of a fixed length to write into: `Vec<u8>`, `Box<[u8]>`, [`BytesMut`], a [`Slice`],

@@ -131,7 +131,7 @@ impl<M: Threading> Message<M> {
     }
 
     /// How many bytes it has.
-    pub fn size(&self) -> usize {
+    pub fn data_len(&self) -> usize {
         self.envelope.len
     }
 

@@ -45,7 +45,7 @@ pub(super) mod sealed {
 }
 
 /// A [`Single`] worker and its endpoints on their way to another thread, so that threads can take
-/// turns at it without paying for a lock.
+/// turns at it without paying for a lock: UCX's serialized thread mode.
 #[derive(Debug)]
 pub struct Serialized(Worker, Vec<Endpoint>);
 

@@ -69,7 +69,7 @@ struct Unpacked {
     device_keys: Vec<(u8, Vec<u8>)>,
 }
 
-/// Leave to access a peer's region. Cheap to clone, and good with any endpoint to that peer.
+/// Permission to access a peer's region. Cheap to clone, and good with any endpoint to that peer.
 #[derive(Clone)]
 pub struct RemoteKey(Arc<Unpacked>);
 
@@ -139,9 +139,10 @@ impl RemoteKey {
         self.len() == 0
     }
 
-    /// Where this process has the byte at `address` of the region mapped, if it has.
+    /// Where this process has the byte at `offset` of the region mapped, if it has.
     /// The pointer is good for as long as this key or a clone lives.
-    pub fn pointer(&self, address: u64) -> Option<*mut u8> {
+    pub fn pointer(&self, offset: usize) -> Option<*mut u8> {
+        let address = self.address().wrapping_add(offset as u64);
         self.check(address, 0, Access::Read).ok()?;
         Some(self.mapped(address, 0, false)?.ok()?.as_ptr())
     }

@@ -230,7 +230,7 @@ impl Node {
     fn take_active(&mut self, model: &mut Model) -> bool {
         let Some(mut message) = self.worker.next_active(0).now() else { return false };
         let (me, words) = (self.id(), message.header().as_chunks().0);
-        let (tag, size) = (u64::from_le_bytes(words[0]), message.size());
+        let (tag, size) = (u64::from_le_bytes(words[0]), message.data_len());
         assert!(words.iter().all(|word| *word == words[0]));
         let now = model.tick();
         model.take(tag, (now, 0));

@@ -11,7 +11,7 @@ fn headers_and_data_of_every_size_arrive_and_can_be_answered() {
         {
             let sending = to_bob.start_send_active(3, &payload(1, header), payload(2, len));
             let mut message = bob.next_active(3).wait_timeout(PATIENCE).unwrap();
-            assert!(message.header() == payload(1, header) && message.size() == len);
+            assert!(message.header() == payload(1, header) && message.data_len() == len);
             assert!(message.data().map_or(len > 8192, |data| data == payload(2, len)));
             let (_, data) = message.start_recv(Growing::up_to(len)).wait_timeout(PATIENCE).unwrap();
             assert!(data[..] == payload(2, len));

@@ -77,7 +77,7 @@ fn a_claimed_message_is_hidden_from_receives_and_can_be_dropped() {
             let sendings = [1, 2, 3].map(|seed| pair.to_bob.start_send_sync(7, payload(seed, len)));
             let [first, second] =
                 [(); 2].map(|()| pair.bob.claim(7).wait_timeout(PATIENCE).unwrap());
-            assert_eq!((first.tag(), first.size()), (7, len));
+            assert_eq!((first.tag(), first.data_len()), (7, len));
             assert!(
                 pair.finish(pair.bob.start_recv(7, vec![0; len])).unwrap().1 == payload(3, len)
             );

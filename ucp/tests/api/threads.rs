@@ -38,7 +38,7 @@ fn four_threads_share_each_worker() {
                 threads.spawn(move || {
                     for _ in 0..300 {
                         let message = pair.bob.claim(tag).wait_timeout(PATIENCE).unwrap();
-                        let buffer = vec![0; message.size()];
+                        let buffer = vec![0; message.data_len()];
                         let (_, bytes) = message.start_recv(buffer).wait_timeout(PATIENCE).unwrap();
                         pair.to_alice.send(tag, &bytes).unwrap();
                     }

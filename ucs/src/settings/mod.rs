@@ -12,7 +12,7 @@ pub use values::{Auto, EfaStrictness, NameList, RendezvousScheme, Secret, Size, 
 /// Where a setting's value came from.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Source {
+pub enum SettingSource {
     /// Nobody set it.
     Default,
     /// The environment variable of this name.
@@ -32,18 +32,20 @@ pub struct Setting {
     /// The value if nobody sets it.
     pub default: &'static str,
     /// Who set it.
-    pub source: Source,
+    pub source: SettingSource,
     /// Whether it is also read as `UCX_<name>`.
     pub shared_with_ucx: bool,
     /// What it does.
     pub meaning: &'static str,
 }
 
-/// The settings of a context. `docs/settings.md` lists them.
+/// The settings of a context. `ferrule info -c` and `docs/settings.md` list them.
+///
+/// [`Default`] gives every setting its default, and does not read the environment.
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
     values: Values,
-    sources: BTreeMap<&'static str, Source>,
+    sources: BTreeMap<&'static str, SettingSource>,
 }
 
 impl Settings {
@@ -52,7 +54,8 @@ impl Settings {
         Self::from_env_with_prefix("")
     }
 
-    /// Like [`Settings::from_env`], but `<prefix>_UCX_<name>` comes before `UCX_<name>`.
+    /// For `ucp_config_read`: `<prefix>_UCX_<name>` comes before `UCX_<name>`.
+    #[doc(hidden)]
     pub fn from_env_with_prefix(prefix: &str) -> Result<Self> {
         let text = |os: std::ffi::OsString| os.to_string_lossy().into_owned();
         let variables = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
@@ -67,7 +70,12 @@ impl Settings {
                 |family| variables.get_key_value(&format!("{family}_{}", definition.name)),
             );
             if let Some((variable, value)) = found {
-                settings.assign(definition, variable, value, Source::Variable(variable.clone()))?;
+                settings.assign(
+                    definition,
+                    variable,
+                    value,
+                    SettingSource::Variable(variable.clone()),
+                )?;
             }
         }
         for name in variables.keys().filter_map(|variable| variable.strip_prefix("FERRULE_")) {
@@ -84,11 +92,17 @@ impl Settings {
     pub fn set(&mut self, name: &str, value: &str) -> Result<&mut Self> {
         let name = name.trim().to_ascii_uppercase();
         let bare = name.trim_start_matches("FERRULE_").trim_start_matches("UCX_");
-        self.assign(find(bare)?, &name, value, Source::Program)?;
+        self.assign(find(bare)?, &name, value, SettingSource::Program)?;
         Ok(self)
     }
 
-    fn assign(&mut self, what: &Definition, name: &str, text: &str, source: Source) -> Result<()> {
+    fn assign(
+        &mut self,
+        what: &Definition,
+        name: &str,
+        text: &str,
+        source: SettingSource,
+    ) -> Result<()> {
         // Launch scripts unset a variable by leaving it empty.
         let text = Some(text.trim()).filter(|text| !text.is_empty()).unwrap_or(what.default);
         (what.assign)(&mut self.values, text).map_err(|expected| {
@@ -104,7 +118,7 @@ impl Settings {
             name: definition.name,
             value: (definition.show)(&self.values),
             default: definition.default,
-            source: self.sources.get(definition.name).cloned().unwrap_or(Source::Default),
+            source: self.sources.get(definition.name).cloned().unwrap_or(SettingSource::Default),
             shared_with_ucx: definition.shared_with_ucx,
             meaning: definition.meaning.trim(),
         };
@@ -147,7 +161,7 @@ mod tests {
         for (count, (variable, value)) in (1..).zip(all) {
             let setting = read(&all[..count]).unwrap().list().remove(0);
             assert_eq!(setting.value, value);
-            assert_eq!(setting.source, Source::Variable(variable.into()));
+            assert_eq!(setting.source, SettingSource::Variable(variable.into()));
         }
     }
 
