@@ -82,9 +82,9 @@ impl Budget {
                 if !std::mem::replace(&mut self.warned, true) {
                     log!(
                         Warn,
-                        "{} MiB of messages wait for receives, and their senders wait for room; \
+                        "{} bytes of messages wait for receives, and their senders wait for room; \
                          buffering more. Post receives sooner, or raise FERRULE_UNEXPECTED_BUDGET",
-                        self.used >> 20
+                        self.used
                     );
                 }
             }
