@@ -31,13 +31,15 @@ impl<M: Threading> Worker<M> {
 }
 
 impl Reactor for AsyncFd<RawFd> {
-    fn wake_when_readable(&self, waker: &Waker) -> bool {
+    fn wake_when_readable(&self, waker: &Waker) -> Option<bool> {
+        let mut has_fired = false;
         loop {
             match self.poll_read_ready(&mut Context::from_waker(waker)) {
                 Poll::Ready(Ok(mut earlier)) => earlier.clear_ready(),
-                Poll::Ready(Err(_)) => return false,
-                Poll::Pending => return true,
+                Poll::Ready(Err(_)) => return None,
+                Poll::Pending => return Some(has_fired),
             }
+            has_fired = true;
         }
     }
 }

@@ -25,8 +25,9 @@ const MAX_TASK_SPIN: u32 = 256;
 
 /// An executor's own event loop, which saves the detour over the async thread.
 pub trait Reactor: Send + Sync {
-    /// Has `waker` woken when the worker's descriptor next becomes readable. False if it cannot.
-    fn wake_when_readable(&self, waker: &Waker) -> bool;
+    /// Has `waker` woken when the worker's descriptor next becomes readable. Returns whether that
+    /// has happened since the last call, or `None` if it cannot watch.
+    fn wake_when_readable(&self, waker: &Waker) -> Option<bool>;
 }
 
 /// Makes the worker's descriptor readable.
@@ -285,13 +286,15 @@ impl Worker {
         reactor: Option<&dyn Reactor>,
     ) -> Result<bool> {
         // The reactor forgets earlier readiness, so it must listen before the last look.
-        let is_watched = reactor.is_some_and(|reactor| reactor.wake_when_readable(waker));
+        let has_fired = reactor.and_then(|reactor| reactor.wake_when_readable(waker));
         let (waker, mut core) = (waker.clone(), self.enter()?);
+        // A wake-up uses the arming up even if it brings no work, as when a peer gives room back.
+        core.is_primed &= has_fired != Some(true);
         let spare = core.sleepers.insert(interest, waker);
         self.has_sleepers.store(true, Relaxed);
         let may_sleep = core.prime();
         drop((core, spare));
-        if may_sleep && !is_watched {
+        if may_sleep && has_fired.is_none() {
             self.hand_over();
         }
         Ok(may_sleep)
