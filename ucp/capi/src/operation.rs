@@ -7,7 +7,7 @@ use crate::{abi::*, request::code_of};
 use std::ffi::c_void;
 use std::mem::transmute;
 use std::ptr::{NonNull, null_mut};
-use ucp::raw::{Buffer, Hooks, Outcome, Prepare, Request, Started, Status, Worker};
+use ucp::raw::{Buffer, Hooks, Notify, Outcome, Prepare, Request, Started, Worker};
 use ucs::{ErrorKind, Result, SpanMut, bail, error};
 
 /// The caller's `ucp_request_param_t`, read one field at a time and only when it is needed.
@@ -108,8 +108,6 @@ pub fn check_memory_type(memory_type: ucs_memory_type_t) -> Result<()> {
     }
     Ok(())
 }
-
-type Notify = unsafe fn(*mut u8, &[usize; 3], Status);
 
 /// An operation that is about to start. Its hooks' words are the callback, the user data, and
 /// the state of a generic datatype.
@@ -264,30 +262,45 @@ unsafe fn unpack(&[.., unpacking]: &[usize; 3], outcome: &mut Outcome) {
     unsafe { Box::from_raw(unpacking as *mut Unpacking).settle(outcome) }
 }
 
-unsafe fn notify_send(handle: *mut u8, &[callback, data, _]: &[usize; 3], status: Status) {
+unsafe fn notify_send(
+    handle: *mut u8,
+    (callback, data): (usize, usize),
+    failure: Option<ErrorKind>,
+    _: (u64, usize),
+) {
     // SAFETY: the caller's callback, of the type that this operation takes.
     unsafe {
         if let Some(callback) = transmute::<usize, ucp_send_nbx_callback_t>(callback) {
-            callback(handle.cast(), code_of(status), data as _);
+            callback(handle.cast(), code_of(failure), data as _);
         }
     }
 }
 
-unsafe fn notify_tag(handle: *mut u8, &[callback, data, _]: &[usize; 3], status: Status) {
-    let mut info = ucp_tag_recv_info_t { sender_tag: status.word, length: status.len };
+unsafe fn notify_tag(
+    handle: *mut u8,
+    (callback, data): (usize, usize),
+    failure: Option<ErrorKind>,
+    (sender_tag, length): (u64, usize),
+) {
+    let mut info = ucp_tag_recv_info_t { sender_tag, length };
     // SAFETY: the caller's callback, of the type that this operation takes.
     unsafe {
         if let Some(callback) = transmute::<usize, ucp_tag_recv_nbx_callback_t>(callback) {
-            callback(handle.cast(), code_of(status), &raw mut info, data as _);
+            callback(handle.cast(), code_of(failure), &raw mut info, data as _);
         }
     }
 }
 
-unsafe fn notify_length(handle: *mut u8, &[callback, data, _]: &[usize; 3], status: Status) {
+unsafe fn notify_length(
+    handle: *mut u8,
+    (callback, data): (usize, usize),
+    failure: Option<ErrorKind>,
+    (_, length): (u64, usize),
+) {
     // SAFETY: the caller's callback, of the type that this operation takes.
     unsafe {
         if let Some(callback) = transmute::<usize, ucp_stream_recv_nbx_callback_t>(callback) {
-            callback(handle.cast(), code_of(status), status.len, data as _);
+            callback(handle.cast(), code_of(failure), length, data as _);
         }
     }
 }

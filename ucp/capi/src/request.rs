@@ -5,13 +5,14 @@ use crate::{abi::*, handle::ucp_worker_h, text};
 use std::ffi::{c_int, c_void};
 use std::ptr::{NonNull, null_mut};
 use ucp::raw::{Outcome, Request, Status};
+use ucs::ErrorKind;
 
 /// The room that a request's description needs.
 pub(crate) const MAX_INFO: usize = 128;
 
 #[inline(always)]
-pub fn code_of(status: Status) -> ucs_status_t {
-    status.failure.map_or(UCS_OK, status_of)
+pub fn code_of(failure: Option<ErrorKind>) -> ucs_status_t {
+    failure.map_or(UCS_OK, status_of)
 }
 
 /// The request behind a handle that a call has returned, or was lent.
@@ -25,7 +26,9 @@ unsafe fn behind(handle: *mut c_void) -> Request {
 #[inline(always)]
 unsafe fn test(request: *mut c_void, tell: impl FnOnce(Status)) -> ucs_status_t {
     // SAFETY: the caller holds the request.
-    unsafe { behind(request).status() }.inspect(|&it| tell(it)).map_or(UCS_INPROGRESS, code_of)
+    unsafe { behind(request).status() }
+        .inspect(|&it| tell(it))
+        .map_or(UCS_INPROGRESS, |it| code_of(it.failure))
 }
 
 /// `UCS_INPROGRESS`, or how the operation ended.
@@ -122,7 +125,7 @@ pub unsafe extern "C" fn ucp_request_query(
     // SAFETY: the caller holds the request, and the mask names the fields that exist.
     status(|| unsafe {
         let ended = behind(request).status();
-        set!(attr.status if UCP_REQUEST_ATTR_FIELD_STATUS => ended.map_or(UCS_INPROGRESS, code_of));
+        set!(attr.status if UCP_REQUEST_ATTR_FIELD_STATUS => ended.map_or(UCS_INPROGRESS, |it| code_of(it.failure)));
         set!(attr.mem_type if UCP_REQUEST_ATTR_FIELD_MEM_TYPE => UCS_MEMORY_TYPE_HOST);
         if let Some(buffer) = get!(attr.debug_string if UCP_REQUEST_ATTR_FIELD_INFO_STRING) {
             let room = require!(attr.debug_string_size if UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE);

@@ -55,6 +55,8 @@ pub struct Group {
 /// What waits to be delivered to the application, in order.
 pub enum Event {
     Completed(Request, Outcome),
+    /// The commonest completion, which is quicker to deliver: a whole message's tag and length.
+    Received(Request, u64, usize),
     Active(ActiveMessage),
     EndpointFailed(Id),
     ConnectionRequest(Id),
@@ -62,7 +64,10 @@ pub enum Event {
 
 impl Event {
     pub fn request(&self) -> Option<Request> {
-        if let Self::Completed(request, _) = self { Some(*request) } else { None }
+        match self {
+            Self::Completed(request, _) | Self::Received(request, ..) => Some(*request),
+            _ => None,
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 
 use super::Engine;
 use super::budget::charge;
-use super::hub::{Event, Hub, Outcome};
+use super::hub::{Event, Hub};
 use super::link::Link;
 use super::receives::Wanted;
 use super::rma::Action;
@@ -202,8 +202,7 @@ impl Hub {
         };
         bytes.copy_to(buffer);
         if !(in_place && self.events.is_empty() && request.complete_in_place(tag, len)) {
-            let outcome = Outcome { error: None, word: tag, len };
-            self.events.push_back(Event::Completed(request, outcome));
+            self.events.push_back(Event::Received(request, tag, len));
         }
         true
     }

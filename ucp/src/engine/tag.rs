@@ -102,25 +102,25 @@ fn copy_of(bytes: Span<'_>) -> Result<Vec<u8>> {
     Ok(copy)
 }
 
-impl Body {
-    #[inline(always)]
-    fn short(bytes: Span<'_>) -> Option<Self> {
-        let mut inline = [0; INLINE];
-        (bytes.len() <= INLINE)
-            .then(|| Self::Short(bytes.copy_to((&mut inline[..]).into()) as u8, inline))
-    }
-}
-
 impl Hub {
     /// Keeps a message that needs no allocation, if it is plain that no receive matches.
     #[inline(always)]
     pub fn keep_short(&mut self, tag: u64, bytes: Span<'_>) -> bool {
-        if !self.posted.rules_out(tag) {
-            return false;
+        let is_short_and_unwanted = bytes.len() <= INLINE && self.posted.rules_out(tag);
+        if is_short_and_unwanted {
+            self.keep_inline(tag, bytes);
         }
-        let Some(body) = Body::short(bytes) else { return false };
-        self.unexpected.push(tag, Arrived { body, since: self.clock.now() });
-        true
+        is_short_and_unwanted
+    }
+
+    /// The bytes are copied last, straight into their place in the queue.
+    #[inline(always)]
+    fn keep_inline(&mut self, tag: u64, bytes: Span<'_>) {
+        let body = Body::Short(bytes.len() as u8, [0; INLINE]);
+        let kept = self.unexpected.push(tag, Arrived { body, since: self.clock.now() });
+        if let Some(Arrived { body: Body::Short(_, inline), .. }) = kept {
+            bytes.copy_to((&mut inline[..]).into());
+        }
     }
 
     /// Copies out the message that a receive would match, if that is all there is to do.
@@ -134,7 +134,7 @@ impl Hub {
             return None;
         }
         let taken = (*tag, bytes.copy_to(target));
-        self.unexpected.remove(node);
+        self.unexpected.discard(node);
         self.budget.refund(charge(taken.1));
         Some(taken)
     }
@@ -174,8 +174,12 @@ impl Link {
 
     #[inline(never)]
     fn on_unexpected_tag(&mut self, hub: &mut Hub, tag: u64, bytes: Span<'_>) -> Result<()> {
-        let body = Body::short(bytes).map_or_else(|| copy_of(bytes).map(Body::Long), Ok)?;
-        self.keep(hub, tag, body);
+        if bytes.len() <= INLINE {
+            hub.keep_inline(tag, bytes);
+            self.buffered(hub, bytes.len());
+        } else {
+            self.keep(hub, tag, Body::Long(copy_of(bytes)?));
+        }
         Ok(())
     }
 

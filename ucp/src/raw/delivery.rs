@@ -142,6 +142,8 @@ impl Worker {
         match event {
             // SAFETY: the engine gives up each request once.
             Event::Completed(request, outcome) => unsafe { request.complete(outcome) },
+            // SAFETY: as above.
+            Event::Received(request, word, len) => unsafe { request.complete_plainly(word, len) },
             Event::Active(message) => self.handler.active_message(self, message),
             Event::EndpointFailed(endpoint) => self.report_failure(endpoint),
             Event::ConnectionRequest(request) => self.announce_caller(request),

@@ -24,7 +24,7 @@ pub use context::Context;
 pub use delivery::Handler;
 pub use ending::Parting;
 pub use operations::{ActiveSend, Prepare, Started};
-pub use request::{Hooks, Request, Status};
+pub use request::{Hooks, Notify, Request, Status};
 pub use request_pool::ClientArea;
 pub use sleep::Reactor;
 pub use sleepers::Interest;

@@ -21,13 +21,16 @@ pub struct Status {
     pub len: usize,
 }
 
+/// Takes the handle, the first two words and the fields of a [`Status`], which all fit in registers.
+pub type Notify = unsafe fn(*mut u8, (usize, usize), Option<ErrorKind>, (u64, usize));
+
 /// What a front end has run when a request completes. No lock is held.
 #[derive(Clone, Copy, Default)]
 pub struct Hooks {
     /// Runs exactly once, before the request reads as complete: for unpacking a datatype.
     pub settle: Option<unsafe fn(words: &[usize; 3], &mut Outcome)>,
     /// Runs afterwards, unless the request was released and muted: for the client's callback.
-    pub notify: Option<unsafe fn(handle: *mut u8, words: &[usize; 3], Status)>,
+    pub notify: Option<Notify>,
     /// The front end's own.
     pub words: [usize; 3],
 }
@@ -102,15 +105,13 @@ impl Request {
         unsafe { (*self.0.as_ptr()).place = place };
     }
 
-    /// Completes a receive under the worker's lock, unless that would run or drop anything.
+    /// Completes a receive with nothing to settle under the worker's lock, unless that would run or drop anything.
     #[inline(always)]
     pub(crate) fn complete_in_place(self, word: u64, len: usize) -> bool {
         let header = self.0.as_ptr();
         // SAFETY: rule 1, since the engine calls this as it gives a pending request up.
         unsafe {
-            let Hooks { settle, notify, .. } = &(*header).hooks;
-            let is_plain =
-                settle.is_none() && notify.is_none() && (*header).state.is_awaited_here();
+            let is_plain = (*header).hooks.notify.is_none() && (*header).state.is_awaited_here();
             if is_plain {
                 ((*header).failure, (*header).word, (*header).len) = (None, word, len);
                 (*header).state.finish();
@@ -207,17 +208,42 @@ impl Request {
     #[inline(always)]
     pub unsafe fn complete(self, outcome: Outcome) {
         let header = self.0.as_ptr();
-        // SAFETY: rules 1 and 3. What is needed after the completion is read before it.
+        // SAFETY: rule 1.
         unsafe {
             let (status, error) = self.record(outcome);
-            let is_pooled = (*header).is_pooled;
-            if is_pooled && error.is_some() {
+            if (*header).is_pooled && error.is_some() {
                 (*header).error = error;
             }
+            self.announce(status);
+        }
+    }
+
+    /// [`complete`](Self::complete), for a success with nothing to settle.
+    #[inline(always)]
+    pub(super) unsafe fn complete_plainly(self, word: u64, len: usize) {
+        let header = self.0.as_ptr();
+        // SAFETY: rule 1.
+        unsafe {
+            ((*header).failure, (*header).word, (*header).len) = (None, word, len);
+            self.announce(Status { failure: None, word, len });
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn announce(self, status: Status) {
+        let header = self.0.as_ptr();
+        // SAFETY: rules 1 and 3. What is needed after the completion is read before it.
+        unsafe {
+            let is_pooled = (*header).is_pooled;
             if let Some(notify) = (*header).hooks.notify {
-                let (handle, words) = (self.handle(), (*header).hooks.words);
+                let (handle, [first, second, _]) = (self.handle(), (*header).hooks.words);
                 if (*header).state.complete() {
-                    notify(handle.as_ptr(), &words, status);
+                    notify(
+                        handle.as_ptr(),
+                        (first, second),
+                        status.failure,
+                        (status.word, status.len),
+                    );
                 }
                 if !is_pooled {
                     return;

@@ -35,7 +35,8 @@ impl Worker {
     ///
     /// # Safety
     /// The bytes must stay valid until it is complete, and the storage as for
-    /// [`external_request`](Self::external_request). `prepare` must not call the worker.
+    /// [`external_request`](Self::external_request). `prepare` must not call the worker, and
+    /// may set no `settle` hook.
     #[inline(always)]
     pub unsafe fn post_now(
         &self,

@@ -37,6 +37,11 @@ impl<T> List<T> {
     }
 
     #[inline(always)]
+    pub fn get_mut(&mut self, node: Node) -> Option<&mut T> {
+        self.nodes.get_mut(node as usize)?.1.as_mut()
+    }
+
+    #[inline(always)]
     pub fn first(&self) -> Option<(Node, &T)> {
         Some((self.first, self.get(self.first)?))
     }
@@ -68,8 +73,14 @@ impl<T> List<T> {
 
     #[inline(always)]
     pub fn remove(&mut self, node: Node) -> Option<T> {
-        let (links, slot) = self.nodes.get_mut(node as usize)?;
-        let (value, Links { previous, next }) = (slot.take()?, *links);
+        self.unlink(node)?.take()
+    }
+
+    /// Vacates a node, and returns its slot for the caller to empty.
+    #[inline(always)]
+    pub fn unlink(&mut self, node: Node) -> Option<&mut Option<T>> {
+        let (links, Some(_)) = self.nodes.get_mut(node as usize)? else { return None };
+        let Links { previous, next } = *links;
         links.next = std::mem::replace(&mut self.vacant, node);
         match self.nodes.get_mut(previous as usize) {
             Some((before, _)) => before.next = next,
@@ -79,7 +90,7 @@ impl<T> List<T> {
             Some((after, _)) => after.previous = previous,
             None => self.last = previous,
         }
-        Some(value)
+        Some(&mut self.nodes[node as usize].1)
     }
 
     /// Oldest first.

@@ -153,11 +153,12 @@ impl<T> Unexpected<T> {
     }
 
     #[inline(always)]
-    pub fn push(&mut self, tag: u64, value: T) {
+    pub fn push(&mut self, tag: u64, value: T) -> Option<&mut T> {
         let node = self.list.push((tag, value));
         if !self.indexes.is_empty() {
             self.enter(tag, node);
         }
+        self.list.get_mut(node).map(|(_, value)| value)
     }
 
     #[inline(never)]
@@ -206,6 +207,16 @@ impl<T> Unexpected<T> {
             self.leave(node);
         }
         Some(removed)
+    }
+
+    /// Like [`remove`](Self::remove), but it drops the message where it lies.
+    #[inline(always)]
+    pub fn discard(&mut self, node: Node) {
+        let Some(slot) = self.list.unlink(node) else { return };
+        *slot = None;
+        if !self.indexes.is_empty() {
+            self.leave(node);
+        }
     }
 
     #[inline(never)]
