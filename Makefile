@@ -87,7 +87,7 @@ deps:
 
 # The suites that `cargo test --workspace` leaves out. Each loads the machine, so none overlap.
 .NOTPARALLEL:
-check: check-loom check-abi check-mpi check-install check-faults check-jobs check-efa check-rdma
+check: check-loom check-abi check-mpi check-docs check-install check-faults check-jobs check-efa check-rdma
 
 # $(call suite,NAME) runs the test target NAME, which needs the feature NAME.
 suite = $(CARGO) test -p ferrule-test --features $(1) --test $(1)

@@ -119,7 +119,7 @@ impl Memory for Mapped {
 
 #[cfg(test)]
 mod tests {
-    use super::super::ring::{Reader, Writer, max_body};
+    use super::super::ring::{Reader, Writer, body_offset, max_body, record_size};
     use super::*;
     use crate::Message;
 
@@ -140,13 +140,13 @@ mod tests {
         let mut position = 0;
         for word in 0..20_000 {
             let len = if random.bool() { 8 } else { random.usize(..=max_body(CAPACITY)) };
-            let size = (16 + len).next_multiple_of(64);
+            let (size, start) = (record_size(len), body_offset(len));
             if position % CAPACITY + size > CAPACITY {
                 position = position.next_multiple_of(CAPACITY);
             }
             let mut body = vec![0; len];
-            for at in (48..len.saturating_sub(3)).step_by(64) {
-                let stamp = ((position + 16 + at + CAPACITY) / 64) as u32 | 1 << 31;
+            for at in (64 - start..len.saturating_sub(3)).step_by(64) {
+                let stamp = ((position + start + at + CAPACITY) / 64) as u32 | 1 << 31;
                 body[at..at + 4].copy_from_slice(&stamp.to_le_bytes());
             }
             position += size;
@@ -175,7 +175,7 @@ mod tests {
                     assert!(body.as_ptr() as usize + body.len() <= start + control::SIZE + CAPACITY);
                 };
                 if reader.read(within).is_ok() {
-                    position += (16 + len).next_multiple_of(64);
+                    position += record_size(len as usize) as u64;
                 }
             }
         }

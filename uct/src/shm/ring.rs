@@ -91,14 +91,20 @@ fn header(position: u64, kind: u8, len: usize) -> u64 {
     u64::from(stamp(position)) | u64::from(kind) << 32 | (len as u64) << 40
 }
 
+/// Where in its record a body begins. A large one is aligned, for the sake of its two copies.
 #[inline(always)]
-fn record_size(len: usize) -> usize {
-    (PREFIX + len + LINE - 1) & !(LINE - 1)
+pub fn body_offset(len: usize) -> usize {
+    if len > SMALL { LINE } else { PREFIX }
+}
+
+#[inline(always)]
+pub fn record_size(len: usize) -> usize {
+    (body_offset(len) + len + LINE - 1) & !(LINE - 1)
 }
 
 /// The longest body that a ring of `capacity` takes without stalling on unpublished room.
 pub fn max_body(capacity: usize) -> usize {
-    capacity / 4 - PREFIX
+    capacity / 4 - LINE
 }
 
 pub struct Writer<M> {
@@ -158,11 +164,11 @@ impl<M: Memory> Writer<M> {
         if size > LINE {
             self.suspect_until = next + capacity as u64;
         }
-        let record = self.memory.writable(at + 8, 8 + len);
-        let (body, head) = (record.skip(8), SHORT.saturating_sub(message.header.len()));
+        let body = self.memory.writable(at + body_offset(len), len);
+        let head = (LINE - body_offset(len)).saturating_sub(message.header.len());
         // The reader polls the first line, and would take it back while the others are filled.
         message.payload.skip(head).copy_to(body.skip(message.header.len() + head));
-        Span::from(&message.word.to_le_bytes()[..]).copy_to(record);
+        Span::from(&message.word.to_le_bytes()[..]).copy_to(self.memory.line_mut(self.position));
         Span::from(message.header).copy_to(body);
         message.payload.take(head).copy_to(body.skip(message.header.len()));
         self.memory.set_header(self.position, header(self.position, message.kind, len), Release);
@@ -215,7 +221,11 @@ impl<M: Memory> Writer<M> {
             return false;
         }
         if padding > 0 {
-            self.memory.store(at, header(self.position, PADDING, until_end - PREFIX), Release);
+            self.memory.store(
+                at,
+                header(self.position, PADDING, until_end - body_offset(until_end - PREFIX)),
+                Release,
+            );
             self.position += padding;
             self.suspect_until = self.position + capacity as u64;
         }
@@ -357,8 +367,8 @@ impl<M: Memory> Reader<M> {
             return Err(Corrupt);
         }
         if kind != PADDING {
-            let record = self.memory.readable(at + 8, 8 + len);
-            deliver(kind, u64::from_le_bytes(record.array().ok_or(Corrupt)?), record.skip(8));
+            let word = u64::from_le_bytes(self.memory.line(self.position).array().ok_or(Corrupt)?);
+            deliver(kind, word, self.memory.readable(at + body_offset(len), len));
         }
         self.position += record_size(len) as u64;
         self.records_since_sleep += 1;
