@@ -212,8 +212,8 @@ pub unsafe extern "C" fn ucp_rkey_ptr(
     raddr: u64,
     addr_p: *mut *mut c_void,
 ) -> ucs_status_t {
-    let offset = raddr.wrapping_sub(rkey.address()) as usize;
-    guard(None, || rkey.pointer(offset)).map_or(UCS_ERR_UNREACHABLE, |pointer| {
+    let find = || rkey.pointer(raddr.wrapping_sub(rkey.address()) as usize);
+    guard(None, find).map_or(UCS_ERR_UNREACHABLE, |pointer| {
         // SAFETY: the caller passes a place to write.
         unsafe { *addr_p = pointer.cast() };
         UCS_OK
