@@ -22,6 +22,8 @@ pub struct Kind {
     pub on_request: bool,
     /// A worker with more connected endpoints than this prefers the next transport that works.
     pub max_peers: fn(&Values) -> usize,
+    /// Whether even a transport that has its [`max_peers`](Self::max_peers) is better.
+    pub is_last_resort: bool,
     /// Finds the devices that the settings allow. An error says why there are none, and what to do.
     pub open: fn(&Values) -> Result<Arc<dyn Domain>>,
 }
@@ -35,6 +37,12 @@ impl Kind {
     /// Whether it goes through devices that `UCX_NET_DEVICES` names.
     pub fn is_network(&self) -> bool {
         self.reach == Reach::Network
+    }
+
+    /// A key by which to sort transports that are in the order of [`KINDS`], for a worker that has
+    /// `peers` connected endpoints. One that is crowded gives way to all but a last resort.
+    pub fn rank(&self, peers: usize, settings: &Values) -> impl Ord + use<> {
+        (self.is_last_resort, peers >= (self.max_peers)(settings))
     }
 }
 
@@ -67,6 +75,7 @@ const LOCAL: Kind = Kind {
     reach: Reach::Host,
     on_request: false,
     max_peers: |_| usize::MAX,
+    is_last_resort: false,
     open: |_| bail!(Unsupported, "it is not in this build; install its headers and run `make`"),
 };
 const NETWORK: Kind = Kind { reach: Reach::Network, ..LOCAL };
@@ -129,7 +138,14 @@ pub static KINDS: &[Kind] = &[
         open: |settings| verbs::open(Service::Ud, settings),
         ..RDMA
     },
-    Kind { id: 7, names: &["tcp"], ucx_name: "tcp", open: crate::tcp::open, ..NETWORK },
+    Kind {
+        id: 7,
+        names: &["tcp"],
+        ucx_name: "tcp",
+        is_last_resort: true,
+        open: crate::tcp::open,
+        ..NETWORK
+    },
 ];
 
 /// UCX's transports that have no counterpart here. Site-wide settings often list them.
@@ -218,4 +234,23 @@ fn reasons(settings: &Values, all: &[Opened], relevant: fn(&Kind) -> bool) -> St
         |one: &Opened| Some(format!("{}: {}", one.kind.name(), one.domain.as_ref().err()?));
     let reasons: Vec<_> = tried.rev().filter_map(reason).collect();
     if reasons.is_empty() { "UCX_TLS allows none".into() } else { reasons.join("; ") }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_crowded_rc_gives_way_to_ud_but_not_to_tcp() {
+        let settings = Values::default();
+        let best = |names: &[&str], peers| {
+            let kinds = KINDS.iter().filter(|kind| names.contains(&kind.name()));
+            kinds.min_by_key(|kind| kind.rank(peers, &settings)).unwrap().name()
+        };
+        let most = settings.rc_max_peers as usize;
+        assert_eq!(best(&["rc", "ud", "tcp"], most - 1), "rc");
+        assert_eq!(best(&["rc", "ud", "tcp"], most), "ud");
+        assert_eq!(best(&["rc", "ud"], most), "ud");
+        assert_eq!(best(&["rc", "tcp"], most), "rc");
+    }
 }

@@ -20,7 +20,6 @@ pub struct Carrier {
     pub kind: &'static Kind,
     pub capabilities: Capabilities,
     pub thresholds: Thresholds,
-    pub max_peers: usize,
     /// The messages sent and received by endpoints that are gone.
     pub retired_counts: (u64, u64),
 }

@@ -84,9 +84,8 @@ impl Engine {
     ) -> Self {
         let carry = |(kind, transport): (&'static Kind, Box<dyn Transport>)| {
             let capabilities = transport.capabilities();
-            let (thresholds, max_peers) =
-                (Thresholds::new(&capabilities, settings), (kind.max_peers)(settings));
-            Carrier { transport, kind, capabilities, thresholds, max_peers, retired_counts: (0, 0) }
+            let thresholds = Thresholds::new(&capabilities, settings);
+            Carrier { transport, kind, capabilities, thresholds, retired_counts: (0, 0) }
         };
         let hub = Hub::new(transports.len(), settings.unexpected_budget.0, regions, clock);
         let carriers: Vec<_> = transports.into_iter().map(carry).collect();

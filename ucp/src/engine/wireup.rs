@@ -174,10 +174,9 @@ impl Engine {
             kind.reach.covers(me, them) && peer.contacts().any(|(id, _)| id == kind.id)
         };
         let mut candidates: Vec<_> = (0..self.carriers.len()).filter(reaches).collect();
-        // A crowded transport gives way to the next, but not to TCP, which is last.
-        let last = self.carriers.len() - 1;
-        let is_crowded = |index: usize| self.state.connected >= self.carriers[index].max_peers;
-        candidates.sort_by_key(|&index| (index == last && !is_crowded(index), is_crowded(index)));
+        candidates.sort_by_key(|&index| {
+            self.carriers[index].kind.rank(self.state.connected, &self.settings)
+        });
         candidates.reverse();
         candidates
     }

@@ -62,6 +62,7 @@ const FABRIC: Kind = Kind {
     reach: Reach::Network,
     on_request: true,
     max_peers: |_| usize::MAX,
+    is_last_resort: false,
     open: |_| bail!(Unsupported, "a simulation brings its own network"),
 };
 
