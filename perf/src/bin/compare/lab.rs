@@ -1,7 +1,7 @@
 //! Builds the programs, finds the libraries, and makes single runs.
 
-use crate::Options;
 use crate::rows::{Program, Rivals, Row, Run, Unit};
+use crate::{Options, twin};
 use anyhow::{Context, Result, bail, ensure};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -160,10 +160,12 @@ impl Lab {
             self.workbench.join(format!("callgrind.{}", contender.label.replace(' ', "-")));
         let mut command = match run.program {
             Program::C => Command::new(self.ucp_bench()),
+            Program::Rust => Command::new(env::current_exe()?),
             Program::Callgrind => self.callgrind(&profile),
             Program::MpiOnUcp => self.mpirun("ucx", *library),
             Program::MpiOnOb1 => self.mpirun("ob1", None),
         };
+        command.args((run.program == Program::Rust).then_some(twin::FLAG));
         command.env_remove("LD_LIBRARY_PATH");
         if let (Some(folder), Program::C | Program::Callgrind) = (library, run.program) {
             command.env("LD_LIBRARY_PATH", folder);

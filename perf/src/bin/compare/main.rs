@@ -5,6 +5,7 @@ mod lab;
 mod plot;
 mod rows;
 mod score;
+mod twin;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
@@ -104,6 +105,11 @@ fn add_to_plot(panels: &mut Vec<Panel>, row: &Row, score: &Score) {
 }
 
 fn main() -> Result<ExitCode> {
+    if let [_, flag, case @ ..] = &Vec::from_iter(std::env::args())[..]
+        && flag == twin::FLAG
+    {
+        return twin::run(case).map(|()| ExitCode::SUCCESS);
+    }
     let options = Options::parse();
     let rows = chosen_rows(&options)?;
     if options.list {

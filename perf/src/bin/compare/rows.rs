@@ -36,6 +36,7 @@ pub enum Target {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Program {
     C,
+    Rust,
     Callgrind,
     MpiOnUcp,
     MpiOnOb1,
@@ -185,7 +186,13 @@ fn scale() -> Vec<Row> {
 }
 
 fn overheads() -> Vec<Row> {
+    let in_rust = |name, case| {
+        let in_c = Run::new(Program::C, case);
+        row(name, case, within(5.0)).program(Program::Rust).against("the C ABI", in_c)
+    };
     vec![
+        in_rust("rust/tag-lat-8", "tag_lat"),
+        in_rust("rust/tag-rate-8", "tag_bw"),
         row("cost/send-and-receive", "short_path", Target::None),
         row("cost/instructions", "short_path", Target::None)
             .program(Program::Callgrind)
