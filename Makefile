@@ -94,7 +94,7 @@ suite = $(CARGO) test -p ferrule-test --features $(1) --test $(1)
 
 check-loom:
 	RUSTFLAGS="--cfg loom" $(CARGO) test -p ferrule-ucs -p ferrule-uct --lib \
-	    --config profile.dev.opt-level=1 --target-dir $(TARGET)/loom loom
+	    --target-dir $(TARGET)/loom loom
 
 check-abi: all
 	$(call suite,abi)
