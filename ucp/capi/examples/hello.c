@@ -72,9 +72,10 @@ int main(void)
     const ucp_params_t wanted = {.field_mask = UCP_PARAM_FIELD_FEATURES,
                                  .features = UCP_FEATURE_TAG};
     ucp_context_h context;
+    const ucp_worker_params_t defaults = {.field_mask = 0};
     ucp_worker_h worker;
     check(ucp_init(&wanted, NULL, &context));
-    check(ucp_worker_create(context, &(ucp_worker_params_t){.field_mask = 0}, &worker));
+    check(ucp_worker_create(context, &defaults, &worker));
     if (child)
         send_greeting(worker, sockets[0]);
     else

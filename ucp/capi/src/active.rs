@@ -19,7 +19,7 @@ enum Function {
     New(ucp_am_recv_callback_t),
 }
 
-pub fn deliver(worker: ucp_worker_h, message: ActiveMessage) {
+pub fn deliver(worker: ucp_worker_h, message: ActiveMessage) -> Option<ActiveMessage> {
     let (id, len, is_eager) = (message.id(), message.data_len(), message.data().is_some());
     let handler = worker.audience().handlers.get(usize::from(id)).copied().flatten();
     let wants_reply = u32::from(message.flags()) & UCP_AM_SEND_FLAG_REPLY != 0;
@@ -43,7 +43,7 @@ pub fn deliver(worker: ucp_worker_h, message: ActiveMessage) {
             _ => complain(id, handler),
         };
         answer == UCS_INPROGRESS
-    });
+    })
 }
 
 #[cold]

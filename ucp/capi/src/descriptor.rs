@@ -34,13 +34,14 @@ impl Descriptors {
     }
 
     /// Runs `handler` on a message's descriptor. It returns whether it keeps that.
+    /// If not, the message comes back, to be released.
     #[inline(always)]
     pub fn lend(
         &self,
         worker: &Worker,
         message: ActiveMessage,
         handler: impl FnOnce(*mut u8) -> bool,
-    ) {
+    ) -> Option<ActiveMessage> {
         let descriptor = match self.alignment {
             ..=NATURAL_ALIGNMENT => message.into_raw(),
             _ => self.realign(message),
@@ -49,11 +50,12 @@ impl Descriptors {
         let outer = self.current.load(Relaxed);
         self.current.store(descriptor.as_ptr(), Relaxed);
         let is_kept = handler(descriptor.as_ptr());
-        if !self.replace_current(worker, descriptor, outer) || !is_kept {
-            self.current.store(outer, Relaxed);
-            // SAFETY: the caller has no more use for it, and nobody else releases it.
-            worker.release_active(unsafe { self.reclaim(descriptor) });
+        if is_kept && self.replace_current(worker, descriptor, outer) {
+            return None;
         }
+        self.current.store(outer, Relaxed);
+        // SAFETY: the caller has no more use for it, and nobody else releases it.
+        Some(unsafe { self.reclaim(descriptor) })
     }
 
     /// Returns whether `expected` was the current one.

@@ -32,9 +32,10 @@ impl Dispatcher {
 }
 
 impl raw::Handler for Dispatcher {
-    fn active_message(&self, _: &raw::Worker, message: ActiveMessage) {
-        if let Some(&worker) = self.0.get() {
-            active::deliver(worker, message);
+    fn active_message(&self, _: &raw::Worker, message: ActiveMessage) -> Option<ActiveMessage> {
+        match self.0.get() {
+            Some(&worker) => active::deliver(worker, message),
+            None => Some(message),
         }
     }
 

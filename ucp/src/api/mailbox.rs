@@ -24,8 +24,9 @@ impl Mailbox {
 }
 
 impl Handler for Mailbox {
-    fn active_message(&self, _: &Worker, message: ActiveMessage) {
+    fn active_message(&self, _: &Worker, message: ActiveMessage) -> Option<ActiveMessage> {
         self.messages.lock().entry(message.id()).or_default().push_back(message);
+        None
     }
 
     fn connection_request(&self, _: &Worker, request: ConnectionRequest) {

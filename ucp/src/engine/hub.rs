@@ -5,6 +5,7 @@ use super::budget::Budget;
 use super::clock::Clock;
 use super::matching::Unexpected;
 use super::receives::Receives;
+use super::spares::Spares;
 use super::tag::Arrived;
 use crate::memory::RegionCache;
 use crate::raw::Request;
@@ -124,6 +125,7 @@ pub struct Hub {
     pub groups: Slab<Group>,
     pub regions: RegionCache,
     pub spare_messages: Vec<ActiveMessage>,
+    pub spare_bodies: Spares,
     pub clock: Arc<Clock>,
 }
 
@@ -145,6 +147,7 @@ impl Hub {
             groups: Slab::default(),
             regions,
             spare_messages: Vec::new(),
+            spare_bodies: Spares::default(),
             clock,
         }
     }

@@ -23,6 +23,7 @@ mod rma;
 mod select;
 mod send;
 mod short;
+mod spares;
 mod stream;
 mod tag;
 mod wire;

@@ -37,6 +37,7 @@ struct Sender {
 }
 
 impl Arrived {
+    #[inline(always)]
     pub fn len(&self) -> usize {
         match &self.body {
             Body::Offer(offer) => offer.1.len.get() as usize,
@@ -106,11 +107,15 @@ impl Hub {
     /// Keeps a message that needs no allocation, if it is plain that no receive matches.
     #[inline(always)]
     pub fn keep_short(&mut self, tag: u64, bytes: Span<'_>) -> bool {
-        let is_short_and_unwanted = bytes.len() <= INLINE && self.posted.rules_out(tag);
-        if is_short_and_unwanted {
+        if !self.posted.rules_out(tag) {
+            return false;
+        } else if bytes.len() <= INLINE {
             self.keep_inline(tag, bytes);
+            return true;
         }
-        is_short_and_unwanted
+        let Some(copy) = self.spare_bodies.fill(bytes) else { return false };
+        self.unexpected.push(tag, Arrived { body: Body::Long(copy), since: self.clock.now() });
+        true
     }
 
     /// The bytes are copied last, straight into their place in the queue.
@@ -128,12 +133,15 @@ impl Hub {
     #[inline(always)]
     pub fn take_now(&mut self, tag: u64, mask: u64, target: SpanMut<'_>) -> Option<(u64, usize)> {
         let node = self.unexpected.find(tag, mask)?;
-        let (tag, arrived) = self.unexpected.get(node)?;
+        let (tag, arrived) = self.unexpected.get_mut(node)?;
         let bytes = arrived.bytes();
         if arrived.sender().is_some() || bytes.len() > target.len() {
             return None;
         }
         let taken = (*tag, bytes.copy_to(target));
+        if let Body::Long(vector) = &mut arrived.body {
+            self.spare_bodies.keep(std::mem::take(vector));
+        }
         self.unexpected.discard(node);
         self.budget.refund(charge(taken.1));
         Some(taken)
@@ -178,7 +186,8 @@ impl Link {
             hub.keep_inline(tag, bytes);
             self.buffered(hub, bytes.len());
         } else {
-            self.keep(hub, tag, Body::Long(copy_of(bytes)?));
+            let copy = hub.spare_bodies.fill(bytes).map_or_else(|| copy_of(bytes), Ok)?;
+            self.keep(hub, tag, Body::Long(copy));
         }
         Ok(())
     }
@@ -305,7 +314,11 @@ impl Engine {
         {
             link.reply(hub, kind::REPLY, id, &[]);
         }
-        Some(copy_in(buffer, tag, arrived.bytes()))
+        let outcome = copy_in(buffer, tag, arrived.bytes());
+        if let Body::Long(vector) = arrived.body {
+            self.state.hub.spare_bodies.keep(vector);
+        }
+        Some(outcome)
     }
 
     pub fn receive_offer(
@@ -325,6 +338,7 @@ impl Engine {
     }
 
     /// The tag and length of the message that a receive would match.
+    #[inline(always)]
     pub fn probe(&mut self, tag: u64, mask: u64) -> Option<(u64, usize)> {
         let unexpected = &mut self.state.hub.unexpected;
         let node = unexpected.find(tag, mask)?;

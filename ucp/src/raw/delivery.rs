@@ -11,8 +11,9 @@ use ucs::{Error, error, lock::Guard};
 /// A front end's ear for the events that are not completions. It is called by progress, in
 /// order, with no lock held, and may call the worker.
 pub trait Handler: Send + Sync {
-    /// The message must go back through [`Worker::release_active`] or [`Worker::receive_active`].
-    fn active_message(&self, worker: &Worker, message: ActiveMessage);
+    /// The message must go back: as the result, or later through [`Worker::release_active`] or
+    /// [`Worker::receive_active`].
+    fn active_message(&self, worker: &Worker, message: ActiveMessage) -> Option<ActiveMessage>;
 
     /// The request must be accepted or rejected.
     fn connection_request(&self, worker: &Worker, request: ConnectionRequest);
@@ -47,15 +48,22 @@ impl Worker {
         core.pacer.found_work();
         (core.has_news, core.is_armed, core.is_primed) = (false, false, false);
         // Events that callbacks cause wait for the next call, so that this one ends.
-        for left in (0..events).rev() {
+        for _ in 0..events {
             let Some(event) = core.engine.state.hub.events.pop_front() else { break };
             drop(core);
-            self.deliver(event);
+            let spent = self.deliver(event);
             // Whatever is left waits too, if the async thread has come between.
-            let Some(again) = (left > 0).then(|| self.enter_now()).flatten() else {
+            let Some(again) = self.enter_now() else {
+                spent.into_iter().for_each(|message| self.release_active(message));
                 return events;
             };
             core = again;
+            if let Some(message) = spent {
+                core.engine.release_active(message);
+            }
+        }
+        if events > 0 {
+            core.catch_up();
         }
         count.max(1)
     }
@@ -120,7 +128,7 @@ impl Worker {
             let completed = event.request();
             core.deliverer = this_thread();
             drop(core);
-            self.deliver(event);
+            self.deliver(event).into_iter().for_each(|message| self.release_active(message));
             let Ok(again) = self.enter() else { return events };
             core = again;
             core.deliverer = outer;
@@ -137,17 +145,19 @@ impl Worker {
         count + events
     }
 
+    /// Returns the active message that the handler is through with, if any.
     #[inline(always)]
-    fn deliver(&self, event: Event) {
+    fn deliver(&self, event: Event) -> Option<ActiveMessage> {
         match event {
             // SAFETY: the engine gives up each request once.
             Event::Completed(request, outcome) => unsafe { request.complete(outcome) },
             // SAFETY: as above.
             Event::Received(request, word, len) => unsafe { request.complete_plainly(word, len) },
-            Event::Active(message) => self.handler.active_message(self, message),
+            Event::Active(message) => return self.handler.active_message(self, message),
             Event::EndpointFailed(endpoint) => self.report_failure(endpoint),
             Event::ConnectionRequest(request) => self.announce_caller(request),
         }
+        None
     }
 
     #[cold]

@@ -166,6 +166,7 @@ impl Worker {
     }
 
     /// The tag and the length of the message that such a receive would match now.
+    #[inline(always)]
     pub fn probe(&self, tag: u64, mask: u64) -> Option<(u64, usize)> {
         self.enter().ok()?.engine.probe(tag, mask)
     }

@@ -12,8 +12,9 @@ use ucs::{Result, Span, SpanMut, bail, fork::Fd, log, segment::Segment};
 use zerocopy::{FromBytes, IntoBytes};
 
 const INVITATION: u8 = 128;
-/// The most records that one poll takes, so that no ring starves the others.
-const BATCH: usize = 64;
+/// A poll takes no more once it has this many records, so that no ring starves the others, and
+/// callbacks run while the writer is still at work.
+const BATCH: usize = 16;
 
 pub struct Channel {
     writer: Writer<Mapped>,

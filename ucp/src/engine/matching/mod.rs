@@ -201,6 +201,11 @@ impl<T> Unexpected<T> {
     }
 
     #[inline(always)]
+    pub fn get_mut(&mut self, node: Node) -> Option<(&u64, &mut T)> {
+        self.list.get_mut(node).map(|(tag, value)| (&*tag, value))
+    }
+
+    #[inline(always)]
     pub fn remove(&mut self, node: Node) -> Option<(u64, T)> {
         let removed = self.list.remove(node)?;
         if !self.indexes.is_empty() {
