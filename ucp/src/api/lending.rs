@@ -13,26 +13,45 @@ use crate::{
 pub(super) trait Start: FnOnce(&raw::Worker, Buffer) -> Result<Started> {}
 impl<F: FnOnce(&raw::Worker, Buffer) -> Result<Started>> Start for F {}
 
+/// Lets a closure carry an attribute, which it can only as an argument.
+#[inline(always)]
+pub(super) fn inlined(start: impl Start) -> impl Start {
+    start
+}
+
 impl<M: Threading> Worker<M> {
     #[inline(always)]
     pub(super) fn write_from(&self, bytes: &[u8], start: impl Start) -> Result<()> {
         // SAFETY: see above.
-        self.block_on(|raw| start(raw, unsafe { borrow(bytes) })).map(drop)
+        self.block_on(
+            #[inline(always)]
+            |raw| start(raw, unsafe { borrow(bytes) }),
+        )
+        .map(drop)
     }
 
     #[inline(always)]
     pub(super) fn read_into(&self, bytes: &mut [u8], start: impl Start) -> Result<Received> {
         // SAFETY: see above.
-        let outcome = self.block_on(|raw| start(raw, unsafe { borrow_mut(bytes) }))?;
+        let outcome = self.block_on(
+            #[inline(always)]
+            |raw| start(raw, unsafe { borrow_mut(bytes) }),
+        )?;
         Ok(Received { tag: outcome.word, len: outcome.len })
     }
 
     #[inline(always)]
     pub(super) fn start_writing<B: Buf>(&self, buffer: B, start: impl Start) -> Sending<B, M> {
-        Request::start(self, buffer, Failed::check, |raw, buffer| {
-            // SAFETY: see above.
-            start(raw, unsafe { buffer.lend() })
-        })
+        Request::start(
+            self,
+            buffer,
+            Failed::check,
+            #[inline(always)]
+            |raw, buffer| {
+                // SAFETY: see above.
+                start(raw, unsafe { buffer.lend() })
+            },
+        )
     }
 
     /// For a get, which fills the whole buffer.
@@ -42,10 +61,16 @@ impl<M: Threading> Worker<M> {
         buffer: B,
         start: impl Start,
     ) -> Request<B, B, M> {
-        Request::start(self, buffer, Failed::check, |raw, buffer| {
-            // SAFETY: see above.
-            start(raw, unsafe { buffer.lend_mut() })
-        })
+        Request::start(
+            self,
+            buffer,
+            Failed::check,
+            #[inline(always)]
+            |raw, buffer| {
+                // SAFETY: see above.
+                start(raw, unsafe { buffer.lend_mut() })
+            },
+        )
     }
 
     #[inline(always)]
@@ -54,10 +79,16 @@ impl<M: Threading> Worker<M> {
         buffer: B,
         start: impl Start,
     ) -> Receiving<B, M> {
-        Request::start(self, buffer, received, |raw, buffer| {
-            // SAFETY: see above.
-            start(raw, unsafe { buffer.lend_mut() })
-        })
+        Request::start(
+            self,
+            buffer,
+            received,
+            #[inline(always)]
+            |raw, buffer| {
+                // SAFETY: see above.
+                start(raw, unsafe { buffer.lend_mut() })
+            },
+        )
         .cancelled_on_drop()
     }
 }

@@ -1,6 +1,6 @@
 //! Tagged messages.
 
-use super::lending::Start;
+use super::lending::{Start, inlined};
 use crate::raw::{Claimed, Class, Id};
 use crate::{
     Buf, Endpoint, Growing, Next, Receiving, RecvBuf, Result, Sending, Single, Threading, Worker,
@@ -24,7 +24,10 @@ impl Filter {
 
     #[inline(always)]
     pub(super) fn receive(self) -> impl Start {
-        move |raw, buffer| raw.receive_pooled(self.tag, self.mask, buffer)
+        inlined(
+            #[inline(always)]
+            move |raw, buffer| raw.receive_pooled(self.tag, self.mask, buffer),
+        )
     }
 }
 
@@ -47,7 +50,10 @@ pub struct Received {
 
 #[inline(always)]
 pub(super) fn send(endpoint: Id, class: Class, tag: u64) -> impl Start {
-    move |raw, buffer| raw.send_pooled(endpoint, class, tag, buffer)
+    inlined(
+        #[inline(always)]
+        move |raw, buffer| raw.send_pooled(endpoint, class, tag, buffer),
+    )
 }
 
 impl<M: Threading> Endpoint<M> {

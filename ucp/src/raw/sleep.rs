@@ -141,6 +141,24 @@ impl Worker {
     /// The request must have been started on this worker, and be the caller's.
     #[inline(always)]
     pub unsafe fn finish(&self, started: Started) -> Outcome {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match started {
+                Started::Done(word) => Outcome { word, ..Outcome::default() },
+                Started::Finished(request, outcome) => request.discard(outcome),
+                Started::Pending(request) => {
+                    if request.status().is_none() || self.has_sleepers.load(Relaxed) {
+                        self.await_completion(request);
+                    }
+                    request.take_outcome().unwrap_or_else(|| forked().into())
+                }
+            }
+        }
+    }
+
+    /// Returns without the request being complete only in a forked child.
+    #[inline(never)]
+    unsafe fn await_completion(&self, request: Request) {
         /// The request may have borrowed its buffer, so not even a waker's panic may leave early.
         struct Unwinding<'a>(&'a Worker, Request);
         impl Drop for Unwinding<'_> {
@@ -152,23 +170,10 @@ impl Worker {
                 }
             }
         }
-        match started {
-            Started::Done(word) => Outcome { word, ..Outcome::default() },
-            // SAFETY: the caller's promise.
-            Started::Finished(request, outcome) => unsafe { request.discard(outcome) },
-            Started::Pending(request) => {
-                let guard = Unwinding(self, request);
-                // SAFETY: the caller's promise.
-                let waited = self
-                    .block_until(Interest::Request(request), None, || unsafe { request.status() });
-                std::mem::forget(guard);
-                // SAFETY: as above.
-                waited
-                    .ok()
-                    .and_then(|_| unsafe { request.take_outcome() })
-                    .unwrap_or_else(|| forked().into())
-            }
-        }
+        let guard = Unwinding(self, request);
+        // SAFETY: the request is the caller's.
+        let _ = self.block_until(Interest::Request(request), None, || unsafe { request.status() });
+        std::mem::forget(guard);
     }
 
     /// Calls progress, and sleeps when that is idle, until `ready` gives a value or `timeout` passes.

@@ -165,12 +165,9 @@ impl<M: Memory> Writer<M> {
             self.suspect_until = next + capacity as u64;
         }
         let body = self.memory.writable(at + body_offset(len), len);
-        let head = (LINE - body_offset(len)).saturating_sub(message.header.len());
-        // The reader polls the first line, and would take it back while the others are filled.
-        message.payload.skip(head).copy_to(body.skip(message.header.len() + head));
+        message.payload.copy_to(body.skip(message.header.len()));
         Span::from(&message.word.to_le_bytes()[..]).copy_to(self.memory.line_mut(self.position));
         Span::from(message.header).copy_to(body);
-        message.payload.take(head).copy_to(body.skip(message.header.len()));
         self.memory.set_header(self.position, header(self.position, message.kind, len), Release);
         self.position = next;
         self.look_ahead(size);
