@@ -138,8 +138,9 @@ impl Channel {
             if !self.reader.has_room_to_release()
                 && let Some((Arrival { kind, word, body }, size)) = self.reader.read_small()
             {
-                self.writer.expect_answer(size);
                 sink.message(conn, kind, word, body);
+                // Any sooner, and a nearby reader would take the line back before it is written.
+                self.writer.expect_answer(size);
                 return Ok(1);
             }
             self.writer.expect_answer(0);

@@ -184,7 +184,7 @@ impl<M: Memory> Writer<M> {
         }
     }
 
-    /// Starts to win the lines for an answer of `size` bytes, which outlasts delivering the question.
+    /// Starts to win the lines for an answer of `size` bytes, while the application makes it.
     #[inline(always)]
     pub fn expect_answer(&mut self, size: usize) {
         self.in_burst = false;
