@@ -165,10 +165,9 @@ impl Link {
         while let [Arrival { kind, word, body }, rest @ ..] = arrivals {
             let cost = charge(0) + body.len();
             if *kind != kind::TAG || !hub.deliver_to_oldest(*word, *body, in_place) {
-                if !self.buffer_short(hub, *kind, *word, *body) {
+                if !self.take_out_of_turn(hub, *kind, *word, *body) {
                     break;
                 }
-                hub.budget.used += cost;
             }
             (arrivals, credit) = (rest, credit + cost);
         }
@@ -177,15 +176,19 @@ impl Link {
         arrivals
     }
 
+    /// Buffers a message where that needs no allocation, or else finds the receive that it matches.
     #[inline(never)]
-    fn buffer_short(&mut self, hub: &mut Hub, kind: u8, word: u64, body: Span<'_>) -> bool {
+    fn take_out_of_turn(&mut self, hub: &mut Hub, kind: u8, word: u64, body: Span<'_>) -> bool {
         let is_buffered = match kind {
             kind::TAG => hub.keep_short(word, body),
             kind::ACTIVE => hub.announce_short(self.id, word, body),
             _ => false,
         };
-        self.has_buffered |= is_buffered;
-        is_buffered
+        if is_buffered {
+            self.has_buffered = true;
+            hub.budget.used += charge(body.len());
+        }
+        is_buffered || (kind == kind::TAG && hub.deliver(word, body))
     }
 }
 

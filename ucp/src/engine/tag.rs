@@ -149,7 +149,7 @@ impl Hub {
 
     /// Hands a whole message to the receive that it matches, if there is one.
     #[inline(always)]
-    fn deliver(&mut self, tag: u64, bytes: Span<'_>) -> bool {
+    pub fn deliver(&mut self, tag: u64, bytes: Span<'_>) -> bool {
         let Some(Wanted { buffer, request, .. }) = self.posted.take(tag) else { return false };
         self.events.push_back(Event::Completed(request, copy_in(buffer, tag, bytes)));
         true

@@ -73,7 +73,12 @@ impl<T> Posted<T> {
     /// Whether there are only a few receives, and `tag` matches none.
     #[inline(always)]
     pub fn rules_out(&self, tag: u64) -> bool {
-        self.list.iter().enumerate().all(|(depth, (_, it))| depth < 2 && tag & it.mask != it.tag)
+        self.masks.is_empty()
+            && self
+                .list
+                .iter()
+                .enumerate()
+                .all(|(depth, (_, it))| depth < 2 && tag & it.mask != it.tag)
     }
 
     /// Takes the oldest receive that a message with `tag` matches.
@@ -224,13 +229,21 @@ impl<T> Unexpected<T> {
         }
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn leave(&mut self, node: Node) {
-        self.indexes.iter_mut().for_each(|(_, index)| index.remove(node));
-        if self.list.is_empty() {
-            self.spare = self.indexes.swap_remove(0).1;
-            self.indexes.clear();
+        for (_, index) in &mut self.indexes {
+            index.remove(node);
         }
+        if self.list.is_empty() {
+            self.drop_indexes();
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn drop_indexes(&mut self) {
+        self.spare = self.indexes.swap_remove(0).1;
+        self.indexes.clear();
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Node, &(u64, T))> {
