@@ -164,10 +164,9 @@ impl Link {
         let (count, mut credit) = (arrivals.len(), 0);
         while let [Arrival { kind, word, body }, rest @ ..] = arrivals {
             let cost = charge(0) + body.len();
-            if *kind != kind::TAG || !hub.deliver_to_oldest(*word, *body, in_place) {
-                if !self.take_out_of_turn(hub, *kind, *word, *body) {
-                    break;
-                }
+            let is_in_turn = *kind == kind::TAG && hub.deliver_to_oldest(*word, *body, in_place);
+            if !is_in_turn && !self.take_out_of_turn(hub, *kind, *word, *body) {
+                break;
             }
             (arrivals, credit) = (rest, credit + cost);
         }
