@@ -13,6 +13,8 @@ mod domain;
 mod efa;
 pub mod handshake;
 mod loopback;
+#[cfg(any(test, feature = "efa", feature = "verbs", feature = "conformance"))]
+mod neighbours;
 pub mod registry;
 mod services;
 mod shm;

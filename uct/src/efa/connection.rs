@@ -4,6 +4,7 @@ use super::link::{Link, PeerId};
 use super::rma::Accesses;
 use super::sequence::{Assembly, Inbound, Outbound};
 use super::wire::{self, Greeting, HEADER, Header, Key, Token, kind};
+use crate::neighbours::{self, Process};
 use crate::{
     Caller, Conn, Ending, Identity, MIN_MESSAGE, Message, Sent, Sink, Target, WIRE_VERSION,
 };
@@ -16,6 +17,7 @@ enum Stage {
     Calling {
         callee: Identity,
         pairing: u64,
+        process: [u8; Process::LEN],
     },
     /// We have shown the key, and wait for the welcome.
     Introduced,
@@ -57,6 +59,8 @@ pub struct Connection {
     pub token: Token,
     pub peer: PeerId,
     pub accesses: Accesses,
+    /// The peer's process, if that is watched.
+    pub process: u32,
     remote: Token,
     stage: Stage,
     outbound: Outbound,
@@ -75,11 +79,23 @@ impl Connection {
     pub fn new(peer: PeerId) -> Self {
         let (accesses, outbound, inbound, assembly) = Default::default();
         let (token, remote, stage) = (Token::NONE, Token::NONE, Stage::Dismissed);
-        Self { token, peer, accesses, remote, stage, outbound, inbound, assembly, silent_sweeps: 0 }
+        let (process, silent_sweeps) = (0, 0);
+        Self {
+            token,
+            peer,
+            accesses,
+            process,
+            remote,
+            stage,
+            outbound,
+            inbound,
+            assembly,
+            silent_sweeps,
+        }
     }
 
-    pub fn dial(&mut self, link: &mut Link, target: &Target<'_>) {
-        self.stage = Stage::Calling { callee: target.identity, pairing: target.pairing };
+    pub fn dial(&mut self, link: &mut Link, target: &Target<'_>, process: [u8; Process::LEN]) {
+        self.stage = Stage::Calling { callee: target.identity, pairing: target.pairing, process };
         self.call(link);
     }
 
@@ -179,6 +195,12 @@ impl Connection {
         }
     }
 
+    /// Fails with no word to the peer, who is not there to hear it.
+    pub fn abandon(&mut self, link: &mut Link, error: Error) {
+        self.remote = Token::NONE;
+        self.fail(link, error);
+    }
+
     fn end(&mut self, link: &mut Link, last: Stage) {
         if !self.is_over() && self.remote != Token::NONE {
             self.signal(link, kind::RESET, &[]);
@@ -275,11 +297,14 @@ impl Connection {
         sink: &mut dyn Sink,
     ) -> Result<()> {
         let sender = Token(header.word.get());
-        if let (&Stage::Calling { callee, pairing }, kind::GREETING) = (&self.stage, header.kind) {
+        if let (&Stage::Calling { callee, pairing, process }, kind::GREETING) =
+            (&self.stage, header.kind)
+        {
             self.remote = sender;
             check_greeting(wire::read(body), callee)?;
             let (key, worker, pairing) = (callee.key.into(), own.worker.into(), pairing.into());
-            self.signal(link, kind::KEY, Key { key, worker, pairing }.as_bytes());
+            let shown = Key { key, worker, pairing, host: own.host.into(), process };
+            self.signal(link, kind::KEY, shown.as_bytes());
             (self.stage, self.silent_sweeps) = (Stage::Introduced, 0);
             return Ok(());
         } else if sender != self.remote || self.is_over() {
@@ -297,9 +322,8 @@ impl Connection {
                 sink.accepted(self.conn(), caller);
             }
             (_, kind::RESET) => {
-                self.remote = Token::NONE;
                 let verb = if self.is_open() { "dropped" } else { "refused" };
-                self.fail(link, error!(Disconnected, "the peer has {verb} the connection"));
+                self.abandon(link, error!(Disconnected, "the peer has {verb} the connection"));
             }
             (Stage::Open | Stage::Draining | Stage::Introduced, kind::ACK | kind::PROBE) => {
                 self.outbound.acknowledge(header.ack.get());
@@ -318,6 +342,9 @@ impl Connection {
 
     /// Probes a silent peer, and gives up on one that stays so.
     pub fn sweep(&mut self, link: &mut Link, patience: Patience) {
+        if self.silent_sweeps >= patience.sweeps / 2 && neighbours::is_stopped(self.process) {
+            self.silent_sweeps = 0;
+        }
         let silent = self.silent_sweeps;
         self.silent_sweeps = silent.saturating_add(1);
         if silent >= patience.sweeps || self.is_stranger() && silent >= Patience::STRANGER {

@@ -95,7 +95,7 @@ impl EfaDomain {
     }
 
     fn transport(&self, services: &Arc<Services>) -> Result<Efa> {
-        Ok(Efa::new(self.link()?, self.registrar.clone(), services.clone(), self.patience))
+        Efa::new(self.link()?, self.registrar.clone(), services.clone(), self.patience)
     }
 }
 

@@ -7,7 +7,8 @@ use super::pace::Pace;
 use super::pinning::{Pinning, Registrar};
 use super::port::{Completion, Tag};
 use super::rma::{Direction, Path, Piece, Transfer};
-use super::wire::{self, HEADER, Header, Token, kind};
+use super::wire::{self, HEADER, Header, Key, Token, kind};
+use crate::neighbours::{Neighbours, Process};
 use crate::{
     Capabilities, Conn, Cost, Ending, Exposure, Message, Remote, Sent, Services, Sink, Target,
     Transport,
@@ -39,6 +40,7 @@ pub struct Efa {
     /// The connections that are over, and not yet reported.
     ending: Vec<Conn>,
     strangers: usize,
+    neighbours: Neighbours,
     registrar: Arc<Registrar>,
     services: Arc<Services>,
     dialect: u8,
@@ -55,10 +57,10 @@ impl Efa {
         registrar: Arc<Registrar>,
         services: Arc<Services>,
         patience: Patience,
-    ) -> Self {
+    ) -> Result<Self> {
         services.service_soon();
         let dialect = format!("{} {}", registrar.device.dialect(), link.limits.packet);
-        Self {
+        Ok(Self {
             link,
             connections: Slab::default(),
             pieces: Slab::default(),
@@ -66,6 +68,7 @@ impl Efa {
             transferring: Vec::new(),
             ending: Vec::new(),
             strangers: 0,
+            neighbours: Neighbours::new(&services)?,
             registrar,
             services,
             dialect: dialect.bytes().fold(0, |hash, byte| hash.wrapping_mul(31) ^ byte),
@@ -73,7 +76,7 @@ impl Efa {
             next_sweep: Instant::now() + patience.sweep,
             pace: Pace::default(),
             watched_for: 0,
-        }
+        })
     }
 
     /// Runs `act` on a connection, and notes what became of it.
@@ -124,6 +127,9 @@ impl Efa {
             self.with_token(Token(header.to.get()), |connection, link| {
                 connection.receive(link, &own, &header, body, sink);
             });
+            if header.kind == kind::KEY {
+                self.watch_caller(Token(header.to.get()), body);
+            }
         } else if self.strangers < MAX_STRANGERS {
             let caller = Token(header.word.get());
             match self.add(&body.to_vec(), |connection, link| connection.greet(link, caller, own)) {
@@ -131,6 +137,38 @@ impl Efa {
                 Err(error) => log!(Debug, "efa cannot answer a call: {error}"),
             }
         }
+    }
+
+    /// Watches the process of a caller whose key has been accepted.
+    #[cold]
+    fn watch_caller(&mut self, token: Token, shown: Span<'_>) {
+        let found = find(&mut self.connections, Conn(token.index() as u32));
+        let Some(connection) =
+            found.filter(|it| it.token == token && it.is_open() && it.process == 0)
+        else {
+            return;
+        };
+        let Some(Key { host, process, .. }) = wire::read(shown) else { return };
+        match self.neighbours.watch(host.get(), Process::decode(process)) {
+            Ok(process) => connection.process = process,
+            Err(why) => self.with_token(token, |connection, link| connection.abandon(link, why)),
+        }
+    }
+
+    /// Ends the connections to a process that has exited.
+    fn bury(&mut self, process: u32) {
+        let why = error!(Disconnected, "the peer, process {process}, has exited");
+        for id in self.connections.ids_where(|connection| connection.process == process) {
+            self.neighbours.unwatch(process);
+            self.with(Conn(id.index() as u32), |connection, link| {
+                connection.process = 0;
+                connection.abandon(link, why.clone());
+            });
+        }
+    }
+
+    fn own_process(&self) -> [u8; Process::LEN] {
+        self.neighbours.own.map(Process::encode).unwrap_or_default()
     }
 
     /// Polls once. Returns how many completions there were.
@@ -207,6 +245,7 @@ impl Efa {
             let id = self.connections.id_at(conn.0 as usize);
             if let Some(connection) = id.and_then(|id| self.connections.remove(id)) {
                 self.link.release(connection.peer);
+                self.neighbours.unwatch(connection.process);
                 self.transferring.retain(|&other| other != conn);
                 if let Some(result) = connection.outcome() {
                     sink.closed(conn, result);
@@ -314,17 +353,24 @@ impl Transport for Efa {
     }
 
     fn contact(&self, room: usize) -> Option<Vec<u8>> {
-        let contact = [&[self.dialect], wire::trim(self.link.port.name())].concat();
+        let contact =
+            [&[self.dialect], &self.own_process()[..], wire::trim(self.link.port.name())].concat();
         (contact.len() <= room).then_some(contact)
     }
 
     fn connect(&mut self, target: Target<'_>) -> Result<Conn> {
-        let Some(name) = target.contact.strip_prefix(&[self.dialect]) else {
+        let contact = target.contact.strip_prefix(&[self.dialect]);
+        let Some((&process, name)) = contact.and_then(<[u8]>::split_first_chunk) else {
             bail!(Unreachable, "the peer uses another libfabric provider, fabric or packet size");
         };
-        let conn = self.add(name, |connection, link| connection.dial(link, &target))?;
+        let process = self.neighbours.watch(target.identity.host, Process::decode(process))?;
+        let own = self.own_process();
+        let added = self.add(name, |connection, link| {
+            connection.process = process;
+            connection.dial(link, &target, own);
+        });
         self.services.service_soon();
-        Ok(conn)
+        added.inspect_err(|_| self.neighbours.unwatch(process))
     }
 
     #[inline]
@@ -348,8 +394,11 @@ impl Transport for Efa {
     }
 
     fn service(&mut self, now: Instant, sink: &mut dyn Sink) {
+        // What a process sent before it exited is with the provider by now.
+        let exited = self.neighbours.exited();
         let turns = std::iter::repeat_with(|| self.turn(true, sink)).take(SERVICE_POLLS);
         let mut work = turns.take_while(|&work| work > 0).sum();
+        exited.into_iter().for_each(|process| self.bury(process));
         if now >= self.next_sweep {
             let patience = self.patience;
             self.next_sweep = now + patience.sweep;

@@ -11,6 +11,7 @@
 //!                              <-  RESET
 //! ```
 
+use crate::neighbours::Process;
 use ucs::Span;
 use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -70,6 +71,8 @@ pub struct Key {
     pub key: U64,
     pub worker: U64,
     pub pairing: U64,
+    pub host: U64,
+    pub process: [u8; Process::LEN],
 }
 
 /// Copies a `T` from the start of `bytes`, if they are long enough.

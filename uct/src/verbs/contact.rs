@@ -1,7 +1,7 @@
 //! A datagram queue pair's address, in 6 to 29 bytes.
 
 use super::device::Address;
-use super::neighbours::Process;
+use crate::neighbours::Process;
 
 const LID: u8 = 1 << 3;
 const IPV4: u8 = 1 << 4;
@@ -37,8 +37,7 @@ impl Contact {
             None => {}
         }
         if let Some(process) = self.process {
-            add(PROCESS, &process.id.to_le_bytes()[..3]);
-            add(PROCESS, &process.namespace.to_le_bytes());
+            add(PROCESS, &process.encode());
         }
         bytes
     }
@@ -53,13 +52,12 @@ impl Contact {
             ([], gid) => gid.try_into().ok(),
             (ipv4, _) => [&IPV4_PREFIX, ipv4].concat().try_into().ok(),
         };
-        let process =
-            Process { id: number(take(PROCESS, 3)?), namespace: number(take(PROCESS, 4)?) };
+        let process = take(PROCESS, Process::LEN)?.try_into().ok().and_then(Process::decode);
         (flags & MTU <= 4 && (lid != 0 || gid.is_some())).then(|| Self {
             address: Address { lid, gid },
             queue,
             mtu: 256 << (flags & MTU),
-            process: (process.id != 0).then_some(process),
+            process,
         })
     }
 }

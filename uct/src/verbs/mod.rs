@@ -12,7 +12,6 @@ mod ibverbs;
 mod inbox;
 mod jobs;
 mod memory;
-mod neighbours;
 mod record;
 #[cfg(any(test, feature = "conformance"))]
 pub mod simulated;

@@ -5,7 +5,7 @@
 
 use super::reliability::{Micros, NEVER};
 use super::{Datagrams, Peer, State};
-use crate::Sink;
+use crate::{Sink, neighbours};
 use std::time::{Duration, Instant};
 use ucs::error;
 use ucs::slab::Id;
@@ -184,6 +184,9 @@ impl Datagrams {
             }
         }
         let (state, tries, is_due) = (peer.state, peer.tries, peer.chase <= now);
+        if now.saturating_sub(peer.heard) >= keepalive / 2 && neighbours::is_stopped(peer.process) {
+            peer.heard = now;
+        }
         let is_dead = tries >= MIN_PROBES && now.saturating_sub(peer.heard) >= keepalive;
         self.mark_dirty(id);
         match state {

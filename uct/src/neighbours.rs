@@ -1,4 +1,5 @@
-//! Sees at once when a peer on this host exits. Others are missed only after a silence.
+//! For networks that have no hanging up: sees at once when a peer on this host exits, and knows
+//! when it is only stopped. Other peers are judged by their silence alone.
 
 use crate::Services;
 use foldhash::HashMap;
@@ -13,6 +14,33 @@ use ucs::{Result, bail, fork::Fd};
 pub struct Process {
     pub id: u32,
     pub namespace: u32,
+}
+
+impl Process {
+    pub const LEN: usize = 7;
+
+    pub fn encode(self) -> [u8; Self::LEN] {
+        let ([a, b, c, _], [d, e, f, g]) = (self.id.to_le_bytes(), self.namespace.to_le_bytes());
+        [a, b, c, d, e, f, g]
+    }
+
+    /// Zeros stand for none.
+    pub fn decode([a, b, c, namespace @ ..]: [u8; Self::LEN]) -> Option<Self> {
+        let id = u32::from_le_bytes([a, b, c, 0]);
+        (id != 0).then(|| Self { id, namespace: u32::from_le_bytes(namespace) })
+    }
+}
+
+/// Whether a signal or a debugger has stopped the process that is watched under `id`.
+///
+/// Merely being alive is no excuse for silence: its worker may have ended, and its last word
+/// been lost. Ask well before giving up, so that one which has just gone on has time to answer.
+#[cold]
+pub fn is_stopped(id: u32) -> bool {
+    let status = (id != 0).then(|| std::fs::read(format!("/proc/{id}/stat")).ok()).flatten();
+    // The state follows the name, which may hold anything.
+    let fields = status.as_ref().and_then(|status| status.rsplit(|&byte| byte == b')').next());
+    matches!(fields, Some([b' ', b'T' | b't', ..]))
 }
 
 pub struct Neighbours {
