@@ -61,6 +61,25 @@ fn two_hosts_talk_over_tcp_with_no_settings() {
 }
 
 #[test]
+fn a_host_that_has_only_ipv6_loopback() {
+    let host = Host::boot();
+    shell(&host, "ip address delete 127.0.0.1/8 dev lo");
+    let server = play(&host, &["UCX_TLS=tcp"], || {
+        let listener = introduce().listen("[::1]:0".parse().unwrap()).unwrap();
+        say("listener", listener.local_address());
+        echo(&listener.next_caller().wait().unwrap().accept().unwrap());
+    });
+    let client = play(&host, &["UCX_TLS=tcp"], || {
+        let peer = meet();
+        peer.establish().unwrap();
+        converse(&peer.worker().call(listen().parse().unwrap()).unwrap());
+    });
+    client.tell(address_of(&server));
+    client.tell(server.hear("listener"));
+    client.wait().succeeded();
+}
+
+#[test]
 fn a_shared_bridge_address_a_refusal_and_a_black_hole_are_passed_over() {
     let hosts = joined(&["192.0.2.", "198.51.100.", "203.0.113."]);
     let ports = |range| format!("echo {range} >/proc/sys/net/ipv4/ip_local_port_range");
@@ -131,4 +150,29 @@ fn a_cut_link_is_found_by_keepalive_whether_idle_or_sending() {
     filter(&far, "drop");
     client.tell("");
     print!("{}", client.wait().succeeded().stdout);
+}
+
+#[test]
+fn a_stopped_peer_with_a_full_socket_is_not_taken_for_a_cut_link() {
+    let [near, far] = joined(&["192.0.2."]);
+    shell(&far, "echo 4096 65536 65536 >/proc/sys/net/ipv4/tcp_rmem");
+    let server = play(&far, &[], || echo(&meet()));
+    let client = play(&near, &["FERRULE_KEEPALIVE_TIMEOUT=1s"], || {
+        let peer = meet();
+        peer.establish().unwrap();
+        say("connected", true);
+        listen();
+        (0..100).for_each(|_| drop(peer.start_send(0, vec![0; 8000])));
+        let silence = peer.failure().wait_timeout(Duration::from_secs(3));
+        assert_eq!(silence.unwrap_err().kind(), ErrorKind::TimedOut);
+        say("alive", true);
+        say("failure", peer.failure().wait().unwrap());
+    });
+    acquaint(&server, &client);
+    client.hear("connected");
+    server.stop();
+    client.tell("");
+    client.hear("alive");
+    filter(&far, "drop");
+    assert!(client.hear("failure").contains("FERRULE_KEEPALIVE_TIMEOUT"), "{client}");
 }

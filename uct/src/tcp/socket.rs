@@ -7,8 +7,8 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 use ucs::{Span, SpanMut, fork::Fd, settings::Time};
 
-/// Sets a new connection up for latency, and for noticing a cut link within `keepalive`.
-pub fn tune(socket: &Fd, keepalive: Time) {
+/// Sets a new connection up for latency. Returns whether to ask now and then if it [`is_cut`].
+pub fn tune(socket: &Fd, keepalive: Time) -> bool {
     // Every option is an improvement that the connection can do without.
     let _ = sockopt::set_tcp_nodelay(socket, true);
     let ours = local_address(socket).map(|ours| ours.ip());
@@ -16,13 +16,34 @@ pub fn tune(socket: &Fd, keepalive: Time) {
         // Loopback cannot be cut or congested, and a pacing default such as BBR only slows it.
         let _ = sockopt::set_tcp_congestion(socket, "reno");
     } else if keepalive != Time::FOREVER {
-        let probe = (keepalive.0 / 4).clamp(Duration::from_secs(1), Duration::from_secs(3600));
+        let probe = probe_period(keepalive);
         let _ = sockopt::set_socket_keepalive(socket, true);
         let _ = sockopt::set_tcp_keepidle(socket, probe);
         let _ = sockopt::set_tcp_keepintvl(socket, probe);
-        let millis = keepalive.0.as_millis().clamp(1, i32::MAX as u128) as u32;
-        let _ = sockopt::set_tcp_user_timeout(socket, millis);
+        return true;
     }
+    false
+}
+
+pub fn probe_period(keepalive: Time) -> Duration {
+    (keepalive.0 / 4).clamp(Duration::from_secs(1), Duration::from_secs(3600))
+}
+
+/// Whether the peer's kernel owes an answer, and has been silent for `keepalive`.
+///
+/// `TCP_USER_TIMEOUT` would also give up on a peer whose window stays shut, as a stopped one's does.
+pub fn is_cut(socket: &Fd, keepalive: Time) -> bool {
+    let (socket, mut len) = (socket.as_fd().as_raw_fd(), size_of::<libc::tcp_info>() as _);
+    // SAFETY: it is plain data, of which the call writes at most `len` bytes.
+    let info = unsafe {
+        let mut info: libc::tcp_info = std::mem::zeroed();
+        libc::getsockopt(socket, libc::SOL_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut len);
+        info
+    };
+    let silence =
+        Duration::from_millis(info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv).into());
+    // The answer to one probe may be on its way.
+    silence >= keepalive.0 && (info.tcpi_retransmits > 0 || info.tcpi_probes > 1)
 }
 
 fn vector(span: Span<'_>) -> libc::iovec {

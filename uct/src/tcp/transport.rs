@@ -9,7 +9,7 @@ use crate::{
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use ucs::poller::{Interest, Poller};
-use ucs::{Result, fork::Fd, log, slab::Slab};
+use ucs::{Result, error, fork::Fd, log, slab::Slab};
 
 const SCRATCH: usize = 64 << 10;
 /// Hot sockets are read directly and taken out of epoll, which saves a call on each side.
@@ -30,6 +30,7 @@ struct Open {
     /// Reads while cool, misses while hot.
     streak: u32,
     is_sending: bool,
+    is_cut: bool,
 }
 
 enum Connection {
@@ -47,6 +48,8 @@ pub struct Tcp {
     ending: Vec<Conn>,
     empty_epolls: u32,
     reads_since_sleep: u32,
+    /// When to look for cut links, while any may lead to another host.
+    next_sweep: Option<Instant>,
     scratch: Vec<u8>,
     poller: Poller,
     lobby: Lobby,
@@ -86,6 +89,7 @@ impl Tcp {
             ending: Vec::new(),
             empty_epolls: 0,
             reads_since_sleep: 0,
+            next_sweep: None,
             scratch: vec![0; SCRATCH],
             poller,
             lobby: Lobby::new(
@@ -105,9 +109,16 @@ impl Tcp {
     }
 
     fn establish(&mut self, conn: Conn, socket: Fd) -> Result<()> {
-        socket::tune(&socket, self.config.keepalive);
-        let mut open =
-            Open { stream: Stream::new(socket), watched: None, streak: 0, is_sending: false };
+        if socket::tune(&socket, self.config.keepalive) && self.next_sweep.is_none() {
+            self.next_sweep = Some(Instant::now());
+        }
+        let mut open = Open {
+            stream: Stream::new(socket),
+            watched: None,
+            streak: 0,
+            is_sending: false,
+            is_cut: false,
+        };
         open.watch(&self.poller, conn, Interest::IN)?;
         if let Some(connection) = self.connections.at_mut(conn.0 as usize) {
             *connection = Connection::Open(open);
@@ -161,6 +172,25 @@ impl Tcp {
         }
     }
 
+    /// Ends the connections whose link is cut. What has arrived on them is still read first.
+    fn sweep(&mut self, now: Instant) {
+        let keepalive = self.config.keepalive;
+        for (_, connection) in self.connections.iter_mut() {
+            match connection {
+                Connection::Open(open) if socket::is_cut(&open.stream.socket, keepalive) => {
+                    open.is_cut = true;
+                    let _ = rustix::net::shutdown(&open.stream.socket, rustix::net::Shutdown::Both);
+                }
+                Connection::Draining(stream) if socket::is_cut(&stream.socket, keepalive) => {
+                    *connection = Connection::Ended(Ok(()));
+                }
+                _ => {}
+            }
+        }
+        self.next_sweep =
+            (!self.connections.is_empty()).then(|| now + socket::probe_period(keepalive));
+    }
+
     #[cold]
     fn report_ended(&mut self, sink: &mut dyn Sink) -> usize {
         let before = self.ending.len();
@@ -207,7 +237,14 @@ impl Tcp {
         let Some(open) = open(&mut self.connections, conn) else { return 0 };
         let received = match open.stream.receive(&mut self.scratch, conn, sink) {
             Ok(received) => received,
-            Err(error) => {
+            Err(mut error) => {
+                if open.is_cut {
+                    let timeout = self.config.keepalive.0;
+                    error = error!(
+                        Disconnected,
+                        "its host has been silent for {timeout:?} (FERRULE_KEEPALIVE_TIMEOUT)"
+                    );
+                }
                 self.end(conn, Ending::Abort, Err(error));
                 return 1;
             }
@@ -314,6 +351,10 @@ impl Transport for Tcp {
 
     fn service(&mut self, now: Instant, sink: &mut dyn Sink) {
         self.lobby.service(now).into_iter().for_each(|event| self.greet(event, sink));
+        if self.next_sweep.is_some_and(|due| due <= now) {
+            self.sweep(now);
+        }
+        self.next_sweep.into_iter().for_each(|due| self.services.service_by(due));
         self.report_ended(sink);
     }
 
