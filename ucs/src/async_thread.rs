@@ -8,6 +8,7 @@ use crate::slab::{Id, Slab};
 use crate::{OsContext, Result, log};
 use mio::{Events, Interest, Poll, Registry, Token, Waker, unix::SourceFd};
 use parking_lot::Mutex;
+use std::collections::VecDeque;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Weak};
@@ -49,7 +50,7 @@ struct Seat {
 #[derive(Default)]
 struct Agenda {
     seats: Slab<Seat>,
-    jobs: Vec<Job>,
+    jobs: VecDeque<Job>,
     stopping: bool,
 }
 
@@ -157,9 +158,16 @@ impl Shared {
         }
     }
 
+    /// Takes one at a time, so that they keep their order even if one of them calls this.
+    fn run_jobs(&self) {
+        let count = self.agenda.lock().jobs.len();
+        std::iter::from_fn(|| self.agenda.lock().jobs.pop_front())
+            .take(count)
+            .for_each(|job| job());
+    }
+
     fn serve(&self, now: Instant) {
-        let jobs = std::mem::take(&mut self.agenda.lock().jobs);
-        jobs.into_iter().for_each(|job| job());
+        self.run_jobs();
         let due = self.agenda.lock().seats.ids_where(|seat| seat.due.is_some_and(|due| due <= now));
         for id in due {
             let called = self.agenda.lock().seats.get_mut(id).and_then(|seat| {
@@ -213,8 +221,16 @@ impl Handle {
 
     /// Runs `job` on the async thread, outside any turn.
     pub fn run(&self, job: impl FnOnce() + Send + 'static) {
-        self.thread.shared.agenda.lock().jobs.push(Box::new(job));
+        self.thread.shared.agenda.lock().jobs.push_back(Box::new(job));
         let _ = self.thread.shared.waker.wake();
+    }
+
+    /// For a wait that may be on the async thread itself: runs the jobs that it holds up.
+    pub fn yield_to_jobs(&self) {
+        if self.thread.thread.as_ref().is_some_and(|it| it.thread().id() == thread::current().id())
+        {
+            self.thread.shared.run_jobs();
+        }
     }
 
     /// Asks for a turn if `source` is readable now, and whenever it becomes so.

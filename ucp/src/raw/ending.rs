@@ -7,7 +7,7 @@ use rustix::event::PollFlags;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Weak, mpsc};
 use std::time::{Duration, Instant};
-use ucs::{log, poller};
+use ucs::{async_thread::Handle, log, poller};
 use uct::Ending;
 
 /// How long to sleep between looks at connections that are closing.
@@ -53,7 +53,7 @@ impl Worker {
         }
     }
 
-    fn close_timeout(&self) -> Duration {
+    pub(crate) fn close_timeout(&self) -> Duration {
         self.context().settings().values().close_timeout.0
     }
 }
@@ -101,6 +101,8 @@ fn drive_while(
             busy = busy.or(is_busy(engine).then_some(worker));
         }
         let Some(worker) = busy else { return true };
+        // At exit this is the async thread, which is also what destroys queue pairs.
+        worker.services.thread().into_iter().for_each(Handle::yield_to_jobs);
         if deadline.is_some_and(|deadline| now >= deadline) {
             return false;
         } else if work == 0 {
