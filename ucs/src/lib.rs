@@ -8,6 +8,7 @@ pub mod barrier;
 pub mod dynamic;
 mod error;
 pub mod fork;
+pub mod headroom;
 pub mod lock;
 pub mod log;
 pub mod pacing;

@@ -73,6 +73,11 @@ impl Pool {
         self.chunks.push(chunk);
     }
 
+    /// How many chunks it has grown by.
+    pub fn chunks(&self) -> usize {
+        self.chunks.len()
+    }
+
     /// Every block, free or not.
     pub fn blocks(&self) -> impl Iterator<Item = NonNull<u8>> {
         self.chunks.iter().flat_map(Chunk::blocks)

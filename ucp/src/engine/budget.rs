@@ -5,15 +5,13 @@
 //! buffering, though, so a budget that holds senders while nothing is consumed grows.
 
 use std::time::{Duration, Instant};
-use ucs::{Result, error, log, segment::Pages, slab::Id};
+use ucs::{Result, error, headroom, log, slab::Id};
 
 /// The credit with which each endpoint starts.
 pub const WINDOW: i64 = 1 << 20;
 /// Credit goes back in lumps of at least this much.
 pub const LUMP: u64 = WINDOW as u64 / 4;
 const GROWTH_PERIOD: Duration = Duration::from_millis(500);
-/// What must be left to allocate, beyond the room for the queues to double.
-const HEADROOM: usize = 16 << 20;
 
 /// What a message of `len` bytes costs, with the entry that would hold it.
 #[inline(always)]
@@ -56,12 +54,9 @@ impl Budget {
         }
     }
 
-    /// Fails if more messages might exhaust the process's memory. It is asked before that
-    /// happens, since afterwards not even the error could be allocated.
+    /// Fails if the process has no memory for the queues to double.
     pub fn check_headroom(&self) -> Result<()> {
-        // SAFETY: no address is asked for, so nothing is replaced.
-        let has_room = || unsafe { Pages::map(self.used + HEADROOM, None, None) }.is_ok();
-        if self.used < WINDOW as usize || has_room() {
+        if self.used < WINDOW as usize || headroom::allows(self.used) {
             return Ok(());
         }
         let used = self.used >> 20;

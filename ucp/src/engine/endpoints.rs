@@ -10,7 +10,7 @@ use super::wireup::Wireup;
 use crate::Address;
 use foldhash::HashMap;
 use ucs::slab::{Id, Slab};
-use ucs::{Error, Result, error};
+use ucs::{Error, Result, error, headroom};
 use uct::Caller;
 
 /// Set in the pairing of endpoints that met through a listener. The rest of it is random.
@@ -87,7 +87,8 @@ impl State {
     }
 
     /// Creates an endpoint, without any I/O.
-    pub fn create(&mut self, address: &Address) -> Id {
+    pub fn create(&mut self, address: &Address) -> Result<Id> {
+        headroom::claim("another endpoint", 256, self.endpoints.len())?;
         let worker = address.worker_id();
         let count = self.created.entry(worker).or_default();
         let peer = Caller { worker, pairing: std::mem::replace(count, *count + 1) };
@@ -110,7 +111,7 @@ impl State {
         if let Some(endpoint) = self.endpoints.get_mut(id) {
             (endpoint.address, endpoint.is_created) = (Some(address.trimmed()), true);
         }
-        id
+        Ok(id)
     }
 
     /// Asks for an event when the endpoint fails, or now if it has.
@@ -132,6 +133,9 @@ impl State {
             0 => self.worker <= endpoint.peer.worker,
             _ => self.pairs.get(&endpoint.peer) == Some(&id),
         };
+        if endpoint.link.is_none() && endpoint.is_created {
+            headroom::claim("another connection", 4 * size_of::<Link>(), 0)?;
+        }
         let link = endpoint.link.get_or_insert_with(|| {
             let mut link = Box::new(Link::new(id, Wireup::new(chooses)));
             link.schedule(hub);

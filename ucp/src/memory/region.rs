@@ -92,6 +92,7 @@ impl Region {
         bytes: SpanMut<'static>,
         access: Access,
     ) -> Result<Self> {
+        ucs::headroom::claim("another region", 512, context.regions.0.lock().len())?;
         let mut registrations = Vec::new();
         for (kind, domain) in context.domains().filter(|_| !bytes.is_empty()) {
             // SAFETY: the registration is dropped with the region.

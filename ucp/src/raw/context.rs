@@ -25,6 +25,7 @@ impl Context {
     /// Opens the transports that the settings allow.
     pub fn new(settings: &Settings) -> Result<Arc<Self>> {
         ucs::log::set_level(settings.values().log_level);
+        ucs::headroom::claim("another context", 1 << 20, 0)?;
         Self::with_transports(settings, registry::open(settings.values())?, ucs::random()? as u32)
     }
 

@@ -6,9 +6,11 @@ use std::ffi::c_void;
 use std::ptr::NonNull;
 use ucs::lock::AdaptiveLock;
 use ucs::pool::{Chunk, Pool};
-use ucs::{Result, error};
+use ucs::{Result, error, headroom};
 
 const CHUNK: usize = 64;
+/// About what the engine keeps for a pending request.
+const QUEUED: usize = 256;
 
 /// The client's bytes in each pooled request. They keep their contents between uses.
 #[derive(Clone, Copy, Default)]
@@ -92,7 +94,14 @@ impl RequestPool {
 
     #[cold]
     fn grow(&self) -> Result<()> {
-        let chunk = Chunk::new(Request::OFFSET.saturating_add(self.area.size), CHUNK)?;
+        let size = Request::OFFSET.saturating_add(self.area.size);
+        let chunks = self.with(|pool| pool.chunks());
+        headroom::claim(
+            "more requests",
+            size.saturating_add(QUEUED).saturating_mul(CHUNK),
+            chunks,
+        )?;
+        let chunk = Chunk::new(size, CHUNK)?;
         if let Some(init) = self.area.init {
             // SAFETY: the client's function, on an area of the size that it asked for.
             chunk.blocks().for_each(|block| unsafe { init(handle_in(block).as_ptr().cast()) });

@@ -98,6 +98,7 @@ impl Worker {
         if !context.generation.is_current() {
             return Err(forked());
         }
+        ucs::headroom::claim("another worker", 2 << 20, 0)?;
         // Registering takes milliseconds once the process has a second thread.
         for scope in [Scope::Process, Scope::Host] {
             barrier::register(scope);
@@ -221,7 +222,7 @@ impl Worker {
 
     /// Creates an endpoint, without any I/O. It may be one that active messages have come from.
     pub fn connect(&self, address: &Address) -> Result<Id> {
-        Ok(self.enter()?.engine.state.create(address))
+        self.enter()?.engine.state.create(address)
     }
 
     /// Starts to connect an endpoint that has not been used yet.

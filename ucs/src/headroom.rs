@@ -1,0 +1,32 @@
+//! Refusing work while there is still memory to go on with.
+//!
+//! Rust's allocator aborts when it fails, and so would the making of an error. So whatever a
+//! program or a peer can pile up asks here first, and is refused a little before the end.
+
+use crate::{Result, error, segment::Pages};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+/// What must be left to allocate.
+const RESERVE: usize = 16 << 20;
+/// The kernel is asked again once this much has been claimed.
+const STEP: usize = 1 << 20;
+
+static UNCHECKED: AtomicUsize = AtomicUsize::new(0);
+
+/// Whether the process could get `bytes` more, and still have the reserve.
+pub fn allows(bytes: usize) -> bool {
+    // SAFETY: no address is asked for, so nothing is replaced.
+    unsafe { Pages::map(bytes.saturating_add(RESERVE), None, None) }.is_ok()
+}
+
+/// Asks leave for one more of `what`, which costs about `each` bytes. The `count` that exist stand
+/// in tables that may have to double.
+pub fn claim(what: &str, each: usize, count: usize) -> Result<()> {
+    if UNCHECKED.fetch_add(each.min(STEP), Relaxed).saturating_add(each) < STEP {
+        return Ok(());
+    } else if !allows(each.saturating_mul(count + 1)) {
+        return Err(error!(OutOfMemory, "the process has too little memory left for {what}"));
+    }
+    UNCHECKED.store(0, Relaxed);
+    Ok(())
+}
