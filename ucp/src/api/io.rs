@@ -1,13 +1,15 @@
 //! An endpoint's stream behind the standard I/O traits.
 
+use super::request::timed_out;
 use super::stream::receive;
 use crate::raw::{Fill, Interest};
 use crate::{Endpoint, Error, Request, Result, Sending, Single, Threading};
 use std::io::{self, Cursor, Read};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
-/// The most that one asynchronous write copies.
+/// The most that one asynchronous or timed write copies.
 const MAX_WRITE: usize = 256 << 10;
 
 fn unless_at_end<T: Default>(error: Error) -> Result<T> {
@@ -23,6 +25,7 @@ impl<M: Threading> Endpoint<M> {
             writing: None,
             spare: Vec::new(),
             closing: None,
+            timeout: None,
         }
     }
 }
@@ -38,6 +41,7 @@ pub struct Stream<M: Threading = Single> {
     writing: Option<Sending<Vec<u8>, M>>,
     spare: Vec<u8>,
     closing: Option<Request<(), (), M>>,
+    timeout: Option<Duration>,
 }
 
 super::opaque_debug!(Stream<M: Threading>);
@@ -48,6 +52,22 @@ impl<M: Threading> Stream<M> {
     /// The endpoint, unless the stream has been shut down.
     pub fn endpoint(&self) -> Option<&Endpoint<M>> {
         self.endpoint.as_ref()
+    }
+
+    /// Has each blocking read, write and flush fail as [timed out](io::ErrorKind::TimedOut) after
+    /// `timeout`. Such a call has moved no bytes, and can be repeated. Writes are then copied, so
+    /// it is the next write or flush that waits for one, and reports its failure.
+    pub fn set_timeout(&mut self, timeout: Option<Duration>) {
+        self.timeout = timeout;
+    }
+
+    /// Takes some of `bytes`, which it copies. The last write must have ended.
+    fn start_write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let (mut copy, len) = (std::mem::take(&mut self.spare), bytes.len().min(MAX_WRITE));
+        copy.clear();
+        copy.extend_from_slice(&bytes[..len]);
+        self.writing = Some(self.writable()?.start_stream_send(copy));
+        Ok(len)
     }
 
     fn writable(&self) -> io::Result<&Endpoint<M>> {
@@ -87,11 +107,7 @@ impl<M: Threading> Stream<M> {
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
         ready!(self.poll_flush(context))?;
-        let (mut copy, len) = (std::mem::take(&mut self.spare), bytes.len().min(MAX_WRITE));
-        copy.clear();
-        copy.extend_from_slice(&bytes[..len]);
-        self.writing = Some(self.writable()?.start_stream_send(copy));
-        Poll::Ready(Ok(len))
+        Poll::Ready(self.start_write(bytes))
     }
 
     /// Waits until the last write is on its way.
@@ -122,6 +138,11 @@ fn poll_slot<T, B: Send, M: Threading>(
 impl<M: Threading> Read for Stream<M> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let Some(endpoint) = self.source() else { return self.unread.read(buffer) };
+        if let Some(timeout) = self.timeout.filter(|_| !buffer.is_empty()) {
+            let bytes = endpoint.stream_data().wait_timeout(timeout)?;
+            self.unread = Cursor::new(bytes.or_else(unless_at_end)?);
+            return self.unread.read(buffer);
+        }
         let received = endpoint.worker().read_into(buffer, receive(endpoint.id, Fill::Elements(1)));
         Ok(received.map(|received| received.len).or_else(unless_at_end)?)
     }
@@ -129,12 +150,23 @@ impl<M: Threading> Read for Stream<M> {
 
 impl<M: Threading> io::Write for Stream<M> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.flush()?;
+        if self.timeout.is_some() {
+            return self.start_write(bytes);
+        }
         self.writable()?.stream_send(bytes)?;
         Ok(bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.writing.take().map(Request::wait).transpose()?;
+        if let (Some(writing), Some(timeout)) = (&self.writing, self.timeout)
+            && !writing.completes_within(timeout)
+        {
+            return Err(timed_out(timeout).into());
+        }
+        if let Some(writing) = self.writing.take() {
+            self.spare = writing.wait()?;
+        }
         Ok(())
     }
 }

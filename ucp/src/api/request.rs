@@ -76,6 +76,10 @@ impl<B> Failed<B> {
     }
 }
 
+pub(super) fn timed_out(timeout: Duration) -> Error {
+    ucs::error!(TimedOut, "the operation did not complete within {timeout:?}")
+}
+
 impl<M: Threading> Request<(), (), M> {
     #[inline(always)]
     pub(super) fn without_result(
@@ -155,12 +159,19 @@ impl<T, B: Send + 'static, M: Threading> Request<T, B, M> {
         self.cancel();
         match self.completes_within(Duration::ZERO).then(|| self.take()) {
             Some(Ok(value)) => Ok(value),
-            _ => Err(ucs::error!(TimedOut, "the operation did not complete within {timeout:?}")),
+            _ => Err(timed_out(timeout)),
+        }
+    }
+
+    /// Fails its endpoint with `error`, if it is still pending.
+    pub(super) fn abort(&self, error: &Error) {
+        if let Stage::Pending(request, worker) = &self.stage {
+            worker.raw().abort_for(*request, error);
         }
     }
 
     #[inline(always)]
-    fn take(&mut self) -> Result<T, Failed<B>> {
+    pub(super) fn take(&mut self) -> Result<T, Failed<B>> {
         let outcome = match std::mem::replace(&mut self.stage, Stage::Ended(Outcome::default())) {
             // SAFETY: the request was ours, and is no longer in the stage.
             Stage::Pending(request, worker) => unsafe {

@@ -2,23 +2,45 @@
 
 use super::buffers::{borrow, borrow_mut};
 use super::lending::Start;
+use super::request::timed_out;
 use super::{rma, tags};
 use crate::raw::{Action, Buffer, Class, Outcome};
 use crate::{
     Endpoint, Failed, Filter, Received, RemoteKey, Request, Result, Single, Threading, Worker,
 };
-use std::cell::RefCell;
+use std::cell::{RefCell, RefMut};
 use std::marker::PhantomData;
+use std::time::{Duration, Instant};
 
 /// Starts operations whose buffers are borrowed for `'env`. See [`Worker::scope`].
 pub struct Scope<'env, M: Threading = Single> {
     worker: Worker<M>,
-    operations: RefCell<Vec<Option<Request<Received, (), M>>>>,
+    operations: RefCell<Vec<Option<Loan<M>>>>,
+    /// Once a wait has timed out: the operations that were given up, and have yet to end.
+    overdue: RefCell<Option<Vec<Loan<M>>>>,
     /// Invariant, so that no shorter borrow can pass for `'env`.
     borrows: PhantomData<fn(&'env ()) -> &'env ()>,
 }
 
 super::opaque_debug!(Scope<'env, M: Threading>);
+
+/// An operation that has borrowed its buffer. However it is dropped, it ends first.
+struct Loan<M: Threading>(Request<Received, (), M>);
+
+impl<M: Threading> Loan<M> {
+    fn wait(mut self) -> Result<Received> {
+        Ok(self.0.take()?)
+    }
+}
+
+impl<M: Threading> Drop for Loan<M> {
+    fn drop(&mut self) {
+        if !self.0.is_complete() {
+            self.0.cancel();
+            drop(self.0.take());
+        }
+    }
+}
 
 /// One operation of a [`Scope`], for [`Scope::wait`].
 #[derive(Debug)]
@@ -61,11 +83,11 @@ impl<M: Threading> Worker<M> {
     /// }
     /// ```
     pub fn scope<'env, T>(&self, start: impl FnOnce(&Scope<'env, M>) -> Result<T>) -> Result<T> {
-        let scope =
-            Scope { worker: self.clone(), operations: RefCell::default(), borrows: PhantomData };
+        let (operations, overdue) = Default::default();
+        let scope = Scope { worker: self.clone(), operations, overdue, borrows: PhantomData };
         let value = start(&scope)?;
         for operation in scope.operations.borrow_mut().iter_mut() {
-            operation.take().map(Request::wait).transpose()?;
+            operation.take().map(Loan::wait).transpose()?;
         }
         Ok(value)
     }
@@ -79,7 +101,8 @@ impl<'env, M: Threading> Scope<'env, M> {
             Failed::check((), outcome).map(|()| received)
         };
         let mut operations = self.operations.borrow_mut();
-        operations.push(Some(Request::start(worker, (), conclude, |raw, ()| start(raw, buffer))));
+        let request = Request::start(worker, (), conclude, |raw, ()| start(raw, buffer));
+        operations.push(Some(Loan(request)));
         Ticket(operations.len() - 1)
     }
 
@@ -133,17 +156,47 @@ impl<'env, M: Threading> Scope<'env, M> {
 
     /// Waits for one of this scope's operations. For a receive, the result says what it got.
     pub fn wait(&self, ticket: Ticket) -> Result<Received> {
-        let operation = self.operations.borrow_mut().get_mut(ticket.0).and_then(Option::take);
-        Ok(operation
-            .ok_or_else(|| ucs::error!(InvalidInput, "the ticket is another scope's"))?
-            .wait()?)
+        self.redeem(ticket)?.wait()
+    }
+
+    /// Like [`wait`](Self::wait), but after `timeout` it cancels and fails with
+    /// [`TimedOut`](crate::ErrorKind::TimedOut). A send may then still arrive.
+    ///
+    /// The scope cannot return while a peer has any of its buffers. So after a time-out, a peer
+    /// that keeps one for a further `FERRULE_CLOSE_TIMEOUT` has its endpoint failed.
+    pub fn wait_timeout(&self, ticket: Ticket, timeout: Duration) -> Result<Received> {
+        let mut loan = self.redeem(ticket)?;
+        if loan.0.completes_within(timeout) {
+            return loan.wait();
+        }
+        loan.0.cancel();
+        let mut overdue = RefMut::map(self.overdue.borrow_mut(), Option::get_or_insert_default);
+        if loan.0.completes_within(Duration::ZERO) {
+            return loan.wait().map_err(|_| timed_out(timeout));
+        }
+        overdue.push(loan);
+        Err(timed_out(timeout))
+    }
+
+    fn redeem(&self, ticket: Ticket) -> Result<Loan<M>> {
+        let loan = self.operations.borrow_mut().get_mut(ticket.0).and_then(Option::take);
+        loan.ok_or_else(|| ucs::error!(InvalidInput, "the ticket is another scope's"))
     }
 }
 
 impl<M: Threading> Drop for Scope<'_, M> {
     fn drop(&mut self) {
         let operations = self.operations.get_mut();
-        operations.iter_mut().flatten().for_each(Request::cancel);
-        operations.drain(..).flatten().for_each(|operation| drop(operation.wait()));
+        operations.iter_mut().flatten().for_each(|loan| loan.0.cancel());
+        let Some(overdue) = self.overdue.get_mut() else { return };
+        let (start, limit) = (Instant::now(), self.worker.raw().close_timeout());
+        for Loan(request) in operations.iter().flatten().chain(&*overdue) {
+            if !request.completes_within(limit.saturating_sub(start.elapsed())) {
+                request.abort(&ucs::error!(
+                    TimedOut,
+                    "the peer kept a borrowed buffer for {limit:?} (FERRULE_CLOSE_TIMEOUT)"
+                ));
+            }
+        }
     }
 }

@@ -7,12 +7,15 @@
 use super::Engine;
 use super::endpoints::{CLIENT_SERVER, State};
 use super::hub::{Event, Hub, Route, Waiter};
-use super::link::{Awaited, Inflow, Link, Op, Source};
+use super::link::{Awaited, Inflow, Link, Op, Push, Source};
 use super::stream;
 use super::wire::kind;
 use std::time::{Duration, Instant};
 use ucs::{Error, ErrorKind, error, log, slab::Id};
 use uct::Ending;
+
+/// How long a close waits for a connection that has been shut to let go of buffers.
+const LETTING_GO: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Closing {
@@ -51,6 +54,10 @@ impl Closing {
     }
 }
 
+fn is_close(op: &Op) -> bool {
+    matches!(op, Op::Close(_))
+}
+
 impl Link {
     pub fn start_timer(&mut self, hub: &mut Hub) {
         self.closing.restart_timer();
@@ -69,6 +76,7 @@ impl Link {
     /// Refuses new operations with `error`, and has the connections closed.
     pub fn shut(&mut self, hub: &mut Hub, ending: Ending, error: Error) {
         self.closing.failure.get_or_insert(error);
+        self.closing.restart_timer();
         (self.short_limit, self.peer_context) = (0, 0);
         let (lane, inbound) = (self.lane.take(), self.inbound.take());
         self.closing.open.extend(lane.into_iter().chain(inbound.filter(|_| inbound != lane)));
@@ -96,6 +104,32 @@ impl Link {
             self.reply(hub, notice, 0, &[]);
         }
         self.reply(hub, kind::GOODBYE, 0, &[]);
+    }
+
+    /// Whether a close waits only for the transport, as when a stopped peer is amid a copy.
+    fn is_close_held_up(&self) -> bool {
+        self.closing.failure.is_some() && self.backlog.iter().rev().any(is_close)
+    }
+
+    /// Lets a close end before the operations whose buffers the transport still has.
+    fn give_up_waiting(&mut self, hub: &mut Hub) {
+        let place = self.backlog.iter().rposition(is_close);
+        if let Some(close) = place.and_then(|place| self.backlog.remove(place)) {
+            let error = error!(
+                TimedOut,
+                "the peer is stopped amid a transfer, whose request ends when it goes on or dies"
+            );
+            hub.complete(close.waiter(), error.into());
+        }
+    }
+
+    fn has_operation(&self, waiter: Waiter) -> bool {
+        let is_pushed = |push: &Push| matches!(push.source, Source::Message(_, it) if it == waiter);
+        self.backlog.iter().any(|op| op.waiter() == waiter)
+            || self.awaited.iter().any(|(_, awaited)| awaited.waiter() == waiter)
+            || self.waiting_for_posted.iter().any(|&(_, it)| it == waiter)
+            || self.pushes.iter().any(is_pushed)
+            || matches!(&self.inflow, Inflow::Receive(transfer) if transfer.waiter == waiter)
     }
 
     /// Ends every operation, and returns how many there were.
@@ -135,7 +169,7 @@ impl Link {
             });
         self.ordering.unreported = is_lost.then(|| error.clone());
         for op in std::mem::take(&mut self.backlog) {
-            let succeeds = is_orderly && matches!(op, Op::Close(_));
+            let succeeds = is_orderly && is_close(&op);
             closes += usize::from(succeeds && op.waiter() != Waiter::Nobody);
             hub.complete(op.waiter(), if succeeds { Ok(()) } else { Err(error.clone()) }.into());
         }
@@ -150,6 +184,15 @@ impl State {
     pub fn abort(&mut self, id: Id, error: Error) {
         if let Some((link, hub)) = self.link(id) {
             link.shut(hub, Ending::Abort, error);
+        }
+    }
+
+    /// Fails the endpoint that has `waiter`'s operation.
+    pub fn abort_for(&mut self, waiter: Waiter, error: &Error) {
+        let has_it = |link: &Link| link.has_operation(waiter);
+        for id in self.endpoints.ids_where(|endpoint| endpoint.link.as_deref().is_some_and(has_it))
+        {
+            self.abort(id, error.clone());
         }
     }
 
@@ -280,7 +323,8 @@ impl Engine {
             let is_closing = link.closing.is_released
                 && !link.closing.is_flushed
                 && link.closing.failure.is_none();
-            link.closing.is_timed = is_closing || link.is_connecting();
+            let is_held_up = link.is_close_held_up();
+            link.closing.is_timed = is_closing || is_held_up || link.is_connecting();
             if !link.closing.is_timed {
                 continue;
             }
@@ -305,7 +349,9 @@ impl Engine {
             } else {
                 connect
             };
-            if is_closing && waited >= close {
+            if is_held_up && waited >= LETTING_GO {
+                link.give_up_waiting(hub);
+            } else if is_closing && waited >= close {
                 link.shut(hub, Ending::Abort, silence(close, "CLOSE_TIMEOUT"));
             } else if link.is_connecting() && waited >= patience {
                 let Some((route, kind)) = dial else {

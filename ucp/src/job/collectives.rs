@@ -20,6 +20,10 @@ fn distances(size: usize) -> impl Iterator<Item = usize> {
     (0..usize::BITS).map(|round| 1 << round).take_while(move |&distance| distance < size)
 }
 
+fn deadline_after(timeout: Option<Duration>) -> Option<Instant> {
+    Instant::now().checked_add(timeout?)
+}
+
 impl<M: Threading> Collectives<M> {
     pub fn new(worker: &Worker<M>, rank: usize, addresses: &[Address]) -> Result<Self> {
         let (size, mut partners) = (addresses.len(), BTreeMap::new());
@@ -32,15 +36,17 @@ impl<M: Threading> Collectives<M> {
     }
 
     pub fn barrier(&mut self, timeout: Option<Duration>) -> Result<()> {
-        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        let deadline = deadline_after(timeout);
         distances(self.size).try_for_each(|far| self.round(far, &[&[][..]], deadline).map(drop))
     }
 
-    pub fn all_gather(&mut self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+    pub fn all_gather(&mut self, bytes: &[u8], timeout: Option<Duration>) -> Result<Vec<Vec<u8>>> {
+        let deadline = deadline_after(timeout);
         // Entry `n` is that of the rank `n` above ours.
         let mut known = vec![bytes.to_vec()];
         for distance in distances(self.size) {
-            let news = self.round(distance, &known[..distance.min(self.size - distance)], None)?;
+            let news =
+                self.round(distance, &known[..distance.min(self.size - distance)], deadline)?;
             known.extend(news);
         }
         known.rotate_right(self.rank);
@@ -137,7 +143,7 @@ mod tests {
                 collectives.barrier(None).unwrap();
                 assert!(
                     collectives
-                        .all_gather(&block(rank))
+                        .all_gather(&block(rank), None)
                         .unwrap()
                         .into_iter()
                         .eq((0..size).map(block))
@@ -157,14 +163,20 @@ mod tests {
     #[test]
     fn a_time_out_names_the_late_rank_and_is_final() {
         let done = Barrier::new(2);
-        job(2, |rank, mut collectives| {
-            let outcome = (rank == 0).then(|| collectives.barrier(Some(Duration::from_millis(50))));
-            done.wait();
-            if let Some(error) = outcome.map(Result::unwrap_err) {
-                assert_eq!(error.kind(), ErrorKind::TimedOut);
-                assert!(error.to_string().contains("rank 1"), "{error}");
-                assert_eq!(collectives.barrier(None), Err(error));
-            }
-        });
+        for gathers in [false, true] {
+            job(2, |rank, mut collectives| {
+                let timeout = Some(Duration::from_millis(50));
+                let outcome = (rank == 0).then(|| match gathers {
+                    true => collectives.all_gather(b"early", timeout).map(drop),
+                    false => collectives.barrier(timeout),
+                });
+                done.wait();
+                if let Some(error) = outcome.map(Result::unwrap_err) {
+                    assert_eq!(error.kind(), ErrorKind::TimedOut);
+                    assert!(error.to_string().contains("rank 1"), "{error}");
+                    assert_eq!(collectives.barrier(None), Err(error));
+                }
+            });
+        }
     }
 }

@@ -133,7 +133,12 @@ impl<M: Threading> Job<M> {
     /// A [`barrier`](Self::barrier) that returns the `bytes` of every rank, by rank. It is for
     /// setting up, as with [keys](crate::Memory::pack_key) or the addresses of more workers.
     pub fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        self.collectives.lock().all_gather(bytes)
+        self.collectives.lock().all_gather(bytes, None)
+    }
+
+    /// An [`all_gather`](Self::all_gather) that fails like [`barrier_timeout`](Self::barrier_timeout).
+    pub fn all_gather_timeout(&self, bytes: &[u8], timeout: Duration) -> Result<Vec<Vec<u8>>> {
+        self.collectives.lock().all_gather(bytes, Some(timeout))
     }
 }
 

@@ -396,4 +396,9 @@ impl Worker {
             let _ = self.change(|engine| engine.cancel_on_endpoint(request));
         }
     }
+
+    /// Ends an operation that its peer does not give back, by failing its endpoint with `error`.
+    pub fn abort_for(&self, request: Request, error: &ucs::Error) {
+        let _ = self.change(|engine| engine.state.abort_for(Waiter::Request(request), error));
+    }
 }
