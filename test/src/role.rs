@@ -4,6 +4,7 @@
 //! thread and the signal dispositions of a C program.
 
 use crate::Process;
+use rustix::process::{Signal, set_parent_process_death_signal};
 use std::fmt::Display;
 use std::process::Command;
 
@@ -16,6 +17,8 @@ static BEFORE_MAIN: extern "C" fn() = play;
 
 extern "C" fn play() {
     let Ok(distance) = std::env::var(ROLE) else { return };
+    // A test that is itself killed cannot end its children.
+    set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
     let address = (play as *const ()).wrapping_byte_add(distance.parse().unwrap());
     // SAFETY: `Process::play` measured it from a function of this type.
     let role = unsafe { std::mem::transmute::<*const (), fn()>(address) };

@@ -1,7 +1,7 @@
 //! Closing, exiting and cancelling, whatever the peer is doing.
 
 use crate::cast::*;
-use crate::{Scene, on_each_transport};
+use crate::{Scene, on_each_transport, scaled};
 use ferrule_test::{listen, say};
 use std::time::Duration;
 use ucp::{ErrorKind, Filter};
@@ -11,6 +11,7 @@ on_each_transport! {
     close_ends_if_the_peer_is_closing_too,
     close_ends_if_the_peer_never_calls_progress,
     close_and_drop_give_up_on_a_stopped_peer,
+    close_ends_though_a_stopped_peer_is_amid_a_transfer,
     a_completed_send_survives_the_exit_of_its_process,
     a_send_is_delivered_whole_or_cancelled,
 }
@@ -30,7 +31,7 @@ fn close_ends_if_the_peer_is_gone(scene: &Scene) {
 fn close_ends_if_the_peer_is_closing_too(scene: &Scene) {
     fn send_close_and_receive() {
         let (worker, address) = (introduce(), listen().parse().unwrap());
-        for tag in 0..50 {
+        for tag in 0..scaled(50).max(4) {
             let peer = worker.connect(&address).unwrap();
             let sending = peer.start_send(tag, bytes_of(tag, SIZES[tag as usize % 4]));
             peer.close().unwrap();
@@ -72,10 +73,29 @@ fn close_and_drop_give_up_on_a_stopped_peer(scene: &Scene) {
     drop((dropped, worker));
 }
 
+/// The peer may be writing to the buffer, so the receive need not end. The close must.
+fn close_ends_though_a_stopped_peer_is_amid_a_transfer(scene: &Scene) {
+    let worker = scene.with("CLOSE_TIMEOUT", "200ms").worker();
+    let (peer, endpoint) = scene.peer(&worker, || {
+        let (peer, bytes) = (meet(), bytes_of(1, SIZES[4]));
+        while peer.send(1, &bytes).is_ok() {}
+    });
+    worker.probe(1).wait_timeout(PATIENCE).unwrap();
+    let receiving = worker.start_recv(1, vec![0; SIZES[4]]);
+    peer.stop();
+    (0..200).for_each(|_| drop(endpoint.start_send(0, vec![0; 8000])));
+    let closing = endpoint.start_close();
+    assert!(closing.completes_within(PATIENCE), "{}", worker.dump());
+    peer.kill();
+    assert!(receiving.completes_within(PATIENCE), "{}", worker.dump());
+    assert!(receiving.wait().map_or(true, |(_, bytes)| bytes == bytes_of(1, SIZES[4])));
+}
+
 fn a_completed_send_survives_the_exit_of_its_process(scene: &Scene) {
     let worker = scene.worker();
-    for count in [1, 1, 1, 2, 10, 100, 100, 1000] {
-        let (peer, endpoint) = scene.peer(&worker, || {
+    // Two hundred are more than the credit, a ring or a window of packets.
+    for count in [1, 200, 10, 1, 2, 100, 1, 1000].into_iter().take(scaled(8).max(2) as usize) {
+        let (peer, endpoint) = scene.with("CLOSE_TIMEOUT", "inf").peer(&worker, || {
             let peer = meet();
             for tag in 0..listen().parse().unwrap() {
                 peer.send(tag, &bytes_of(tag, 8000)).unwrap();
@@ -110,7 +130,7 @@ fn a_send_is_delivered_whole_or_cancelled(scene: &Scene) {
     assert_eq!(unmatched.unwrap_err().kind(), ErrorKind::TimedOut);
     endpoint.send(0, &bytes_of(0, SIZES[0])).unwrap();
     let mut delivered = vec![0];
-    for tag in 2..END {
+    for tag in 2..scaled(END).max(20) {
         let bytes = bytes_of(tag, SIZES[tag as usize % 4]);
         let start =
             if random.bool() { ucp::Endpoint::start_send } else { ucp::Endpoint::start_send_sync };

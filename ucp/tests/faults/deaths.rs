@@ -1,7 +1,7 @@
 //! Peers that are killed, stopped and restarted.
 
 use crate::cast::*;
-use crate::{Scene, on_each_transport};
+use crate::{Scene, on_each_transport, scaled};
 use ferrule_test::{listen, say};
 use rustix::process::Signal;
 use std::time::{Duration, Instant};
@@ -50,16 +50,18 @@ fn send_and_receive_for_ever() {
 }
 
 fn a_kill_at_any_moment_ends_its_own_requests_and_no_others(scene: &Scene) {
+    // No time-out can be what finds the deaths.
+    let scene = &scene.with("KEEPALIVE_TIMEOUT", "inf").with("CONNECT_TIMEOUT", "inf");
     let (worker, mut random) = (scene.worker(), fastrand::Rng::with_seed(1));
     let (_bystander, to_bystander) = scene.peer(&worker, || echo(&meet()));
     let mut delays = Vec::new();
-    for round in 0..24 {
+    for round in 0..scaled(24).max(5) as usize {
         let (victim, endpoint) = scene.peer(&worker, send_and_receive_for_ever);
         // Every third is killed before or during wireup.
         let keys = if round % 3 == 0 { Vec::new() } else { take_keys(&endpoint).into() };
         let (mut requests, mut receives) = (Vec::new(), Vec::new());
         let unmatched = [8, SIZES[4]].map(|len| endpoint.start_send_sync(2, vec![0; len]));
-        for _ in 0..if keys.is_empty() { round / 6 } else { random.usize(1..20) } {
+        for _ in 0..if keys.is_empty() { round / 3 % 4 } else { random.usize(1..20) } {
             let len = random.choice(SIZES).unwrap();
             requests.push(endpoint.start_send(1, vec![0; len]));
             if let Some(key) = random.choice(&keys) {
@@ -85,15 +87,17 @@ fn a_kill_at_any_moment_ends_its_own_requests_and_no_others(scene: &Scene) {
             assert!(bytes[..received.len] == bytes_of(received.tag, len), "partial data");
         }
         while worker.claim(Filter::ANY).now().is_some() {}
-        if round % 6 == 0 {
+        if round % 6 == 5 {
             converse(&to_bystander);
         }
     }
     converse(&to_bystander);
-    assert_eq!(to_bystander.transport(), Some(scene.0[0].1));
+    assert_eq!(to_bystander.transport(), Some(scene.transport));
     delays.sort();
-    println!("from kill to the last error: median {:?}, worst {:?}", delays[12], delays[23]);
-    assert!(delays[0] < Duration::from_millis(100), "a death is found only by a timer");
+    let (median, worst) = (delays[delays.len() / 2], delays[delays.len() - 1]);
+    println!("from kill to the last error: median {median:?}, worst {worst:?}");
+    // An emulated kernel takes half of the real bound just to end a process.
+    assert!(median.as_millis() < if scene.is_emulated() { 1000 } else { 100 }, "{delays:?}");
 }
 
 fn a_sleeping_worker_wakes(scene: &Scene) {
@@ -134,7 +138,8 @@ fn a_flush_reports_the_writes_that_were_lost(scene: &Scene) {
     let (victim, endpoint) = scene.peer(&worker, host_memory);
     let [_, key] = take_keys(&endpoint);
     victim.stop();
-    endpoint.post_put(&key, 0, b"lost").wait().unwrap();
+    // A put would not do: a device takes it in whether or not its process runs.
+    endpoint.post_atomic(&key, 0, Atomic::Add(1u64)).wait_timeout(PATIENCE).unwrap();
     victim.kill();
     endpoint.failure().wait_timeout(PATIENCE).unwrap();
     assert_eq!(worker.flush().unwrap_err().kind(), ErrorKind::Disconnected);
@@ -147,12 +152,14 @@ fn a_stopped_peer_is_not_dead(scene: &Scene) {
     let (peer, endpoint) = scene.peer(&worker, host_memory);
     let [_, key] = take_keys(&endpoint);
     peer.stop();
-    // More than the ring or the socket holds.
-    let puts = [(); 32].map(|()| endpoint.start_put(&key, 0, vec![1; REGION]));
+    // More than the ring, the socket or the device's queue holds.
+    let sends = (0..100).map(|_| endpoint.start_send(0, vec![1; 8000]));
+    let puts = (0..scaled(32)).map(|_| endpoint.start_put(&key, 0, vec![1; REGION]));
+    let requests = Vec::from_iter(sends.chain(puts));
     let silence = endpoint.failure().wait_timeout(Duration::from_secs(3));
     assert_eq!(silence.unwrap_err().kind(), ErrorKind::TimedOut);
     peer.signal(Signal::CONT);
-    puts.into_iter().for_each(|put| drop(put.wait_timeout(PATIENCE).unwrap()));
+    requests.into_iter().for_each(|request| drop(request.wait_timeout(PATIENCE).unwrap()));
 }
 
 fn a_restarted_peer_is_a_new_peer(scene: &Scene) {

@@ -1,13 +1,15 @@
 //! A stalled worker says why.
 
-use crate::Scene;
 use crate::cast::*;
+use crate::{Scene, on_each_transport};
 use ferrule_test::listen;
 
-#[test]
-fn the_dump_lists_transports_reasons_counters_and_every_waiting_operation() {
-    let worker = Scene::over("shm,tcp").worker();
-    let (peer, endpoint) = Scene::over("tcp").peer(&worker, || {
+on_each_transport!(the_dump_lists_transports_reasons_counters_and_every_waiting_operation);
+
+fn the_dump_lists_transports_reasons_counters_and_every_waiting_operation(scene: &Scene) {
+    let transport = scene.transport;
+    let worker = scene.with("TLS", format!("shm,{transport}")).worker();
+    let (peer, endpoint) = scene.peer(&worker, || {
         let peer = meet();
         receive(peer.worker(), 1);
         peer.send(0xa1, &[0; 11]).unwrap();
@@ -22,8 +24,9 @@ fn the_dump_lists_transports_reasons_counters_and_every_waiting_operation() {
         endpoint.start_send(0xd4, vec![0; 4_000_000]),
     ];
     let _queued = Vec::from_iter((0..1000).map(|_| endpoint.start_send(0xe5, vec![0; 5555])));
+    let why = if transport == "shm" { "" } else { " (the peer has no shm)" };
     let expected = [
-        "connected over tcp\n  chosen as the best transport that both have (the peer has no shm)",
+        &format!("connected over {transport}\n  chosen as the best transport that both have{why}"),
         "messages sent, ",
         "posted receives:\n    tag 0xb2 mask 0xffffffffffffffff, up to 22 B, for ",
         "unexpected messages:\n    tag 0xa1, 11 B, for ",
@@ -31,10 +34,9 @@ fn the_dump_lists_transports_reasons_counters_and_every_waiting_operation() {
         "send, tag 0xd4, 4000000 B, unreceived for ",
         "Tag send, tag 0xe5, 5555 B",
     ];
-    until(&worker, || !worker.dump().contains("for 0.0 s"));
-    let dump = worker.dump();
-    println!("{dump}");
-    expected.iter().for_each(|text| assert!(dump.contains(text), "no {text:?}"));
+    let is_complete = |dump: String| expected.iter().all(|text| dump.contains(text));
+    until(&worker, || is_complete(worker.dump()) && !worker.dump().contains("for 0.0 s"));
+    println!("{}", worker.dump());
     peer.kill();
     until(&worker, || worker.dump().contains("failed: lost worker"));
 }

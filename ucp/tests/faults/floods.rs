@@ -1,7 +1,7 @@
 //! Back-pressure, and running out of descriptors or memory.
 
 use crate::cast::*;
-use crate::{Scene, descriptors, memory, on_each_transport};
+use crate::{Scene, descriptors, memory, on_each_transport, scaled};
 use ferrule_test::{listen, say};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::time::Duration;
@@ -12,6 +12,7 @@ on_each_transport! {
     two_sides_that_send_before_they_receive_finish,
     a_receiver_that_wants_the_last_message_gets_it,
     a_flood_beyond_memory_is_an_error,
+    whatever_a_program_piles_up_ends_in_an_error,
     running_out_of_descriptors_is_an_error,
     a_caller_gets_through_once_the_listener_has_descriptors,
 }
@@ -40,28 +41,32 @@ fn drain(worker: &Worker, count: u64, len: usize) {
 }
 
 fn a_receiver_that_pauses_under_a_flood_stays_small(scene: &Scene) {
-    const COUNT: u64 = 2 << 20;
-    let sender = scene.spawn(|| flood(&meet(), COUNT, 1024).unwrap());
-    let receiver = scene.spawn(|| {
+    /// A budget grows by at least a window at a time, so a smaller flood might all be taken in.
+    fn count() -> u64 {
+        scaled(2 << 20).max(24 << 10)
+    }
+    let sender = scene.spawn(|| flood(&meet(), count(), 1024).unwrap());
+    let receiver = scene.with_scaled_budget().spawn(|| {
         let peer = meet();
         peer.worker().probe(0).wait().unwrap();
+        let before = memory("VmRSS");
         std::thread::sleep(Duration::from_secs(3));
-        drain(peer.worker(), COUNT, 1024);
-        say("peak", memory("VmHWM") >> 20);
+        drain(peer.worker(), count(), 1024);
+        let peak = memory("VmHWM");
+        say("MiB at first and at the peak", format_args!("{}, {}", before >> 20, peak >> 20));
+        assert!(peak < 256 << 20 && peak - before < scaled(256 << 20).max(16 << 20) as usize);
     });
     acquaint(&sender, &receiver);
-    let peak: usize = receiver.hear("peak").parse().unwrap();
-    println!("the receiver peaked at {peak} MiB");
-    assert!(peak < 256);
+    print!("{}", receiver.wait().succeeded().stdout);
     sender.wait().succeeded();
 }
 
 fn two_sides_that_send_before_they_receive_finish(scene: &Scene) {
     let both = [(); 2].map(|()| {
-        scene.spawn(|| {
-            let peer = meet();
-            flood(&peer, 50 << 10, 4096).unwrap();
-            drain(peer.worker(), 50 << 10, 4096);
+        scene.with_scaled_budget().spawn(|| {
+            let (peer, count) = (meet(), scaled(50 << 10));
+            flood(&peer, count, 4096).unwrap();
+            drain(peer.worker(), count, 4096);
         })
     });
     acquaint(&both[0], &both[1]);
@@ -86,7 +91,7 @@ fn a_flood_beyond_memory_is_an_error(scene: &Scene) {
     let (receiver, endpoint) = scene.with("UNEXPECTED_BUDGET", "16G").peer(&worker, || {
         let peer = meet();
         peer.establish().unwrap();
-        limit(Resource::Data, memory("VmData") + (64 << 20));
+        limit(Resource::Data, memory("VmData") + (24 << 20) + scaled(40 << 20) as usize);
         say("limited", true);
         assert_eq!(peer.failure().wait().unwrap().kind(), ErrorKind::OutOfMemory);
         drain(peer.worker(), 1000, 1024);
@@ -96,6 +101,38 @@ fn a_flood_beyond_memory_is_an_error(scene: &Scene) {
     receiver.hear("limited");
     assert_eq!(flood(&endpoint, u64::MAX, 1024).unwrap_err().kind(), ErrorKind::Disconnected);
     receiver.wait().succeeded();
+}
+
+fn whatever_a_program_piles_up_ends_in_an_error(scene: &Scene) {
+    /// Calls `make` until it fails, with room for a few MiB beyond the reserve.
+    fn exhaust<T>(what: &str, mut make: impl FnMut(u64) -> ucp::Result<T>) {
+        limit(Resource::Data, memory("VmData") + (18 << 20) + scaled(32 << 20) as usize);
+        let failure = |count| Some((count, make(count).map(std::mem::forget).err()?));
+        let (count, error) = (0..).find_map(failure).unwrap();
+        say(what, count);
+        assert_eq!(error.kind(), ErrorKind::OutOfMemory, "{error}");
+    }
+    fn pending<T, B: Send>(request: ucp::Request<T, B>) -> ucp::Result<()> {
+        match request.is_complete() {
+            true => drop(request.wait()?),
+            false => std::mem::forget(request),
+        }
+        Ok(())
+    }
+    let worker = scene.worker();
+    let (child, _endpoint) = scene.with("CLOSE_TIMEOUT", "0s").peer(&worker, || {
+        let peer = meet();
+        let (worker, context) = (peer.worker(), peer.worker().context());
+        peer.establish().unwrap();
+        exhaust("endpoints", |_| worker.connect(worker.address()));
+        exhaust("receives", |tag| pending(worker.start_recv(tag, Vec::<u8>::new())));
+        exhaust("sends", |tag| pending(peer.start_send_sync(tag, b"")));
+        exhaust("regions", |_| context.register(Vec::new(), ucp::Access::Read));
+        limit(Resource::Data, memory("VmData") + (4 << 20));
+        assert_eq!(context.worker().unwrap_err().kind(), ErrorKind::OutOfMemory);
+        assert_eq!(Context::new().unwrap_err().kind(), ErrorKind::OutOfMemory);
+    });
+    print!("{}", child.wait().succeeded().stdout);
 }
 
 fn running_out_of_descriptors_is_an_error(scene: &Scene) {

@@ -1,7 +1,7 @@
 //! What things cost. Each test runs in a child, which has its heap and descriptors to itself.
 
 use crate::cast::*;
-use crate::{Scene, descriptors, memory, on_each_transport};
+use crate::{Scene, descriptors, memory, on_each_transport, scaled};
 use ferrule_test::say;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -73,10 +73,14 @@ fn surprise(bob: &Worker, to_bob: &Endpoint, count: u64) {
 }
 
 fn unused_endpoints_unexpected_messages_and_idle_workers_are_small(scene: &Scene) {
-    fn each_costs_under<T>(most: usize, what: &str, count: usize, make: impl FnOnce() -> T) -> T {
+    /// Enough that what is allocated only once hardly counts.
+    fn many() -> u64 {
+        scaled(100_000).max(25_000)
+    }
+    fn each_costs_under<T>(most: usize, what: &str, count: u64, make: impl FnOnce() -> T) -> T {
         let before = memory("VmRSS");
         let made = make();
-        let each = memory("VmRSS").saturating_sub(before) / count;
+        let each = memory("VmRSS").saturating_sub(before) / count as usize;
         say(what, each);
         assert!(each < most);
         made
@@ -84,22 +88,22 @@ fn unused_endpoints_unexpected_messages_and_idle_workers_are_small(scene: &Scene
     scene.run(|| {
         let (bob, to_bob) = connected();
         let open = descriptors();
-        let _endpoints = each_costs_under(256, "endpoint", 100_000, || {
-            Vec::from_iter((0..100_000).map(|_| bob.connect(to_bob.worker().address()).unwrap()))
+        let _endpoints = each_costs_under(256, "endpoint", many(), || {
+            Vec::from_iter((0..many()).map(|_| bob.connect(to_bob.worker().address()).unwrap()))
         });
         assert_eq!(descriptors(), open);
-        each_costs_under(2 << 20, "worker", 20, || {
-            [(); 20].map(|()| bob.context().worker().unwrap())
+        each_costs_under(2 << 20, "worker", 8, || {
+            [(); 8].map(|()| bob.context().worker().unwrap())
         });
     });
     scene.run(|| {
         let (bob, to_bob) = connected();
-        each_costs_under(128, "message", 100_000, || surprise(&bob, &to_bob, 100_000));
+        each_costs_under(128, "message", many(), || surprise(&bob, &to_bob, many()));
     });
 }
 
 fn cycles_of_endpoints_and_workers_leave_nothing(scene: &Scene) {
-    fn cycle(alice: &Worker, bob: &Worker, round: usize) {
+    fn cycle(alice: &Worker, bob: &Worker, round: u64) {
         let to_bob = alice.connect(bob.address()).unwrap();
         let len = if round.is_multiple_of(16) { SIZES[3] } else { 8 };
         let (sending, receiving) =
@@ -114,7 +118,7 @@ fn cycles_of_endpoints_and_workers_leave_nothing(scene: &Scene) {
     scene.run(|| {
         let context = Context::new().unwrap();
         let (alice, bob) = (context.worker().unwrap(), context.worker().unwrap());
-        let after = |rounds: usize| {
+        let after = |rounds| {
             for round in 0..rounds {
                 cycle(&alice, &bob, round);
                 cycle(&alice, &bob, round + 1);
@@ -126,7 +130,7 @@ fn cycles_of_endpoints_and_workers_leave_nothing(scene: &Scene) {
             let mappings = std::fs::read_to_string("/proc/self/maps").unwrap().lines().count();
             (descriptors(), mappings, heap())
         };
-        let (before, after) = (after(100), after(1000));
+        let (before, after) = (after(scaled(100).max(4)), after(scaled(1000)));
         say("descriptors, mappings and heap", format_args!("{before:?}, then {after:?}"));
         assert!(after.0 == before.0 && after.1 <= before.1 + 4 && after.2 < before.2 + 8000);
     });
@@ -140,7 +144,7 @@ fn ten_times_as_much_costs_about_ten_times(scene: &Scene) {
             work(&bob, &to_bob, count);
             (processor_time() - start, heap().saturating_sub(before))
         };
-        let (one, ten) = (cost(usual), cost(10 * usual));
+        let (one, ten) = (cost(scaled(usual)), cost(10 * scaled(usual)));
         say(what, format_args!("{one:?}, then {ten:?}"));
         assert!(ten.0 < 40 * one.0 + Duration::from_millis(100) && ten.1 < 20 * one.1 + (2 << 20));
     }

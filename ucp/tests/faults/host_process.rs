@@ -1,7 +1,7 @@
 //! The library leaves its host process alone: forks and signals.
 
 use crate::cast::*;
-use crate::{Scene, on_each_transport};
+use crate::{Scene, on_each_transport, scaled};
 use ferrule_test::{listen, say};
 use rustix::process::Signal;
 use ucp::{Context, ErrorKind};
@@ -24,7 +24,7 @@ fn a_forked_child_neither_harms_nor_uses_its_parents_workers(scene: &Scene) {
     let echoing = scene.spawn(|| echo(&meet()));
     let forking = scene.spawn(|| {
         let peer = meet();
-        for round in 0..20 {
+        for round in 0..scaled(20).max(2) {
             let pending = peer.start_send(9, vec![0; SIZES[3]]);
             let (child, mut status) = (fork(), -1);
             if child == 0 {

@@ -8,6 +8,7 @@ mod floods;
 mod footprint;
 mod host_process;
 mod strangers;
+mod timeouts;
 
 use ferrule_test::Process;
 use std::process::Command;
@@ -15,20 +16,35 @@ use ucp::{Context, Endpoint, Settings, Worker};
 
 /// The settings that all the processes of a test have.
 #[derive(Clone)]
-struct Scene(Vec<(&'static str, &'static str)>);
+struct Scene {
+    transport: &'static str,
+    settings: Vec<(&'static str, String)>,
+}
 
 impl Scene {
     fn over(transport: &'static str) -> Self {
-        Self(vec![("TLS", transport), ("NET_DEVICES", "lo")])
+        let scene = Self { transport, settings: Vec::new() };
+        let device = if scene.is_emulated() { "rxe0:1" } else { "lo" };
+        scene.with("TLS", transport).with("NET_DEVICES", device).with("EFA_PROVIDER", "tcp")
     }
 
-    fn with(&self, name: &'static str, value: &'static str) -> Self {
-        Self([&self.0[..], &[(name, value)]].concat())
+    /// Whether it takes the guest of `test/softroce-vm`.
+    fn is_emulated(&self) -> bool {
+        matches!(self.transport, "rc" | "ud")
+    }
+
+    fn with(&self, name: &'static str, value: impl ToString) -> Self {
+        Self { settings: [&self.settings[..], &[(name, value.to_string())]].concat(), ..*self }
+    }
+
+    /// The default budget for unexpected messages, cut like the floods that it is to hold back.
+    fn with_scaled_budget(&self) -> Self {
+        self.with("UNEXPECTED_BUDGET", scaled(32 << 20))
     }
 
     fn worker(&self) -> Worker {
         let mut settings = Settings::default();
-        for (name, value) in &self.0 {
+        for (name, value) in &self.settings {
             settings.set(name, value).unwrap();
         }
         Context::with_settings(&settings).unwrap().worker().unwrap()
@@ -36,7 +52,7 @@ impl Scene {
 
     fn spawn(&self, role: fn()) -> Process {
         let mut command = Command::new(std::env::current_exe().unwrap());
-        command.envs(self.0.iter().map(|(name, value)| (format!("FERRULE_{name}"), value)));
+        command.envs(self.settings.iter().map(|(name, value)| (format!("FERRULE_{name}"), value)));
         Process::play(&mut command, role)
     }
 
@@ -55,23 +71,38 @@ impl Scene {
     }
 }
 
-/// Makes two tests of each function that takes a [`Scene`].
+/// Makes a test for each transport of each function that takes a [`Scene`].
 macro_rules! on_each_transport {
     ($($test:ident),+ $(,)?) => {$(
         mod $test {
-            #[test]
-            fn shm() {
-                super::$test(&crate::Scene::over("shm"));
-            }
-
-            #[test]
-            fn tcp() {
-                super::$test(&crate::Scene::over("tcp"));
-            }
+            crate::on!($test: shm, tcp);
+            #[cfg(feature = "efa")]
+            crate::on!($test: efa);
+            #[cfg(feature = "verbs")]
+            crate::on!($test: rc, ud; ignore = "needs a device: run `make check-rdma`");
         }
     )+};
 }
-use on_each_transport;
+
+macro_rules! on {
+    ($test:ident: $($transport:ident),+) => {
+        crate::on!($test: $($transport),+; cfg(test));
+    };
+    ($test:ident: $($transport:ident),+; $attribute:meta) => {$(
+        #[test]
+        #[$attribute]
+        fn $transport() {
+            super::$test(&crate::Scene::over(stringify!($transport)));
+        }
+    )+};
+}
+use {on, on_each_transport};
+
+/// A count or a volume, divided by `SLOWNESS` where that is set for an emulated machine or
+/// network. The sizes of messages are never cut, since they choose the protocol.
+fn scaled(count: u64) -> u64 {
+    count.div_ceil(std::env::var("SLOWNESS").map_or(1, |factor| factor.parse().unwrap()))
+}
 
 /// A figure of this process's, such as `VmRSS`, in bytes.
 fn memory(figure: &str) -> usize {

@@ -1,7 +1,7 @@
 //! Callers that are not peers, on a worker's sockets and on a listener's.
 
 use crate::cast::*;
-use crate::{Scene, descriptors, memory, on_each_transport};
+use crate::{Scene, descriptors, memory};
 use ferrule_test::{listen, say};
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
@@ -9,7 +9,10 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::{fd::OwnedFd, unix::net};
 use ucp::{Address, ErrorKind};
 
-on_each_transport!(strangers_are_dropped_and_peers_do_not_notice);
+/// The other transports listen on no socket of ours.
+mod strangers_are_dropped_and_peers_do_not_notice {
+    crate::on!(strangers_are_dropped_and_peers_do_not_notice: shm, tcp);
+}
 
 const ANY_PORT: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
 
