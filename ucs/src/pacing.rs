@@ -1,5 +1,6 @@
 //! When a polling loop should give its core away.
 
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 /// Decides after how many empty polls to yield, from what earlier yields did.
@@ -85,13 +86,32 @@ pub enum Yielded {
 pub fn yield_core() -> Yielded {
     // Two context switches and the other thread's polls take longer than this.
     const BARE_YIELD: Duration = Duration::from_nanos(1200);
+    // So does a bare yield, where system calls are slow. The kernel can tell the two apart, but
+    // asking costs as much again, so once it has confirmed a switch this many go unchecked.
+    const TRUSTED_YIELDS: u8 = 31;
+    thread_local!(static TRUSTED: Cell<u8> = const { Cell::new(0) });
+    let trusted = TRUSTED.get().checked_sub(1);
+    let before = if trusted.is_none() { preemptions() } else { None };
     let start = Instant::now();
     std::thread::yield_now();
-    match start.elapsed() {
-        away if away < BARE_YIELD => Yielded::ToNobody,
-        away if away < TIME_SLICE => Yielded::ToPoller,
-        _ => Yielded::ToHog,
+    let away = start.elapsed();
+    if away < BARE_YIELD || (before.is_some() && preemptions() == before) {
+        TRUSTED.set(0);
+        return Yielded::ToNobody;
     }
+    TRUSTED.set(trusted.unwrap_or(TRUSTED_YIELDS));
+    if away < TIME_SLICE { Yielded::ToPoller } else { Yielded::ToHog }
+}
+
+/// How often this thread has lost its core while it could run, if the kernel keeps count.
+fn preemptions() -> Option<libc::c_long> {
+    // SAFETY: the structure is plain data, and stays zero if the call is refused.
+    let usage = unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
+        usage
+    };
+    (usage.ru_nivcsw + usage.ru_nvcsw > 0).then_some(usage.ru_nivcsw)
 }
 
 #[cfg(test)]
