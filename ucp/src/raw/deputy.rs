@@ -7,6 +7,7 @@ use super::Worker;
 use super::worker::Core;
 use crate::engine::Clock;
 use parking_lot::Mutex;
+use rustix::time::{ClockId, clock_gettime};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -18,6 +19,10 @@ use ucs::async_thread::{Cause, Channel, Client};
 /// The counter is sampled this soon at first, and less often while it moves.
 const FIRST_LOOK: Duration = Duration::from_millis(1);
 const LONGEST_LOOK: Duration = Duration::from_millis(8);
+/// Each look takes the owner's core. Where that is slow, as under emulation, they are spaced to
+/// take no more than one part in this many, up to a point.
+const LOOK_SHARE: u32 = 256;
+const LONGEST_COSTLY_LOOK: Duration = Duration::from_millis(64);
 /// After this long, a turn gives the lock and the thread to others.
 const TURN: Duration = Duration::from_micros(200);
 
@@ -35,6 +40,20 @@ struct Vigil {
     next_look: Option<Instant>,
     /// Whether data wakes the async thread.
     is_watching: bool,
+    /// The async thread's processor time at the last look, and the least between two.
+    spent: Duration,
+    cheapest: Option<Duration>,
+}
+
+impl Vigil {
+    /// How long to wait after a look that found the owner at work.
+    fn back_off(&mut self) -> Duration {
+        let spent = clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or(self.spent);
+        let cost = spent.saturating_sub(std::mem::replace(&mut self.spent, spent));
+        let cost = *self.cheapest.insert(self.cheapest.map_or(cost, |least| least.min(cost)));
+        let longest = (cost * LOOK_SHARE).clamp(LONGEST_LOOK, LONGEST_COSTLY_LOOK);
+        (2 * self.period).clamp(FIRST_LOOK, longest)
+    }
 }
 
 impl Deputy {
@@ -108,8 +127,7 @@ impl Worker {
         }
         let activity = self.deputy.activity.load(Relaxed);
         let is_away = std::mem::replace(&mut vigil.seen, activity) == activity;
-        vigil.period =
-            if is_away { FIRST_LOOK } else { (2 * vigil.period).clamp(FIRST_LOOK, LONGEST_LOOK) };
+        vigil.period = if is_away { FIRST_LOOK } else { vigil.back_off() };
         vigil.next_look = Some(now + vigil.period);
         if !is_away {
             self.watch_data(&mut vigil, false);
