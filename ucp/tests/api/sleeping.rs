@@ -79,8 +79,9 @@ fn a_signal_ends_one_wait() {
     each_transport(|context| {
         let worker = context.worker().unwrap();
         let signaller = worker.signaller();
-        thread::spawn(move || signaller.signal());
+        let signalling = thread::spawn(move || signaller.signal());
         assert!(worker.wait(Some(PATIENCE)).unwrap());
+        signalling.join().unwrap();
         assert!(
             (0..3).any(
                 |_| !worker.progress() && !worker.wait(Some(Duration::from_millis(5))).unwrap()
