@@ -20,7 +20,7 @@ pub struct Kind {
     pub reach: Reach,
     /// Whether it is used only when `UCX_TLS` lists it by name.
     pub on_request: bool,
-    /// A worker with more connected endpoints than this prefers the next transport that works.
+    /// A worker that has this many connections on it prefers the next transport that works.
     pub max_peers: fn(&Values) -> usize,
     /// Whether even a transport that has its [`max_peers`](Self::max_peers) is better.
     pub is_last_resort: bool,
@@ -39,8 +39,8 @@ impl Kind {
         self.reach == Reach::Network
     }
 
-    /// A key by which to sort transports that are in the order of [`KINDS`], for a worker that has
-    /// `peers` connected endpoints. One that is crowded gives way to all but a last resort.
+    /// A key by which to sort transports that are in the order of [`KINDS`], given how many
+    /// connections this one has, made or under way. One that is crowded gives way to all but a last resort.
     pub fn rank(&self, peers: usize, settings: &Values) -> impl Ord + use<> {
         (self.is_last_resort, peers >= (self.max_peers)(settings))
     }

@@ -302,7 +302,6 @@ impl Engine {
             if let Some(transport) = link.wireup.transport {
                 let counts = &mut self.carriers[transport].retired_counts;
                 *counts = (counts.0 + link.sent, counts.1 + link.received);
-                state.connected -= 1;
             }
         }
         let (is_created, has_unread) = (endpoint.is_created, !link.stream.bytes.is_empty());

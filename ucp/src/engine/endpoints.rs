@@ -37,8 +37,6 @@ pub struct State {
     pub pairs: HashMap<Caller, Id>,
     /// How many endpoints have been created to each worker.
     pub created: HashMap<u64, u64>,
-    /// How many endpoints have a lane.
-    pub connected: usize,
     /// The worker is ending, and takes no more messages or callers.
     pub is_ending: bool,
     /// Whether to log the failures that only a status code would otherwise tell of.
@@ -53,16 +51,7 @@ pub fn gone() -> Error {
 impl State {
     pub fn new(worker: u64, hub: Hub, logs_failures: bool) -> Self {
         let (endpoints, pairs, created) = Default::default();
-        Self {
-            endpoints,
-            hub,
-            worker,
-            pairs,
-            created,
-            connected: 0,
-            is_ending: false,
-            logs_failures,
-        }
+        Self { endpoints, hub, worker, pairs, created, is_ending: false, logs_failures }
     }
 
     #[inline(always)]

@@ -95,6 +95,10 @@ impl Routes {
         self.owners.get(conn.0 as usize).copied().unwrap_or(Self::NOBODY)
     }
 
+    pub fn live(&self) -> usize {
+        self.live
+    }
+
     pub fn assign(&mut self, conn: Conn, owner: Id) {
         let index = conn.0 as usize;
         self.owners.resize(self.owners.len().max(index + 1), Self::NOBODY);

@@ -112,7 +112,6 @@ impl State {
                 link.backlog.push_front(Op::Notice(kind::LANE));
             }
             link.adopt(hub, route);
-            self.connected += 1;
         }
     }
 
@@ -124,7 +123,6 @@ impl State {
         if link.is_connecting() {
             link.adopt(hub, route);
             link.wireup.accepted.drain(..).for_each(|other| hub.discard(other));
-            self.connected += 1;
         } else if link.wireup.accepted.contains(&route) {
             // The peer is through with our lane, though we have yet to hear, and has begun anew.
             link.wireup.accepted.retain(|&other| other != route);
@@ -175,7 +173,7 @@ impl Engine {
         };
         let mut candidates: Vec<_> = (0..self.carriers.len()).filter(reaches).collect();
         candidates.sort_by_key(|&index| {
-            self.carriers[index].kind.rank(self.state.connected, &self.settings)
+            self.carriers[index].kind.rank(self.state.hub.routes[index].live(), &self.settings)
         });
         candidates.reverse();
         candidates
