@@ -138,11 +138,15 @@ impl Drop for Locked {
 fn blame_memlock<T>(result: Result<T>, wanted: usize) -> Result<T> {
     // Queues are locked too, and the device does not say how large they are.
     const QUEUES: usize = 2 << 20;
-    let needed = (LOCKED.load(Relaxed) + wanted + QUEUES).div_ceil(1024) as u64;
-    match (result, getrlimit(Resource::Memlock).current.map(|limit| limit / 1024)) {
-        (Err(why), Some(limit)) if limit < needed => bail!(
+    // The buffers of `rc` and `ud`. A limit that only made room for `wanted` would fail on the next.
+    const ONE_WORKER: usize = 7 << 20;
+    let buffers = LOCKED.load(Relaxed) + wanted;
+    match (result, getrlimit(Resource::Memlock).current) {
+        (Err(why), Some(limit)) if limit < (buffers + QUEUES) as u64 => bail!(
             LimitExceeded,
-            "{why}; `ulimit -l` is {limit} KiB and at least {needed} KiB are needed: set it to unlimited"
+            "{why}; `ulimit -l` is {} KiB and {} KiB are needed: set it to unlimited",
+            limit / 1024,
+            (buffers.max(ONE_WORKER) + QUEUES).div_ceil(1024),
         ),
         (result, _) => result,
     }
