@@ -108,6 +108,12 @@ impl Pool {
         self.free.pop()
     }
 
+    /// A free buffer, for what the device copies while it is posted.
+    #[inline]
+    pub fn peek(&self) -> Option<&Buffer> {
+        self.free.last()
+    }
+
     #[inline]
     pub fn put(&mut self, buffer: Buffer) {
         self.free.push(buffer);
@@ -174,9 +180,11 @@ impl Receives {
         at_least: usize,
         post: impl Fn(&[Receive]) -> Result<()>,
     ) -> Result<()> {
-        if self.unposted.len() < at_least {
-            return Ok(());
-        }
+        if self.unposted.len() < at_least { Ok(()) } else { self.post(post) }
+    }
+
+    #[inline(never)]
+    fn post(&mut self, post: impl Fn(&[Receive]) -> Result<()>) -> Result<()> {
         let posted = self.unposted.chunks(BATCH).try_for_each(post);
         self.unposted.clear();
         posted

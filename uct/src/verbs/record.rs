@@ -17,8 +17,9 @@ pub struct Record<'a> {
 
 /// Writes as much of `message` as fits in `room`, leaves the rest in it, and returns the bytes
 /// used. `room` holds more than [`OVERHEAD`] or all of the message, and less than 32 KiB.
-#[inline]
+#[inline(always)]
 pub fn write(message: &mut Message<'_>, room: SpanMut<'_>) -> usize {
+    assert!(room.len() >= OVERHEAD);
     let body = room.skip(OVERHEAD);
     let of_header = Span::from(message.header).copy_to(body);
     let of_payload = message.payload.copy_to(body.skip(of_header));
@@ -56,6 +57,12 @@ impl Burst {
     pub fn defers(&mut self, len: usize) -> bool {
         self.sends = self.sends.saturating_add(1);
         self.sends > 1 && len <= 2048
+    }
+
+    /// Counts a send if it is the first, and says whether it is.
+    #[inline]
+    pub fn begin(&mut self) -> bool {
+        self.sends == 0 && !self.defers(0)
     }
 
     #[inline]

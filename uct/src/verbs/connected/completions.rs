@@ -12,8 +12,16 @@ use ucs::{Result, Span, error};
 
 impl Connected {
     /// Handles one batch of completions, and returns its size.
-    #[inline]
+    #[inline(always)]
     pub(super) fn poll(&mut self, sink: &mut dyn Sink) -> usize {
+        // The receives that the last poll used: an answer has not had to wait for them.
+        if let Some(receives) = &mut self.shared_receives {
+            // SAFETY: the buffers are read only once their receives have completed.
+            let post = |receives: &_| unsafe { self.inbox.station.post_receives(receives) };
+            if let Err(why) = receives.refill(self.inbox.polls_to_drain.min(8), post) {
+                self.break_down(&why);
+            }
+        }
         let Some(batch) = self.inbox.poll() else { return 0 };
         let count = batch.len();
         for &completion in &batch {
@@ -23,30 +31,28 @@ impl Connected {
             }
         }
         self.inbox.recycle(batch);
-        if let Some(receives) = &mut self.shared_receives {
-            // SAFETY: the buffers are read only once their receives have completed.
-            let post = |receives: &_| unsafe { self.inbox.station.post_receives(receives) };
-            if let Err(why) = receives.refill(self.inbox.polls_to_drain.min(8), post) {
-                self.break_down(&why);
-            }
-        }
         count
     }
 
-    fn complete_receive(
+    #[inline(always)]
+    fn complete_receive(&mut self, completion: Completion, sink: &mut dyn Sink) {
+        let Some(receives) = &mut self.shared_receives else {
+            return self.complete_private_receive(completion, sink);
+        };
+        // SAFETY: the packet is not used after `receive`.
+        let packet = unsafe { receives.consume(completion.id, completion.len) };
+        // A failure is also reported to the queue pair's holder, as a fault.
+        if completion.status == Status::Done {
+            self.receive(packet, sink);
+        }
+    }
+
+    #[inline(never)]
+    fn complete_private_receive(
         &mut self,
         Completion { id, status, len }: Completion,
         sink: &mut dyn Sink,
     ) {
-        if let Some(receives) = &mut self.shared_receives {
-            // SAFETY: the packet is not used after `receive`.
-            let packet = unsafe { receives.consume(id, len) };
-            // A failure is also reported to the queue pair's holder, as a fault.
-            if status == Status::Done {
-                self.receive(packet, sink);
-            }
-            return;
-        }
         let Some(queue) = queue::find(&mut self.queues, id) else { return };
         let (Some(holder), Some(receives)) = (queue.holder, &mut queue.receives) else { return };
         if status != Status::Done {
@@ -60,12 +66,14 @@ impl Connected {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn receive(&mut self, packet: Span<'_>, sink: &mut dyn Sink) {
         let (Some(id), Some(grant)) = (packet.array(), packet.skip(8).array()) else { return };
         let (id, mut records) = (Id(u64::from_le_bytes(id)), packet.skip(HEADER));
         self.tally.receive_completions += 1;
-        self.note_ready(id, sink);
+        if self.peers.get(id).is_some_and(|peer| !peer.was_opened) {
+            self.note_ready(id, sink);
+        }
         let Some(peer) = self.peers.get_mut(id).filter(|peer| peer.was_opened) else { return };
         peer.credits.accept_grant(u32::from_le_bytes(grant));
         if peer.is_closed || records.is_empty() {
@@ -81,6 +89,7 @@ impl Connected {
         }
     }
 
+    #[inline(never)]
     fn complete_sends(&mut self, Completion { id, status, .. }: Completion, sink: &mut dyn Sink) {
         self.tally.send_completions += 1;
         let Some(queue) = queue::find(&mut self.queues, id) else { return };
@@ -90,7 +99,9 @@ impl Connected {
             return self.end(holder, Some(status.error()));
         }
         // Requests complete in order, so those before a failed one have succeeded.
-        for index in 0..=earlier {
+        let idle = queue.land_idle(earlier);
+        self.budget += idle;
+        for index in idle..=earlier {
             let Some(flight) = queue::find(&mut self.queues, id).and_then(|queue| queue.land())
             else {
                 break;

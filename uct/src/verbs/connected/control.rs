@@ -19,6 +19,9 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 /// A connection's receives, with one for its farewell, where there is no shared queue.
 pub const PRIVATE_RECEIVES: usize = PRIVATE_WINDOW as usize + 1;
 
+/// What is urgent wakes the async thread, so progress seldom spends a poll on the link.
+const POLLS_SKIPPED: u32 = 31;
+
 #[derive(Clone, Copy, PartialEq)]
 #[repr(u8)]
 pub enum Note {
@@ -86,6 +89,7 @@ pub struct Control {
     /// These two wait until the events have been handled, when each `Conn` means what it did.
     notes: VecDeque<(Id, Note)>,
     hang_ups: Vec<Conn>,
+    polls_to_skip: u32,
 }
 
 impl Control {
@@ -96,12 +100,32 @@ impl Control {
             events: Events::default(),
             notes: VecDeque::new(),
             hang_ups: Vec::new(),
+            polls_to_skip: 0,
         }
     }
 
     #[inline]
     pub fn progress(&mut self) -> usize {
-        self.link.progress(&mut self.events)
+        match self.polls_to_skip.checked_sub(1) {
+            Some(left) => {
+                self.polls_to_skip = left;
+                0
+            }
+            None => self.poll(),
+        }
+    }
+
+    #[inline(never)]
+    fn poll(&mut self) -> usize {
+        let work = self.link.progress(&mut self.events);
+        self.polls_to_skip = if work > 0 || self.has_business() { 0 } else { POLLS_SKIPPED };
+        work
+    }
+
+    /// Has the next progress poll the link, since somebody waits for what it may bring.
+    #[inline]
+    pub fn hurry(&mut self) {
+        self.polls_to_skip = 0;
     }
 
     pub fn serve(&mut self) -> bool {
@@ -326,7 +350,6 @@ impl Connected {
     }
 
     /// The listener has said that it is ready, or shown it by sending.
-    #[inline]
     pub(super) fn note_ready(&mut self, id: Id, sink: &mut dyn Sink) {
         if let Some(peer) = self.peers.get_mut(id).filter(|peer| peer.state == State::Answered) {
             (peer.state, peer.was_opened) = (State::Open, true);

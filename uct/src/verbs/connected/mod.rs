@@ -290,7 +290,14 @@ impl Transport for Connected {
 
     #[inline]
     fn send(&mut self, conn: Conn, message: &Message<'_>) -> Sent {
+        if self.post_inline(conn, *message) {
+            return Sent::Done;
+        }
         self.peers.id_at(conn.0 as usize).map_or(Sent::Retry, |id| self.enqueue(id, *message))
+    }
+
+    fn send_now(&mut self, conn: Conn, kind: u8, word: u64, payload: Span<'_>) -> bool {
+        self.post_inline(conn, Message::new(kind, word, &[], payload))
     }
 
     fn flush(&mut self) {
@@ -341,6 +348,7 @@ impl Transport for Connected {
     fn arm(&mut self) {
         self.inbox.arm();
         self.control.link.arm();
+        self.control.hurry();
     }
 
     unsafe fn expose(&mut self, conn: Conn, source: Span<'static>) -> Result<Exposure> {

@@ -10,8 +10,6 @@ use std::task::Poll;
 use ucs::slab::Id;
 use ucs::{Error, Result, Span, SpanMut, bail};
 
-/// At least one send in this many has a completion.
-const SIGNAL_EVERY: usize = 32;
 /// Messages leave these buffers for accesses, which they may be queued behind.
 const RESERVED_BUFFERS: usize = 8;
 const MAX_SPARE_BACKLOGS: usize = 64;
@@ -35,6 +33,49 @@ enum Step {
 }
 
 impl Connected {
+    /// The short path: posts a lone message that fits in its request, if nothing is in its way.
+    #[inline(always)]
+    pub(super) fn post_inline(&mut self, conn: Conn, mut message: Message<'_>) -> bool {
+        let Some(peer) = self.peers.at_mut(conn.0 as usize) else { return false };
+        let Some(queue) = peer.queue.and_then(|queue| self.queues.get_mut(queue)) else {
+            return false;
+        };
+        let is_clear = peer.state == State::Open
+            && peer.backlog.is_empty()
+            && peer.credits.can_spend()
+            && HEADER + record::OVERHEAD + message.body_len() <= queue.max_inline
+            && queue.flights.len() < self.depth
+            && 2 * self.budget > self.full_budget
+            && self.dynamic.is_none();
+        let Some(buffer) = self.buffers.peek().filter(|_| is_clear && self.burst.begin()) else {
+            return false;
+        };
+        peer.credits.spend();
+        peer.address(buffer, self.window);
+        let len = HEADER + record::write(&mut message, buffer.bytes().skip(HEADER));
+        let work = Work {
+            id: queue.next_id(),
+            verb: Verb::Send,
+            local: buffer.segment(len),
+            to: peer.to,
+            inline: true,
+            signalled: queue.signals(1, false, self.depth),
+            solicited: false,
+        };
+        // SAFETY: an inline request is through with its buffer when the call returns.
+        let posted = unsafe { queue.pair.post(&[work]) };
+        queue.launch(Flight::default());
+        self.budget -= 1;
+        self.tally.messages += 1;
+        self.tally.requests += 1;
+        self.tally.doorbells += 1;
+        if let (Err(why), Some(id)) = (posted, queue.holder) {
+            self.end(id, Some(why));
+        }
+        true
+    }
+
+    #[inline(never)]
     pub(super) fn enqueue(&mut self, id: Id, mut message: Message<'_>) -> Sent {
         let Some(peer) = self.peers.get_mut(id).filter(|peer| peer.state == State::Open) else {
             return Sent::Retry;
@@ -51,6 +92,7 @@ impl Connected {
                 let has_room = peer.credits.can_spend()
                     && self.buffers.reserve(RESERVED_BUFFERS + 1, is_first);
                 let Some(buffer) = has_room.then(|| self.buffers.take()).flatten() else {
+                    self.control.hurry();
                     return Sent::Retry;
                 };
                 peer.credits.spend();
@@ -163,8 +205,7 @@ impl Connected {
                 self.chain.is_awaited |= is_short || self.dynamic.is_some();
                 self.tally.requests += self.chain.work.len() as u64;
                 self.tally.doorbells += 1;
-                posted =
-                    self.chain.ring(queue, &mut self.buffers, SIGNAL_EVERY.min(self.depth / 2));
+                posted = self.chain.ring(queue, &mut self.buffers, self.depth);
             } else if !goes_on {
                 break;
             } else {
@@ -245,13 +286,9 @@ impl Chain {
     }
 
     #[inline]
-    fn ring(&mut self, queue: &mut Queue, buffers: &mut Pool, signal_every: usize) -> Result<()> {
-        queue.unsignalled += self.work.len();
-        if let Some(last) = self.work.last_mut()
-            && (std::mem::take(&mut self.is_awaited) || queue.unsignalled >= signal_every)
-        {
-            (last.signalled, queue.unsignalled) = (true, 0);
-        }
+    fn ring(&mut self, queue: &mut Queue, buffers: &mut Pool, depth: usize) -> Result<()> {
+        let signalled = queue.signals(self.work.len(), std::mem::take(&mut self.is_awaited), depth);
+        self.work.last_mut().into_iter().for_each(|last| last.signalled = signalled);
         // SAFETY: each flight keeps its buffer or pin until it lands or the queue pair is halted,
         // the caller of `get` or `put` keeps its memory as long, and routes outlive queue pairs.
         let posted = unsafe { queue.pair.post(&self.work) };
@@ -282,10 +319,18 @@ impl Peer {
         }
     }
 
+    /// Writes a packet's header.
+    #[inline]
+    fn address(&mut self, buffer: &Buffer, window: u32) {
+        let mut header = [0; HEADER];
+        header[..8].copy_from_slice(&self.remote.to_le_bytes());
+        header[8..].copy_from_slice(&self.credits.grant(window).to_le_bytes());
+        Span::from(&header[..]).copy_to(buffer.bytes());
+    }
+
     #[inline]
     fn send(&mut self, buffer: Buffer, len: usize, window: u32) -> Step {
-        Span::from(&self.remote.to_le_bytes()[..]).copy_to(buffer.bytes());
-        Span::from(&self.credits.grant(window).to_le_bytes()[..]).copy_to(buffer.bytes().skip(8));
+        self.address(&buffer, window);
         let local = buffer.segment(len);
         Step::Post(
             Verb::Send,

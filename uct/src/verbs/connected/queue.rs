@@ -8,6 +8,9 @@ use std::sync::Arc;
 use ucs::Result;
 use ucs::slab::{Id, Slab};
 
+/// At least one send in this many has a completion.
+const SIGNAL_EVERY: usize = 64;
+
 /// A posted request.
 #[derive(Default)]
 pub struct Flight {
@@ -25,7 +28,7 @@ pub struct Queue {
     pub flights: VecDeque<Flight>,
     pub max_inline: usize,
     /// Requests since the last signalled one.
-    pub unsignalled: usize,
+    unsignalled: usize,
     /// Requests since its holder got it.
     pub used: usize,
     /// Names it in the ids of requests: 23 bits of generation and 24 of index, above 16 of count.
@@ -53,13 +56,29 @@ impl Queue {
         }
     }
 
+    #[inline]
+    pub fn next_id(&self) -> u64 {
+        self.tag | u64::from(self.oldest.wrapping_add(self.flights.len() as u16))
+    }
+
     /// Notes a request, and returns its id.
     #[inline]
     pub fn launch(&mut self, flight: Flight) -> u64 {
-        let count = self.oldest.wrapping_add(self.flights.len() as u16);
+        let id = self.next_id();
         self.flights.push_back(flight);
         self.used += 1;
-        self.tag | u64::from(count)
+        id
+    }
+
+    /// Counts requests that are posted together, and says whether the last needs a completion.
+    #[inline]
+    pub fn signals(&mut self, count: usize, is_awaited: bool, depth: usize) -> bool {
+        self.unsignalled += count;
+        let signals = is_awaited || self.unsignalled >= SIGNAL_EVERY.min(depth / 2);
+        if signals {
+            self.unsignalled = 0;
+        }
+        signals
     }
 
     /// How many flights are older than request `id`; `None` if it has landed.
@@ -72,6 +91,15 @@ impl Queue {
     #[inline]
     pub fn land(&mut self) -> Option<Flight> {
         self.flights.pop_front().inspect(|_| self.oldest = self.oldest.wrapping_add(1))
+    }
+
+    /// Lands the oldest flights that hold nothing, `at_most` of them, and returns how many.
+    pub fn land_idle(&mut self, at_most: usize) -> usize {
+        let is_idle = |it: &&Flight| it.buffer.is_none() && it.access.is_none() && !it.is_farewell;
+        let count = self.flights.iter().take(at_most).take_while(is_idle).count();
+        self.flights.drain(..count);
+        self.oldest = self.oldest.wrapping_add(count as u16);
+        count
     }
 
     pub fn refill(&mut self) -> Result<()> {

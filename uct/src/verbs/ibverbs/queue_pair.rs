@@ -2,7 +2,7 @@
 
 use super::station::{self, Queues};
 use super::{Owned, Plain, check, mlx5};
-use crate::verbs::device::{BATCH, Partner, QueuePair, Receive, Role, Verb, Work};
+use crate::verbs::device::{BATCH, Partner, QueuePair, Receive, Role, Segment, Verb, Work};
 use ibv_qp_attr_mask as Mask;
 use ibv_qp_state::*;
 use rdma_sys::*;
@@ -105,7 +105,34 @@ impl Pair {
         check(status, action)
     }
 
-    #[inline]
+    /// # Safety
+    /// As for [`QueuePair::post`].
+    #[inline(never)]
+    unsafe fn post_list(&self, work: &[Work]) -> Result<()> {
+        if let Some(initiator) = &self.initiator {
+            // SAFETY: the caller's promise.
+            return unsafe { initiator.post(work) };
+        }
+        let mut list = [const { MaybeUninit::<(ibv_send_wr, ibv_sge)>::uninit() }; BATCH];
+        let mut next = null_mut();
+        for (place, work) in list[..work.len()].iter_mut().zip(work).rev() {
+            let (request, segment) = place.write((self.request(work), segment(work.local)));
+            (request.sg_list, request.next) = (segment, next);
+            next = request;
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.post_from(next) }
+    }
+
+    /// # Safety
+    /// The list must be valid during the call, and its requests as for [`QueuePair::post`].
+    #[inline(always)]
+    unsafe fn post_from(&self, first: *mut ibv_send_wr) -> Result<()> {
+        // SAFETY: the caller's promise.
+        check(unsafe { ibv_post_send(self.pair.raw(), first, &mut null_mut()) }, "post a send")
+    }
+
+    #[inline(always)]
     fn request(&self, work: &Work) -> ibv_send_wr {
         use ibv_wr_opcode::*;
         let mut request =
@@ -150,6 +177,11 @@ fn create(station: &Queues, role: Role, cap: ibv_qp_cap) -> Result<Owned<ibv_qp>
             "create a queue pair",
         )
     }
+}
+
+#[inline]
+pub(super) fn segment(Segment { address, len, key }: Segment) -> ibv_sge {
+    ibv_sge { addr: address, length: len, lkey: key }
 }
 
 fn sending() -> Mask {
@@ -203,21 +235,14 @@ impl QueuePair for Pair {
     }
 
     unsafe fn post(&self, work: &[Work]) -> Result<()> {
-        if let Some(initiator) = &self.initiator {
+        let ([lone @ Work { verb: Verb::Send, .. }], None) = (work, &self.initiator) else {
             // SAFETY: the caller's promise.
-            return unsafe { initiator.post(work) };
-        }
-        let mut list = [const { MaybeUninit::<(ibv_send_wr, ibv_sge)>::uninit() }; BATCH];
-        let mut next = null_mut();
-        for (place, work) in list[..work.len()].iter_mut().zip(work).rev() {
-            let segment =
-                ibv_sge { addr: work.local.address, length: work.local.len, lkey: work.local.key };
-            let (request, segment) = place.write((self.request(work), segment));
-            (request.sg_list, request.next) = (segment, next);
-            next = request;
-        }
-        // SAFETY: the list is read only during the call, and the caller vouches for the rest.
-        check(unsafe { ibv_post_send(self.pair.raw(), next, &mut null_mut()) }, "post a send")
+            return unsafe { self.post_list(work) };
+        };
+        let mut segment = segment(lone.local);
+        let mut request = ibv_send_wr { sg_list: &mut segment, ..self.request(lone) };
+        // SAFETY: as above.
+        unsafe { self.post_from(&mut request) }
     }
 
     unsafe fn post_receives(&self, receives: &[Receive]) -> Result<()> {

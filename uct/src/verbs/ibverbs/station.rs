@@ -1,6 +1,6 @@
 //! Completion queues, shared receive queues and asynchronous errors.
 
-use super::queue_pair::Pair;
+use super::queue_pair::{Pair, segment};
 use super::{Nic, Owned, blame_memlock, check};
 use crate::verbs::device::{
     BATCH, Completion, Fault, Notify, QueuePair, Receive, Role, Station, Status,
@@ -134,8 +134,7 @@ pub(super) fn post_receives(
     let mut next = null_mut();
     for (place, Receive { id, into }) in list[..receives.len()].iter_mut().zip(receives).rev() {
         let request = ibv_recv_wr { wr_id: *id, next, sg_list: null_mut(), num_sge: 1 };
-        let segment = ibv_sge { addr: into.address, length: into.len, lkey: into.key };
-        let (request, segment) = place.write((request, segment));
+        let (request, segment) = place.write((request, segment(*into)));
         request.sg_list = segment;
         next = request;
     }

@@ -27,7 +27,7 @@ use std::sync::Arc;
 use std::time::Instant;
 use ucs::fork::Generation;
 use ucs::slab::{Id, Slab};
-use ucs::{Error, Result};
+use ucs::{Error, Result, Span};
 use wire::{Card, Header};
 use zerocopy::FromZeros;
 
@@ -235,7 +235,7 @@ impl Datagrams {
 
     /// Like [`Transport::service`], and says whether the owner may have something new to do.
     pub fn serve(&mut self, sink: &mut dyn Sink) -> bool {
-        self.timers.forget_wish();
+        self.timers.note_service();
         self.inbox.listen_again();
         // What a process sent before it exited is in the queue by now.
         let (exited, finished) = (self.neighbours.exited(), self.jobs.take_finished());
@@ -291,7 +291,14 @@ impl Transport for Datagrams {
 
     #[inline]
     fn send(&mut self, conn: Conn, message: &Message<'_>) -> Sent {
+        if self.post_alone(conn, *message) {
+            return Sent::Done;
+        }
         self.peers.id_at(conn.0 as usize).map_or(Sent::Retry, |id| self.enqueue(id, *message))
+    }
+
+    fn send_now(&mut self, conn: Conn, kind: u8, word: u64, payload: Span<'_>) -> bool {
+        self.post_alone(conn, Message::new(kind, word, &[], payload))
     }
 
     fn flush(&mut self) {
@@ -328,6 +335,9 @@ impl Transport for Datagrams {
 
     fn arm(&mut self) {
         self.inbox.arm();
+        if self.timers.note_absence() {
+            self.ask_for_service(self.timers.now());
+        }
     }
 }
 

@@ -19,6 +19,7 @@ pub struct Outbox {
     staged: Vec<Work>,
     posted: u64,
     completed: u64,
+    next_signalled: u64,
     /// One for each place in the queue. Resends are copied here, since the original may be
     /// acknowledged and reused before the device has read it.
     scratch: Vec<Buffer>,
@@ -42,6 +43,7 @@ impl Outbox {
             staged: Vec::with_capacity(BATCH),
             posted: 0,
             completed: 0,
+            next_signalled: 0,
             scratch: (0..depth).filter_map(|_| memory.take()).collect(),
             _memory: memory,
         })
@@ -55,14 +57,30 @@ impl Outbox {
     /// Sends from a buffer that is kept until the peer has it. There must be room.
     #[inline]
     pub fn stage(&mut self, to: Destination, local: Segment, solicited: bool) {
-        self.posted += 1;
-        let inline = local.len as usize <= self.max_inline;
-        let signalled = self.posted.is_multiple_of((self.scratch.len() as u64 / 4).max(1));
-        let (id, verb) = (self.posted, Verb::Send);
-        self.staged.push(Work { id, verb, local, to, inline, signalled, solicited });
+        let work = self.request(to, local, solicited);
+        self.staged.push(work);
         if self.staged.len() == BATCH {
             self.ring();
         }
+    }
+
+    /// Like [`stage`](Self::stage) and [`ring`](Self::ring).
+    #[inline(always)]
+    pub fn send(&mut self, to: Destination, local: Segment, solicited: bool) {
+        self.ring();
+        let work = self.request(to, local, solicited);
+        Self::post(&*self.queue, &[work], &mut self.tally, &mut self.failure);
+    }
+
+    #[inline(always)]
+    fn request(&mut self, to: Destination, local: Segment, solicited: bool) -> Work {
+        self.posted += 1;
+        let inline = local.len as usize <= self.max_inline;
+        let signalled = self.posted >= self.next_signalled;
+        if signalled {
+            self.next_signalled = self.posted + (self.scratch.len() as u64 / 2).max(1);
+        }
+        Work { id: self.posted, verb: Verb::Send, local, to, inline, signalled, solicited }
     }
 
     /// Sends a copy, or loses it if there is no room.
@@ -86,15 +104,22 @@ impl Outbox {
     }
 
     /// Posts what is staged.
-    #[inline]
+    #[inline(always)]
     pub fn ring(&mut self) {
         if !self.staged.is_empty() {
-            self.tally.requests += self.staged.len() as u64;
-            self.tally.doorbells += 1;
-            // SAFETY: scratch is reused only after its completion, a peer's buffers only after
-            // its answer or a long silence, and routes outlive the queue pair.
-            self.failure = self.failure.take().or(unsafe { self.queue.post(&self.staged) }.err());
+            Self::post(&*self.queue, &self.staged, &mut self.tally, &mut self.failure);
             self.staged.clear();
+        }
+    }
+
+    #[inline(always)]
+    fn post(queue: &dyn QueuePair, work: &[Work], tally: &mut Tally, failure: &mut Option<Error>) {
+        tally.requests += work.len() as u64;
+        tally.doorbells += 1;
+        // SAFETY: scratch is reused only after its completion, a peer's buffers only after its
+        // answer or a long silence, and routes outlive the queue pair.
+        if let Err(why) = unsafe { queue.post(work) } {
+            failure.get_or_insert(why);
         }
     }
 

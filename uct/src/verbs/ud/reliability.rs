@@ -160,29 +160,63 @@ impl<P> Sender<P> {
         };
         self.lost -= u8::from(repeated);
         self.sent += u8::from(!repeated);
-        self.flying += 1;
         // The answer to a probe shows whatever is still missing to be lost.
-        self.stamp = self.stamp.wrapping_add(if after_timeout { OVERTAKEN } else { 1 });
-        if self.deadline == NEVER {
-            self.deadline = now + self.timeout(self.timeouts);
-        }
-        let half_full = self.flying == self.window / 2;
-        let ack_now = repeated || half_full || self.flying >= self.window || index + 1 == WINDOW;
-        let sequence = self.first.wrapping_add(index as u32);
+        let mut label = self.label(index, if after_timeout { OVERTAKEN } else { 1 });
+        label.ack_now |= repeated;
+        self.take_off(label.stamp, now);
         let slot = &mut self.slots[index];
-        (slot.fate, slot.stamp, slot.sent_at) = (Fate::Flying, self.stamp, now as u32);
-        let label = Label { sequence, stamp: self.stamp, ack_now };
+        (slot.fate, slot.stamp, slot.sent_at) = (Fate::Flying, label.stamp, now as u32);
         Some(Transmission { label, packet: &slot.packet, repeated, after_timeout })
     }
 
+    /// The label of a new packet, if that could go on the wire at once.
+    #[inline]
+    pub fn next_label(&self) -> Option<Label> {
+        let index = self.slots.len();
+        let has_room = self.flying < self.window && index < WINDOW;
+        (has_room && index == self.sent.into() && self.lost == 0 && !self.probe_due)
+            .then(|| self.label(index, 1))
+    }
+
+    /// Keeps a packet that has gone on the wire with the [`next_label`](Self::next_label).
+    #[inline]
+    pub fn push_sent(&mut self, packet: P, now: Micros) {
+        let stamp = self.stamp.wrapping_add(1);
+        self.sent += 1;
+        self.take_off(stamp, now);
+        self.slots.push_back(Slot { packet, fate: Fate::Flying, stamp, sent_at: now as u32 });
+    }
+
+    #[inline]
+    fn label(&self, index: usize, stamps_on: u16) -> Label {
+        let flying = self.flying + 1;
+        Label {
+            sequence: self.first.wrapping_add(index as u32),
+            stamp: self.stamp.wrapping_add(stamps_on),
+            ack_now: flying == self.window / 2 || flying >= self.window || index + 1 == WINDOW,
+        }
+    }
+
+    #[inline]
+    fn take_off(&mut self, stamp: u16, now: Micros) {
+        (self.stamp, self.flying) = (stamp, self.flying + 1);
+        if self.deadline == NEVER {
+            self.deadline = now + self.timeout(self.timeouts);
+        }
+    }
+
     /// Hands the packets that `ack` covers to `release`. A stale or forged one does nothing.
-    pub fn acknowledge(&mut self, now: Micros, ack: Ack, release: impl FnMut(P)) {
+    #[inline]
+    pub fn acknowledge(&mut self, now: Micros, ack: Ack, mut release: impl FnMut(P)) {
         let count = ack.next.wrapping_sub(self.first) as usize;
         if count > usize::from(self.sent) {
             return;
         }
-        let mut news = (0..count).filter(|&index| self.settle(now, index, ack.echo)).count();
-        self.slots.drain(..count).map(|slot| slot.packet).for_each(release);
+        let mut news = 0;
+        for _ in 0..count {
+            news += usize::from(self.settle(now, 0, ack.echo));
+            self.slots.pop_front().into_iter().for_each(|slot| release(slot.packet));
+        }
         self.first = ack.next;
         self.sent -= count as u8;
         self.recovering = self.recovering.saturating_sub(count as u8);
@@ -199,6 +233,7 @@ impl<P> Sender<P> {
     }
 
     /// Notes that the peer has a packet, and says whether that is news.
+    #[inline]
     fn settle(&mut self, now: Micros, index: usize, echo: u16) -> bool {
         let slot = &mut self.slots[index];
         match std::mem::replace(&mut slot.fate, Fate::Held) {

@@ -59,9 +59,18 @@ impl Run {
     fn transmit(&mut self, side: usize, delays: &mut impl FnMut(&Packet) -> Vec<Micros>) {
         let end = &mut self.ends[side];
         let room = (WINDOW + 8).saturating_sub(end.sender.queued());
-        end.unqueued.by_ref().take(room).for_each(|number| end.sender.push(number));
-        end.sender.expire(self.now);
         let mut packets = Vec::new();
+        for (nth, number) in end.unqueued.by_ref().take(room).enumerate() {
+            // As in the transport, the first of a burst takes the short path if it can.
+            if let (0, Some(label)) = (nth, end.sender.next_label()) {
+                packets
+                    .push(Packet { data: Some((label, number)), ack: end.receiver.ack_on_data() });
+                end.sender.push_sent(number, self.now);
+            } else {
+                end.sender.push(number);
+            }
+        }
+        end.sender.expire(self.now);
         while let Some(next) = end.sender.transmit(self.now) {
             self.resends += u64::from(next.repeated);
             self.timeouts += u64::from(next.after_timeout);

@@ -6,12 +6,17 @@
 use super::reliability::{Micros, NEVER};
 use super::{Datagrams, Peer, State};
 use crate::{Sink, neighbours};
+use rustix::time::{ClockId, clock_gettime};
 use std::time::{Duration, Instant};
 use ucs::error;
 use ucs::slab::Id;
 
 /// The async thread is not asked to come sooner than this.
 const BACKSTOP: Micros = 4000;
+/// Nor, in the end, sooner than this for what an owner that keeps polling will do itself.
+const BACKSTOP_WHILE_DRIVEN: Micros = 256_000;
+/// An owner that polls once in this long, on average, meets its own deadlines.
+const DRIVEN_POLL: Micros = 1000;
 /// Deadlines that are closer together than this are met in one pass.
 const GRAIN: Micros = 200;
 /// How many peers one call checks for silence.
@@ -22,6 +27,7 @@ pub const MAX_BYES: u8 = 10;
 
 pub(super) struct Timers {
     epoch: Instant,
+    epoch_reading: Micros,
     /// The peers that have a deadline, or lately had one.
     timed: Vec<Id>,
     /// No deadline is earlier.
@@ -32,28 +38,38 @@ pub(super) struct Timers {
     sweep_from: usize,
     /// The slots that have ever held a peer.
     slots: usize,
-    polls: u8,
+    /// Since the last service.
+    polls: u32,
+    backstop: Micros,
+}
+
+/// The clock of [`Instant`], without the layers around it: every packet reads it.
+#[inline]
+fn read_clock() -> Micros {
+    let time = clock_gettime(ClockId::Monotonic);
+    time.tv_sec as Micros * 1_000_000 + time.tv_nsec as Micros / 1000
 }
 
 impl Timers {
     pub fn new() -> Self {
-        let (epoch, timed) = (Instant::now(), Vec::new());
         Self {
-            epoch,
-            timed,
+            // In this order, the async thread never comes before a deadline.
+            epoch_reading: read_clock(),
+            epoch: Instant::now() + Duration::from_micros(1),
+            timed: Vec::new(),
             due: NEVER,
             wish: NEVER,
             sweep_due: NEVER,
             sweep_from: 0,
             slots: 0,
             polls: 0,
+            backstop: BACKSTOP,
         }
     }
 
     #[inline]
     pub fn now(&self) -> Micros {
-        let elapsed = self.epoch.elapsed();
-        elapsed.as_secs() * 1_000_000 + Micros::from(elapsed.subsec_micros())
+        read_clock() - self.epoch_reading
     }
 
     /// Spares most empty polls a reading of the clock.
@@ -76,8 +92,19 @@ impl Timers {
         self.timed.clone()
     }
 
-    pub fn forget_wish(&mut self) {
+    /// Each service takes the core and the lock from the owner, so they thin out while it polls.
+    pub fn note_service(&mut self) {
+        let is_driven =
+            Micros::from(std::mem::take(&mut self.polls)) >= self.backstop / DRIVEN_POLL;
+        self.backstop =
+            if is_driven { (2 * self.backstop).min(BACKSTOP_WHILE_DRIVEN) } else { BACKSTOP };
         self.wish = NEVER;
+    }
+
+    /// The owner sleeps or is away. Says whether a deadline may now need an earlier service.
+    pub fn note_absence(&mut self) -> bool {
+        self.polls = 0;
+        std::mem::replace(&mut self.backstop, BACKSTOP) > BACKSTOP
     }
 }
 
@@ -101,12 +128,9 @@ impl Datagrams {
     pub(super) fn ask_for_service(&mut self, now: Micros) {
         let timers = &mut self.timers;
         let is_ailing = self.outbox.failure.is_some() && !self.is_reviving && self.broken.is_none();
-        let due = if self.dirty.is_empty() && !is_ailing {
-            timers.due.min(timers.sweep_due)
-        } else {
-            now
-        };
-        let due = due.max(now + BACKSTOP);
+        let for_either = if self.dirty.is_empty() { timers.due } else { now };
+        let for_service = if is_ailing { now } else { timers.sweep_due };
+        let due = for_either.max(now + timers.backstop).min(for_service.max(now + BACKSTOP));
         if due < timers.wish {
             timers.wish = due;
             self.services.service_by(timers.epoch + Duration::from_micros(due));
@@ -214,5 +238,28 @@ impl Datagrams {
             _ => self.chase(id, now),
         }
         false
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn serve_after(timers: &mut Timers, polls: u32) -> Micros {
+        timers.polls += polls;
+        timers.note_service();
+        timers.backstop
+    }
+
+    #[test]
+    fn services_thin_out_only_while_the_owner_keeps_polling() {
+        let mut timers = Timers::new();
+        let settle = |timers: &mut Timers| (0..10).map(|_| serve_after(timers, 1000)).last();
+        assert_eq!(settle(&mut timers), Some(BACKSTOP_WHILE_DRIVEN));
+        assert_eq!(serve_after(&mut timers, 20), BACKSTOP);
+        assert!(!timers.note_absence());
+        settle(&mut timers);
+        assert!(timers.note_absence());
+        assert_eq!(timers.backstop, BACKSTOP);
     }
 }

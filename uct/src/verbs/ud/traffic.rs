@@ -12,6 +12,36 @@ use ucs::{Span, error};
 use zerocopy::IntoBytes;
 
 impl Datagrams {
+    /// The short path: posts a lone message that fits in a packet, if nothing is in its way, and
+    /// only then reads the clock and keeps the books.
+    #[inline(always)]
+    pub(super) fn post_alone(&mut self, conn: Conn, mut message: Message<'_>) -> bool {
+        let Some(id) = self.peers.id_at(conn.0 as usize) else { return false };
+        let Some(peer) = self.peers.get_mut(id) else { return false };
+        let (Some(to), Some(label)) = (peer.destination(), peer.sender.next_label()) else {
+            return false;
+        };
+        let is_clear = peer.state == State::Open
+            && Header::LEN + record::OVERHEAD + message.body_len() <= peer.mtu.into()
+            && self.outbox.has_room()
+            && self.buffers.peek().is_some()
+            && self.burst.begin();
+        let Some(buffer) = is_clear.then(|| self.buffers.take()).flatten() else { return false };
+        let header = Header::new(Kind::Data, peer.remote, label, peer.receiver.ack_on_data());
+        Span::from(header.as_bytes()).copy_to(buffer.bytes());
+        let len = Header::LEN + record::write(&mut message, buffer.bytes().skip(Header::LEN));
+        let urgent = message.kind >= URGENT;
+        self.outbox.send(to, buffer.segment(len), urgent);
+
+        let now = self.timers.now();
+        self.outbox.tally.messages += 1;
+        peer.sender.push_sent(Packet { buffer, len: len as u16, urgent }, now);
+        self.timers.watch(id, peer);
+        self.ask_for_service(now);
+        true
+    }
+
+    #[inline(never)]
     pub(super) fn enqueue(&mut self, id: Id, mut message: Message<'_>) -> Sent {
         let Some(peer) = self.peers.get_mut(id).filter(|peer| peer.state == State::Open) else {
             return Sent::Retry;
@@ -109,8 +139,10 @@ impl Datagrams {
     }
 
     /// Handles one batch of completions, and returns its size.
-    #[inline]
+    #[inline(always)]
     pub(super) fn poll(&mut self, sink: &mut dyn Sink) -> usize {
+        // The receives that the last poll used: an answer has not had to wait for them.
+        self.refill(self.inbox.polls_to_drain.min(16));
         let Some(batch) = self.inbox.poll() else { return 0 };
         let (now, count) = (self.timers.now(), batch.len());
         for completion in &batch {
@@ -128,17 +160,20 @@ impl Datagrams {
             }
         }
         self.inbox.recycle(batch);
-        self.refill(self.inbox.polls_to_drain.min(16));
         self.outbox.ring();
         self.ask_for_service(now);
         count
     }
 
+    #[inline]
     pub(super) fn refill(&mut self, at_least: usize) {
-        if self.outbox.failure.is_none() {
-            // SAFETY: the buffers are read only once their receives have completed.
-            let post = |receives: &_| unsafe { self.outbox.queue.post_receives(receives) };
-            self.outbox.failure = self.receives.refill(at_least, post).err();
+        // SAFETY: the buffers are read only once their receives have completed.
+        let post = |receives: &_| unsafe { self.outbox.queue.post_receives(receives) };
+        if self.outbox.failure.is_none()
+            && let Err(why) = self.receives.refill(at_least, post)
+        {
+            self.outbox.failure = Some(why);
+            self.ask_for_service(self.timers.now());
         }
     }
 
@@ -150,17 +185,14 @@ impl Datagrams {
         }
     }
 
+    #[inline(always)]
     fn receive(&mut self, packet: Span<'_>, now: Micros, sink: &mut dyn Sink) {
         let Some(header) = Header::read(packet) else { return };
         let (id, body) = (Id(header.to.get() ^ self.salt), packet.skip(Header::LEN));
         let held = match header.kind {
             Kind::Data => None,
             Kind::Ack => body.array().map(u128::from_le_bytes),
-            _ => {
-                return Card::read(body)
-                    .into_iter()
-                    .for_each(|card| self.hear(header, card, now, sink));
-            }
+            _ => return self.receive_card(header, body, now, sink),
         };
         let Some(peer) = self.peers.get_mut(id).filter(|peer| peer.is_established()) else {
             return;
@@ -185,10 +217,16 @@ impl Datagrams {
             self.mark_dirty(id);
         }
     }
+
+    #[cold]
+    fn receive_card(&mut self, header: Header, body: Span<'_>, now: Micros, sink: &mut dyn Sink) {
+        Card::read(body).into_iter().for_each(|card| self.hear(header, card, now, sink));
+    }
 }
 
 impl Peer {
     /// False if the packet is malformed.
+    #[inline(always)]
     fn deliver(&mut self, conn: Conn, mut records: Span<'_>, sink: &mut dyn Sink) -> bool {
         if self.state != State::Open {
             return true;
