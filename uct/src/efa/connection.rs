@@ -136,7 +136,7 @@ impl Connection {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn emit(&mut self, link: &mut Link, kind: u8, word: u64, more: bool, body: [Span<'_>; 2]) {
         let header = Header {
             to: self.remote.0.into(),
@@ -154,7 +154,7 @@ impl Connection {
         self.emit(link, kind, self.token.0, false, [body.into(), Span::EMPTY]);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, link: &mut Link, message: &Message<'_>) -> Sent {
         let (room, len) = (link.limits.packet - HEADER, message.body_len());
         let packets = if len <= room { 1 } else { len.div_ceil(room) };
@@ -209,7 +209,7 @@ impl Connection {
     }
 
     /// Takes a packet that bears our token.
-    #[inline]
+    #[inline(always)]
     pub fn receive(
         &mut self,
         link: &mut Link,
@@ -230,7 +230,7 @@ impl Connection {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn receive_ordered(
         &mut self,
         link: &mut Link,
@@ -245,7 +245,15 @@ impl Connection {
             return Ok(());
         }
         self.silent_sweeps = 0;
-        self.deliver(link, header, body, sink)?;
+        if self.is_open()
+            && header.kind < kind::CALL
+            && header.more == 0
+            && self.assembly.is_empty()
+        {
+            sink.message(self.conn(), header.kind, header.word.get(), body);
+        } else {
+            self.deliver(link, header, body, sink)?;
+        }
         while let Some((header, body)) = self.inbound.next_early() {
             self.deliver(link, &header, body[..].into(), sink)?;
         }
@@ -255,7 +263,7 @@ impl Connection {
         Ok(())
     }
 
-    #[inline]
+    #[inline(never)]
     fn deliver(
         &mut self,
         link: &mut Link,
@@ -288,6 +296,7 @@ impl Connection {
         Ok(())
     }
 
+    #[inline(never)]
     fn receive_unordered(
         &mut self,
         link: &mut Link,

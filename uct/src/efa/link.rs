@@ -9,12 +9,14 @@ use foldhash::HashMap;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use ucs::slab::{Id, Slab};
-use ucs::{Error, Result, Span, log};
+use ucs::{Error, Result, Span, SpanMut, log};
 
 /// For how many sweeps an unused address stays, so that the last packets to it can leave.
 const LINGER: u32 = 8;
 /// The most polls between two offers to a peer for which the provider stays busy.
 const MAX_BACKOFF: u32 = 1024;
+/// Packets of up to this length are put together on the stack, if they can be injected.
+const SHORT: usize = 64;
 
 /// A peer's endpoint. All connections to it share one entry of the address vector.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -131,8 +133,33 @@ impl Link {
     }
 
     /// Sends `parts` as one packet, now or later. If that fails, `owner` is among the failures.
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, peer: PeerId, owner: Token, parts: [Span<'_>; 3]) {
+        let [header, first, second] = parts;
+        let len = header.len() + first.len() + second.len();
+        if len <= SHORT && self.is_injected(len) && self.is_clear(peer) {
+            let (mut packet, to) = ([0; SHORT], self.address(peer));
+            let bytes = SpanMut::from(&mut packet[..]);
+            header.copy_to(bytes);
+            first.copy_to(bytes.skip(header.len()));
+            second.copy_to(bytes.skip(header.len() + first.len()));
+            match self.port.inject(to, bytes.as_span().take(len)) {
+                Ok(Offer::Taken) => return,
+                Ok(Offer::Busy) => {}
+                Err(error) => return self.failures.push((owner, error)),
+            }
+        }
+        self.send_from_buffer(peer, owner, parts);
+    }
+
+    /// A bare header never is, so that a probe learns of the provider's errors.
+    #[inline]
+    fn is_injected(&self, len: usize) -> bool {
+        (wire::HEADER + 1..=self.limits.inject).contains(&len)
+    }
+
+    #[inline(never)]
+    fn send_from_buffer(&mut self, peer: PeerId, owner: Token, parts: [Span<'_>; 3]) {
         let buffer = match self.buffers.take() {
             Ok(buffer) => buffer,
             Err(error) => return self.failures.push((owner, error)),
@@ -151,8 +178,7 @@ impl Link {
     #[inline]
     fn offer(&mut self, packet: Packet) -> Option<Packet> {
         let (to, bytes) = (self.address(packet.peer), packet.buffer.bytes.take(packet.len));
-        // A bare header is never injected, so that a probe learns of the provider's errors.
-        let (offer, packet) = if (wire::HEADER + 1..=self.limits.inject).contains(&packet.len) {
+        let (offer, packet) = if self.is_injected(packet.len) {
             (self.port.inject(to, bytes.as_span()), packet)
         } else {
             let (region, peer) = (self.buffers.region(&packet.buffer), packet.peer);
@@ -212,7 +238,9 @@ impl Link {
     /// Posts the receives that earlier polls have used, which an answer need not wait for.
     #[inline]
     pub fn restock(&mut self) {
-        if let Err(error) = self.post_receives() {
+        if !self.unposted.is_empty()
+            && let Err(error) = self.post_receives()
+        {
             log!(Warn, "efa has lost a receive buffer: {error}");
             self.unposted.pop();
         }
@@ -223,9 +251,11 @@ impl Link {
     /// An offer for a dead peer may cost system calls, so they thin out unless `insist` is set.
     #[inline]
     pub fn retry(&mut self, insist: bool) -> usize {
-        if self.backlogged.is_empty() {
-            return 0;
-        }
+        if self.backlogged.is_empty() { 0 } else { self.retry_backlogs(insist) }
+    }
+
+    #[cold]
+    fn retry_backlogs(&mut self, insist: bool) -> usize {
         let (mut backlogged, mut taken) = (std::mem::take(&mut self.backlogged), 0);
         backlogged.retain(|&id| {
             let peer = self.peer(id);

@@ -109,6 +109,11 @@ impl Inbound {
 pub struct Assembly(Vec<u8>);
 
 impl Assembly {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// Takes the next packet in order, and delivers the message that it completes.
     #[inline]
     pub fn push(

@@ -80,7 +80,7 @@ impl Efa {
     }
 
     /// Runs `act` on a connection, and notes what became of it.
-    #[inline]
+    #[inline(always)]
     fn with<T>(
         &mut self,
         conn: Conn,
@@ -97,7 +97,7 @@ impl Efa {
     }
 
     /// Like [`with`](Self::with), unless the token is stale or forged.
-    #[inline]
+    #[inline(always)]
     fn with_token(&mut self, token: Token, act: impl FnOnce(&mut Connection, &mut Link)) {
         self.with(Conn(token.index() as u32), |connection, link| {
             if connection.token == token {
@@ -107,6 +107,7 @@ impl Efa {
     }
 
     /// Adds a connection to the endpoint called `name`.
+    #[inline(never)]
     fn add(&mut self, name: &[u8], start: impl FnOnce(&mut Connection, &mut Link)) -> Result<Conn> {
         if self.connections.len() > Token::MAX_INDEX {
             bail!(LimitExceeded, "efa has no room for another connection");
@@ -119,7 +120,7 @@ impl Efa {
         Ok(connection.conn())
     }
 
-    #[inline]
+    #[inline(always)]
     fn receive(&mut self, packet: Span<'_>, sink: &mut dyn Sink) {
         let Some(header) = wire::read::<Header>(packet) else { return };
         let (own, body) = (self.services.identity, packet.skip(HEADER));
@@ -172,7 +173,7 @@ impl Efa {
     }
 
     /// Polls once. Returns how many completions there were.
-    #[inline]
+    #[inline(always)]
     fn poll(&mut self, sink: &mut dyn Sink) -> usize {
         self.link.port.poll(&mut self.completions);
         let count = self.completions.len();
@@ -203,7 +204,7 @@ impl Efa {
     }
 
     /// Does one round of everything, and returns how much that was.
-    #[inline]
+    #[inline(always)]
     fn turn(&mut self, insist: bool, sink: &mut dyn Sink) -> usize {
         self.link.restock();
         let completions = self.poll(sink);
@@ -222,6 +223,7 @@ impl Efa {
         work
     }
 
+    #[inline(never)]
     fn post_transfers(&mut self, sink: &mut dyn Sink) -> usize {
         let mut steps = 0;
         self.transferring.retain(|&conn| {
@@ -236,6 +238,7 @@ impl Efa {
         steps
     }
 
+    #[inline(never)]
     fn report_endings(&mut self, sink: &mut dyn Sink) -> usize {
         let before = self.ending.len();
         self.ending.retain(|&conn| {
@@ -324,7 +327,7 @@ impl Efa {
 
 #[inline]
 fn find(connections: &mut Slab<Connection>, conn: Conn) -> Option<&mut Connection> {
-    connections.get_mut(connections.id_at(conn.0 as usize)?)
+    connections.at_mut(conn.0 as usize)
 }
 
 fn unknown() -> ucs::Error {
@@ -377,6 +380,13 @@ impl Transport for Efa {
     fn send(&mut self, conn: Conn, message: &Message<'_>) -> Sent {
         let connection = find(&mut self.connections, conn);
         connection.map_or(Sent::Retry, |connection| connection.send(&mut self.link, message))
+    }
+
+    fn send_now(&mut self, conn: Conn, kind: u8, word: u64, payload: Span<'_>) -> bool {
+        let message = Message::new(kind, word, &[], payload);
+        find(&mut self.connections, conn)
+            .filter(|_| HEADER + payload.len() <= self.link.limits.packet)
+            .is_some_and(|connection| connection.send(&mut self.link, &message) == Sent::Done)
     }
 
     fn close(&mut self, conn: Conn, ending: Ending) {

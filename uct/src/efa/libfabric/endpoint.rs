@@ -20,6 +20,8 @@ const OPT_EFA_EMULATED_WRITE: c_int = -(0xefa << 16) + 2;
 /// Up to this size, the providers that take longer messages still send them in one step.
 const MAX_PACKET: usize = 16 << 10;
 const MAX_RECEIVES: usize = 256;
+/// A socket holds what has no receive yet, and fewer buffers in rotation stay in the cache.
+const SOCKET_RECEIVES: usize = 8;
 const MAX_SENDS: usize = 4096;
 const MAX_NAME: usize = 256;
 const BATCH: usize = 16;
@@ -42,7 +44,11 @@ impl Endpoint {
     /// With `waitable`, it has a descriptor if the provider offers one.
     pub fn open(device: &Arc<Device>, waitable: bool) -> Result<Self> {
         let attributes = &device.attributes;
-        let receives = attributes.receives.min(MAX_RECEIVES);
+        let receives = attributes.receives.min(if attributes.is_tcp() {
+            SOCKET_RECEIVES
+        } else {
+            MAX_RECEIVES
+        });
         let depth = receives + attributes.sends.min(MAX_SENDS);
         // EFA does not guard its queue against overruns, and injected packets pass through it too.
         let entries = if attributes.is_efa() { receives + attributes.sends } else { depth };

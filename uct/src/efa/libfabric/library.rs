@@ -202,6 +202,10 @@ impl Attributes {
         self.provider == "efa"
     }
 
+    pub fn is_tcp(&self) -> bool {
+        matches!(self.provider.split(';').next(), Some("tcp" | "net"))
+    }
+
     pub fn is_direct(&self) -> bool {
         self.fabric == "efa-direct"
     }
