@@ -6,6 +6,7 @@ mod launch;
 mod libfabric;
 mod protocols;
 mod transports;
+mod workers;
 
 /// The guest's port.
 const DEVICE: &str = "rxe0:1";

@@ -1,0 +1,102 @@
+//! What whole workers do only on a real device.
+
+use crate::DEVICE;
+use ferrule_test::{Process, say};
+use std::process::Command;
+use std::time::Duration;
+use ucp::{Access, Atomic, Context, Endpoint, ErrorKind, Settings, Worker};
+
+/// Emulation is slow.
+const PATIENCE: Duration = Duration::from_secs(100);
+
+fn context(transports: &str, changes: &[(&str, &str)]) -> Context {
+    let mut settings = Settings::default();
+    for (name, value) in [&[("TLS", transports), ("NET_DEVICES", DEVICE)], changes].concat() {
+        settings.set(name, value).unwrap();
+    }
+    Context::with_settings(&settings).unwrap()
+}
+
+fn carry(endpoint: &Endpoint, receiver: &Worker, len: usize) {
+    let message = [1, 2, 3].repeat(len / 3);
+    let receive = receiver.start_recv(0, vec![0; message.len()]);
+    let sent = endpoint.start_send(0, message).wait_timeout(PATIENCE).unwrap();
+    assert!(receive.wait_timeout(PATIENCE).unwrap().1 == sent);
+}
+
+/// All are dialled before any is connected, as in a job's first all-to-all.
+#[test]
+fn peers_beyond_the_set_number_are_reached_over_ud() {
+    let context = context("rc,ud", &[("RC_MAX_PEERS", "2")]);
+    let (hub, peers) = (context.worker().unwrap(), [(); 4].map(|()| context.worker().unwrap()));
+    let endpoints = peers.each_ref().map(|peer| hub.connect(peer.address()).unwrap());
+    for connecting in endpoints.each_ref().map(Endpoint::start_establish) {
+        connecting.wait_timeout(PATIENCE).unwrap();
+    }
+    let expected = ["rc", "rc", "ud", "ud"];
+    for ((endpoint, peer), transport) in endpoints.iter().zip(&peers).zip(expected) {
+        let back = peer.connect(hub.address()).unwrap();
+        carry(endpoint, peer, 10_000);
+        carry(&back, &hub, 10_000);
+        assert_eq!([endpoint.transport(), back.transport()], [Some(transport); 2]);
+    }
+}
+
+#[test]
+fn the_nic_does_atomics_while_nothing_drives_the_target() {
+    const ADDS: u64 = 100;
+    let context = context("rc", &[("NIC_ATOMICS", "y"), ("ASYNC_PROGRESS", "n")]);
+    let (target, memory) = (context.worker().unwrap(), context.allocate(16, Access::ReadWrite));
+    let memory = memory.unwrap();
+    let key = context.unpack_key(&memory.pack_key()).unwrap();
+    let endpoints = [(); 2].map(|()| context.worker().unwrap().connect(target.address()).unwrap());
+    for endpoint in &endpoints {
+        let connecting = endpoint.start_establish();
+        while !connecting.is_complete() {
+            endpoint.worker().progress();
+            target.progress();
+        }
+        connecting.wait().unwrap();
+    }
+
+    let add = |turn: u64| endpoints[turn as usize % 2].start_atomic(&key, 0, Atomic::Add(1u64));
+    let adds: Vec<_> = (0..ADDS).map(add).collect();
+    let mut old: Vec<_> = adds.into_iter().map(|add| add.wait_timeout(PATIENCE).unwrap()).collect();
+    old.sort_unstable();
+    assert!(old.into_iter().eq(0..ADDS));
+
+    let atomic = |atomic| endpoints[0].start_atomic(&key, 8, atomic).wait_timeout(PATIENCE);
+    assert_eq!(atomic(Atomic::Xor(1u64)).unwrap_err().kind(), ErrorKind::Unsupported);
+    for (expected, new, old) in [(0, 7, 0), (0, 9, 7), (7, 8, 7)] {
+        assert_eq!(atomic(Atomic::CompareSwap { expected, new }).unwrap(), old);
+    }
+    assert_eq!(memory.to_vec(), [ADDS, 8].map(u64::to_ne_bytes).concat());
+}
+
+/// Runs `role` under a limit on locked memory, without root's exemption from it.
+fn with_memlock(kib: usize, role: fn()) -> Process {
+    let mut command = Command::new("setpriv");
+    command.args(["--bounding-set", "-ipc_lock", "prlimit", &format!("--memlock={}", kib << 10)]);
+    Process::play(command.arg(std::env::current_exe().unwrap()), role)
+}
+
+#[test]
+fn a_low_limit_on_locked_memory_is_named_with_an_amount_that_is_enough() {
+    let starved = with_memlock(64, || {
+        let refusal = context("rc,ud", &[]).worker().unwrap_err();
+        assert_eq!(refusal.kind(), ErrorKind::LimitExceeded);
+        say("refusal", refusal);
+    });
+    let refusal = starved.hear("refusal");
+    let needed = refusal.split_once("`ulimit -l` is 64 KiB and ").expect(&refusal).1;
+    let needed = needed.split_once(" KiB are needed").expect(&refusal).0;
+
+    // The message is too long to be registered within the limit, and must get through anyway.
+    let supplied = with_memlock(needed.parse().unwrap(), || {
+        let worker = context("rc,ud", &[]).worker().unwrap();
+        let endpoint = worker.connect(worker.address()).unwrap();
+        carry(&endpoint, &worker, 3 << 20);
+        assert_eq!(endpoint.transport(), Some("rc"));
+    });
+    supplied.wait().succeeded();
+}
