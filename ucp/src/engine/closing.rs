@@ -87,6 +87,10 @@ impl Link {
 
     /// Stops touching the application's buffers, and sends only answers and a goodbye.
     pub fn fall_silent(&mut self, hub: &mut Hub) {
+        // A connection that is draining may still hold sends that have completed.
+        if self.closing.failure.is_some() {
+            return;
+        }
         let Some(lane) = self.lane else {
             return self.shut(hub, Ending::Abort, error!(Cancelled, "the worker has ended"));
         };

@@ -228,7 +228,8 @@ impl Engine {
         let mut links =
             self.state.endpoints.iter().filter_map(|(_, endpoint)| endpoint.link.as_ref());
         links.any(|link| {
-            let has_queued = !link.backlog.is_empty() || !link.pushes.is_empty();
+            let is_wanted = |op: &Op| !matches!(op, Op::Notice(_));
+            let has_queued = link.backlog.iter().any(is_wanted) || !link.pushes.is_empty();
             link.closing.failure.is_none() && (!link.replies.is_empty() || (queued && has_queued))
         })
     }

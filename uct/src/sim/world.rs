@@ -38,6 +38,8 @@ pub struct End {
     workers: (u64, u64),
     /// `None` once either has hung up.
     pub other: Option<Id>,
+    /// The other end, while this one drains.
+    drains_to: Option<Id>,
     /// Whether the sink knows of it.
     pub is_known: bool,
     /// Each packet with the time of its arrival. It is read only after those before it.
@@ -99,6 +101,7 @@ impl World {
             port,
             workers,
             other,
+            drains_to: None,
             is_known: other.is_none(),
             inbox,
             unread: 0,
@@ -119,10 +122,14 @@ impl World {
     /// Stops all traffic at one end, and lets the other know.
     pub fn hang_up(&mut self, id: Id, ending: Ending, result: Result<()>) {
         let (now, due) = (self.now, self.now + self.random.u64(..=self.weather.delay));
-        let Some(end) = self.ends.get_mut(id).filter(|end| end.closed.is_none()) else { return };
-        end.closed = Some((due, result));
+        let Some(end) = self.ends.get_mut(id) else { return };
+        end.closed.get_or_insert((due, result));
         end.inbox.clear();
-        let (other, outbox) = (end.other.take(), std::mem::take(&mut end.outbox));
+        let other = end.other.take().or(end.drains_to.take_if(|_| ending == Ending::Abort));
+        let outbox = std::mem::take(&mut end.outbox);
+        if ending == Ending::Drain {
+            end.drains_to = end.drains_to.or(other);
+        }
         let Some(far) = other.and_then(|other| self.ends.get_mut(other)) else { return };
         far.other = None;
         match ending {
