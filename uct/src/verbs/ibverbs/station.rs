@@ -39,6 +39,8 @@ impl Queues {
         let (context, max_wr) = (nic.context.raw(), shared_receives as u32);
         let attr = ibv_srq_attr { max_wr, max_sge: 1, srq_limit: 0 };
         let mut wanted = ibv_srq_init_attr { srq_context: null_mut(), attr };
+        // Made first: a struct that fails half built drops its fields in the wrong order.
+        let (signal, faults) = (Signal::new()?, Poller::new()?);
         // SAFETY: the device is open, and outlives these by the order of fields.
         let (channel, completions, shared) = unsafe {
             let channel = ibv_create_comp_channel(context);
@@ -54,16 +56,8 @@ impl Queues {
         };
         let queues =
             [completions.raw() as usize, shared.as_ref().map_or(0, |it| it.raw() as usize)];
-        let mailbox =
-            Arc::new(Mailbox { faults: Mutex::default(), signal: Signal::new()?, queues });
-        let this = Self {
-            shared,
-            completions,
-            channel,
-            mailbox,
-            faults: Poller::new()?,
-            nic: nic.clone(),
-        };
+        let mailbox = Arc::new(Mailbox { faults: Mutex::default(), signal, queues });
+        let this = Self { shared, completions, channel, mailbox, faults, nic: nic.clone() };
         // SAFETY: the device is open.
         let errors =
             unsafe { BorrowedFd::borrow_raw(nic.context.read(|context| context.async_fd)) };
