@@ -8,7 +8,7 @@ use std::sync::Arc;
 use ucs::{OsContext, Result, Span, SpanMut, log};
 
 /// Buffers of one size, in one region.
-struct Chunk {
+pub struct Chunk {
     /// Dropped first, so that the device lets go of the memory before it is unmapped.
     region: Region,
     memory: MmapRaw,
@@ -30,13 +30,10 @@ impl Chunk {
     }
 
     fn buffers(&self) -> impl Iterator<Item = Buffer> {
-        (0..self.memory.len() / self.size).map(|index| self.buffer(index))
-    }
-
-    fn buffer(&self, index: usize) -> Buffer {
-        assert!((index + 1) * self.size <= self.memory.len());
-        let address = (self.memory.as_ptr() as usize + index * self.size) as u64;
-        Buffer(Segment { address, len: self.size as u32, key: self.region.local_key })
+        (0..self.memory.len() / self.size).map(|index| {
+            let address = (self.memory.as_ptr() as usize + index * self.size) as u64;
+            Buffer(Segment { address, len: self.size as u32, key: self.region.local_key })
+        })
     }
 }
 
@@ -58,6 +55,14 @@ impl Buffer {
     }
 }
 
+/// What a pool, or a set of receives, has until its transport meets a peer. The device pins it.
+const IDLE: usize = 160 << 10;
+
+/// How many of `count` buffers of `size` bytes to begin with.
+pub fn while_idle(size: usize, count: usize) -> usize {
+    count.min(IDLE / size)
+}
+
 /// Beyond this many bytes, a pool grows only for peers that hold none of it.
 const PLENTY: usize = 16 << 20;
 
@@ -65,6 +70,7 @@ const PLENTY: usize = 16 << 20;
 pub struct Pool {
     free: Vec<Buffer>,
     chunks: Vec<Chunk>,
+    total: usize,
     per_chunk: usize,
     device: Arc<dyn Device>,
     growth: Jobs<Result<Chunk>>,
@@ -72,16 +78,18 @@ pub struct Pool {
 }
 
 impl Pool {
+    /// It has `first` buffers, and grows by `count`.
     pub fn new(
         device: &Arc<dyn Device>,
         services: &Arc<Services>,
         size: usize,
-        count: usize,
+        [first, count]: [usize; 2],
     ) -> Result<Self> {
-        let chunk = Chunk::new(&**device, size, count)?;
+        let chunk = Chunk::new(&**device, size, first)?;
         Ok(Self {
             free: chunk.buffers().collect(),
             chunks: vec![chunk],
+            total: first,
             per_chunk: count,
             device: device.clone(),
             growth: Jobs::new(services),
@@ -92,14 +100,25 @@ impl Pool {
     /// Whether `count` are free. If not, more are ordered.
     #[inline]
     pub fn reserve(&mut self, count: usize, holds_none: bool) -> bool {
-        if self.free.len() < count
-            && (holds_none || self.chunks.len() * self.chunks[0].memory.len() < PLENTY)
-            && std::mem::take(&mut self.may_grow)
-        {
+        if self.free.len() < count && (holds_none || self.total * self.chunks[0].size < PLENTY) {
+            self.order();
+        }
+        self.free.len() >= count
+    }
+
+    /// Orders more, if it has only its first few.
+    pub fn expect_traffic(&mut self) {
+        if self.total < self.per_chunk {
+            self.order();
+        }
+    }
+
+    #[cold]
+    fn order(&mut self) {
+        if std::mem::take(&mut self.may_grow) {
             let (device, size, count) = (self.device.clone(), self.chunks[0].size, self.per_chunk);
             self.growth.run(move || Chunk::new(&*device, size, count));
         }
-        self.free.len() >= count
     }
 
     #[inline]
@@ -121,7 +140,7 @@ impl Pool {
 
     #[inline]
     pub fn is_half_used(&self) -> bool {
-        2 * self.free.len() < self.chunks.len() * self.per_chunk
+        2 * self.free.len() < self.total
     }
 
     /// Takes delivery of what was ordered, and says whether anything came.
@@ -130,6 +149,7 @@ impl Pool {
             Some(Ok(chunk)) => {
                 self.free.extend(chunk.buffers());
                 self.chunks.push(chunk);
+                self.total += self.per_chunk;
                 self.may_grow = true;
                 return true;
             }
@@ -145,20 +165,57 @@ pub const RECEIVE: u64 = 1 << 63;
 
 /// Buffers for one receive queue.
 pub struct Receives {
-    chunk: Chunk,
+    chunks: Vec<Chunk>,
+    buffers: Vec<Segment>,
     unposted: Vec<Receive>,
+    /// How many more it is to have once its transport meets a peer.
+    missing: usize,
 }
 
 impl Receives {
     pub fn new(device: &dyn Device, size: usize, count: usize) -> Result<Self> {
-        Ok(Self { chunk: Chunk::new(device, size, count)?, unposted: Vec::with_capacity(count) })
+        let (chunks, buffers, unposted) = Default::default();
+        let mut receives = Self { chunks, buffers, unposted, missing: 0 };
+        receives.add(Chunk::new(device, size, count)?);
+        Ok(receives)
+    }
+
+    /// Like [`new`](Self::new), with only the first few.
+    pub fn idle(device: &dyn Device, size: usize, count: usize) -> Result<Self> {
+        let first = while_idle(size, count);
+        Ok(Self { missing: count - first, ..Self::new(device, size, first)? })
+    }
+
+    /// The slow call that makes the rest, the first time that it is asked for.
+    pub fn rest(
+        &mut self,
+        device: &Arc<dyn Device>,
+    ) -> Option<impl FnOnce() -> Result<Chunk> + use<>> {
+        let count = Some(std::mem::take(&mut self.missing)).filter(|&count| count > 0)?;
+        let (device, size) = (device.clone(), self.chunks[0].size);
+        Some(move || Chunk::new(&*device, size, count))
+    }
+
+    /// Takes what [`rest`](Self::rest) has made, for the next refill to post.
+    pub fn complete(&mut self, rest: Result<Chunk>) {
+        match rest {
+            Ok(chunk) => self.add(chunk),
+            Err(why) => log!(Warn, "RDMA will be slow, with few buffers to receive into: {why}"),
+        }
+    }
+
+    fn add(&mut self, chunk: Chunk) {
+        for Buffer(into) in chunk.buffers() {
+            self.unposted.push(Receive { id: RECEIVE | self.buffers.len() as u64, into });
+            self.buffers.push(into);
+        }
+        self.chunks.push(chunk);
     }
 
     /// Takes every buffer to be unposted. `tag` goes into their ids, above the low 16 bits.
     pub fn reset(&mut self, tag: u64) {
-        let receive =
-            |(buffer, index): (Buffer, u64)| Receive { id: RECEIVE | tag | index, into: buffer.0 };
-        self.unposted = self.chunk.buffers().zip(0..).map(receive).collect();
+        let receive = |(&into, index): (_, u64)| Receive { id: RECEIVE | tag | index, into };
+        self.unposted = self.buffers.iter().zip(0..).map(receive).collect();
     }
 
     /// What a completed receive holds.
@@ -167,7 +224,7 @@ impl Receives {
     /// The span is valid until the next [`refill`](Self::refill), or the drop of `self`.
     #[inline]
     pub unsafe fn consume(&mut self, id: u64, len: u32) -> Span<'static> {
-        let buffer = self.chunk.buffer(usize::from(id as u16));
+        let buffer = Buffer(self.buffers[usize::from(id as u16)]);
         self.unposted.push(Receive { id, into: buffer.0 });
         // SAFETY: the caller's promise.
         unsafe { buffer.bytes().as_span().take(len as usize).detach() }

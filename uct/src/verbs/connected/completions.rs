@@ -15,13 +15,7 @@ impl Connected {
     #[inline(always)]
     pub(super) fn poll(&mut self, sink: &mut dyn Sink) -> usize {
         // The receives that the last poll used: an answer has not had to wait for them.
-        if let Some(receives) = &mut self.shared_receives {
-            // SAFETY: the buffers are read only once their receives have completed.
-            let post = |receives: &_| unsafe { self.inbox.station.post_receives(receives) };
-            if let Err(why) = receives.refill(self.inbox.polls_to_drain.min(8), post) {
-                self.break_down(&why);
-            }
-        }
+        self.refill_shared(self.inbox.polls_to_drain.min(8));
         let Some(batch) = self.inbox.poll() else { return 0 };
         let count = batch.len();
         for &completion in &batch {
@@ -32,6 +26,17 @@ impl Connected {
         }
         self.inbox.recycle(batch);
         count
+    }
+
+    #[inline(always)]
+    pub(super) fn refill_shared(&mut self, at_least: usize) {
+        if let Some(receives) = &mut self.shared_receives {
+            // SAFETY: the buffers are read only once their receives have completed.
+            let post = |receives: &_| unsafe { self.inbox.station.post_receives(receives) };
+            if let Err(why) = receives.refill(at_least, post) {
+                self.break_down(&why);
+            }
+        }
     }
 
     #[inline(always)]

@@ -148,6 +148,10 @@ impl Control {
 
 impl Connected {
     pub(super) fn admit(&mut self, control: Conn, caller: Option<Caller>) -> Id {
+        if let Some(make) = self.shared_receives.as_mut().and_then(|it| it.rest(&self.device)) {
+            self.jobs.run(move || Finished::Receives(make()));
+        }
+        self.buffers.expect_traffic();
         let id = self.peers.insert(Peer {
             backlog: VecDeque::new(),
             credits: Credits::default(),

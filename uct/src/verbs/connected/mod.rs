@@ -13,7 +13,7 @@ mod queue;
 mod teardown;
 
 use super::Options;
-use super::buffers::{Buffer, Pool, Receives};
+use super::buffers::{Buffer, Chunk, Pool, Receives, while_idle};
 use super::device::{Destination, Device, Far, QueuePair, Rights, Role};
 use super::inbox::{Inbox, Tally};
 use super::jobs::Jobs;
@@ -124,6 +124,8 @@ enum Finished {
     MadeAndJoined(Id, Result<Queue>),
     Joined(Id, Result<()>),
     Halted(Id),
+    /// The rest of the shared receives.
+    Receives(Result<Chunk>),
     /// A peer's queue pair is destroyed, or its initiator revived.
     Released(Id, teardown::Remains),
 }
@@ -182,15 +184,13 @@ impl Connected {
         let port = device.port();
         let completions = port.max_completions.min(8192);
         let shared = port.max_shared_receives.min(SHARED_RECEIVES).min(completions / 4);
-        let (depth, budget) = (
-            port.max_work.min(128),
-            (completions - shared).min(if shared > 0 { 4096 } else { 8192 }),
-        );
+        // A device adds an entry to the completion queue, and rounds it up to a power of two.
+        let entries = completions.min(if shared > 0 { 4095 } else { 8191 });
+        let (depth, budget) = (port.max_work.min(128), entries - shared);
         let station = device.station(shared + budget, shared)?;
         let mut shared_receives = None;
         if shared > 0 {
-            let receives = shared_receives.insert(Receives::new(&**device, PACKET, shared)?);
-            receives.reset(0);
+            let receives = shared_receives.insert(Receives::idle(&**device, PACKET, shared)?);
             // SAFETY: the buffers are read only once their receives have completed.
             receives.refill(1, |receives| unsafe { station.post_receives(receives) })?;
         }
@@ -212,7 +212,7 @@ impl Connected {
             shared_receives,
             peers: Slab::default(),
             exposures: Slab::default(),
-            buffers: Pool::new(device, services, PACKET, 128)?,
+            buffers: Pool::new(device, services, PACKET, [while_idle(PACKET, 128), 128])?,
             control: control::Control::new(Datagrams::open(
                 device,
                 services,

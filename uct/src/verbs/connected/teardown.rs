@@ -91,6 +91,13 @@ impl Connected {
                 )
             }
             Finished::Joined(id, joined) => (id, joined.map(|()| self.note_joined(id, sink))),
+            Finished::Receives(rest) => {
+                self.shared_receives
+                    .iter_mut()
+                    .zip([rest])
+                    .for_each(|(all, rest)| all.complete(rest));
+                return self.refill_shared(1);
+            }
             Finished::Halted(id) => return self.release(id, sink),
             Finished::Released(id, remains) => return self.bury(id, Some(remains), sink),
         };

@@ -12,7 +12,7 @@ mod traffic;
 mod wire;
 
 use super::Options;
-use super::buffers::{Buffer, Pool, Receives};
+use super::buffers::{Buffer, Chunk, Pool, Receives, while_idle};
 use super::contact::Contact;
 use super::device::{Address, Destination, Device, ROUTING_HEADER, Role, Route};
 use super::inbox::Inbox;
@@ -129,6 +129,7 @@ impl Peer {
 
 enum Finished {
     Route(Address, Result<Route>),
+    Receives(Result<Chunk>),
     Revival(Result<()>),
 }
 
@@ -187,9 +188,9 @@ impl Datagrams {
         card.contact.iter_mut().zip(contact.encode()).for_each(|(place, byte)| *place = byte);
         let mut this = Self {
             outbox: Outbox::new(queue, device, services, packet, sends)?,
-            receives: Receives::new(&**device, ROUTING_HEADER + packet, receives)?,
+            receives: Receives::idle(&**device, ROUTING_HEADER + packet, receives)?,
             peers: Slab::default(),
-            buffers: Pool::new(device, services, packet, 192)?,
+            buffers: Pool::new(device, services, packet, [while_idle(packet, 192), 192])?,
             callers: HashMap::default(),
             routes: HashMap::default(),
             parked: Vec::new(),
@@ -211,7 +212,6 @@ impl Datagrams {
             services: services.clone(),
             inbox: Inbox::new(station, sends + receives, services)?,
         };
-        this.receives.reset(0);
         this.refill(1);
         this.outbox.failure.take().map_or(Ok(this), Err)
     }

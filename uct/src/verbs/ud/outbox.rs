@@ -34,7 +34,7 @@ impl Outbox {
         packet: usize,
         depth: usize,
     ) -> Result<Self> {
-        let mut memory = Pool::new(device, services, packet, depth)?;
+        let mut memory = Pool::new(device, services, packet, [depth; 2])?;
         Ok(Self {
             max_inline: queue.max_inline(),
             queue,

@@ -4,7 +4,7 @@
 //! for so seldom that a busy worker hardly notices it.
 
 use super::reliability::{Micros, NEVER};
-use super::{Datagrams, Peer, State};
+use super::{Datagrams, Finished, Peer, State};
 use crate::{Sink, neighbours};
 use rustix::time::{ClockId, clock_gettime};
 use std::time::{Duration, Instant};
@@ -137,8 +137,12 @@ impl Datagrams {
         }
     }
 
-    /// Brings a new peer under the keepalive.
+    /// Brings a new peer under the keepalive. The first has the rest of the buffers made.
     pub(super) fn enrol(&mut self, id: Id, now: Micros) {
+        if let Some(make) = self.receives.rest(&self.device) {
+            self.jobs.run(move || Finished::Receives(make()));
+        }
+        self.buffers.expect_traffic();
         self.timers.slots = self.timers.slots.max(id.index() + 1);
         self.timers.sweep_due = self.timers.sweep_due.min(now + self.keepalive() / 8);
     }
