@@ -1,9 +1,9 @@
-//! Refusing work while there is still memory to go on with.
+//! Refusing work while there is still enough to go on with.
 //!
 //! Rust's allocator aborts when it fails, and so would the making of an error. So whatever a
 //! program or a peer can pile up asks here first, and is refused a little before the end.
 
-use crate::{Result, error, segment::Pages};
+use crate::{Result, error, poller::Signal, segment::Pages};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// What must be left to allocate.
@@ -29,4 +29,10 @@ pub fn claim(what: &str, each: usize, count: usize) -> Result<()> {
     }
     UNCHECKED.store(0, Relaxed);
     Ok(())
+}
+
+/// Fails unless `count` descriptors could be opened. A device's library that gets none tends to
+/// say that there is no device, or to wait.
+pub fn check_descriptors(count: usize) -> Result<()> {
+    (0..count).map(|_| Signal::new()).collect::<Result<Vec<_>>>().map(drop)
 }

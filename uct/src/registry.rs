@@ -5,7 +5,7 @@ use crate::verbs::{self, Service};
 use crate::{Domain, Identity};
 use std::sync::Arc;
 use ucs::settings::{NameList, Values, nearest};
-use ucs::{Result, bail, log, poller::Signal};
+use ucs::{Result, bail, headroom, log};
 
 /// A transport that this build knows.
 #[derive(Debug)]
@@ -177,7 +177,8 @@ pub struct Opened {
 /// Tries every transport that the settings allow. The result lists all, best first.
 pub fn open(settings: &Values) -> Result<Vec<Opened>> {
     check_spelling(&settings.transports)?;
-    check_descriptors()?;
+    // A worker needs more than these anyway.
+    headroom::check_descriptors(5)?;
     let listed = matches!(settings.transports, NameList::Only(_));
     let open_one = |kind: &'static Kind| {
         if !settings.transports.allows(kind.names) {
@@ -196,12 +197,6 @@ pub fn open(settings: &Values) -> Result<Vec<Opened>> {
         bail!(NoDevice, "no transport is available ({})", reasons(settings, &all, |_| true));
     }
     Ok(all)
-}
-
-/// A device's library that gets no descriptor says that there is no device, and a slower
-/// transport would take its place. A worker needs more than these anyway.
-fn check_descriptors() -> Result<()> {
-    (0..5).map(|_| Signal::new()).collect::<Result<Vec<_>>>().map(drop)
 }
 
 fn check_spelling(transports: &NameList) -> Result<()> {

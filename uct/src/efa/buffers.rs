@@ -2,7 +2,7 @@
 
 use super::libfabric::{Device, Region, Usage};
 use std::sync::Arc;
-use ucs::pool::Chunk;
+use ucs::segment::Pages;
 use ucs::{Result, SpanMut};
 
 /// How many are allocated and registered at a time.
@@ -18,11 +18,8 @@ pub struct Buffer {
 struct Block {
     // Deregistered before it is freed.
     region: Option<Region>,
-    _memory: Chunk,
+    _memory: Pages,
 }
-
-// SAFETY: a block owns its memory, and never looks inside it.
-unsafe impl Send for Block {}
 
 /// A pool that grows, so that packets stuck on their way to one peer never hold up another.
 pub struct Buffers {
@@ -60,16 +57,17 @@ impl Buffers {
 
     /// Adds a block of free buffers.
     #[cold]
-    pub fn grow(&mut self) -> Result<()> {
+    fn grow(&mut self) -> Result<()> {
         // The extra line keeps the headers out of each other's cache sets.
         let stride = self.size.next_multiple_of(64) + 64;
-        let memory = Chunk::new(stride * GROWTH, 1)?;
-        let start = memory.blocks().next().expect("a chunk has a block").as_ptr();
-        // SAFETY: the block keeps the memory for longer than its region and its buffers.
-        let (all, region) = unsafe {
-            let all = SpanMut::new(start, stride * GROWTH);
+        // SAFETY: no address is asked for. The block keeps the memory for longer than its region
+        // and its buffers.
+        let (memory, all, region) = unsafe {
+            let memory = Pages::map(stride * GROWTH, None, None)?;
+            let all = memory.bytes().detach();
             let device = self.register_with.as_ref();
-            (all, device.map(|device| device.register(all.as_span(), Usage::Local)).transpose()?)
+            let region = device.map(|device| device.register(all.as_span(), Usage::Local));
+            (memory, all, region.transpose()?)
         };
         let block = self.blocks.len();
         let buffer = |index| Buffer { bytes: all.skip(index * stride).take(self.size), block };

@@ -13,6 +13,8 @@ use ucs::{Error, Result, Span, SpanMut, log};
 
 /// For how many sweeps an unused address stays, so that the last packets to it can leave.
 const LINGER: u32 = 8;
+/// The receives of a worker that has never had a peer. Buffers may be pinned, and so cost memory.
+const IDLE_RECEIVES: usize = 64;
 /// The most polls between two offers to a peer for which the provider stays busy.
 const MAX_BACKOFF: u32 = 1024;
 /// Packets of up to this length are put together on the stack, if they can be injected.
@@ -58,11 +60,7 @@ pub struct Link {
 impl Link {
     pub fn new(port: Box<dyn Port>, device: &Arc<Device>) -> Result<Self> {
         let limits = port.limits();
-        let mut buffers = Buffers::new(limits.packet, limits.pins.then(|| device.clone()));
-        let mut receives = Slab::default();
-        let unposted = (0..limits.receives).map(|_| Ok(receives.insert(buffers.take()?)));
-        let unposted = unposted.collect::<Result<_>>()?;
-        buffers.grow()?;
+        let buffers = Buffers::new(limits.packet, limits.pins.then(|| device.clone()));
         let mut link = Self {
             port,
             buffers,
@@ -71,12 +69,20 @@ impl Link {
             names: HashMap::default(),
             backlogged: Vec::new(),
             sends: Slab::default(),
-            receives,
-            unposted,
+            receives: Slab::default(),
+            unposted: Vec::new(),
             failures: Vec::new(),
         };
+        link.provide_receives(IDLE_RECEIVES)?;
         link.post_receives()?;
         Ok(link)
+    }
+
+    fn provide_receives(&mut self, count: usize) -> Result<()> {
+        while self.receives.len() < count.min(self.limits.receives) {
+            self.unposted.push(self.receives.insert(self.buffers.take()?));
+        }
+        Ok(())
     }
 
     /// Counts a connection to the endpoint called `name`, until [`release`](Self::release).
@@ -85,6 +91,7 @@ impl Link {
         let id = match self.names.get(name) {
             Some(&id) => id,
             None => {
+                self.provide_receives(usize::MAX)?;
                 let id = PeerId(self.peers.insert(Peer {
                     address: self.port.insert(name)?,
                     connections: 0,
@@ -302,6 +309,9 @@ impl Link {
             self.peers.remove(id.0);
             false
         });
+        if self.peers.is_empty() {
+            (self.peers, self.names) = Default::default();
+        }
     }
 
     /// How many entries the address vector has.

@@ -32,7 +32,7 @@ use std::time::Duration;
 use strict::Strict;
 use transport::Efa;
 use ucs::settings::{EfaStrictness, NameList, Values};
-use ucs::{Result, SpanMut, bail, error};
+use ucs::{Result, SpanMut, bail, error, headroom};
 
 const SELF_TEST_TIMEOUT: Duration = Duration::from_secs(10);
 /// With shorter packets, the longest message would not fit the window beside its acks.
@@ -85,6 +85,8 @@ impl EfaDomain {
     }
 
     fn link(&self) -> Result<Link> {
+        // For the endpoint, and for the first connections of a provider that has its own.
+        headroom::check_descriptors(20)?;
         let endpoint = Endpoint::open(&self.device, self.waitable)?;
         let port: Box<dyn Port> = match self.strictness {
             EfaStrictness::Off => Box::new(endpoint),
