@@ -24,11 +24,23 @@ pub struct Endpoint {
 
 struct Entry {
     handle: ucp_ep_h,
-    /// False while the caller knows it only as the sender of active messages.
-    is_created: bool,
+    /// Boxed, since a job may have very many endpoints that have none.
+    extras: Option<Box<Extras>>,
+}
+
+#[derive(Default)]
+struct Extras {
+    /// The caller knows it only as the sender of active messages.
+    is_lent: bool,
     user_data: *mut c_void,
     on_failure: Option<ucp_err_handler_t>,
     name: Option<Box<text::Name>>,
+}
+
+impl Entry {
+    fn user_data(&self) -> *mut c_void {
+        self.extras.as_ref().map_or(std::ptr::null_mut(), |extras| extras.user_data)
+    }
 }
 
 impl Drop for Entry {
@@ -46,20 +58,17 @@ pub struct Table {
 }
 
 impl Table {
-    fn entry(&mut self, worker: ucp_worker_h, id: Id) -> &mut Entry {
+    fn entry(&mut self, worker: ucp_worker_h, id: Id, is_lent: bool) -> &mut Entry {
         self.live.entry(id).or_insert_with(|| Entry {
             handle: Handle::new(Endpoint { worker, id }),
-            is_created: false,
-            user_data: std::ptr::null_mut(),
-            on_failure: None,
-            name: None,
+            extras: is_lent.then(|| Box::new(Extras { is_lent, ..Extras::default() })),
         })
     }
 
     /// An endpoint's handle and user data.
     #[inline]
     pub fn find(&self, id: Id) -> Option<(ucp_ep_h, *mut c_void)> {
-        self.live.get(&id).map(|entry| (entry.handle, entry.user_data))
+        self.live.get(&id).map(|entry| (entry.handle, entry.user_data()))
     }
 
     fn retire(&mut self, id: Id) {
@@ -73,8 +82,8 @@ impl Table {
 /// The handle of an endpoint that is now the caller's to close.
 pub fn hand_out(worker: ucp_worker_h, id: Id) -> ucp_ep_h {
     let mut audience = worker.audience();
-    let entry = audience.endpoints.entry(worker, id);
-    entry.is_created = true;
+    let entry = audience.endpoints.entry(worker, id, false);
+    entry.extras.iter_mut().for_each(|extras| extras.is_lent = false);
     entry.handle
 }
 
@@ -84,15 +93,16 @@ pub fn for_reply(worker: ucp_worker_h, id: Id) -> ucp_ep_h {
     let known = worker.audience().endpoints.find(id);
     known.map(|(handle, _)| handle).unwrap_or_else(|| {
         let _ = worker.raw.watch(id);
-        worker.audience().endpoints.entry(worker, id).handle
+        worker.audience().endpoints.entry(worker, id, true).handle
     })
 }
 
 pub fn deliver_failure(worker: ucp_worker_h, id: Id, error: &Error) {
     let mut audience = worker.audience();
     let Some(entry) = audience.endpoints.live.get_mut(&id) else { return };
-    let (handle, handler) = (entry.handle, entry.on_failure.take());
-    if !entry.is_created {
+    let (handle, extras) = (entry.handle, entry.extras.get_or_insert_default());
+    let handler = extras.on_failure.take();
+    if extras.is_lent {
         audience.endpoints.retire(id);
     }
     drop(audience);
@@ -135,10 +145,13 @@ unsafe fn configure(ep: ucp_ep_h, params: *const ucp_ep_params_t) -> Result<()> 
             name.map(|name| Box::new(text::name(Some(name), "endpoint"))),
         )
     };
-    if let Some(entry) = ep.worker.audience().endpoints.live.get_mut(&ep.id) {
-        entry.user_data = user_data.unwrap_or(entry.user_data);
-        entry.on_failure = handler.or(entry.on_failure);
-        entry.name = name.or(entry.name.take());
+    if (user_data.is_some() || handler.is_some() || name.is_some())
+        && let Some(entry) = ep.worker.audience().endpoints.live.get_mut(&ep.id)
+    {
+        let extras = entry.extras.get_or_insert_default();
+        extras.user_data = user_data.unwrap_or(extras.user_data);
+        extras.on_failure = handler.or(extras.on_failure);
+        extras.name = name.or(extras.name.take());
     }
     if handler.is_some_and(|handler| handler.cb.is_some()) {
         // Only a connection can tell of the peer's death.
@@ -259,9 +272,10 @@ pub unsafe extern "C" fn ucp_ep_query(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) ->
         let Ok(info) = info(ep) else { return UCS_ERR_NOT_CONNECTED };
         if let Some(entry) = ep.worker.audience().endpoints.live.get(&ep.id) {
             let unnamed = || text::name(None, &format!("{:p}", ep.as_ptr()));
-            let name = entry.name.as_deref().copied().unwrap_or_else(unnamed);
+            let name = entry.extras.as_ref().and_then(|extras| extras.name.as_deref());
+            let name = name.copied().unwrap_or_else(unnamed);
             set!(attr.name if UCP_EP_ATTR_FIELD_NAME => name);
-            set!(attr.user_data if UCP_EP_ATTR_FIELD_USER_DATA => entry.user_data);
+            set!(attr.user_data if UCP_EP_ATTR_FIELD_USER_DATA => entry.user_data());
         }
         if has!(attr, UCP_EP_ATTR_FIELD_TRANSPORTS) {
             list_transport(ep, info.transport, &raw mut (*attr).transports);

@@ -8,7 +8,9 @@ use super::hub::{Event, Hub};
 use super::link::Link;
 use super::wireup::Wireup;
 use crate::Address;
-use foldhash::HashMap;
+use foldhash::{HashMap, fast::RandomState};
+use hashbrown::HashTable;
+use std::hash::BuildHasher;
 use ucs::slab::{Id, Slab};
 use ucs::{Error, Result, error, headroom};
 use uct::Caller;
@@ -33,8 +35,10 @@ pub struct State {
     pub endpoints: Slab<Endpoint>,
     pub hub: Hub,
     pub worker: u64,
-    /// The endpoints that a caller can still pair with.
-    pub pairs: HashMap<Caller, Id>,
+    /// The endpoints that a caller can still pair with, by their `peer`. A map would keep that
+    /// twice, and every unused endpoint is here.
+    pairs: HashTable<Id>,
+    hasher: RandomState,
     /// How many endpoints have been created to each worker.
     pub created: HashMap<u64, u64>,
     /// The worker is ending, and takes no more messages or callers.
@@ -50,8 +54,8 @@ pub fn gone() -> Error {
 
 impl State {
     pub fn new(worker: u64, hub: Hub, logs_failures: bool) -> Self {
-        let (endpoints, pairs, created) = Default::default();
-        Self { endpoints, hub, worker, pairs, created, is_ending: false, logs_failures }
+        let (endpoints, pairs, hasher, created) = Default::default();
+        Self { endpoints, hub, worker, pairs, hasher, created, is_ending: false, logs_failures }
     }
 
     #[inline(always)]
@@ -66,13 +70,26 @@ impl State {
         self.endpoints.insert(endpoint)
     }
 
+    /// The endpoint that a call from `peer` is for.
+    pub fn paired(&self, peer: Caller) -> Option<Id> {
+        let is_for_peer = |&id: &Id| self.endpoints.get(id).is_some_and(|it| it.peer == peer);
+        self.pairs.find(self.hasher.hash_one(Some(peer)), is_for_peer).copied()
+    }
+
+    /// Makes `id` the endpoint that its peer's calls are for.
+    pub fn pair(&mut self, id: Id) {
+        let earlier = self.endpoints.get(id).and_then(|endpoint| self.paired(endpoint.peer));
+        earlier.into_iter().for_each(|earlier| self.unpair(earlier));
+        let hash = |&id: &Id| self.hasher.hash_one(self.endpoints.get(id).map(|it| it.peer));
+        self.pairs.insert_unique(hash(&id), id, hash);
+    }
+
     pub fn find_or_insert(&mut self, peer: Caller) -> Id {
-        if let Some(&id) = self.pairs.get(&peer) {
-            return id;
-        }
-        let id = self.insert(peer);
-        self.pairs.insert(peer, id);
-        id
+        self.paired(peer).unwrap_or_else(|| {
+            let id = self.insert(peer);
+            self.pair(id);
+            id
+        })
     }
 
     /// Creates an endpoint, without any I/O.
@@ -116,12 +133,13 @@ impl State {
 
     /// The endpoint's link, which starts to connect if this is its first use.
     pub fn activate(&mut self, id: Id) -> Result<(&mut Link, &mut Hub)> {
-        let (endpoint, hub) = (self.endpoints.get_mut(id).ok_or_else(gone)?, &mut self.hub);
+        let peer = self.endpoints.get(id).ok_or_else(gone)?.peer;
         // The lower id chooses between crossed connections. A server's client is its only caller.
-        let chooses = match endpoint.peer.pairing & CLIENT_SERVER {
-            0 => self.worker <= endpoint.peer.worker,
-            _ => self.pairs.get(&endpoint.peer) == Some(&id),
+        let chooses = match peer.pairing & CLIENT_SERVER {
+            0 => self.worker <= peer.worker,
+            _ => self.paired(peer) == Some(id),
         };
+        let (endpoint, hub) = (self.endpoints.get_mut(id).ok_or_else(gone)?, &mut self.hub);
         if endpoint.link.is_none() && endpoint.is_created {
             headroom::claim("another connection", 4 * size_of::<Link>(), 0)?;
         }
@@ -156,10 +174,9 @@ impl State {
 
     /// Lets the next caller with this endpoint's pairing have a new one.
     pub fn unpair(&mut self, id: Id) {
-        if let Some(endpoint) = self.endpoints.get(id)
-            && self.pairs.get(&endpoint.peer) == Some(&id)
-        {
-            self.pairs.remove(&endpoint.peer);
+        let hash = self.hasher.hash_one(self.endpoints.get(id).map(|it| it.peer));
+        if let Ok(entry) = self.pairs.find_entry(hash, |&other| other == id) {
+            entry.remove();
         }
     }
 }

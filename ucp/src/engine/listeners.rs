@@ -120,7 +120,7 @@ impl Engine {
     pub fn accept(&mut self, knock: Knock, address: &Address) -> Result<Id> {
         let peer = Caller { pairing: knock.caller.pairing | CLIENT_SERVER, ..knock.caller };
         let id = self.state.insert(peer);
-        self.state.pairs.insert(peer, id);
+        self.state.pair(id);
         self.state
             .endpoints
             .get_mut(id)

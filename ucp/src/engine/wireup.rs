@@ -71,11 +71,11 @@ impl State {
     pub fn on_accepted(&mut self, route: Route, caller: Caller) {
         let is_reflexive = self.is_reflexive(caller);
         let must_exist = is_reflexive || caller.pairing & CLIENT_SERVER != 0;
-        if self.is_ending || (must_exist && !self.pairs.contains_key(&caller)) {
+        if self.is_ending || (must_exist && self.paired(caller).is_none()) {
             return self.hub.discard(route);
         }
         let was_created = |&count: &u64| caller.pairing < count;
-        let is_unpaired = !self.pairs.contains_key(&caller)
+        let is_unpaired = self.paired(caller).is_none()
             && self.created.get(&caller.worker).is_some_and(was_created);
         let id = self.find_or_insert(caller);
         let Ok((link, hub)) = self.activate(id) else { return };
