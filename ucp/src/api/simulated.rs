@@ -4,15 +4,20 @@ use super::context::Context;
 use crate::raw::{self, WorkerOptions};
 use crate::{Settings, Worker};
 use std::time::Instant;
-use uct::{Identity, sim::Network};
+use uct::{Identity, registry::Opened, sim::Network};
+
+impl Context {
+    pub(crate) fn simulated(settings: &Settings, transports: Vec<Opened>, number: u32) -> Self {
+        Self(raw::Context::with_transports(settings, transports, number).unwrap())
+    }
+}
 
 impl Worker {
     pub(crate) fn simulated(network: &Network, settings: &Settings, id: u32) -> Self {
-        let context = raw::Context::with_transports(settings, network.transports(), id).unwrap();
+        let context = Context::simulated(settings, network.transports(), id);
         let id = u64::from(id) << 32;
         let simulated = Some(Identity { worker: id, key: !id, host: id });
-        Self::with_options(&Context(context), WorkerOptions { simulated, ..Default::default() })
-            .unwrap()
+        Self::with_options(&context, WorkerOptions { simulated, ..Default::default() }).unwrap()
     }
 
     /// Does what the async thread and a call of progress would.

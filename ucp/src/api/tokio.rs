@@ -72,3 +72,44 @@ impl<M: Threading> AsyncWrite for Stream<M> {
         Self::poll_close(self.get_mut(), context)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::raw::WorkerOptions;
+    use crate::{Context, Settings, Worker};
+    use std::time::{Duration, Instant};
+
+    /// A peer that only gives room back wakes the task, brings it nothing, and uses its arming up.
+    /// The async thread would make up for a task that then slept unarmed, so there is none.
+    #[tokio::test]
+    async fn a_task_that_is_woken_for_nothing_arms_again() {
+        let context = Context::with_settings(Settings::default().set("TLS", "shm").unwrap());
+        let [alice, bob]: [Worker; 2] = [(); 2].map(|()| {
+            let simulated = Some(uct::Identity::generate().unwrap());
+            let options = WorkerOptions { simulated, ..WorkerOptions::default() };
+            Worker::with_options(context.as_ref().unwrap(), options).unwrap()
+        });
+        let [to_bob, to_alice] =
+            [(&alice, &bob), (&bob, &alice)].map(|(from, to)| from.connect(to.address()).unwrap());
+        let establishing = [&to_bob, &to_alice].map(|endpoint| endpoint.start_establish());
+        while !establishing.iter().all(|it| it.is_complete()) {
+            for worker in [&alice, &bob] {
+                worker.raw().services().service_soon();
+                worker.turn(Instant::now());
+            }
+        }
+        alice.attach_to_tokio().unwrap();
+        (0..20).for_each(|_| to_bob.send(1, &[0; 8000]).unwrap());
+
+        let worker = alice.clone();
+        let tasks = tokio::task::LocalSet::new();
+        let sleeper = tasks.spawn_local(async move { worker.start_recv(2, vec![0]).await });
+        let pause = || tasks.run_until(tokio::time::sleep(Duration::from_millis(20)));
+        pause().await;
+        (0..20).for_each(|_| assert!(bob.recv(1, &mut [0; 8000]).is_ok()));
+        pause().await;
+        to_alice.send(2, &[7]).unwrap();
+        let woken = tasks.run_until(tokio::time::timeout(Duration::from_secs(10), sleeper)).await;
+        assert_eq!(woken.expect("a lost wake-up").unwrap().unwrap().1, [7]);
+    }
+}

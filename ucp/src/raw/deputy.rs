@@ -142,6 +142,12 @@ impl Worker {
         }
     }
 
+    /// For a test that stands in for the async thread.
+    #[cfg(test)]
+    pub(crate) fn services(&self) -> &uct::Services {
+        &self.services
+    }
+
     fn act(&self, now: Instant, must_serve: bool, is_away: bool) {
         let mut core = self.core.lock();
         if core.has_ended {

@@ -6,6 +6,7 @@
 
 mod model;
 mod node;
+mod verbs;
 
 use crate::Settings;
 use model::Model;
