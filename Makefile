@@ -111,20 +111,25 @@ check-install: package
 	PACKAGE=$$(echo $(abspath $(TARGET))/deb/ferrule_*.deb) $(call suite,install)
 
 # The next four suites share one build that has every transport. They run ucp's examples, and,
-# put beside those, its `api` tests and some MPI programs.
+# put beside those, its `api` and `faults` tests and some C and MPI programs.
 .PHONY: programs check-faults check-jobs check-efa
 NETWORKED := -p ferrule-ucs -p ferrule-uct -p ferrule-ucp -p ferrule-test --features verbs,efa,hwloc,jobs,places,rdma
 RUNNER    := --config "target.'cfg(all())'.runner="
 PROGRAMS  := $(TARGET)/debug/examples
 programs: all
 	$(CARGO) build $(NETWORKED) --examples
-	$(CARGO) test $(NETWORKED) --test api $(RUNNER)"['sh', '-c', 'cp \$$0 $(abspath $(PROGRAMS))/api']"
+	for name in api faults; do \
+	    $(CARGO) test $(NETWORKED) --test $$name \
+	        $(RUNNER)"['sh', '-c', 'cp \$$0 $(abspath $(PROGRAMS))/$$name']" || exit; \
+	done
+	$(CC) -O1 -g -Wall -Wextra -Werror -o $(PROGRAMS)/peers test/tests/places/peers.c \
+	    $$(pkg-config --cflags --libs $(CURDIR)/dist/lib/pkgconfig/ferrule.pc)
 	for name in point_to_point collectives one_sided; do \
 	    mpicc.openmpi -O1 -o $(PROGRAMS)/mpi_$$name test/tests/mpi/$$name.c || exit; \
 	done
 
 # It acts as several users, and so runs as root.
-check-faults: all
+check-faults: programs
 	$(CARGO) test $(NETWORKED) --test places $(RUNNER)"'$(SUDO) env'"
 
 check-jobs: programs

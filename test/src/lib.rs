@@ -24,3 +24,9 @@ pub fn in_dist(path: &str) -> PathBuf {
     assert!(path.exists(), "{} is missing: run `make`", path.display());
     path
 }
+
+/// A count or a volume, divided by `SLOWNESS` where that is set for an emulated machine or
+/// network. The sizes of messages are never cut, since they choose the protocol.
+pub fn scaled(count: u64) -> u64 {
+    count.div_ceil(std::env::var("SLOWNESS").map_or(1, |factor| factor.parse().unwrap()))
+}

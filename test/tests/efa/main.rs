@@ -85,6 +85,31 @@ fabrics! {
     strict_with_rdma: Fabric("tcp", "rdma");
 }
 
+/// For the fault tests, which start many workers and weigh them. Left to itself, libfabric's
+/// layer over `tcp` fills 85 MB for each.
+const LEAN: [(&str, &str); 7] = [
+    ("SLOWNESS", "16"),
+    ("FI_PROVIDER", "tcp"),
+    ("FI_OFI_RXM_BUFFER_SIZE", "256"),
+    ("FI_OFI_RXM_EAGER_LIMIT", "16384"),
+    ("FI_OFI_RXM_MSG_RX_SIZE", "128"),
+    ("FI_OFI_RXM_RX_SIZE", "256"),
+    ("FI_OFI_RXM_TX_SIZE", "256"),
+];
+
+#[test]
+fn faults() {
+    let (host, settings) = (Host::boot(), Fabric("tcp", "n").settings());
+    let mut tests = host.command(example("faults"));
+    let finished = run(tests.args(["--ignored", "::efa"]).envs(settings).envs(LEAN));
+    assert!(finished.stdout.contains("::efa ... ok"), "{finished}");
+}
+
+#[test]
+fn c_programs_survive_their_peers() {
+    run(Host::boot().command(example("peers")).envs(Fabric("tcp", "n").settings()).envs(LEAN));
+}
+
 #[test]
 fn libfabric_is_loaded_only_when_it_is_wanted() {
     let host = Host::boot();

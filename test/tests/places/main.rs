@@ -1,4 +1,4 @@
-//! Faults that take namespaces, nftables, seccomp, a second user or a C compiler. Needs root.
+//! Faults that take namespaces, nftables, seccomp, a second user or the C ABI. Needs root.
 
 #[allow(dead_code, reason = "the tests that need only Rust use the rest")]
 #[path = "../../../ucp/tests/faults/cast.rs"]
@@ -7,7 +7,7 @@ mod containers;
 mod networks;
 mod scale;
 
-use ferrule_test::{Host, Process, Program, in_dist, in_workspace, run};
+use ferrule_test::{Host, Process, example, run};
 use std::process::Command;
 
 /// A command that runs this executable on `host`, through the words of `wrapper`.
@@ -25,15 +25,16 @@ fn shell(host: &Host, script: &str) -> String {
     run(host.command("sh").args(["-ec", script])).stdout
 }
 
+fn c_programs_survive_their_peers(transport: &str) {
+    print!("{}", run(Host::boot().command(example("peers")).env("UCX_TLS", transport)).stdout);
+}
+
 #[test]
-fn c_programs_survive_their_peers() {
-    let mut package = Command::new("pkg-config");
-    let flags = run(package.args(["--cflags", "--libs"]).arg(in_dist("lib/pkgconfig/ferrule.pc")));
-    let source = in_workspace("test/tests/places/peers.c");
-    let program =
-        Program::compile(Command::new("cc").arg(source).args(flags.stdout.split_whitespace()));
-    let host = Host::boot();
-    for transport in ["shm", "tcp"] {
-        print!("{}", run(host.command(&program).env("UCX_TLS", transport)).stdout);
-    }
+fn c_programs_survive_their_peers_over_shm() {
+    c_programs_survive_their_peers("shm");
+}
+
+#[test]
+fn c_programs_survive_their_peers_over_tcp() {
+    c_programs_survive_their_peers("tcp");
 }

@@ -128,10 +128,24 @@ fn a_shared_bridge_address_a_refusal_and_a_black_hole_are_passed_over() {
 }
 
 #[test]
-fn a_cut_link_is_found_by_keepalive_whether_idle_or_sending() {
+fn keepalive_finds_a_cut_link_over_tcp() {
+    a_cut_link_is_found_whether_idle_or_sending(&[]);
+}
+
+#[test]
+fn keepalive_finds_a_cut_link_over_efa() {
+    let efa = ["UCX_TLS=efa", "FERRULE_EFA_PROVIDER=tcp", "UCX_NET_DEVICES=eth0"];
+    a_cut_link_is_found_whether_idle_or_sending(&efa);
+}
+
+fn a_cut_link_is_found_whether_idle_or_sending(settings: &[&str]) {
     let [near, far] = joined(&["192.0.2."]);
-    let server = play(&far, &[], || echo(&meet()));
-    let client = play(&near, &["FERRULE_KEEPALIVE_TIMEOUT=2s"], || {
+    // A link-local address may not be ready yet, and libfabric would take it.
+    for host in [&near, &far] {
+        shell(host, "echo 1 >/proc/sys/net/ipv6/conf/eth0/disable_ipv6");
+    }
+    let server = play(&far, settings, || echo(&meet()));
+    let client = play(&near, &[settings, &["FERRULE_KEEPALIVE_TIMEOUT=2s"]].concat(), || {
         let (worker, address) = (introduce(), listen().parse().unwrap());
         let [idle, sending] = [(); 2].map(|()| worker.connect(&address).unwrap());
         idle.establish().and(sending.establish()).unwrap();

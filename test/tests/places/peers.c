@@ -1,6 +1,8 @@
-/* Peers that are killed, restart, exit at once and flood, as a C program sees them. */
+/* Peers that are killed, stop, restart, exit at once and flood, and resources that run out, as a C
+ * program sees them. */
 #define _DEFAULT_SOURCE
 #include "../abi/fixture.h"
+#include <malloc.h>
 #include <poll.h>
 #include <signal.h>
 #include <sys/resource.h>
@@ -8,6 +10,14 @@
 #include <unistd.h>
 
 enum { CARD = 1, DATA, UNMATCHED, LARGE = 3 << 20, FLOOD = 2 << 20 };
+
+/* As `scaled` does for the tests in Rust, but never below `least`. */
+static unsigned scaled(unsigned count, unsigned least)
+{
+    const char *slowness = getenv("SLOWNESS");
+    count /= slowness ? atoi(slowness) : 1;
+    return count > least ? count : least;
+}
 
 /* What a child tells of itself. */
 struct card {
@@ -172,9 +182,58 @@ static void a_death_wakes_a_sleeper_and_a_restart_is_a_new_peer(void)
     bury(&new, SIGKILL);
 }
 
+/* Sends more than the credit, so that some stay queued for as long as the peer is stopped. */
+static void close_on_a_stopped_peer(unsigned flags, ucs_status_t expected)
+{
+    static char bytes[8000];
+    struct outcome sends[200] = {0};
+    void *requests[COUNT(sends)];
+    struct peer peer;
+    start(&peer, stand_by);
+    OK(await(ucp_ep_flush_nbx(peer.ep, &plain)));
+    kill(peer.process, SIGSTOP);
+    CHECK(waitpid(peer.process, NULL, WUNTRACED) == peer.process);
+    for (size_t i = 0; i < COUNT(sends); i++)
+        requests[i] =
+            ucp_tag_send_nbx(peer.ep, bytes, sizeof bytes, UNMATCHED,
+                             CALLING(send, record, &sends[i], UCP_OP_ATTR_FLAG_NO_IMM_CMPL));
+    const ucs_status_t closed = await(ucp_ep_close_nbx(peer.ep, FLAGGED(flags)));
+    CHECK(closed == (flags ? UCS_OK : expected) && sends[COUNT(sends) - 1].status == expected);
+    for (size_t i = 0; i < COUNT(sends); i++)
+        CHECK(sends[i].calls == 1 && await(requests[i]) == sends[i].status);
+    kill(peer.process, SIGKILL);
+    CHECK(waitpid(peer.process, NULL, 0) == peer.process);
+}
+
+static void a_death_ends_streams_and_active_messages_and_close_needs_no_progress(void)
+{
+    static char bytes[LARGE];
+    size_t length;
+    struct peer peer;
+    start(&peer, stand_by);
+    /* This one has no error handler, and asks for no error handling. */
+    const ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS,
+                                    .address = (ucp_address_t *)peer.card.address};
+    ucp_ep_h bare, closed;
+    OK(ucp_ep_create(receiver, &params, &bare));
+    OK(ucp_ep_create(receiver, &params, &closed));
+    OK(send_to(closed, "x", 1, DATA));
+    OK(await(ucp_ep_close_nbx(closed, &plain)));
+
+    OK(send_to(bare, "x", 1, DATA));
+    kill(peer.process, SIGSTOP);
+    CHECK(waitpid(peer.process, NULL, WUNTRACED) == peer.process);
+    void *read = ucp_stream_recv_nbx(bare, bytes, 8, &length, &plain);
+    void *active = ucp_am_send_nbx(bare, 1, NULL, 0, bytes + 8, LARGE - 8, &plain);
+    kill(peer.process, SIGKILL);
+    CHECK(await(read) != UCS_OK && await(active) != UCS_OK);
+    await(ucp_ep_close_nbx(bare, &plain));
+    bury(&peer, SIGKILL);
+}
+
 static uint64_t count;
 
-static void send_and_exit(void)
+static void flood(ucp_ep_h to)
 {
     static uint64_t window[64][128];
     void *sends[COUNT(window)] = {0};
@@ -182,15 +241,20 @@ static void send_and_exit(void)
         const size_t slot = i % COUNT(window);
         OK(await(sends[slot]));
         window[slot][0] = window[slot][127] = i;
-        sends[slot] = i < count ? ucp_tag_send_nbx(ep, window[slot], 1024, DATA, &plain) : NULL;
+        sends[slot] = i < count ? ucp_tag_send_nbx(to, window[slot], 1024, DATA, &plain) : NULL;
     }
 }
 
-static void receive_in_order(void)
+static void send_and_exit(void)
+{
+    flood(ep);
+}
+
+static void receive_in_order(ucp_worker_h worker)
 {
     uint64_t words[128];
     for (uint64_t i = 0; i < count; i++) {
-        OK(receive(words, sizeof words, DATA));
+        OK(await(ucp_tag_recv_nbx(worker, words, sizeof words, DATA, EXACT, &plain)));
         CHECK(words[0] == i && words[127] == i);
     }
 }
@@ -209,21 +273,88 @@ static void completed_sends_outlive_their_process_and_show_in_the_dump(void)
     CHECK(strstr(dump, "tag 0x2, 1024 B, for ") && strstr(dump, "failed: "));
     free(dump);
     bury(&peer, 0);
-    receive_in_order();
+    receive_in_order(receiver);
 }
 
 static void a_pause_under_a_flood_stays_small(void)
 {
     struct peer peer;
     struct rusage usage;
-    count = FLOOD;
+    count = scaled(FLOOD, 1);
     start(&peer, send_and_exit);
-    sleep(3);
-    receive_in_order();
+    usleep(1000 * scaled(3000, 500));
+    receive_in_order(receiver);
     bury(&peer, 0);
     getrusage(RUSAGE_SELF, &usage);
     printf("the receiver peaked at %ld MiB\n", usage.ru_maxrss >> 10);
     CHECK(usage.ru_maxrss < 256 << 10);
+}
+
+static void send_and_then_receive(void)
+{
+    flood(ep);
+    receive_in_order(sender);
+}
+
+static void two_sides_that_send_before_they_receive_finish(void)
+{
+    struct peer peer;
+    count = scaled(200 << 10, 1);
+    start(&peer, send_and_then_receive);
+    flood(peer.ep);
+    receive_in_order(receiver);
+    bury(&peer, 0);
+}
+
+static size_t heap(void)
+{
+    return mallinfo2().uordblks + mallinfo2().hblkhd;
+}
+
+static void unused_endpoints_are_small_and_leave_nothing(void)
+{
+    static ucp_ep_h many[4000];
+    size_t at_first = 0;
+    for (int round = 0; round < 2; round++) {
+        const size_t before = heap();
+        for (size_t i = 0; i < COUNT(many); i++)
+            many[i] = connect_workers(sender, receiver);
+        fprintf(stderr, "an endpoint took %zu B\n", (heap() - before) / COUNT(many));
+        CHECK(heap() < before + 256 * COUNT(many));
+        for (size_t i = 0; i < COUNT(many); i++)
+            OK(await(ucp_ep_close_nbx(many[i], &plain)));
+        CHECK(!at_first || heap() < at_first + 8 * COUNT(many));
+        at_first = heap();
+    }
+}
+
+/* The child has a little more memory than the library keeps in reserve. */
+static void exhaust_memory(void)
+{
+    ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS};
+    size_t length, pages;
+    OK(ucp_worker_get_address(receiver, (ucp_address_t **)&params.address, &length));
+    FILE *statm = fopen("/proc/self/statm", "r");
+    CHECK(statm && fscanf(statm, "%*u %*u %*u %*u %*u %zu", &pages) == 1);
+    fclose(statm);
+    const rlim_t most = pages * getpagesize() + (20 << 20);
+    CHECK(setrlimit(RLIMIT_DATA, &(struct rlimit){most, most}) == 0);
+
+    void *request;
+    while (UCS_PTR_IS_PTR(request = ucp_tag_recv_nbx(sender, NULL, 0, UNMATCHED, EXACT, &plain)))
+        continue;
+    CHECK(UCS_PTR_STATUS(request) == UCS_ERR_NO_MEMORY);
+    ucs_status_t status;
+    while ((status = ucp_ep_create(sender, &params, &(ucp_ep_h){0})) == UCS_OK)
+        continue;
+    CHECK(status == UCS_ERR_NO_MEMORY);
+}
+
+static void running_out_of_memory_is_an_error(void)
+{
+    struct peer peer;
+    start(&peer, exhaust_memory);
+    bury(&peer, 0);
 }
 
 static void running_out_of_descriptors_is_an_error(void)
@@ -239,12 +370,21 @@ static void running_out_of_descriptors_is_an_error(void)
 
 int main(void)
 {
+    /* The children keep the default. */
+    setenv("FERRULE_CLOSE_TIMEOUT", "1s", 1);
     set_up(UCS_THREAD_MODE_SINGLE);
-    for (unsigned round = 0; round < 10; round++)
+    unsetenv("FERRULE_CLOSE_TIMEOUT");
+    unused_endpoints_are_small_and_leave_nothing();
+    for (unsigned round = 0; round < scaled(10, 2); round++)
         a_kill_ends_every_request(round * 200);
     a_death_wakes_a_sleeper_and_a_restart_is_a_new_peer();
+    a_death_ends_streams_and_active_messages_and_close_needs_no_progress();
+    close_on_a_stopped_peer(0, UCS_ERR_ENDPOINT_TIMEOUT);
+    close_on_a_stopped_peer(UCP_EP_CLOSE_FLAG_FORCE, UCS_ERR_CANCELED);
     completed_sends_outlive_their_process_and_show_in_the_dump();
     a_pause_under_a_flood_stays_small();
+    two_sides_that_send_before_they_receive_finish();
+    running_out_of_memory_is_an_error();
     running_out_of_descriptors_is_an_error();
     return tear_down();
 }

@@ -10,6 +10,9 @@ const PATIENCE: Duration = Duration::from_secs(400);
 /// Those of ucp's tests that depend most on the transport.
 const CHOSEN: &str = "rma:: deaths:: remapping:: tags::every_size tags::a_message_of_20_mib";
 
+/// What the fault tests divide their counts by, as an unoptimised build is emulated.
+const SLOWNESS: (&str, &str) = ("SLOWNESS", "256");
+
 fn over<'a>(transport: &str, command: &'a mut Command) -> &'a mut Command {
     command.env("UCX_TLS", format!("{transport},self")).env("UCX_NET_DEVICES", DEVICE);
     if transport == "efa" {
@@ -53,6 +56,30 @@ fn ud() {
 #[test]
 fn efa() {
     api_tests_pass("efa", None, CHOSEN);
+}
+
+#[test]
+fn sleepers_are_woken() {
+    for transport in ["rc", "ud"] {
+        api_tests_pass(transport, Some(SLOWNESS), "sleeping::");
+    }
+}
+
+#[test]
+fn faults() {
+    let mut tests = Command::new(example("faults"));
+    tests.args(["--ignored", "--test-threads", "3", "::rc", "::ud"]).envs([SLOWNESS]);
+    let finished = Process::spawn(&mut tests).within(PATIENCE).wait().succeeded();
+    assert!(["::rc ... ok", "::ud ... ok"].iter().all(|it| finished.stdout.contains(it)));
+}
+
+#[test]
+fn c_programs_survive_their_peers() {
+    for transport in ["rc", "ud"] {
+        let mut program = Command::new(example("peers"));
+        over(transport, &mut program).envs([SLOWNESS]);
+        Process::spawn(&mut program).within(PATIENCE).wait().succeeded();
+    }
 }
 
 #[test]

@@ -1,4 +1,5 @@
 use crate::rig::*;
+use ferrule_test::scaled;
 use std::time::{Duration, Instant};
 use std::{sync::mpsc, thread};
 use ucp::{Context, Endpoint, Request, Worker};
@@ -38,7 +39,8 @@ fn duet(context: &Context, side: impl Fn(usize, &Worker, &Endpoint) + Sync) {
 /// `PING_PONGS=1000000` makes a long run of it.
 #[test]
 fn sleeping_ping_pongs_with_random_gaps_lose_no_wake_up() {
-    let rounds = std::env::var("PING_PONGS").map_or(3000, |rounds| rounds.parse().unwrap());
+    let usual = scaled(3000).max(100) as usize;
+    let rounds = std::env::var("PING_PONGS").map_or(usual, |rounds| rounds.parse().unwrap());
     for aid in [UNAIDED, &[]] {
         each_transport_with(aid, |context| {
             duet(context, |side, worker, peer| {
@@ -61,7 +63,8 @@ fn sleeping_ping_pongs_with_random_gaps_lose_no_wake_up() {
 fn a_sender_sleeps_until_there_is_room() {
     each_transport_with(&[UNAIDED[0], ("UNEXPECTED_BUDGET", "64K")], |context| {
         duet(context, |side, worker, peer| {
-            for number in 0..3000 {
+            // Even the fewest are more than the credit.
+            for number in 0..scaled(3000).max(200) {
                 match side {
                     0 => drop(sleep_on(worker, peer.start_send(1, payload(number, 8000)))),
                     _ => assert!(

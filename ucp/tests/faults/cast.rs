@@ -1,6 +1,6 @@
 //! What the processes of a test do and say, whichever fault they meet.
 
-use ferrule_test::{Process, listen, say};
+use ferrule_test::{Finished, Process, listen, say};
 use std::time::{Duration, Instant};
 use ucp::{Address, Context, Endpoint, Filter, Growing, Worker};
 
@@ -37,6 +37,14 @@ pub fn meet() -> Endpoint {
 pub fn acquaint(one: &Process, other: &Process) {
     one.tell(address_of(other));
     other.tell(address_of(one));
+}
+
+/// Waits for two children. A failure shows the output of both, as either may have caused it.
+#[track_caller]
+pub fn both_succeed(both: [Process; 2]) -> [Finished; 2] {
+    let [one, other] = both.map(Process::wait);
+    assert!(one.status.success() && other.status.success(), "{one}{other}");
+    [one, other]
 }
 
 #[track_caller]

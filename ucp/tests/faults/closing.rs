@@ -40,7 +40,7 @@ fn close_ends_if_the_peer_is_closing_too(scene: &Scene) {
     }
     let both = [(); 2].map(|()| scene.with("CLOSE_TIMEOUT", "inf").spawn(send_close_and_receive));
     acquaint(&both[0], &both[1]);
-    drop(both.map(|child| child.wait().succeeded()));
+    both_succeed(both);
 }
 
 fn close_ends_if_the_peer_never_calls_progress(scene: &Scene) {

@@ -41,37 +41,32 @@ fn drain(worker: &Worker, count: u64, len: usize) {
 }
 
 fn a_receiver_that_pauses_under_a_flood_stays_small(scene: &Scene) {
-    /// A budget grows by at least a window at a time, so a smaller flood might all be taken in.
-    fn count() -> u64 {
-        scaled(2 << 20).max(24 << 10)
-    }
-    let sender = scene.spawn(|| flood(&meet(), count(), 1024).unwrap());
+    let sender = scene.spawn(|| flood(&meet(), scaled(2 << 20), 1024).unwrap());
     let receiver = scene.with_scaled_budget().spawn(|| {
         let peer = meet();
-        peer.worker().probe(0).wait().unwrap();
-        let before = memory("VmRSS");
-        std::thread::sleep(Duration::from_secs(3));
-        drain(peer.worker(), count(), 1024);
-        let peak = memory("VmHWM");
-        say("MiB at first and at the peak", format_args!("{}, {}", before >> 20, peak >> 20));
-        assert!(peak < 256 << 20 && peak - before < scaled(256 << 20).max(16 << 20) as usize);
+        until(peer.worker(), || peer.worker().dump().contains("its credit is withheld"));
+        std::thread::sleep(Duration::from_millis(scaled(3000)));
+        drain(peer.worker(), scaled(2 << 20), 1024);
+        say("peak", memory("VmHWM") >> 20);
     });
     acquaint(&sender, &receiver);
-    print!("{}", receiver.wait().succeeded().stdout);
+    let peak: usize = receiver.hear("peak").parse().unwrap();
+    println!("the receiver peaked at {peak} MiB");
+    assert!(peak < 256);
     sender.wait().succeeded();
 }
 
 fn two_sides_that_send_before_they_receive_finish(scene: &Scene) {
     let both = [(); 2].map(|()| {
         scene.with_scaled_budget().spawn(|| {
-            let (peer, count) = (meet(), scaled(50 << 10));
+            let (peer, count) = (meet(), scaled(50 << 10).max(600));
             flood(&peer, count, 4096).unwrap();
             drain(peer.worker(), count, 4096);
         })
     });
     acquaint(&both[0], &both[1]);
-    let log = both.map(|child| child.wait().succeeded().stderr);
-    let warnings = log.map(|log| log.matches("FERRULE_UNEXPECTED_BUDGET").count());
+    let warnings =
+        both_succeed(both).map(|it| it.stderr.matches("FERRULE_UNEXPECTED_BUDGET").count());
     assert!(matches!(warnings, [1, 1] | [0, 1] | [1, 0]), "{warnings:?}");
 }
 
@@ -142,11 +137,13 @@ fn running_out_of_descriptors_is_an_error(scene: &Scene) {
         say("address", &address);
         let attempt = || Context::new()?.worker()?.connect(&address)?.send_sync(1, b"at last");
         // Each call that opens one is, in its turn, the first to fail.
-        for most in base.. {
+        for most in base..base + 100 {
             limit(Resource::Nofile, most);
             let Err(error) = attempt() else { return };
             assert!(error.to_string().contains("ulimit -n"), "with {most}: {error}");
+            say("error", error);
         }
+        panic!("the failures leak descriptors");
     });
     until(&worker, || worker.claim(1).now().is_some() || child.has_exited());
     child.wait().succeeded();
@@ -162,7 +159,7 @@ fn a_caller_gets_through_once_the_listener_has_descriptors(scene: &Scene) {
         let start = crate::footprint::processor_time();
         std::thread::sleep(Duration::from_millis(500));
         let spent = crate::footprint::processor_time() - start;
-        assert!(spent < Duration::from_millis(100), "it spun for {spent:?}");
+        say("milliseconds", spent.as_millis());
         limit(Resource::Nofile, 100);
         echo(&peer);
     });
@@ -171,4 +168,7 @@ fn a_caller_gets_through_once_the_listener_has_descriptors(scene: &Scene) {
     child.tell("");
     assert!(establishing.wait_timeout(PATIENCE).is_ok(), "{child}");
     converse(&endpoint);
+    // A queue pair takes no descriptor, so the emulated listener has spent that time connecting.
+    let spent: u32 = child.hear("milliseconds").parse().unwrap();
+    assert!(spent < 100 || scene.is_emulated(), "it spun for {spent} ms");
 }

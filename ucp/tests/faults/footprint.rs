@@ -5,7 +5,7 @@ use crate::{Scene, descriptors, memory, on_each_transport, scaled};
 use ferrule_test::say;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use ucp::{Context, Endpoint, ErrorKind, Filter, Worker};
 
 on_each_transport! {
@@ -53,7 +53,10 @@ fn connected() -> (Worker, Endpoint) {
     let context = Context::new().unwrap();
     let bob = context.worker().unwrap();
     let to_bob = context.worker().unwrap().connect(bob.address()).unwrap();
-    to_bob.establish().unwrap();
+    // A transport takes its buffers when it meets its first peer.
+    let sending = to_bob.start_send(0, vec![0; SIZES[2]]);
+    receive(&bob, 0);
+    sending.wait().unwrap();
     (bob, to_bob)
 }
 
@@ -61,7 +64,7 @@ fn connected() -> (Worker, Endpoint) {
 fn surprise(bob: &Worker, to_bob: &Endpoint, count: u64) {
     for tag in 1..=count {
         let sending = to_bob.start_send(tag, b"x");
-        while !sending.is_complete() {
+        while tag.is_multiple_of(64) && !sending.is_complete() {
             to_bob.worker().progress();
             bob.progress();
         }
@@ -73,14 +76,22 @@ fn surprise(bob: &Worker, to_bob: &Endpoint, count: u64) {
 }
 
 fn unused_endpoints_unexpected_messages_and_idle_workers_are_small(scene: &Scene) {
-    /// Enough that what is allocated only once hardly counts.
-    fn many() -> u64 {
-        scaled(100_000).max(25_000)
+    fn resident() -> usize {
+        memory("VmRSS")
     }
-    fn each_costs_under<T>(most: usize, what: &str, count: u64, make: impl FnOnce() -> T) -> T {
-        let before = memory("VmRSS");
-        let made = make();
-        let each = memory("VmRSS").saturating_sub(before) / count as usize;
+    /// How many to make, and how to weigh them. Whole pages are too coarse for a few.
+    fn many() -> (u64, fn() -> usize) {
+        if scaled(100_000) == 100_000 { (100_000, resident) } else { (4000, heap) }
+    }
+    fn each_costs_under<T>(
+        most: usize,
+        what: &str,
+        (count, weigh): (u64, fn() -> usize),
+        make: impl FnOnce(u64) -> T,
+    ) -> T {
+        let before = weigh();
+        let made = make(count);
+        let each = weigh().saturating_sub(before) / count as usize;
         say(what, each);
         assert!(each < most);
         made
@@ -88,17 +99,17 @@ fn unused_endpoints_unexpected_messages_and_idle_workers_are_small(scene: &Scene
     scene.run(|| {
         let (bob, to_bob) = connected();
         let open = descriptors();
-        let _endpoints = each_costs_under(256, "endpoint", many(), || {
-            Vec::from_iter((0..many()).map(|_| bob.connect(to_bob.worker().address()).unwrap()))
+        let _endpoints = each_costs_under(256, "endpoint", many(), |count| {
+            Vec::from_iter((0..count).map(|_| bob.connect(to_bob.worker().address()).unwrap()))
         });
         assert_eq!(descriptors(), open);
-        each_costs_under(2 << 20, "worker", 8, || {
-            [(); 8].map(|()| bob.context().worker().unwrap())
+        each_costs_under(2 << 20, "worker", (8, resident), |count| {
+            Vec::from_iter((0..count).map(|_| bob.context().worker().unwrap()))
         });
     });
     scene.run(|| {
         let (bob, to_bob) = connected();
-        each_costs_under(128, "message", many(), || surprise(&bob, &to_bob, many()));
+        each_costs_under(128, "message", many(), |count| surprise(&bob, &to_bob, count));
     });
 }
 
@@ -115,7 +126,9 @@ fn cycles_of_endpoints_and_workers_leave_nothing(scene: &Scene) {
         }
         if round.is_multiple_of(3) { to_bob.abort() } else { to_bob.close().unwrap() }
     }
-    scene.run(|| {
+    // libfabric's addresses are kept for twice this time.
+    let keepalive = if scene.transport == "efa" { "2s" } else { "60s" };
+    scene.with("KEEPALIVE_TIMEOUT", keepalive).run(|| {
         let context = Context::new().unwrap();
         let (alice, bob) = (context.worker().unwrap(), context.worker().unwrap());
         let after = |rounds| {
@@ -130,9 +143,14 @@ fn cycles_of_endpoints_and_workers_leave_nothing(scene: &Scene) {
             let mappings = std::fs::read_to_string("/proc/self/maps").unwrap().lines().count();
             (descriptors(), mappings, heap())
         };
-        let (before, after) = (after(scaled(100).max(4)), after(scaled(1000)));
-        say("descriptors, mappings and heap", format_args!("{before:?}, then {after:?}"));
-        assert!(after.0 == before.0 && after.1 <= before.1 + 4 && after.2 < before.2 + 8000);
+        let (before, mut now) = (after(scaled(100).max(4)), after(scaled(1000).max(10)));
+        let start = Instant::now();
+        while now.0 > before.0 || now.1 > before.1 + 4 || now.2 >= before.2 + 8000 {
+            assert!(start.elapsed() < PATIENCE, "{before:?}, then {now:?}");
+            std::thread::sleep(Duration::from_millis(50));
+            now = after(0);
+        }
+        say("descriptors, mappings and heap", format_args!("{before:?}, then {now:?}"));
     });
 }
 

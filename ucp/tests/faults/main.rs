@@ -10,7 +10,7 @@ mod host_process;
 mod strangers;
 mod timeouts;
 
-use ferrule_test::Process;
+use ferrule_test::{Process, scaled};
 use std::process::Command;
 use ucp::{Context, Endpoint, Settings, Worker};
 
@@ -77,7 +77,7 @@ macro_rules! on_each_transport {
         mod $test {
             crate::on!($test: shm, tcp);
             #[cfg(feature = "efa")]
-            crate::on!($test: efa);
+            crate::on!($test: efa; ignore = "needs libfabric set up: run `make check-efa`");
             #[cfg(feature = "verbs")]
             crate::on!($test: rc, ud; ignore = "needs a device: run `make check-rdma`");
         }
@@ -97,12 +97,6 @@ macro_rules! on {
     )+};
 }
 use {on, on_each_transport};
-
-/// A count or a volume, divided by `SLOWNESS` where that is set for an emulated machine or
-/// network. The sizes of messages are never cut, since they choose the protocol.
-fn scaled(count: u64) -> u64 {
-    count.div_ceil(std::env::var("SLOWNESS").map_or(1, |factor| factor.parse().unwrap()))
-}
 
 /// A figure of this process's, such as `VmRSS`, in bytes.
 fn memory(figure: &str) -> usize {
