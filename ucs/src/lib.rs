@@ -5,6 +5,7 @@
 
 pub mod async_thread;
 pub mod barrier;
+mod copy;
 pub mod dynamic;
 mod error;
 pub mod fork;
@@ -14,6 +15,7 @@ pub mod log;
 pub mod pacing;
 pub mod poller;
 pub mod pool;
+pub mod prefetch;
 pub mod rcache;
 pub mod request_state;
 pub mod segment;
@@ -36,3 +38,8 @@ pub fn random() -> Result<u64> {
     .context("draw a random number")?;
     Ok(u64::from_le_bytes(bytes))
 }
+
+/// Marks its branch as seldom taken, which leaves the registers and the straight line to the other.
+#[cold]
+#[inline]
+pub fn seldom() {}

@@ -11,28 +11,29 @@ const COMPLETE: u8 = 1;
 const LIBRARY_LEFT: u8 = 2;
 const USER_LEFT: u8 = 4;
 const MUTED: u8 = 8;
+/// Without other threads, plain loads and stores replace read-modify-writes.
+const THREADED: u8 = 16;
 
 /// Whether a request is complete, and who still holds it.
 pub struct RequestState {
     flags: AtomicU8,
-    /// Without other threads, plain loads and stores replace read-modify-writes.
-    threaded: bool,
 }
 
 impl RequestState {
     /// A pending request that both sides hold.
     #[inline]
     pub fn new(threaded: bool) -> Self {
-        Self { flags: AtomicU8::new(0), threaded }
+        Self { flags: AtomicU8::new(if threaded { THREADED } else { 0 }) }
     }
 
-    /// Sets `flags` and returns the earlier ones. This is one touch of the storage.
+    /// Sets `flags` and returns the earlier ones. The storage is not touched afterwards.
     #[inline(always)]
     fn set(&self, flags: u8) -> u8 {
-        if self.threaded {
+        let before = self.flags.load(Relaxed);
+        if before & THREADED != 0 {
+            crate::seldom();
             return self.flags.fetch_or(flags, AcqRel);
         }
-        let before = self.flags.load(Relaxed);
         self.flags.store(before | flags, Release);
         before
     }
@@ -55,10 +56,27 @@ impl RequestState {
         self.set(COMPLETE | LIBRARY_LEFT) & USER_LEFT != 0
     }
 
-    /// Whether it is pending, with the user still waiting and no other thread about.
-    #[inline]
-    pub fn is_awaited_here(&self) -> bool {
-        !self.threaded && self.flags.load(Relaxed) == 0
+    /// [`finish`](Self::finish), if the user still waits and no other thread is about. Returns
+    /// whether that was so. The outcome may be written afterwards.
+    #[inline(always)]
+    pub fn finish_here(&self) -> bool {
+        self.step(0, COMPLETE | LIBRARY_LEFT)
+    }
+
+    /// [`release`](Self::release), if the library has let go and no other thread is about.
+    /// Returns whether that was so, and then the request is to be recycled.
+    #[inline(always)]
+    pub fn release_here(&self) -> bool {
+        self.step(COMPLETE | LIBRARY_LEFT, COMPLETE | LIBRARY_LEFT | USER_LEFT)
+    }
+
+    #[inline(always)]
+    fn step(&self, from: u8, to: u8) -> bool {
+        let is_there = self.flags.load(Relaxed) == from;
+        if is_there {
+            self.flags.store(to, Relaxed);
+        }
+        is_there
     }
 
     /// The user lets go, and with `mute` gives up the callback. Returns whether to recycle.

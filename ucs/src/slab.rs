@@ -2,6 +2,7 @@
 
 /// An index and a generation in 64 bits. Never zero, so the wire can use zero for "none".
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[repr(transparent)]
 pub struct Id(pub u64);
 
 impl Id {

@@ -3,22 +3,8 @@
 //! A peer may write shared memory at any time, and a C caller's buffer may be uninitialised,
 //! so neither can be a `&[u8]`.
 
+use crate::copy::copy;
 use std::{marker::PhantomData, mem::MaybeUninit, ptr};
-
-macro_rules! prefetch {
-    ($address:expr, x86_64: $x86_64:literal, aarch64: $aarch64:literal) => {
-        // SAFETY: a hint, which cannot fault and which processors without it ignore.
-        #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-        unsafe {
-            std::arch::asm!(
-                #[cfg(target_arch = "x86_64")] $x86_64,
-                #[cfg(target_arch = "aarch64")] $aarch64,
-                in(reg) $address,
-                options(nostack, readonly, preserves_flags),
-            );
-        }
-    };
-}
 
 /// Bytes that may be copied from during `'a`.
 #[derive(Clone, Copy, Debug)]
@@ -86,12 +72,6 @@ impl<'a> Span<'a> {
         // SAFETY: both spans are valid for `len` bytes.
         unsafe { copy(self.start, target.as_ptr(), len) };
         len
-    }
-
-    /// Starts to bring the first cache line in.
-    #[inline(always)]
-    pub fn prefetch(self) {
-        prefetch!(self.start, x86_64: "prefetcht0 [{}]", aarch64: "prfm pldl1keep, [{}]");
     }
 
     /// Copies out the first `N` bytes, if there are that many.
@@ -174,12 +154,6 @@ impl<'a> SpanMut<'a> {
         Self(self.0.skip(count))
     }
 
-    /// Starts to take the first cache line from other cores, for a write that is to come.
-    #[inline(always)]
-    pub fn prefetch(self) {
-        prefetch!(self.as_ptr(), x86_64: "prefetchw [{}]", aarch64: "prfm pstl1keep, [{}]");
-    }
-
     /// Forgets the lifetime.
     ///
     /// # Safety
@@ -211,53 +185,5 @@ impl<'a> From<&'a mut [MaybeUninit<u8>]> for SpanMut<'a> {
     fn from(bytes: &'a mut [MaybeUninit<u8>]) -> Self {
         // SAFETY: the slice stays borrowed for `'a`.
         unsafe { Self::new(bytes.as_mut_ptr().cast(), bytes.len()) }
-    }
-}
-
-/// `memmove`, without the call for the short lengths that decide latency.
-#[inline(always)]
-unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    /// Copies `N..=2 * N` bytes as two words that may overlap.
-    #[inline(always)]
-    unsafe fn both_ends<const N: usize>(from: *const u8, to: *mut u8, len: usize) {
-        type Word<const N: usize> = MaybeUninit<[u8; N]>;
-        // SAFETY: both words lie within `len` bytes.
-        unsafe {
-            let first = from.cast::<Word<N>>().read();
-            let last = from.add(len - N).cast::<Word<N>>().read();
-            to.cast::<Word<N>>().write(first);
-            to.add(len - N).cast::<Word<N>>().write(last);
-        }
-    }
-    // SAFETY: the caller vouches for `len` bytes at both ends.
-    unsafe {
-        if (8..=16).contains(&len) {
-            return both_ends::<8>(from, to, len);
-        }
-        match len {
-            65.. => ptr::copy(from, to, len),
-            33.. => both_ends::<32>(from, to, len),
-            17.. => both_ends::<16>(from, to, len),
-            4.. => both_ends::<4>(from, to, len),
-            2.. => both_ends::<2>(from, to, len),
-            1 => both_ends::<1>(from, to, len),
-            0 => {}
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_short_length_copies_exactly() {
-        let source: Vec<u8> = (1..=80).collect();
-        for len in 0..=source.len() {
-            let mut target = [0; 81];
-            assert_eq!(Span::from(&source[..len]).copy_to((&mut target[..]).into()), len);
-            assert_eq!(target[..len], source[..len]);
-            assert!(target[len..].iter().all(|&byte| byte == 0));
-        }
     }
 }

@@ -7,6 +7,10 @@ use std::sync::Arc;
 use ucs::settings::{NameList, Values, nearest};
 use ucs::{Result, bail, headroom, log};
 
+/// The one transport that is quick enough for a call through the trait to show. The protocols
+/// keep it by its own type, so that its short path is compiled into theirs.
+pub type Inlined = crate::shm::Shm;
+
 /// A transport that this build knows.
 #[derive(Debug)]
 pub struct Kind {

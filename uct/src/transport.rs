@@ -11,7 +11,8 @@
 //!    the caller shows the key. The listener's `accepted` comes before the caller's `connected`.
 //! 5. A peer that dies or is cut off is noticed, in `progress` or `service`.
 
-use crate::Identity;
+use crate::{Identity, Run};
+use std::any::Any;
 use std::task::Poll;
 use std::time::Instant;
 use ucs::{Result, Span, SpanMut, bail};
@@ -179,9 +180,13 @@ pub trait Sink {
     /// A message has arrived. `body` is valid only during the call.
     fn message(&mut self, conn: Conn, kind: u8, word: u64, body: Span<'_>);
 
-    /// Several have arrived in a row.
-    fn messages(&mut self, conn: Conn, arrivals: &[Arrival<'_>]) {
-        arrivals.iter().for_each(|it| self.message(conn, it.kind, it.word, it.body));
+    /// Some may have arrived in a row. Returns how many it took. What it leaves is offered again,
+    /// or comes through [`message`](Self::message).
+    fn run(&mut self, conn: Conn, mut run: Run<'_>) -> usize {
+        run.take(|Arrival { kind, word, body }| {
+            self.message(conn, kind, word, body);
+            true
+        })
     }
 
     /// Where the next bytes of a divisible message belong, for a transport that can read straight
@@ -205,7 +210,7 @@ pub trait Sink {
 }
 
 /// One worker's end of a transport.
-pub trait Transport: Send {
+pub trait Transport: Any + Send {
     /// Constant for the life of the transport.
     fn capabilities(&self) -> Capabilities;
 

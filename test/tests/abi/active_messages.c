@@ -170,6 +170,46 @@ static void both_apis_share_one_order(void)
     free(out);
 }
 
+static ucs_status_t on_nesting(void *passed, const void *header, size_t header_length, void *data,
+                               size_t length, const ucp_am_recv_param_t *param)
+{
+    const int number = last.count++;
+    *(int *)passed += !(param->recv_attr & UCP_AM_RECV_ATTR_FLAG_DATA);
+    for (int look = 0; look < 2; look++) {
+        CHECK(header_length == sizeof number && !memcmp(header, &number, sizeof number));
+        CHECK(length == (size_t)number % 50 && matches(data, length, 1) && param->reply_ep);
+        if (number % 3 == 0)
+            ucp_worker_progress(receiver);
+    }
+    return UCS_OK;
+}
+
+/* A short message may come in passing, unless its handler has asked to keep them all. It must
+ * hold its place in the order, and its bytes, while that handler calls progress. */
+static void messages_in_passing(uint32_t flags)
+{
+    int passed = 0;
+    char *out = patterned(50, 1);
+    const ucp_am_handler_param_t param = {
+        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
+                      UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
+        .id = NUMBERED,
+        .flags = flags,
+        .cb = on_nesting,
+        .arg = &passed};
+    OK(ucp_worker_set_am_recv_handler(receiver, &param));
+    last.count = 0;
+    for (int sent = 0; sent < 600;) {
+        ucp_worker_progress(receiver);
+        for (int burst = 1 + sent % 4; burst--; sent++)
+            OK(await(ucp_am_send_nbx(ep, NUMBERED, &sent, sizeof sent, out, sent % 50,
+                                     FLAGGED(UCP_AM_SEND_FLAG_REPLY))));
+        PROGRESS_UNTIL(last.count == sent);
+    }
+    CHECK(!passed || !(flags & UCP_AM_FLAG_PERSISTENT_DATA));
+    free(out);
+}
+
 static void the_header_limit_is_exact(void)
 {
     ucp_worker_attr_t attr = {.field_mask = UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER};
@@ -221,6 +261,8 @@ int main(void)
     }
     replies();
     both_apis_share_one_order();
+    messages_in_passing(0);
+    messages_in_passing(UCP_AM_FLAG_PERSISTENT_DATA);
     the_header_limit_is_exact();
     data_is_aligned_on_request();
     return tear_down();

@@ -6,56 +6,103 @@ use crate::status::{guard, status, status_ptr};
 use crate::{abi::*, endpoint};
 use std::ffi::{c_uint, c_void};
 use std::ptr::{NonNull, null, null_mut};
-use ucp::raw::{ActiveMessage, ActiveSend, Delivery};
-use ucs::{Result, bail, error, log};
+use ucp::raw::{ActiveMessage, ActiveSend, Delivery, Envelope, FrontEnd, Id, Label, Passing};
+use ucs::{Result, bail, error, log, seldom};
 
-/// A function of the caller's, and its first argument.
-#[derive(Clone, Copy)]
-pub struct Handler(Function, *mut c_void);
-
-#[derive(Clone, Copy)]
-enum Function {
-    Old(ucp_am_callback_t),
-    New(ucp_am_recv_callback_t),
+/// At most one function of the caller's, and its first argument.
+#[derive(Clone, Copy, Default)]
+pub struct Handler {
+    new: ucp_am_recv_callback_t,
+    old: ucp_am_callback_t,
+    arg: *mut c_void,
+    /// The same as `new`, unless that must be able to keep the data or needs it aligned.
+    for_passing: ucp_am_recv_callback_t,
 }
 
-pub fn deliver(worker: ucp_worker_h, message: ActiveMessage) -> Option<ActiveMessage> {
-    let (id, len, is_eager) = (message.id(), message.data_len(), message.data().is_some());
-    let handler = worker.audience().handlers.get(usize::from(id)).copied().flatten();
-    let wants_reply = u32::from(message.flags()) & UCP_AM_SEND_FLAG_REPLY != 0;
-    let reply_ep =
-        if wants_reply { endpoint::for_reply(worker, message.endpoint()) } else { Handle::NULL };
-    let header_len = message.header().len();
-    let header = if header_len > 0 { message.header().as_ptr().cast() } else { null() };
-    // SAFETY: the caller's handlers, with no lock held. The message outlives the call.
-    worker.descriptors.lend(&worker.raw, message, |data| unsafe {
-        let answer = match handler {
-            Some(Handler(Function::New(Some(function)), arg)) => {
-                let kind =
-                    if is_eager { UCP_AM_RECV_ATTR_FLAG_DATA } else { UCP_AM_RECV_ATTR_FLAG_RNDV };
-                let fields = if wants_reply { UCP_AM_RECV_ATTR_FIELD_REPLY_EP } else { 0 };
-                let param = ucp_am_recv_param_t { recv_attr: kind | fields, reply_ep };
-                function(arg, header, header_len, data.cast(), len, &param)
-            }
-            Some(Handler(Function::Old(Some(function)), arg)) if is_eager => {
-                function(arg, data.cast(), len, reply_ep, UCP_CB_PARAM_FLAG_DATA)
-            }
-            _ => complain(id, handler),
+impl FrontEnd for ucp_worker_h {
+    const TAKES_PASSING: bool = true;
+
+    #[inline(always)]
+    fn passing_message(self, endpoint: Id, message: &mut Passing) -> bool {
+        let Envelope { id, flags, header_len } = message.envelope();
+        let Some((function, arg)) = self.handler(id, |it| Some((it.for_passing?, it.arg))) else {
+            return false;
         };
-        answer == UCS_INPROGRESS
-    })
+        let (body, param) = (message.body(), parameters(self, 0, flags, endpoint));
+        let header = if header_len > 0 { body.as_ptr().cast_const().cast() } else { null() };
+        let data = body.skip(header_len);
+        // SAFETY: the caller's handler, with no lock held. The message outlives the call.
+        let answer =
+            unsafe { function(arg, header, header_len, data.as_ptr().cast(), data.len(), &param) };
+        if answer == UCS_INPROGRESS {
+            warn_not_kept(id);
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn active_message(self, message: ActiveMessage) -> Option<ActiveMessage> {
+        deliver(self, message)
+    }
 }
 
 #[cold]
-fn complain(id: u16, handler: Option<Handler>) -> ucs_status_t {
-    let why = match handler {
-        Some(Handler(Function::Old(Some(_)), _)) => {
+fn warn_not_kept(id: u16) {
+    log!(
+        Error,
+        "the handler of active message {id} cannot keep data that comes without \
+         UCP_AM_RECV_ATTR_FLAG_DATA; copy it, or set the handler with UCP_AM_FLAG_PERSISTENT_DATA"
+    );
+}
+
+#[inline(always)]
+fn parameters(worker: ucp_worker_h, kind: u64, flags: u16, sender: Id) -> ucp_am_recv_param_t {
+    if u32::from(flags) & UCP_AM_SEND_FLAG_REPLY == 0 {
+        return ucp_am_recv_param_t { recv_attr: kind, reply_ep: Handle::NULL };
+    }
+    let reply_ep = endpoint::for_reply(worker, sender);
+    ucp_am_recv_param_t { recv_attr: kind | UCP_AM_RECV_ATTR_FIELD_REPLY_EP, reply_ep }
+}
+
+#[inline(always)]
+pub fn deliver(worker: ucp_worker_h, message: ActiveMessage) -> Option<ActiveMessage> {
+    let Some((function, arg)) = worker.handler(message.id(), |it| Some((it.new?, it.arg))) else {
+        return deliver_to_old(worker, message);
+    };
+    let kind =
+        if message.is_eager() { UCP_AM_RECV_ATTR_FLAG_DATA } else { UCP_AM_RECV_ATTR_FLAG_RNDV };
+    let param = parameters(worker, kind, message.flags(), message.endpoint());
+    let (len, header_len) = (message.data_len(), message.header().len());
+    let header = if header_len > 0 { message.header().as_ptr().cast() } else { null() };
+    // SAFETY: the caller's handler, with no lock held. The message outlives the call.
+    worker.descriptors.lend(
+        &worker.raw,
+        message,
+        #[inline(always)]
+        |data| unsafe {
+            function(arg, header, header_len, data.cast(), len, &param) == UCS_INPROGRESS
+        },
+    )
+}
+
+#[inline(never)]
+fn deliver_to_old(worker: ucp_worker_h, message: ActiveMessage) -> Option<ActiveMessage> {
+    let (id, len) = (message.id(), message.data_len());
+    let why = match worker.handler(id, |it| Some(*it)).unwrap_or_default() {
+        Handler { old: Some(function), arg, .. } if message.is_eager() => {
+            let reply_ep = parameters(worker, 0, message.flags(), message.endpoint()).reply_ep;
+            // SAFETY: as in `deliver`.
+            return worker.descriptors.lend(&worker.raw, message, |data| unsafe {
+                function(arg, data.cast(), len, reply_ep, UCP_CB_PARAM_FLAG_DATA) == UCS_INPROGRESS
+            });
+        }
+        Handler { old: Some(_), .. } => {
             "a rendezvous needs a handler from ucp_worker_set_am_recv_handler"
         }
         _ => "it has no handler",
     };
     log!(Warn, "an active message with id {id} is dropped: {why}");
-    UCS_OK
+    Some(message)
 }
 
 #[inline(always)]
@@ -66,13 +113,13 @@ fn checked_id(id: c_uint) -> Result<u16> {
 
 fn set_handler(worker: ucp_worker_h, id: u16, handler: Handler) -> Result<()> {
     let (handlers, index) = (&mut worker.audience().handlers, usize::from(id));
-    handlers.resize(handlers.len().max(index + 1), None);
-    handlers[index] = Some(handler);
+    handlers.resize(handlers.len().max(index + 1), Handler::default());
+    handlers[index] = handler;
     Ok(())
 }
 
-/// Sets the handler for an id, or removes it if `cb` is null. Messages always come whole, and a
-/// handler may always keep the data by returning `UCS_INPROGRESS`.
+/// Sets the handler for an id, or removes it if `cb` is null. Messages always come whole. With
+/// `UCP_AM_FLAG_PERSISTENT_DATA`, the handler may always keep the data by returning `UCS_INPROGRESS`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_set_am_recv_handler(
     worker: ucp_worker_h,
@@ -81,9 +128,15 @@ pub unsafe extern "C" fn ucp_worker_set_am_recv_handler(
     // SAFETY: the mask names the fields that exist.
     status(|| unsafe {
         let id = checked_id(require!(param.id if UCP_AM_HANDLER_PARAM_FIELD_ID))?;
-        let function = Function::New(require!(param.cb if UCP_AM_HANDLER_PARAM_FIELD_CB));
+        let new = require!(param.cb if UCP_AM_HANDLER_PARAM_FIELD_CB);
         let arg = get!(param.arg if UCP_AM_HANDLER_PARAM_FIELD_ARG).unwrap_or_default();
-        set_handler(worker, id, Handler(function, arg))
+        let flags = get!(param.flags if UCP_AM_HANDLER_PARAM_FIELD_FLAGS).unwrap_or(0);
+        let is_content = flags & UCP_AM_FLAG_PERSISTENT_DATA == 0 && !worker.descriptors.aligns();
+        set_handler(
+            worker,
+            id,
+            Handler { new, old: None, arg, for_passing: new.filter(|_| is_content) },
+        )
     })
 }
 
@@ -96,7 +149,7 @@ pub unsafe extern "C" fn ucp_worker_set_am_handler(
     arg: *mut c_void,
     _flags: u32,
 ) -> ucs_status_t {
-    status(|| set_handler(worker, id, Handler(Function::Old(cb), arg)))
+    status(|| set_handler(worker, id, Handler { old: cb, arg, ..Handler::default() }))
 }
 
 /// Sends an active message. The header is always copied.
@@ -113,16 +166,50 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
     // SAFETY: the same contract.
     unsafe {
         let params = Params::new(param);
-        if let (Ok(id), 0, 0) =
-            (id.try_into(), header_length, params.flags() & UCP_AM_SEND_FLAG_RNDV)
-            && let Some(bytes) = params.plain_bytes((buffer, count), UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
-            && let flags = (params.flags() & UCP_AM_SEND_FLAG_REPLY) as u16
-            && ep.worker.raw.send_active_now(ep.id, id, flags, bytes.as_span())
+        if let Some(label) = label(id, header_length, params)
+            && let Some(bytes) = params.line_to_send((buffer, count))
+            && ep.worker.raw.send_line(ep.id, label, bytes)
+        {
+            return null_mut();
+        }
+        seldom();
+        send_longer(ep, id, header, header_length, buffer, count, param)
+    }
+}
+
+/// What `ucp_am_send_nbx` jumps to with a datatype, or more than one cache line.
+#[inline(never)]
+unsafe extern "C" fn send_longer(
+    ep: ucp_ep_h,
+    id: c_uint,
+    header: *const c_void,
+    header_length: usize,
+    buffer: *const c_void,
+    count: usize,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the same contract.
+    unsafe {
+        let params = Params::new(param);
+        if let Some(label) = label(id, header_length, params)
+            && let Some(bytes) = params.bytes_to_send((buffer, count))
+            && ep.worker.raw.send_now(ep.id, label, bytes)
         {
             return null_mut();
         }
         send_in_general(ep, id, (header, header_length), (buffer, count), param)
     }
+}
+
+/// The label of a message that has no header, and need not go by rendezvous.
+#[inline(always)]
+fn label(id: c_uint, header_length: usize, params: Params) -> Option<Label> {
+    let (Ok(id), 0) = (id.try_into(), header_length) else { return None };
+    if !params.has(UCP_OP_ATTR_FIELD_FLAGS) {
+        return Some(Label::active(id, 0));
+    }
+    let flags = Some(params.flags()).filter(|flags| flags & UCP_AM_SEND_FLAG_RNDV == 0)?;
+    Some(Label::active(id, (flags & UCP_AM_SEND_FLAG_REPLY) as u16))
 }
 
 #[inline(never)]

@@ -33,6 +33,11 @@ impl Descriptors {
         Ok(Self { alignment, current: AtomicPtr::default() })
     }
 
+    /// Whether the caller has asked for any alignment.
+    pub fn aligns(&self) -> bool {
+        self.alignment > 1
+    }
+
     /// Runs `handler` on a message's descriptor. It returns whether it keeps that.
     /// If not, the message comes back, to be released.
     #[inline(always)]

@@ -11,7 +11,7 @@ use ucs::Error;
 #[derive(Default)]
 pub struct Audience {
     /// By the id of the active message.
-    pub handlers: Vec<Option<active::Handler>>,
+    pub handlers: Vec<active::Handler>,
     pub endpoints: endpoint::Table,
     pub listeners: HashMap<Id, listener::Welcome>,
 }

@@ -8,7 +8,10 @@ use std::ffi::c_void;
 use std::mem::transmute;
 use std::ptr::{NonNull, null_mut};
 use ucp::raw::{Buffer, Hooks, Notify, Outcome, Prepare, Request, Started, Worker};
-use ucs::{ErrorKind, Result, SpanMut, bail, error};
+use ucs::{ErrorKind, Result, Span, SpanMut, bail, error};
+
+/// The fields that say what and where the data is.
+pub const LAYOUT: u32 = UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_MEMORY_TYPE;
 
 /// The caller's `ucp_request_param_t`, read one field at a time and only when it is needed.
 #[derive(Clone, Copy)]
@@ -40,6 +43,17 @@ impl Params {
     #[inline(always)]
     pub fn has(self, bits: u32) -> bool {
         self.mask & bits != 0
+    }
+
+    #[inline(always)]
+    pub fn as_ptr(self) -> *const ucp_request_param_t {
+        self.fields
+    }
+
+    /// The same parameters if they have none of `bits`, in a form that shows the compiler so.
+    #[inline(always)]
+    pub fn without(self, bits: u32) -> Option<Self> {
+        (!self.has(bits)).then_some(Self { mask: self.mask & !bits, ..self })
     }
 
     optional_fields! {
@@ -74,7 +88,7 @@ impl Params {
         bits: u32,
     ) -> Option<SpanMut<'static>> {
         let mut len = count;
-        if self.has(bits | UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_MEMORY_TYPE) {
+        if self.has(bits | LAYOUT) {
             if self.has(bits) || !self.memory_type().is_none_or(is_host_memory) {
                 return None;
             }
@@ -82,6 +96,26 @@ impl Params {
         }
         // SAFETY: the caller's promise.
         isize::try_from(len).is_ok().then(|| unsafe { SpanMut::new(buffer.cast_mut().cast(), len) })
+    }
+
+    /// [`plain_bytes`](Self::plain_bytes), for a send that may end without a request.
+    ///
+    /// # Safety
+    /// As for [`data`](Self::data).
+    #[inline(always)]
+    pub unsafe fn bytes_to_send(self, data: (*const c_void, usize)) -> Option<Span<'static>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.plain_bytes(data, UCP_OP_ATTR_FLAG_NO_IMM_CMPL) }.map(SpanMut::as_span)
+    }
+
+    /// The same, but only for bytes as they are.
+    ///
+    /// # Safety
+    /// As for [`data`](Self::data).
+    #[inline(always)]
+    pub unsafe fn line_to_send(self, data: (*const c_void, usize)) -> Option<Span<'static>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.without(LAYOUT | UCP_OP_ATTR_FLAG_NO_IMM_CMPL)?.bytes_to_send(data) }
     }
 
     /// `count` elements of the datatype at `buffer`.

@@ -1,13 +1,13 @@
 //! Tagged messages.
 
 use crate::handle::{Handle, ucp_ep_h, ucp_tag_message_h, ucp_worker_h};
-use crate::operation::{Operation, Params};
+use crate::operation::{LAYOUT, Operation, Params};
 use crate::status::{guard, status_in, status_ptr};
 use crate::{abi::*, any_source};
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
-use ucp::raw::{Buffer, Class, Request, Started, Worker};
-use ucs::bail;
+use ucp::raw::{Buffer, Class, Label, Request, Started, Worker};
+use ucs::{bail, seldom};
 
 /// The body of the calls that send a tagged message or stream bytes.
 #[inline(never)]
@@ -28,71 +28,113 @@ pub unsafe fn send(
     })
 }
 
-#[inline(always)]
-unsafe fn send_tagged(
+/// What `ucp_tag_send_nbx` jumps to with a datatype, or more than one cache line.
+#[inline(never)]
+unsafe extern "C" fn send_longer(
     ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
     tag: ucp_tag_t,
-    data: (*const c_void, usize),
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     // SAFETY: the same contract as `send`.
     unsafe {
-        let bytes = Params::new(param).plain_bytes(data, UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
-        if let Some(bytes) = bytes
-            && ep.worker.raw.send_now(ep.id, tag, bytes.as_span())
-        {
-            return null_mut();
+        let (worker, label, params) = (&*ep.worker.raw, Label::tag(tag), Params::new(param));
+        match params.bytes_to_send((buffer, count)) {
+            Some(bytes) if params.has(LAYOUT) && worker.send_line(ep.id, label, bytes) => {
+                null_mut()
+            }
+            Some(bytes) if worker.send_now(ep.id, label, bytes) => null_mut(),
+            _ => send(ep, Class::Tag, tag, (buffer, count), param),
         }
-        send(ep, Class::Tag, tag, data, param)
     }
 }
 
+/// What a receive that is only posted has to look at.
+const RECEIVE_OPTIONS: u32 = UCP_OP_ATTR_FIELD_REQUEST | UCP_OP_ATTR_FIELD_CALLBACK | LAYOUT;
+
 #[inline(always)]
-unsafe fn receive_tagged(
+unsafe fn post(
+    worker: ucp_worker_h,
+    (buffer, count): (*mut c_void, usize),
+    (tag, mask): (ucp_tag_t, ucp_tag_t),
+    params: Params,
+) -> ucs_status_ptr_t {
+    // SAFETY: the same contract as `receive`.
+    unsafe {
+        let operation = Operation::tag_receive(&worker.raw, params);
+        let equip = |request| operation.equip(request, None);
+        if let Some(bytes) = params.plain_bytes((buffer, count), 0)
+            && let Some(handle) =
+                worker.raw.post_now((tag, mask), bytes, operation.storage(), equip)
+        {
+            return handle.as_ptr().cast();
+        }
+        seldom();
+        receive_waiting(worker, buffer, count, tag, mask, params.as_ptr())
+    }
+}
+
+/// More copies of `post`, each rid of what its options rule out. MPI libraries use the first two.
+#[inline(never)]
+unsafe extern "C" fn receive_with_options(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    mask: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the same contract.
+    unsafe {
+        let (data, filter, params) = ((buffer, count), (tag, mask), Params::new(param));
+        if let Some(params) = params.without(LAYOUT | UCP_OP_ATTR_FIELD_REQUEST) {
+            post(worker, data, filter, params)
+        } else if let Some(params) = params.without(LAYOUT | UCP_OP_ATTR_FIELD_CALLBACK) {
+            post(worker, data, filter, params)
+        } else {
+            post(worker, data, filter, params)
+        }
+    }
+}
+
+/// What `ucp_tag_recv_nbx` jumps to when a message may be waiting.
+#[inline(never)]
+unsafe extern "C" fn receive_waiting(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    mask: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    const WANTS_REQUEST: u32 = UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FIELD_REQUEST;
+    // SAFETY: the same contract as `receive`.
+    status_ptr(|| unsafe {
+        let params = Params::new(param);
+        if let Some(bytes) = params.plain_bytes((buffer, count), WANTS_REQUEST)
+            && let Some(taken) = worker.raw.take_now((tag, mask), bytes)
+        {
+            tell(params, taken);
+            return Ok(null_mut());
+        }
+        receive_any(&worker.raw, (tag, mask), (buffer, count), param)
+    })
+}
+
+#[inline(never)]
+unsafe fn receive_any(
     worker: &Worker,
     (tag, mask): (ucp_tag_t, ucp_tag_t),
     data: (*mut c_void, usize),
     param: *const ucp_request_param_t,
-) -> ucs_status_ptr_t {
-    #[inline(never)]
-    unsafe fn in_general(
-        worker: &Worker,
-        (tag, mask): (ucp_tag_t, ucp_tag_t),
-        data: (*mut c_void, usize),
-        param: *const ucp_request_param_t,
-    ) -> ucs_status_ptr_t {
-        const WANTS_REQUEST: u32 = UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FIELD_REQUEST;
-        // SAFETY: the same contract as `receive`.
-        status_ptr(|| unsafe {
-            let params = Params::new(param);
-            if let Some(bytes) = params.plain_bytes((data.0, data.1), WANTS_REQUEST)
-                && let Some(taken) = worker.take_now((tag, mask), bytes)
-            {
-                tell(params, taken);
-                return Ok(null_mut());
-            }
-            receive(worker, data, param, |buffer, request| {
-                any_source::put_off(
-                    worker,
-                    mask,
-                    params,
-                    worker.receive(tag, mask, buffer, request),
-                )
-            })
-        })
-    }
+) -> ucs::Result<ucs_status_ptr_t> {
     // SAFETY: the same contract as `receive`.
     unsafe {
-        let params = Params::new(param);
-        let operation = Operation::tag_receive(worker, params);
-        let equip = |request| operation.equip(request, None);
-        let posted = params
-            .plain_bytes((data.0, data.1), 0)
-            .and_then(|bytes| worker.post_now((tag, mask), bytes, operation.storage(), equip));
-        match posted {
-            Some(request) => request.handle().as_ptr().cast(),
-            None => in_general(worker, (tag, mask), data, param),
-        }
+        receive(worker, data, param, |buffer, request| {
+            let started = worker.receive(tag, mask, buffer, request);
+            any_source::put_off(worker, mask, Params::new(param), started)
+        })
     }
 }
 
@@ -141,7 +183,15 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     // SAFETY: the same contract.
-    unsafe { send_tagged(ep, tag, (buffer, count), param) }
+    unsafe {
+        match Params::new(param).line_to_send((buffer, count)) {
+            Some(bytes) if ep.worker.raw.send_line(ep.id, Label::tag(tag), bytes) => null_mut(),
+            _ => {
+                seldom();
+                send_longer(ep, buffer, count, tag, param)
+            }
+        }
+    }
 }
 
 /// Sends a tagged message that is complete only once a receive has matched it.
@@ -168,7 +218,12 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     // SAFETY: the same contract.
-    unsafe { receive_tagged(&worker.raw, (tag, tag_mask), (buffer, count), param) }
+    unsafe {
+        match Params::new(param).without(RECEIVE_OPTIONS) {
+            Some(params) => post(worker, (buffer, count), (tag, tag_mask), params),
+            None => receive_with_options(worker, buffer, count, tag, tag_mask, param),
+        }
+    }
 }
 
 /// Looks for a message that has arrived, and returns null if there is none. With `remove`, it is
@@ -183,15 +238,17 @@ pub unsafe extern "C" fn ucp_tag_probe_nb(
 ) -> ucp_tag_message_h {
     let find = || match remove {
         0 => Some((worker.raw.probe(tag, tag_mask)?, Handle::TOKEN)),
-        _ => worker
-            .raw
-            .claim(tag, tag_mask)
-            .map(|it| ((it.tag(), it.payload_len()), Handle::new(it))),
+        _ => claim(&worker.raw, tag, tag_mask),
     };
     let Some(((sender_tag, length), message)) = guard(None, find) else { return Handle::NULL };
     // SAFETY: the caller passes a place to write.
     unsafe { *info = ucp_tag_recv_info_t { sender_tag, length } };
     message
+}
+
+#[inline(never)]
+fn claim(worker: &Worker, tag: u64, mask: u64) -> Option<((u64, usize), ucp_tag_message_h)> {
+    worker.claim(tag, mask).map(|it| ((it.tag(), it.payload_len()), Handle::new(it)))
 }
 
 /// Receives a message that `ucp_tag_probe_nb` has removed.
@@ -226,7 +283,7 @@ pub unsafe extern "C" fn ucp_tag_send_nb(
 ) -> ucs_status_ptr_t {
     let param = ucp_request_param_t::for_send(cb).with_datatype(datatype);
     // SAFETY: the same contract.
-    unsafe { send_tagged(ep, tag, (buffer, count), &param) }
+    unsafe { ucp_tag_send_nbx(ep, buffer, count, tag, &param) }
 }
 
 /// Deprecated: use `ucp_tag_send_nbx` with a request of the caller's.

@@ -4,7 +4,7 @@ use crate::events::{Audience, Dispatcher};
 use crate::handle::{Handle, ucp_address_t, ucp_context_h, ucp_worker_h};
 use crate::status::{guard, status};
 use crate::wakeup::Subscription;
-use crate::{abi::*, descriptor::Descriptors, request, text};
+use crate::{abi::*, active, descriptor::Descriptors, request, text};
 use libc::FILE;
 use std::ffi::{CString, c_uint};
 use std::sync::Arc;
@@ -29,6 +29,25 @@ pub struct Worker {
 }
 
 impl Worker {
+    /// What `pick` takes from the handler of an active message's id.
+    #[inline(always)]
+    pub fn handler<T>(
+        &self,
+        id: u16,
+        pick: impl FnOnce(&active::Handler) -> Option<T>,
+    ) -> Option<T> {
+        // SAFETY: as in `audience`.
+        match unsafe { self.audience.glance() } {
+            Some(audience) => pick(audience.handlers.get(usize::from(id))?),
+            None => pick(&self.handler_when_shared(id)?),
+        }
+    }
+
+    #[inline(never)]
+    fn handler_when_shared(&self, id: u16) -> Option<active::Handler> {
+        self.audience().handlers.get(usize::from(id)).copied()
+    }
+
     /// Locks the handlers. The guard must be gone before any of them is called.
     #[inline(always)]
     pub fn audience(&self) -> Guard<'_, Audience> {
@@ -104,7 +123,8 @@ pub unsafe extern "C" fn ucp_worker_destroy(worker: ucp_worker_h) {
 /// Moves data and runs callbacks. Returns zero exactly if there was nothing to do.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_progress(worker: ucp_worker_h) -> c_uint {
-    guard(0, || worker.raw.progress().try_into().unwrap_or(c_uint::MAX))
+    // Each poll does a bounded amount of work, so the count fits.
+    guard(0, || worker.raw.progress_for(worker) as c_uint)
 }
 
 /// Reports a worker's attributes. An address must go to `ucp_worker_release_address`.

@@ -5,6 +5,7 @@ use super::budget::charge;
 use super::buffer::{Buffer, reserve};
 use super::hub::{Event, Hub, Outcome, Waiter};
 use super::link::{Inflow, Link};
+use super::passing::Passing;
 use super::rendezvous::fit;
 use super::wire::{self, Envelope, MAX_ACTIVE_HEADER, Offer, kind};
 use std::ptr::NonNull;
@@ -13,6 +14,7 @@ use zerocopy::little_endian::U64;
 
 /// Room before the data for a pointer back to the message. It keeps the data aligned.
 const HEADROOM: usize = 16;
+const LEAST_ROOM: usize = uct::LineSent::LONGEST;
 const MAX_SPARE: usize = 128;
 const MAX_SPARE_CAPACITY: usize = 32 << 10;
 
@@ -26,6 +28,8 @@ struct Contents {
     /// The headroom and then the data.
     bytes: Vec<u8>,
     len: usize,
+    /// What it counts for in the budget.
+    charge: usize,
     offer: Option<Offer>,
 }
 
@@ -52,7 +56,12 @@ impl ActiveMessage {
 
     /// The data, unless it is still with the sender.
     pub fn data(&self) -> Option<&[u8]> {
-        self.0.bytes.get(HEADROOM..).filter(|_| self.0.offer.is_none())
+        self.0.bytes.get(HEADROOM..).filter(|_| self.is_eager())
+    }
+
+    /// Whether the data has come along.
+    pub fn is_eager(&self) -> bool {
+        self.0.offer.is_none()
     }
 
     /// The length of the data, wherever it is.
@@ -78,25 +87,47 @@ impl ActiveMessage {
         Self(unsafe { Box::from_raw(data.sub(HEADROOM).cast::<*mut Contents>().read_unaligned()) })
     }
 
+    #[cold]
+    fn empty() -> Self {
+        let mut bytes = Vec::with_capacity(HEADROOM + LEAST_ROOM);
+        bytes.resize(HEADROOM, 0);
+        let (envelope, endpoint) = (Envelope::from_word(0), Id(0));
+        let header = Vec::new();
+        Self(Box::new(Contents {
+            envelope,
+            endpoint,
+            header,
+            bytes,
+            len: 0,
+            charge: 0,
+            offer: None,
+        }))
+    }
+
     fn buffered_len(&self) -> usize {
         self.0.header.len() + self.0.bytes.len() - HEADROOM
     }
 }
 
 impl Hub {
-    /// Queues a message that has no header, if a spare one has room for it.
+    /// A message that is short and has no header. Its charge is for the caller to enter.
     #[inline(always)]
-    pub fn announce_short(&mut self, endpoint: Id, word: u64, data: Span<'_>) -> bool {
+    pub fn short_message(
+        &mut self,
+        endpoint: Id,
+        word: u64,
+        data: Span<'_>,
+    ) -> Option<ActiveMessage> {
         let envelope = Envelope::from_word(word);
-        let Some(mut message) = self.spare_messages.pop_if(|spare| {
-            envelope.header_len == 0 && spare.0.bytes.spare_capacity_mut().len() >= data.len()
-        }) else {
-            return false;
-        };
-        (message.0.envelope, message.0.endpoint, message.0.len) = (envelope, endpoint, data.len());
-        data.append_to(&mut message.0.bytes);
-        self.events.push_back(Event::Active(message));
-        true
+        if envelope.header_len != 0 || data.len() > LEAST_ROOM {
+            return None;
+        }
+        let mut message = self.spare_messages.pop().unwrap_or_else(ActiveMessage::empty);
+        let contents = &mut *message.0;
+        (contents.envelope, contents.endpoint) = (envelope, endpoint);
+        (contents.len, contents.charge) = (data.len(), charge(data.len()));
+        data.append_to(&mut contents.bytes);
+        Some(message)
     }
 
     /// A message with the header from `body`, and the rest of `body`.
@@ -111,17 +142,7 @@ impl Hub {
         if envelope.header_len > body.len().min(MAX_ACTIVE_HEADER) {
             return Err(wire::malformed());
         }
-        let mut message = self.spare_messages.pop().unwrap_or_else(|| {
-            let bytes = vec![0; HEADROOM];
-            ActiveMessage(Box::new(Contents {
-                envelope,
-                endpoint,
-                header: Vec::new(),
-                bytes,
-                len: 0,
-                offer: None,
-            }))
-        });
+        let mut message = self.spare_messages.pop().unwrap_or_else(ActiveMessage::empty);
         (message.0.envelope, message.0.endpoint) = (envelope, endpoint);
         body.take(envelope.header_len).append_to(&mut message.0.header);
         Ok((message, body.skip(envelope.header_len)))
@@ -129,12 +150,11 @@ impl Hub {
 
     #[inline(always)]
     fn recycle(&mut self, mut message: ActiveMessage) {
-        self.budget.refund(charge(message.buffered_len()));
+        self.budget.refund(message.0.charge);
         if self.spare_messages.len() < MAX_SPARE && message.0.bytes.capacity() <= MAX_SPARE_CAPACITY
         {
             message.0.header.clear();
             message.0.bytes.truncate(HEADROOM);
-            message.0.offer = None;
             self.spare_messages.push(message);
         }
     }
@@ -142,7 +162,8 @@ impl Hub {
 
 impl Link {
     #[inline]
-    fn announce(&mut self, hub: &mut Hub, message: ActiveMessage) {
+    fn announce(&mut self, hub: &mut Hub, mut message: ActiveMessage) {
+        message.0.charge = charge(message.buffered_len());
         self.buffered(hub, message.buffered_len());
         hub.events.push_back(Event::Active(message));
     }
@@ -190,15 +211,34 @@ impl Link {
 }
 
 impl Engine {
+    /// Turns a passing message into one that can be kept, at the head of the events.
+    pub fn detain(&mut self, endpoint: Id, passing: &mut Passing) {
+        let (hub, word) = (&mut self.state.hub, passing.envelope().word());
+        if let Ok((mut message, data)) = hub.open_message(endpoint, word, passing.body().as_span())
+        {
+            data.append_to(&mut message.0.bytes);
+            (message.0.len, message.0.charge) = (data.len(), charge(message.buffered_len()));
+            hub.budget.used += message.0.charge;
+            hub.events.push_front(Event::Active(message));
+        }
+    }
+
     /// Drops a message. If its data is still with the sender, that send completes.
     #[inline(always)]
-    pub fn release_active(&mut self, message: ActiveMessage) {
-        if let Some(offer) = &message.0.offer
+    pub fn release_active(&mut self, mut message: ActiveMessage) {
+        if !message.is_eager() {
+            self.decline_offer(&mut message);
+        }
+        self.state.hub.recycle(message);
+    }
+
+    #[inline(never)]
+    fn decline_offer(&mut self, message: &mut ActiveMessage) {
+        if let Some(offer) = message.0.offer.take()
             && let Some((link, hub)) = self.state.link(message.endpoint())
         {
             link.reply(hub, kind::REPLY, offer.id.get(), &[]);
         }
-        self.state.hub.recycle(message);
     }
 
     pub fn receive_active(

@@ -3,25 +3,26 @@
 use super::endpoints::State;
 use super::hub::{Hub, Route};
 use super::link::Link;
+use super::passing::Passing;
 use super::stream;
 use super::wire::{self, kind};
-use ucs::{Result, Span, SpanMut, slab::Id};
-use uct::{Arrival, Caller, Conn, Sink, registry::Kind};
+use ucs::{Error, Result, Span, SpanMut, seldom, slab::Id};
+use uct::{Arrival, Caller, Conn, Run, Sink};
 
 pub struct Arrivals<'a> {
     state: &'a mut State,
     transport: usize,
-    kind: &'static Kind,
     /// Whether the transport has reported anything.
     pub has_heard: bool,
     /// See [`Engine::poll_for`](super::Engine::poll_for).
-    pub in_place: bool,
+    in_place: bool,
+    pub passing: Option<&'a mut Passing>,
 }
 
 impl<'a> Arrivals<'a> {
     #[inline(always)]
-    pub fn new(state: &'a mut State, transport: usize, kind: &'static Kind) -> Self {
-        Self { state, transport, kind, has_heard: false, in_place: false }
+    pub fn new(state: &'a mut State, transport: usize, in_place: bool) -> Self {
+        Self { state, transport, has_heard: false, in_place, passing: None }
     }
 
     #[inline(always)]
@@ -43,19 +44,21 @@ impl<'a> Arrivals<'a> {
     }
 
     #[inline(never)]
-    fn any_message(&mut self, conn: Conn, kind: u8, word: u64, body: Span<'_>) {
-        let Some((link, hub)) = self.receiver(conn) else { return self.stray(conn, kind) };
-        link.received += 1;
-        let handled = match kind {
-            kind::TAG => link.on_tag(hub, word, body),
-            _ => link.dispatch(hub, kind, word, body),
-        };
-        if let Err(error) = handled {
-            self.state.abort(self.owner(conn), error);
-        }
+    fn any_run(&mut self, conn: Conn, mut run: Run<'_>) -> usize {
+        run.take(|Arrival { kind, word, body }| {
+            self.message(conn, kind, word, body);
+            true
+        })
     }
 
     #[cold]
+    #[inline(never)]
+    fn fail(&mut self, conn: Conn, error: Error) {
+        self.state.abort(self.owner(conn), error);
+    }
+
+    #[cold]
+    #[inline(never)]
     fn stray(&mut self, conn: Conn, kind: u8) {
         if kind == kind::LANE {
             let route = self.route(conn);
@@ -76,26 +79,43 @@ impl Sink for Arrivals<'_> {
         self.state.on_connected(route);
     }
 
+    #[inline(always)]
     fn message(&mut self, conn: Conn, kind: u8, word: u64, body: Span<'_>) {
-        let in_place = self.in_place;
-        if let Some((link, hub)) = self.receiver(conn)
-            && link.take_run(hub, &[Arrival { kind, word, body }], in_place).is_empty()
-        {
-            return;
+        let (route, owner) = (Some(self.route(conn)), self.owner(conn));
+        let Some((link, hub)) = self.state.link(owner).filter(|(link, _)| link.inbound == route)
+        else {
+            return self.stray(conn, kind);
+        };
+        link.received += 1;
+        match kind {
+            kind::TAG if hub.deliver_to_oldest(word, body, self.in_place) => {
+                return link.consumed(hub, body.len());
+            }
+            kind::ACTIVE if hub.events.is_empty() => {
+                if let Some(passing) = self.passing.take()
+                    && passing.fill(owner, word, body)
+                {
+                    self.in_place = false;
+                    return link.consumed(hub, body.len());
+                }
+            }
+            _ => {}
         }
-        self.any_message(conn, kind, word, body);
+        seldom();
+        if let Err(error) = link.dispatch(hub, kind, word, body) {
+            self.fail(conn, error);
+        }
     }
 
-    fn messages(&mut self, conn: Conn, mut arrivals: &[Arrival<'_>]) {
+    #[inline(never)]
+    fn run(&mut self, conn: Conn, mut run: Run<'_>) -> usize {
         let in_place = self.in_place;
-        while !arrivals.is_empty() {
-            if let Some((link, hub)) = self.receiver(conn) {
-                arrivals = link.take_run(hub, arrivals, in_place);
-            }
-            if let Some(odd) = arrivals.split_off_first() {
-                self.any_message(conn, odd.kind, odd.word, odd.body);
-            }
+        if let Some((link, hub)) = self.receiver(conn)
+            && let count @ 1.. = link.take_run(hub, &mut run, in_place)
+        {
+            return count;
         }
+        self.any_run(conn, run)
     }
 
     fn landing(&mut self, conn: Conn, kind: u8, word: u64) -> Option<SpanMut<'_>> {
@@ -107,7 +127,7 @@ impl Sink for Arrivals<'_> {
         if let Some(Err(error)) =
             self.receiver(conn).map(|(link, hub)| link.on_data(hub, word, len, Span::EMPTY))
         {
-            self.state.abort(self.owner(conn), error);
+            self.fail(conn, error);
         }
     }
 
@@ -127,7 +147,7 @@ impl Sink for Arrivals<'_> {
 
     fn closed(&mut self, conn: Conn, result: Result<()>) {
         let route = self.route(conn);
-        self.state.on_closed(route, self.kind.name(), result);
+        self.state.on_closed(route, self.state.hub.routes[self.transport].kind.name(), result);
     }
 }
 
@@ -135,6 +155,7 @@ impl Link {
     #[inline(never)]
     fn dispatch(&mut self, hub: &mut Hub, kind: u8, word: u64, body: Span<'_>) -> Result<()> {
         match kind {
+            kind::TAG => return self.on_tag(hub, word, body),
             kind::TAG_SYNC => return self.on_tag_sync(hub, word, body),
             kind::TAG_START => return self.on_tag_start(hub, word, body),
             kind::TAG_OFFER => return self.on_tag_offer(hub, word, body),

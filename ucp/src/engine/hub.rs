@@ -13,7 +13,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use ucs::slab::{Id, Slab};
 use ucs::{Error, Result};
-use uct::{Conn, Ending};
+use uct::{Conn, Ending, registry::Kind};
 
 /// How an operation ended.
 #[derive(Clone, Debug, Default)]
@@ -80,8 +80,8 @@ pub struct Route {
 }
 
 /// The endpoint that owns each connection of one transport.
-#[derive(Default)]
 pub struct Routes {
+    pub kind: &'static Kind,
     owners: Vec<Id>,
     /// How many connections have not been reported closed.
     live: usize,
@@ -134,13 +134,18 @@ pub struct Hub {
 }
 
 impl Hub {
-    pub fn new(transports: usize, budget: usize, regions: RegionCache, clock: Arc<Clock>) -> Self {
+    pub fn new(
+        transports: impl Iterator<Item = &'static Kind>,
+        budget: usize,
+        regions: RegionCache,
+        clock: Arc<Clock>,
+    ) -> Self {
         Self {
             events: VecDeque::new(),
             posted: Receives::default(),
             unexpected: Unexpected::default(),
             budget: Budget::new(budget),
-            routes: (0..transports).map(|_| Routes::default()).collect(),
+            routes: transports.map(|kind| Routes { kind, owners: Vec::new(), live: 0 }).collect(),
             live_transports: 0,
             scheduled: Vec::new(),
             to_close: Vec::new(),

@@ -14,9 +14,8 @@ const TURN: usize = 1 << 20;
 /// Shorter runs of an iov are gathered into one message.
 const MIN_RUN: usize = 4096;
 
-/// One of the worker's transports.
+/// What is known of one of the worker's transports.
 pub struct Carrier {
-    pub transport: Box<dyn Transport>,
     pub kind: &'static Kind,
     pub capabilities: Capabilities,
     pub thresholds: Thresholds,
@@ -26,7 +25,8 @@ pub struct Carrier {
 
 /// An endpoint's connection, for the length of one turn.
 pub struct Lane<'a> {
-    pub carrier: &'a mut Carrier,
+    pub carrier: &'a Carrier,
+    pub transport: &'a mut dyn Transport,
     pub conn: Conn,
     pub scratch: &'a mut Vec<u8>,
     /// How much has been done, in messages and in bytes.
@@ -44,7 +44,7 @@ impl Link {
         if lane.done.1 >= TURN {
             return Err(Stalled);
         }
-        match lane.carrier.transport.send(lane.conn, message) {
+        match lane.transport.send(lane.conn, message) {
             Sent::Retry => return Err(Stalled),
             Sent::Posted => self.posted.0 += 1,
             Sent::Done => {}

@@ -14,6 +14,7 @@ use super::wireup::Wireup;
 use std::collections::VecDeque;
 use ucs::slab::{Id, Slab};
 use ucs::{Error, Result, SpanMut};
+use uct::Conn;
 
 /// An entry of the ordered lane.
 pub enum Op {
@@ -120,6 +121,8 @@ pub struct Link {
     pub inbound: Option<Route>,
     /// The connection to send on, until it is being closed.
     pub lane: Option<Route>,
+    /// The same, if it is the inlined transport's. Otherwise one that does not exist.
+    pub inlined: Conn,
     pub credit: i64,
     /// Credit that the peer has spent and we have not returned.
     pub owed: u64,
@@ -160,6 +163,7 @@ impl Link {
         Self {
             inbound: None,
             lane: None,
+            inlined: Conn(u32::MAX),
             credit: budget::WINDOW,
             owed: 0,
             short_limit: 0,

@@ -16,16 +16,19 @@ mod link;
 mod listeners;
 mod matching;
 mod operations;
+mod passing;
 mod receives;
 mod rendezvous;
 mod report;
 mod rma;
+mod runs;
 mod select;
 mod send;
 mod short;
 mod spares;
 mod stream;
 mod tag;
+mod transports;
 mod wire;
 mod wireup;
 
@@ -35,11 +38,12 @@ pub use clock::Clock;
 pub use hub::{Event, Outcome, Waiter};
 pub use link::Op;
 pub use listeners::ConnectionRequest;
+pub use passing::Passing;
 pub use report::{EndpointInfo, Traffic, TransportInfo};
 pub use rma::{Access, Action, access_directly};
 pub use select::Protocol;
 pub use send::{Class, Delivery, Outgoing};
-pub use short::Short;
+pub use short::{Label, Short};
 pub use stream::{Fill, ended as end_of_stream};
 pub use tag::Claimed;
 pub use wire::{Envelope, MAX_ACTIVE_HEADER, kind};
@@ -54,7 +58,8 @@ use listeners::Listeners;
 use select::Thresholds;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use ucs::{error, settings::Values, slab::Id};
+use transports::Transports;
+use ucs::{error, seldom, settings::Values, slab::Id};
 use uct::{Ending, Services, Transport, registry::Kind};
 
 /// How often deadlines are looked at, while there are any.
@@ -62,6 +67,8 @@ const TICK: Duration = Duration::from_millis(50);
 
 pub struct Engine {
     carriers: Vec<Carrier>,
+    /// In the same order.
+    transports: Transports,
     /// A bit for each transport that needs progress even with no connection.
     always_polled: u32,
     pub state: State,
@@ -76,24 +83,28 @@ pub struct Engine {
 
 impl Engine {
     pub fn new(
-        transports: Vec<(&'static Kind, Box<dyn Transport>)>,
+        opened: Vec<(&'static Kind, Box<dyn Transport>)>,
         services: Arc<Services>,
         settings: &Values,
         regions: RegionCache,
         clock: Arc<Clock>,
         logs_failures: bool,
     ) -> Self {
+        let mut transports = Transports::default();
         let carry = |(kind, transport): (&'static Kind, Box<dyn Transport>)| {
             let capabilities = transport.capabilities();
             let thresholds = Thresholds::new(&capabilities, settings);
-            Carrier { transport, kind, capabilities, thresholds, retired_counts: (0, 0) }
+            transports.push(transport);
+            Carrier { kind, capabilities, thresholds, retired_counts: (0, 0) }
         };
-        let hub = Hub::new(transports.len(), settings.unexpected_budget.0, regions, clock);
-        let carriers: Vec<_> = transports.into_iter().map(carry).collect();
+        let kinds = opened.iter().map(|(kind, _)| *kind);
+        let hub = Hub::new(kinds, settings.unexpected_budget.0, regions, clock);
+        let carriers: Vec<_> = opened.into_iter().map(carry).collect();
         let always_polled = (0..).zip(&carriers).filter(|(_, it)| it.capabilities.always_poll);
         Self {
             always_polled: always_polled.map(|(transport, _)| 1 << transport).sum(),
             carriers,
+            transports,
             state: State::new(services.identity.worker, hub, logs_failures),
             listeners: Listeners::default(),
             services,
@@ -105,29 +116,53 @@ impl Engine {
     }
 
     pub fn address(&self) -> Address {
-        let contacts =
-            self.carriers.iter().map(|it| (it.kind.id, |room| it.transport.contact(room)));
+        let contacts = (0..).zip(&self.carriers).map(|(transport, carrier)| {
+            (carrier.kind.id, move |room| self.transports[transport].contact(room))
+        });
         Address::new(self.services.identity, contacts)
     }
 
     /// Polls the transports and sends what that has made possible. Returns zero if idle.
+    #[inline(never)]
     pub fn poll(&mut self) -> usize {
-        self.poll_for(false)
+        self.poll_for(false, None)
     }
 
     /// With `in_place`, the caller is the worker's one thread and no task waits to be woken.
+    /// It may bring room for an active message, which it must then deliver before any event.
     #[inline(always)]
-    pub fn poll_for(&mut self, in_place: bool) -> usize {
-        let (mut count, mut left) = (0, self.state.hub.live_transports | self.always_polled);
+    pub fn poll_for(&mut self, in_place: bool, passing: Option<&mut Passing>) -> usize {
+        let (polled, bit) =
+            (self.state.hub.live_transports | self.always_polled, self.transports.inlined_bit);
+        let mut count = 0;
+        if polled & !bit != 0 {
+            seldom();
+            count += self.poll_boxed(polled & !bit, in_place);
+        }
+        if let Some(inlined) = self.transports.inlined.as_mut().filter(|_| polled & bit != 0) {
+            let transport = bit.trailing_zeros() as usize;
+            let mut sink = Arrivals::new(&mut self.state, transport, in_place);
+            sink.passing = passing;
+            count += inlined.progress(&mut sink);
+        }
+        if self.state.hub.has_chores() {
+            seldom();
+            count += self.do_chores(true);
+        }
+        count
+    }
+
+    /// Polls the transports that have a bit in `left`.
+    #[inline(never)]
+    fn poll_boxed(&mut self, mut left: u32, in_place: bool) -> usize {
+        let mut count = 0;
         while left != 0 {
             let transport = left.trailing_zeros() as usize;
             left &= left - 1;
-            let Some(carrier) = self.carriers.get_mut(transport) else { break };
-            let mut sink = Arrivals::new(&mut self.state, transport, carrier.kind);
-            sink.in_place = in_place;
-            count += carrier.transport.progress(&mut sink);
+            let mut sink = Arrivals::new(&mut self.state, transport, in_place);
+            count += self.transports[transport].progress(&mut sink);
         }
-        if self.state.hub.has_chores() { count + self.do_chores(true) } else { count }
+        count
     }
 
     /// Does what needs a transport and could not be done from a sink or a posting call.
@@ -146,7 +181,7 @@ impl Engine {
         let mut count: usize = turn.drain(..).map(|id| self.advance(id, ends_burst)).sum();
         self.turn = turn;
         while let Some((route, ending)) = self.state.hub.to_close.pop() {
-            self.carriers[route.transport].transport.close(route.conn, ending);
+            self.transports[route.transport].close(route.conn, ending);
             count += 1;
         }
         if std::mem::take(&mut self.state.hub.wants_timer) && self.next_tick.is_none() {
@@ -167,12 +202,16 @@ impl Engine {
         while let Some((link, hub)) = self.state.link(id)
             && let Some(route) = link.lane
         {
-            let carrier = &mut self.carriers[route.transport];
-            let mut lane =
-                Lane { carrier, conn: route.conn, scratch: &mut self.scratch, done: (0, 0) };
+            let mut lane = Lane {
+                carrier: &self.carriers[route.transport],
+                transport: &mut self.transports[route.transport],
+                conn: route.conn,
+                scratch: &mut self.scratch,
+                done: (0, 0),
+            };
             let (had_replies, is_stalled) = (!link.replies.is_empty(), link.pump(hub, &mut lane));
             if lane.done.0 > 0 && (ends_burst || had_replies) {
-                lane.carrier.transport.flush();
+                lane.transport.flush();
             }
             count += lane.done.0;
             if is_stalled {
@@ -193,9 +232,9 @@ impl Engine {
     pub fn service(&mut self, now: Instant) -> usize {
         self.services.clear_timer();
         let mut count = 0;
-        for (transport, carrier) in self.carriers.iter_mut().enumerate() {
-            let mut sink = Arrivals::new(&mut self.state, transport, carrier.kind);
-            carrier.transport.service(now, &mut sink);
+        for transport in 0..self.carriers.len() {
+            let mut sink = Arrivals::new(&mut self.state, transport, false);
+            self.transports[transport].service(now, &mut sink);
             count += usize::from(sink.has_heard);
         }
         self.serve_listeners(now);
@@ -214,7 +253,7 @@ impl Engine {
 
     /// Prepares to sleep, and returns what the last look found to do.
     pub fn arm(&mut self) -> usize {
-        self.carriers.iter_mut().for_each(|carrier| carrier.transport.arm());
+        (0..self.carriers.len()).for_each(|transport| self.transports[transport].arm());
         self.poll()
     }
 

@@ -4,6 +4,7 @@
 //! and move on to the matching queue only when something has to search them.
 
 use super::buffer::Buffer;
+use super::clock::Clock;
 use super::matching::{Node, Posted};
 use crate::raw::Request;
 use ucs::SpanMut;
@@ -18,55 +19,87 @@ pub struct Wanted<B = Buffer> {
 /// One into a single run of bytes, with its tag and mask.
 type Plain = (u64, u64, Wanted<SpanMut<'static>>);
 
-pub struct Receives {
-    /// All of these are newer than any in `older`. The indexes wrap by themselves.
-    recent: Box<[Option<Plain>; 256]>,
+/// The newest receives. The indexes wrap by themselves.
+pub struct Recent {
+    slots: [Option<Plain>; 256],
     first: u8,
     end: u8,
+}
+
+impl Default for Recent {
+    fn default() -> Self {
+        Self { slots: [const { None }; _], first: 0, end: 0 }
+    }
+}
+
+/// The next place among the recent receives.
+pub struct Vacancy<'a> {
+    slot: &'a mut Option<Plain>,
+    end: &'a mut u8,
+    clock: &'a Clock,
+}
+
+impl Vacancy<'_> {
+    #[inline(always)]
+    pub fn fill(self, (tag, mask): (u64, u64), buffer: SpanMut<'static>, request: Request) {
+        *self.slot = Some((tag, mask, Wanted { buffer, request, since: self.clock.now() }));
+        *self.end = self.end.wrapping_add(1);
+    }
+}
+
+impl Recent {
+    #[inline(always)]
+    pub fn vacancy<'a>(&'a mut self, clock: &'a Clock) -> Option<Vacancy<'a>> {
+        let slot @ None = &mut self.slots[usize::from(self.end)] else { return None };
+        Some(Vacancy { slot, end: &mut self.end, clock })
+    }
+
+    /// Takes the oldest and gives its buffer, if it matches `tag`, has room for `len` bytes, and
+    /// `claim` then takes its request.
+    #[inline(always)]
+    pub fn take(
+        &mut self,
+        (tag, len): (u64, usize),
+        claim: impl FnOnce(Request) -> bool,
+    ) -> Option<(Request, SpanMut<'static>)> {
+        let first = self.first;
+        let slot = &mut self.slots[usize::from(first)];
+        let &mut Some((wanted, mask, Wanted { buffer, request, .. })) = slot else { return None };
+        if (tag ^ wanted) & mask != 0 || len > buffer.len() || !claim(request) {
+            return None;
+        }
+        (*slot, self.first) = (None, first.wrapping_add(1));
+        Some((request, buffer))
+    }
+
+    #[inline(always)]
+    fn is_empty(&self) -> bool {
+        self.slots[usize::from(self.first)].is_none()
+    }
+}
+
+#[derive(Default)]
+pub struct Receives {
+    /// All of these are newer than any in `older`.
+    pub recent: Recent,
     older: Posted<Wanted>,
 }
 
-impl Default for Receives {
-    fn default() -> Self {
-        Self { recent: Box::new([const { None }; _]), first: 0, end: 0, older: Posted::default() }
-    }
-}
-
 impl Receives {
-    /// Whether a glance shows that no receive matches `tag`.
     #[inline(always)]
-    pub fn rules_out(&self, tag: u64) -> bool {
-        self.recent[usize::from(self.first)].is_none() && self.older.rules_out(tag)
+    pub fn is_empty(&self) -> bool {
+        self.recent.is_empty() && self.older.is_empty()
     }
 
-    /// Posts what `wanted` may give, if the ring has room.
+    /// The recent ones, if there is none older.
     #[inline(always)]
-    pub fn push_plain(
-        &mut self,
-        (tag, mask): (u64, u64),
-        wanted: impl FnOnce() -> Option<Wanted<SpanMut<'static>>>,
-    ) -> Option<Request> {
-        let end = self.end;
-        let slot @ None = &mut self.recent[usize::from(end)] else { return None };
-        let request = slot.insert((tag, mask, wanted()?)).2.request;
-        self.end = end.wrapping_add(1);
-        Some(request)
-    }
-
-    /// Takes the oldest receive of all, if it is plain, matches `tag` and has room for `len` bytes.
-    #[inline(always)]
-    pub fn take_plain(&mut self, tag: u64, len: usize) -> Option<Wanted<SpanMut<'static>>> {
-        let (first, is_oldest) = (self.first, self.older.is_empty());
-        let (.., wanted) = self.recent[usize::from(first)].take_if(|(wanted, mask, receive)| {
-            is_oldest && (tag ^ *wanted) & *mask == 0 && len <= receive.buffer.len()
-        })?;
-        self.first = first.wrapping_add(1);
-        Some(wanted)
+    pub fn in_turn(&mut self) -> Option<&mut Recent> {
+        self.older.is_empty().then_some(&mut self.recent)
     }
 
     #[inline(always)]
     fn queue(&mut self) -> &mut Posted<Wanted> {
-        if self.recent[usize::from(self.first)].is_some() {
+        if !self.recent.is_empty() {
             self.empty_ring();
         }
         &mut self.older
@@ -74,11 +107,12 @@ impl Receives {
 
     #[inline(never)]
     fn empty_ring(&mut self) {
-        while let Some((tag, mask, plain)) = self.recent[usize::from(self.first)].take() {
+        let Recent { slots, first, .. } = &mut self.recent;
+        while let Some((tag, mask, plain)) = slots[usize::from(*first)].take() {
+            *first = first.wrapping_add(1);
             let Wanted { buffer, request, since } = plain;
             let wanted = Wanted { buffer: buffer.into(), request, since };
             request.set_place(self.older.push(tag, mask, wanted).into());
-            self.first = self.first.wrapping_add(1);
         }
     }
 
@@ -103,8 +137,9 @@ impl Receives {
     /// The tag, mask, room and posting time of each, oldest first.
     pub fn describe(&self) -> impl Iterator<Item = (u64, u64, usize, u32)> {
         let older = self.older.iter().map(|(_, it)| (it.tag, it.mask, &it.value));
-        let recent = (0..=u8::MAX)
-            .map_while(|step| self.recent[usize::from(self.first.wrapping_add(step))].as_ref());
+        let Recent { slots, first, .. } = &self.recent;
+        let recent =
+            (0..=u8::MAX).map_while(|step| slots[usize::from(first.wrapping_add(step))].as_ref());
         older
             .map(|(tag, mask, it)| (tag, mask, it.buffer.len(), it.since))
             .chain(recent.map(|(tag, mask, it)| (tag & mask, *mask, it.buffer.len(), it.since)))

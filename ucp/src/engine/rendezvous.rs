@@ -124,14 +124,7 @@ impl Link {
             let started = target.zip(offer.key.get(..offer.key_len.into())).map(|(target, key)| {
                 let from = Remote { address: offer.address.get(), base: offer.address.get(), key };
                 // SAFETY: the transfer ends only on `completed`, or once the connection has closed.
-                unsafe {
-                    lane.carrier.transport.get(
-                        lane.conn,
-                        target.take(transfer.expected),
-                        from,
-                        id.0,
-                    )
-                }
+                unsafe { lane.transport.get(lane.conn, target.take(transfer.expected), from, id.0) }
             });
             match started {
                 Some(Ok(())) => {}
@@ -140,7 +133,7 @@ impl Link {
             }
         } else if let Some(Awaited::Offered(offered)) = self.awaited.remove(id) {
             if let Some(exposure) = offered.exposure {
-                lane.carrier.transport.conceal(lane.conn, exposure);
+                lane.transport.conceal(lane.conn, exposure);
             }
             match offered.answer.unwrap_or(Ok(None)) {
                 Ok(Some(Pull { id, len })) => {

@@ -240,7 +240,7 @@ impl Link {
         self.ordering.device_atomics += usize::from(old_value.is_some());
         let key = access.key.device_key(lane.carrier.kind.id);
         let at = key.map(|key| Remote { address: access.address, base: access.key.address(), key });
-        let (transport, conn) = (&mut lane.carrier.transport, lane.conn);
+        let (transport, conn) = (&mut *lane.transport, lane.conn);
         let started = match (access.action, at) {
             // SAFETY: the access ends only on `completed`, or once the connection has closed.
             (Action::Put { .. }, Some(at)) => unsafe {

@@ -81,7 +81,7 @@ impl Link {
         send: &mut Outgoing,
     ) -> Step {
         if let Stage::Withdrawn(exposure) = send.stage {
-            lane.carrier.transport.conceal(lane.conn, exposure);
+            lane.transport.conceal(lane.conn, exposure);
             hub.complete(send.waiter, error!(Cancelled, "the send was cancelled").into());
             return Ok(());
         } else if send.class == Class::Stream {
@@ -175,7 +175,7 @@ impl Link {
         let pays =
             |bytes: &SpanMut<'_>| !bytes.is_empty() && bytes.len() >= lane.carrier.thresholds.get;
         let Some(bytes) = send.buffer.contiguous().filter(pays) else { return Ok(None) };
-        let transport = &mut lane.carrier.transport;
+        let transport = &mut *lane.transport;
         let exposure = match send.stage {
             Stage::Exposing(exposure) => Ok(exposure),
             // SAFETY: the operation ends only after `conceal`, or once the connection has closed.

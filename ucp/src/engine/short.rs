@@ -3,15 +3,13 @@
 
 use super::Engine;
 use super::budget::charge;
-use super::hub::{Event, Hub};
 use super::link::Link;
-use super::receives::Wanted;
+use super::receives::Vacancy;
 use super::rma::Action;
-use super::wire::{self, kind};
+use super::wire::{self, Envelope, kind};
 use crate::memory::RemoteKey;
-use crate::raw::Request;
-use ucs::{Span, SpanMut, slab::Id};
-use uct::{Arrival, Message, Sent};
+use ucs::{Span, slab::Id};
+use uct::{LineSent, Message, Sent};
 use zerocopy::IntoBytes;
 
 /// What became of a try at the short path.
@@ -24,39 +22,75 @@ pub enum Short {
     Declined,
 }
 
-impl Engine {
-    /// Sends a few bytes that need no request, by [`uct::Transport::send_now`].
+/// What a short message is, besides its bytes.
+#[derive(Clone, Copy)]
+pub struct Label {
+    kind: u8,
+    word: u64,
+}
+
+impl Label {
+    /// A tagged message.
     #[inline(always)]
-    pub fn send_now(&mut self, id: Id, kind: u8, word: u64, bytes: Span<'_>) -> bool {
-        let Some((link, _)) = self.state.link(id) else { return false };
-        if bytes.len() < link.short_limit
-            && link.backlog.is_empty()
-            && link.credit > 0
-            && let Some(route) = link.lane
-            && let Some(carrier) = self.carriers.get_mut(route.transport)
-            && carrier.transport.send_now(route.conn, kind, word, bytes)
+    pub fn tag(tag: u64) -> Self {
+        Self { kind: kind::TAG, word: tag }
+    }
+
+    /// An active message that has no header.
+    #[inline(always)]
+    pub fn active(id: u16, flags: u16) -> Self {
+        Self { kind: kind::ACTIVE, word: Envelope { id, flags, header_len: 0 }.word() }
+    }
+}
+
+impl Engine {
+    /// Sends what fits one cache line over the inlined transport. It calls nothing.
+    #[inline(always)]
+    pub fn send_line(&mut self, id: Id, Label { kind, word }: Label, bytes: Span<'_>) -> LineSent {
+        let Some((link, _)) = self.state.link(id) else { return LineSent::No };
+        let Some(inlined) = self.transports.inlined.as_mut().filter(|_| link.may_send(bytes))
+        else {
+            return LineSent::No;
+        };
+        let sent = inlined.send_line(link.inlined, kind, word, bytes);
+        if sent != LineSent::No {
+            link.spend(bytes.len());
+        }
+        sent
+    }
+
+    /// Follows [`LineSent::Unnoticed`].
+    pub fn rouse(&mut self, id: Id) {
+        if let Some(((link, _), inlined)) =
+            self.state.link(id).zip(self.transports.inlined.as_mut())
+            && link.lane.is_some()
         {
-            link.sent += 1;
-            link.credit -= (charge(0) + bytes.len()) as i64;
+            inlined.rouse(link.inlined);
+        }
+    }
+
+    /// Sends a message that needs no request, by [`uct::Transport::send_now`].
+    #[inline(always)]
+    pub fn send_now(&mut self, id: Id, Label { kind, word }: Label, bytes: Span<'_>) -> bool {
+        if let Some((link, _)) = self.state.link(id)
+            && link.may_send(bytes)
+            && let Some(route) = link.lane
+            && self.transports[route.transport].send_now(route.conn, kind, word, bytes)
+        {
+            link.spend(bytes.len());
             return true;
         }
         false
     }
 
-    /// Posts a receive while no message waits, with the request that `prepare` may give.
+    /// Room for a receive to be posted in, while no message waits.
     #[inline(always)]
-    pub fn post_now(
-        &mut self,
-        filter: (u64, u64),
-        bytes: SpanMut<'static>,
-        prepare: impl FnOnce() -> Option<Request>,
-    ) -> Option<Request> {
+    pub fn vacancy(&mut self) -> Option<Vacancy<'_>> {
         let hub = &mut self.state.hub;
         if !hub.unexpected.is_empty() {
             return None;
         }
-        let since = hub.clock.now();
-        hub.posted.push_plain(filter, || Some(Wanted { buffer: bytes, request: prepare()?, since }))
+        hub.posted.recent.vacancy(&hub.clock)
     }
 
     /// Sends one message past the queues, if they are empty and `admit` agrees.
@@ -69,19 +103,18 @@ impl Engine {
     ) -> Option<(&mut Link, Short)> {
         let link = self.state.endpoints.get_mut(id)?.link.as_deref_mut()?;
         let route = link.lane?;
-        if message.payload.len() >= link.short_limit || !link.backlog.is_empty() || !admit(link) {
+        if !link.is_clear_for(message.payload) || !admit(link) {
             return None;
         }
-        let short =
-            match self.carriers.get_mut(route.transport)?.transport.send(route.conn, message) {
-                Sent::Done => Short::Done,
-                Sent::Retry => return None,
-                Sent::Posted => {
-                    link.posted.0 += 1;
-                    link.unsettle(&mut self.state.hub);
-                    Short::Posted
-                }
-            };
+        let short = match self.transports[route.transport].send(route.conn, message) {
+            Sent::Done => Short::Done,
+            Sent::Retry => return None,
+            Sent::Posted => {
+                link.posted.0 += 1;
+                link.unsettle(&mut self.state.hub);
+                Short::Posted
+            }
+        };
         link.sent += 1;
         Some((link, short))
     }
@@ -153,59 +186,20 @@ impl Engine {
 }
 
 impl Link {
-    /// Takes messages for as long as they are of the commonest sorts, and returns the rest.
+    /// Whether `payload` goes in one message, and nothing waits to go before it.
     #[inline(always)]
-    pub fn take_run<'a, 'b>(
-        &mut self,
-        hub: &mut Hub,
-        mut arrivals: &'a [Arrival<'b>],
-        in_place: bool,
-    ) -> &'a [Arrival<'b>] {
-        let (count, mut credit) = (arrivals.len(), 0);
-        while let [Arrival { kind, word, body }, rest @ ..] = arrivals {
-            let cost = charge(0) + body.len();
-            let is_in_turn = *kind == kind::TAG && hub.deliver_to_oldest(*word, *body, in_place);
-            if !is_in_turn && !self.take_out_of_turn(hub, *kind, *word, *body) {
-                break;
-            }
-            (arrivals, credit) = (rest, credit + cost);
-        }
-        self.received += (count - arrivals.len()) as u64;
-        self.owe(hub, credit);
-        arrivals
+    fn is_clear_for(&self, payload: Span<'_>) -> bool {
+        payload.len() < self.short_limit && self.backlog.is_empty()
     }
 
-    /// Buffers a message where that needs no allocation, or else finds the receive that it matches.
-    #[inline(never)]
-    fn take_out_of_turn(&mut self, hub: &mut Hub, kind: u8, word: u64, body: Span<'_>) -> bool {
-        let is_buffered = match kind {
-            kind::TAG => hub.keep_short(word, body),
-            kind::ACTIVE => hub.announce_short(self.id, word, body),
-            _ => false,
-        };
-        if is_buffered {
-            self.has_buffered = true;
-            hub.budget.used += charge(body.len());
-        }
-        is_buffered || (kind == kind::TAG && hub.deliver(word, body))
-    }
-}
-
-impl Hub {
-    /// Copies a message into the oldest receive, if that matches and is one run with room for it.
-    ///
-    /// With `in_place`, a request that has no callback to run and nothing to wait behind is
-    /// completed here, which spares it the queue of events.
     #[inline(always)]
-    fn deliver_to_oldest(&mut self, tag: u64, bytes: Span<'_>, in_place: bool) -> bool {
-        let len = bytes.len();
-        let Some(Wanted { buffer, request, .. }) = self.posted.take_plain(tag, len) else {
-            return false;
-        };
-        bytes.copy_to(buffer);
-        if !(in_place && self.events.is_empty() && request.complete_in_place(tag, len)) {
-            self.events.push_back(Event::Received(request, tag, len));
-        }
-        true
+    fn may_send(&self, payload: Span<'_>) -> bool {
+        self.is_clear_for(payload) && self.credit > 0
+    }
+
+    #[inline(always)]
+    fn spend(&mut self, len: usize) {
+        self.sent += 1;
+        self.credit -= (charge(0) + len) as i64;
     }
 }

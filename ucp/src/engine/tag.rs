@@ -17,6 +17,7 @@ use zerocopy::little_endian::U64;
 const INLINE: usize = 46;
 
 /// An unexpected message.
+#[derive(Default)]
 pub struct Arrived {
     body: Body,
     pub since: u32,
@@ -28,6 +29,13 @@ enum Body {
     /// Its sender waits to hear of the match.
     Synchronous(Box<(Sender, Vec<u8>)>),
     Offer(Box<(Sender, Offer)>),
+}
+
+/// What a vacant place in the queue holds, so that a short message is only copied into it.
+impl Default for Body {
+    fn default() -> Self {
+        Self::Short(0, [0; INLINE])
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -104,28 +112,18 @@ fn copy_of(bytes: Span<'_>) -> Result<Vec<u8>> {
 }
 
 impl Hub {
-    /// Keeps a message that needs no allocation, if it is plain that no receive matches.
+    /// Keeps a message, if it is short enough to need no allocation.
     #[inline(always)]
-    pub fn keep_short(&mut self, tag: u64, bytes: Span<'_>) -> bool {
-        if !self.posted.rules_out(tag) {
+    pub fn keep_inline(&mut self, tag: u64, bytes: Span<'_>) -> bool {
+        if bytes.len() > INLINE {
             return false;
-        } else if bytes.len() <= INLINE {
-            self.keep_inline(tag, bytes);
-            return true;
         }
-        let Some(copy) = self.spare_bodies.fill(bytes) else { return false };
-        self.unexpected.push(tag, Arrived { body: Body::Long(copy), since: self.clock.now() });
+        let kept = self.unexpected.push(tag);
+        kept.since = self.clock.now();
+        if let Body::Short(len, inline) = &mut kept.body {
+            *len = bytes.copy_to((&mut inline[..]).into()) as u8;
+        }
         true
-    }
-
-    /// The bytes are copied last, straight into their place in the queue.
-    #[inline(always)]
-    fn keep_inline(&mut self, tag: u64, bytes: Span<'_>) {
-        let body = Body::Short(bytes.len() as u8, [0; INLINE]);
-        let kept = self.unexpected.push(tag, Arrived { body, since: self.clock.now() });
-        if let Some(Arrived { body: Body::Short(_, inline), .. }) = kept {
-            bytes.copy_to((&mut inline[..]).into());
-        }
     }
 
     /// Copies out the message that a receive would match, if that is all there is to do.
@@ -133,33 +131,53 @@ impl Hub {
     #[inline(always)]
     pub fn take_now(&mut self, tag: u64, mask: u64, target: SpanMut<'_>) -> Option<(u64, usize)> {
         let node = self.unexpected.find(tag, mask)?;
-        let (tag, arrived) = self.unexpected.get_mut(node)?;
-        let bytes = arrived.bytes();
-        if arrived.sender().is_some() || bytes.len() > target.len() {
+        let taken = match self.unexpected.get(node)? {
+            (tag, Arrived { body: Body::Short(len, bytes), .. })
+                if usize::from(*len) <= target.len() =>
+            {
+                let taken = (*tag, Span::from(&bytes[..]).take((*len).into()).copy_to(target));
+                self.unexpected.remove(node);
+                taken
+            }
+            _ => self.take_long(node, target)?,
+        };
+        self.budget.refund(charge(0) + taken.1);
+        Some(taken)
+    }
+
+    #[inline(never)]
+    fn take_long(&mut self, node: Node, target: SpanMut<'_>) -> Option<(u64, usize)> {
+        let (tag, Arrived { body: Body::Long(bytes), .. }) = self.unexpected.get(node)? else {
+            return None;
+        };
+        if bytes.len() > target.len() {
             return None;
         }
-        let taken = (*tag, bytes.copy_to(target));
-        if let Body::Long(vector) = &mut arrived.body {
-            self.spare_bodies.keep(std::mem::take(vector));
+        let taken = (*tag, Span::from(&bytes[..]).copy_to(target));
+        if let Body::Long(vector) = std::mem::take(&mut self.unexpected.remove(node).1.body) {
+            self.spare_bodies.keep(vector);
         }
-        self.unexpected.discard(node);
-        self.budget.refund(charge(taken.1));
         Some(taken)
     }
 
     /// Hands a whole message to the receive that it matches, if there is one.
     #[inline(always)]
-    pub fn deliver(&mut self, tag: u64, bytes: Span<'_>) -> bool {
+    fn deliver(&mut self, tag: u64, bytes: Span<'_>) -> bool {
         let Some(Wanted { buffer, request, .. }) = self.posted.take(tag) else { return false };
-        self.events.push_back(Event::Completed(request, copy_in(buffer, tag, bytes)));
+        match buffer.borrowed() {
+            Some(target) if target.len() >= bytes.len() && request.has_nothing_to_settle() => {
+                self.events.push_back(Event::Received(request, tag, bytes.copy_to(target)));
+            }
+            _ => self.complete(Waiter::Request(request), copy_in(buffer, tag, bytes)),
+        }
         true
     }
 
     #[inline(always)]
-    fn take_unexpected(&mut self, node: Node) -> Option<Claimed> {
-        let (tag, arrived) = self.unexpected.remove(node)?;
+    fn take_unexpected(&mut self, node: Node) -> Claimed {
+        let (tag, arrived) = std::mem::take(self.unexpected.remove(node));
         self.budget.refund(charge(arrived.bytes().len()));
-        Some(Claimed(tag, arrived))
+        Claimed(tag, arrived)
     }
 }
 
@@ -168,10 +186,10 @@ impl Link {
     fn keep(&mut self, hub: &mut Hub, tag: u64, body: Body) {
         let arrived = Arrived { body, since: hub.clock.now() };
         self.buffered(hub, arrived.bytes().len());
-        hub.unexpected.push(tag, arrived);
+        *hub.unexpected.push(tag) = arrived;
     }
 
-    #[inline(always)]
+    #[inline(never)]
     pub fn on_tag(&mut self, hub: &mut Hub, tag: u64, bytes: Span<'_>) -> Result<()> {
         if hub.deliver(tag, bytes) {
             self.consumed(hub, bytes.len());
@@ -180,15 +198,19 @@ impl Link {
         self.on_unexpected_tag(hub, tag, bytes)
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn on_unexpected_tag(&mut self, hub: &mut Hub, tag: u64, bytes: Span<'_>) -> Result<()> {
-        if bytes.len() <= INLINE {
-            hub.keep_inline(tag, bytes);
+        if hub.keep_inline(tag, bytes) {
             self.buffered(hub, bytes.len());
-        } else {
-            let copy = hub.spare_bodies.fill(bytes).map_or_else(|| copy_of(bytes), Ok)?;
-            self.keep(hub, tag, Body::Long(copy));
+            return Ok(());
         }
+        self.keep_long(hub, tag, bytes)
+    }
+
+    #[inline(never)]
+    fn keep_long(&mut self, hub: &mut Hub, tag: u64, bytes: Span<'_>) -> Result<()> {
+        let copy = hub.spare_bodies.fill(bytes).map_or_else(|| copy_of(bytes), Ok)?;
+        self.keep(hub, tag, Body::Long(copy));
         Ok(())
     }
 
@@ -260,7 +282,8 @@ impl Link {
     pub fn on_cancel(&mut self, hub: &mut Hub, id: u64) {
         let sender = Some(Sender { endpoint: self.id, id });
         let found = hub.unexpected.iter().find(|(_, (_, arrived))| arrived.sender() == sender);
-        if found.map(|(node, _)| node).and_then(|node| hub.take_unexpected(node)).is_some() {
+        if let Some(node) = found.map(|(node, _)| node) {
+            hub.take_unexpected(node);
             self.refuse(
                 hub,
                 id,
@@ -295,7 +318,7 @@ impl Engine {
         buffer: Buffer,
         request: Request,
     ) -> Option<Outcome> {
-        let message = self.state.hub.take_unexpected(node)?;
+        let message = self.state.hub.take_unexpected(node);
         self.receive_claimed(message, buffer, Waiter::Request(request))
     }
 
@@ -347,7 +370,7 @@ impl Engine {
 
     pub fn claim(&mut self, tag: u64, mask: u64) -> Option<Claimed> {
         let node = self.state.hub.unexpected.find(tag, mask)?;
-        self.state.hub.take_unexpected(node)
+        Some(self.state.hub.take_unexpected(node))
     }
 
     /// Withdraws a receive that no message has matched.

@@ -56,19 +56,22 @@ pub const MAX_ACTIVE_HEADER: usize = 8192;
 /// The word of an active message.
 #[derive(Clone, Copy)]
 pub struct Envelope {
+    /// Which handler it is for.
     pub id: u16,
+    /// The sender's, which mean nothing to the protocols.
     pub flags: u16,
+    /// How many bytes of the body are the header.
     pub header_len: usize,
 }
 
 impl Envelope {
     #[inline(always)]
-    pub fn word(self) -> u64 {
+    pub(crate) fn word(self) -> u64 {
         u64::from(self.id) | u64::from(self.flags) << 16 | (self.header_len as u64) << 32
     }
 
     #[inline(always)]
-    pub fn from_word(word: u64) -> Self {
+    pub(crate) fn from_word(word: u64) -> Self {
         Self { id: word as u16, flags: (word >> 16) as u16, header_len: (word >> 32) as usize }
     }
 }

@@ -197,12 +197,12 @@ impl Engine {
         while let Some(transport) =
             link.wireup.untried.get_or_insert_with(|| candidates.clone()).pop()
         {
-            let carrier = &mut self.carriers[transport];
+            let carrier = &self.carriers[transport];
             let contact = address
                 .contacts()
                 .find(|&(kind, _)| kind == carrier.kind.id)
                 .map_or(&[][..], |it| it.1);
-            match carrier.transport.connect(Target { identity, contact, pairing }) {
+            match self.transports[transport].connect(Target { identity, contact, pairing }) {
                 Ok(conn) => {
                     hub.routes[transport].assign(conn, id);
                     hub.note_opened(transport);
@@ -244,6 +244,9 @@ impl Engine {
         let Some(route) = link.lane.filter(|_| !link.closing.is_open) else { return };
         let carrier = &self.carriers[route.transport];
         link.closing.is_open = true;
+        if self.transports.inlined_bit == 1 << route.transport {
+            link.inlined = route.conn;
+        }
         link.peer_context = crate::raw::Context::number_of(endpoint.peer.worker);
         link.short_limit =
             carrier.thresholds.rendezvous.min(carrier.capabilities.max_message - uct::MAX_HEADER);

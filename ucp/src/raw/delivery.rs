@@ -1,12 +1,12 @@
 //! Progress: polling under the lock, and delivering events outside it.
 
 use super::worker::Core;
-use super::{ActiveMessage, ConnectionRequest, Id, Worker};
+use super::{ActiveMessage, ConnectionRequest, Id, Passing, Worker};
 use crate::engine::Event;
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::sync::atomic::Ordering::Relaxed;
 use ucs::pacing::{self, Pacer, Rest, Yielded};
-use ucs::{Error, error, lock::Guard};
+use ucs::{Error, error, lock::Guard, seldom};
 
 /// A front end's ear for the events that are not completions. It is called by progress, in
 /// order, with no lock held, and may call the worker.
@@ -22,9 +22,30 @@ pub trait Handler: Send + Sync {
     fn endpoint_failed(&self, _worker: &Worker, _endpoint: Id, _error: Error) {}
 }
 
+/// What a front end brings to a call of progress, so that active messages reach it with no call
+/// through a table. It stands in for [`Handler::active_message`].
+pub trait FrontEnd: Copy {
+    /// Whether it is offered messages that cannot be kept.
+    const TAKES_PASSING: bool = false;
+
+    /// Returns false, having done nothing, if it needs a message that can be kept.
+    fn passing_message(self, _endpoint: Id, _message: &mut Passing) -> bool {
+        false
+    }
+
+    /// As [`Handler::active_message`].
+    fn active_message(self, message: ActiveMessage) -> Option<ActiveMessage>;
+}
+
+impl FrontEnd for &Worker {
+    fn active_message(self, message: ActiveMessage) -> Option<ActiveMessage> {
+        self.handler.active_message(self, message)
+    }
+}
+
 thread_local! {
     /// The threads of a shared worker differ in what they wait for, so each paces itself.
-    static PACER: Cell<Pacer> = const { Cell::new(Pacer::NEW) };
+    static PACER: RefCell<Pacer> = const { RefCell::new(Pacer::NEW) };
 }
 
 fn this_thread() -> usize {
@@ -36,36 +57,81 @@ impl Worker {
     /// Moves data and delivers events. Returns zero exactly if there was nothing to do.
     #[inline(always)]
     pub fn progress(&self) -> usize {
-        let core = if self.has_sleepers.load(Relaxed) { None } else { self.enter_now() };
-        let Some(mut core) = core else { return self.progress_in_company() };
+        self.progress_for(self)
+    }
+
+    /// [`progress`](Self::progress), for a front end of its own.
+    #[inline(always)]
+    pub fn progress_for<F: FrontEnd>(&self, front_end: F) -> usize {
+        if self.has_sleepers.load(Relaxed) {
+            seldom();
+            return self.progress_in_company();
+        }
+        let Some(mut core) = self.enter_now() else { return self.progress_in_company() };
         self.deputy.note_activity();
-        let count = core.engine.poll_for(true);
-        let events = core.engine.state.hub.events.len();
+        let mut passing = Passing::vacant();
+        let count = core.engine.poll_for(true, F::TAKES_PASSING.then_some(&mut passing));
+        let mut events = core.engine.state.hub.events.len();
         if count + events == 0 && !core.has_news {
             let rest = core.pacer.found_nothing();
             return self.idle(core, rest);
         }
         core.pacer.found_work();
         (core.has_news, core.is_armed, core.is_primed) = (false, false, false);
-        // Events that callbacks cause wait for the next call, so that this one ends.
+        drop(core);
+        if let Some(endpoint) = passing.endpoint()
+            && !front_end.passing_message(endpoint, &mut passing)
+        {
+            self.detain(endpoint, &mut passing);
+            events += 1;
+        }
+        if events > 0 {
+            self.deliver_alone(events, front_end);
+        }
+        count.max(1)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn detain(&self, endpoint: Id, passing: &mut Passing) {
+        if let Ok(mut core) = self.enter() {
+            core.engine.detain(endpoint, passing);
+        }
+    }
+
+    /// Events that callbacks cause wait for the next call, so that this one ends. So does whatever
+    /// is left if the async thread comes between.
+    #[inline(never)]
+    fn deliver_alone(&self, events: usize, front_end: impl FrontEnd) {
+        let Some(mut core) = self.glance() else { return };
         for _ in 0..events {
-            let Some(event) = core.engine.state.hub.events.pop_front() else { break };
-            drop(core);
-            let spent = self.deliver(event);
-            // Whatever is left waits too, if the async thread has come between.
-            let Some(again) = self.enter_now() else {
-                spent.into_iter().for_each(|message| self.release_active(message));
-                return events;
+            let queue = &mut core.engine.state.hub.events;
+            let mut spent = None;
+            if let Some(&Event::Received(request, word, len)) = queue.front() {
+                std::mem::forget(queue.pop_front());
+                drop(core);
+                // SAFETY: the engine gives up each request once.
+                unsafe { request.complete_plainly(word, len) };
+            } else {
+                let Some(event) = queue.pop_front() else { break };
+                drop(core);
+                spent = match event {
+                    Event::Active(message) => front_end.active_message(message),
+                    _ => self.deliver(event),
+                };
+            }
+            let Some(again) = self.glance() else {
+                return spent.into_iter().for_each(|message| self.release_active(message));
             };
             core = again;
             if let Some(message) = spent {
                 core.engine.release_active(message);
             }
         }
-        if events > 0 {
-            core.catch_up();
+        if core.engine.state.hub.has_chores() {
+            drop(core);
+            let _ = self.change(|_| ());
         }
-        count.max(1)
     }
 
     /// Progress where other threads, tasks or the async thread have a part.
@@ -75,13 +141,10 @@ impl Worker {
         self.deputy.note_activity();
         let count = core.engine.poll();
         let is_idle = count + core.engine.state.hub.events.len() == 0 && !core.has_news;
-        if self.is_shared() {
-            core.pacer = PACER.get();
-        }
-        let rest = if is_idle { core.pacer.found_nothing() } else { core.pacer.found_work() };
-        if self.is_shared() {
-            PACER.set(core.pacer);
-        }
+        let pace =
+            |pacer: &mut Pacer| if is_idle { pacer.found_nothing() } else { pacer.found_work() };
+        let rest =
+            if self.is_shared() { PACER.with_borrow_mut(pace) } else { pace(&mut core.pacer) };
         if is_idle { self.idle(core, rest) } else { self.deliver_and_wake(core, count) }
     }
 
@@ -105,9 +168,8 @@ impl Worker {
         if self.is_shared() {
             // However long it kept the core, a thread that drove this worker did our job.
             let was_relieved = yielded == Yielded::ToHog && self.deputy.activity() != activity;
-            let mut pacer = PACER.get();
-            pacer.learn(if was_relieved { Yielded::ToPoller } else { yielded });
-            PACER.set(pacer);
+            let yielded = if was_relieved { Yielded::ToPoller } else { yielded };
+            PACER.with_borrow_mut(|pacer| pacer.learn(yielded));
         } else if let Ok(mut core) = self.enter() {
             core.pacer.learn(yielded);
         }
@@ -146,7 +208,7 @@ impl Worker {
     }
 
     /// Returns the active message that the handler is through with, if any.
-    #[inline(always)]
+    #[inline(never)]
     fn deliver(&self, event: Event) -> Option<ActiveMessage> {
         match event {
             // SAFETY: the engine gives up each request once.

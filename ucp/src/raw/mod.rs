@@ -16,12 +16,12 @@ mod task_yields;
 mod worker;
 
 pub use crate::engine::{
-    Action, ActiveMessage, Buffer, Claimed, Class, ConnectionRequest, Delivery, EndpointInfo, Fill,
-    MAX_ACTIVE_HEADER, Outcome, Protocol, TransportInfo,
+    Action, ActiveMessage, Buffer, Claimed, Class, ConnectionRequest, Delivery, EndpointInfo,
+    Envelope, Fill, Label, MAX_ACTIVE_HEADER, Outcome, Passing, Protocol, TransportInfo,
 };
 pub use crate::memory::Region;
 pub use context::Context;
-pub use delivery::Handler;
+pub use delivery::{FrontEnd, Handler};
 pub use ending::Parting;
 pub use operations::{ActiveSend, Prepare, Started};
 pub use request::{Hooks, Notify, Request, Status};

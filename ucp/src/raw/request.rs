@@ -73,9 +73,9 @@ impl Request {
     /// `handle` must have [`Request::SIZE`] bytes before it.
     #[inline(always)]
     pub unsafe fn from_handle(handle: NonNull<u8>) -> Self {
-        let padding = handle.addr().get() % align_of::<Header>();
+        let end = handle.as_ptr().map_addr(|address| address & !(align_of::<Header>() - 1));
         // SAFETY: the caller's promise.
-        Self(unsafe { handle.sub(size_of::<Header>() + padding) }.cast())
+        Self(unsafe { NonNull::new_unchecked(end.cast::<Header>().sub(1)) })
     }
 
     /// Makes a pending request of the storage before `handle`.
@@ -83,13 +83,18 @@ impl Request {
     /// # Safety
     /// The storage must stay valid until the request is complete. If pooled, it must be clean.
     #[inline(always)]
-    pub(super) unsafe fn begin(handle: NonNull<u8>, worker: &Worker, is_pooled: bool) -> Self {
+    pub(super) unsafe fn begin(
+        handle: NonNull<u8>,
+        worker: &Worker,
+        is_pooled: bool,
+        is_shared: bool,
+    ) -> Self {
         let padding = if is_pooled { 0 } else { handle.addr().get() % align_of::<Header>() };
         // SAFETY: the caller's promise. Fields are written one by one, as the rest may be junk.
         unsafe {
             let request = Self(handle.sub(size_of::<Header>() + padding).cast());
             let header = request.0.as_ptr();
-            (&raw mut (*header).state).write(RequestState::new(worker.is_shared()));
+            (&raw mut (*header).state).write(RequestState::new(is_shared));
             (*header).is_pooled = is_pooled;
             (*header).padding = padding as u8;
             (*header).worker = worker;
@@ -105,19 +110,25 @@ impl Request {
         unsafe { (*self.0.as_ptr()).place = place };
     }
 
-    /// Completes a receive with nothing to settle under the worker's lock, unless that would run or drop anything.
+    /// Completes a receive with nothing to settle under the worker's lock, unless that would run or
+    /// drop anything. Its holder is this thread, which has no way to look before the lock is left.
     #[inline(always)]
     pub(crate) fn complete_in_place(self, word: u64, len: usize) -> bool {
         let header = self.0.as_ptr();
         // SAFETY: rule 1, since the engine calls this as it gives a pending request up.
         unsafe {
-            let is_plain = (*header).hooks.notify.is_none() && (*header).state.is_awaited_here();
+            let is_plain = (*header).hooks.notify.is_none() && (*header).state.finish_here();
             if is_plain {
                 ((*header).failure, (*header).word, (*header).len) = (None, word, len);
-                (*header).state.finish();
             }
             is_plain
         }
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_nothing_to_settle(self) -> bool {
+        // SAFETY: the engine holds only pending requests, whose hooks do not change.
+        unsafe { (*self.0.as_ptr()).hooks.settle.is_none() }
     }
 
     pub(crate) fn place(self) -> u64 {
@@ -175,9 +186,29 @@ impl Request {
         // SAFETY: rule 2.
         unsafe {
             let Status { word, len, .. } = self.status()?;
+            if self.release_now() {
+                return Some(Outcome { error: None, word, len });
+            }
             let error = (*self.0.as_ptr()).error.take();
             self.release(true);
             Some(Outcome { error, word, len })
+        }
+    }
+
+    /// [`release`](Self::release), for a pooled request of one thread's that has succeeded.
+    /// It calls nothing, and returns false for any other.
+    #[inline(always)]
+    pub unsafe fn release_now(self) -> bool {
+        let header = self.0.as_ptr();
+        // SAFETY: rule 3. Only a failure or `release_with` leaves anything to drop.
+        unsafe {
+            let is_plain = (*header).is_pooled
+                && (*header).failure.is_none()
+                && (*header).state.release_here();
+            if is_plain {
+                self.worker().requests.put_alone(self.0.add(1).cast());
+            }
+            is_plain
         }
     }
 
@@ -293,22 +324,14 @@ impl Request {
         let header = self.0.as_ptr();
         // SAFETY: both holders have let go.
         unsafe {
-            let is_clean = (*header).error.is_none() && (*header).remains.is_none();
-            if !(is_clean && self.worker().requests.put_now(self.0.add(1).cast())) {
-                self.clean_and_recycle();
+            if (*header).error.is_some() || (*header).remains.is_some() {
+                self.clean();
             }
-        }
-    }
-
-    #[inline(never)]
-    unsafe fn clean_and_recycle(self) {
-        // SAFETY: nobody else holds the request.
-        unsafe {
-            self.clean();
             self.worker().requests.put(self.0.add(1).cast());
         }
     }
 
+    #[cold]
     unsafe fn clean(self) {
         // SAFETY: nobody else holds the request.
         unsafe { drop(((*self.0.as_ptr()).error.take(), (*self.0.as_ptr()).remains.take())) };

@@ -64,10 +64,14 @@ impl RequestPool {
         }
     }
 
-    /// Like [`take`](Self::take), but only if that needs neither the lock nor an allocation.
+    /// Like [`take`](Self::take), but only if that needs no allocation.
+    ///
+    /// # Safety
+    /// The worker must not be shared.
     #[inline(always)]
-    pub fn take_now(&self) -> Option<NonNull<u8>> {
-        if self.lock.is_some() { None } else { self.with(Pool::take).map(handle_in) }
+    pub unsafe fn take_alone(&self) -> Option<NonNull<u8>> {
+        // SAFETY: calls do not overlap.
+        unsafe { &mut *self.pool.get() }.take().map(handle_in)
     }
 
     /// # Safety
@@ -78,18 +82,12 @@ impl RequestPool {
         self.with(|pool| pool.put(unsafe { handle.sub(Request::OFFSET) }));
     }
 
-    /// Like [`put`](Self::put), but only if that needs no lock.
-    ///
     /// # Safety
-    /// As for `put`.
+    /// As for [`put`](Self::put), and the worker must not be shared.
     #[inline(always)]
-    pub unsafe fn put_now(&self, handle: NonNull<u8>) -> bool {
-        if self.lock.is_some() {
-            return false;
-        }
-        // SAFETY: the caller's promise.
-        unsafe { self.put(handle) };
-        true
+    pub unsafe fn put_alone(&self, handle: NonNull<u8>) {
+        // SAFETY: calls do not overlap.
+        unsafe { (*self.pool.get()).put(handle.sub(Request::OFFSET)) }
     }
 
     #[cold]

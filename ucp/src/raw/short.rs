@@ -3,34 +3,45 @@
 //! Each call does all of its job, or does nothing and says so. None can fail, so a front end
 //! tries one inline, and keeps the general call with its errors and requests out of line.
 
-use super::{Action, Buffer, Class, Id, Request, Started, Worker};
+use super::{Action, Buffer, Class, Id, Label, Request, Started, Worker};
 use crate::RemoteKey;
-use crate::engine::{Envelope, kind};
 use std::ptr::NonNull;
 use ucs::{Result, Span, SpanMut};
-use uct::Access;
+use uct::{Access, LineSent};
 
 impl Worker {
+    /// Sends a message that fits one cache line. Its caller need save no registers.
     #[inline(always)]
-    fn send_kind_now(&self, endpoint: Id, kind: u8, word: u64, bytes: Span<'_>) -> bool {
+    pub fn send_line(&self, endpoint: Id, label: Label, bytes: Span<'_>) -> bool {
+        if bytes.len() > LineSent::LONGEST {
+            return false;
+        }
+        let Some(mut core) = self.glance() else { return false };
+        let sent = core.engine.send_line(endpoint, label, bytes);
+        drop(core);
+        if sent == LineSent::Unnoticed {
+            self.rouse_peer(endpoint);
+        }
+        sent != LineSent::No
+    }
+
+    /// It is `extern` so as not to unwind, which would cost its callers a frame.
+    #[cold]
+    #[inline(never)]
+    extern "C" fn rouse_peer(&self, endpoint: Id) {
+        if let Ok(mut core) = self.enter() {
+            core.engine.rouse(endpoint);
+        }
+    }
+
+    /// Sends an eager message that needs no request.
+    #[inline(always)]
+    pub fn send_now(&self, endpoint: Id, label: Label, bytes: Span<'_>) -> bool {
         let Some(mut core) = self.enter_now() else { return false };
-        core.engine.send_now(endpoint, kind, word, bytes)
+        core.engine.send_now(endpoint, label, bytes)
     }
 
-    /// Sends a short tagged message.
-    #[inline(always)]
-    pub fn send_now(&self, endpoint: Id, tag: u64, bytes: Span<'_>) -> bool {
-        self.send_kind_now(endpoint, kind::TAG, tag, bytes)
-    }
-
-    /// Sends a short active message that has no header.
-    #[inline(always)]
-    pub fn send_active_now(&self, endpoint: Id, id: u16, flags: u16, bytes: Span<'_>) -> bool {
-        let word = Envelope { id, flags, header_len: 0 }.word();
-        self.send_kind_now(endpoint, kind::ACTIVE, word, bytes)
-    }
-
-    /// Posts a receive while no message waits. The request is pending, has been through `prepare`,
+    /// Posts a receive while no message waits, and returns its handle. The request is pending, has been through `prepare`,
     /// and is in the `storage` of the caller's or else from the pool.
     ///
     /// # Safety
@@ -44,17 +55,20 @@ impl Worker {
         bytes: SpanMut<'_>,
         storage: Option<NonNull<u8>>,
         prepare: impl FnOnce(Request),
-    ) -> Option<Request> {
-        // SAFETY: the caller's promise. The pool's requests are clean.
+    ) -> Option<NonNull<u8>> {
+        let mut core = self.glance()?;
+        let vacancy = core.engine.vacancy()?;
+        // SAFETY: the caller's promise. The pool's requests are clean, and a worker that allows a
+        // glance is not shared.
         unsafe {
-            self.enter_now()?.engine.post_now(filter, bytes.detach(), || {
-                let request = match storage {
-                    Some(handle) => self.external_request(handle),
-                    None => Request::begin(self.requests.take_now()?, self, true),
-                };
-                prepare(request);
-                Some(request)
-            })
+            let handle = match storage {
+                Some(handle) => handle,
+                None => self.requests.take_alone()?,
+            };
+            let request = Request::begin(handle, self, storage.is_none(), false);
+            prepare(request);
+            vacancy.fill(filter, bytes.detach(), request);
+            Some(handle)
         }
     }
 
@@ -63,7 +77,9 @@ impl Worker {
     pub fn take_now(&self, (tag, mask): (u64, u64), bytes: SpanMut<'_>) -> Option<(u64, usize)> {
         let mut core = self.enter_now()?;
         let taken = core.engine.state.hub.take_now(tag, mask, bytes);
-        core.catch_up();
+        if core.engine.state.hub.budget.can_release() {
+            core.catch_up();
+        }
         taken
     }
 
@@ -96,7 +112,7 @@ impl Worker {
         needed: Access,
     ) -> Option<SpanMut<'a>> {
         let mapped = key.accessible(address, len, needed)?;
-        self.enter_now()?.engine.may_access_directly(endpoint, Action::Get, key).then_some(mapped)
+        self.glance()?.engine.may_access_directly(endpoint, Action::Get, key).then_some(mapped)
     }
 }
 
@@ -111,7 +127,8 @@ impl Worker {
         from: Buffer,
     ) -> Result<Started> {
         if let (Class::Tag, Some(bytes)) = (class, from.borrowed())
-            && self.send_now(to, tag, bytes.as_span())
+            && let (label, bytes) = (Label::tag(tag), bytes.as_span())
+            && (self.send_line(to, label, bytes) || out_of_line(|| self.send_now(to, label, bytes)))
         {
             return Ok(Started::Done(0));
         }
@@ -122,9 +139,10 @@ impl Worker {
     pub(crate) fn receive_pooled(&self, tag: u64, mask: u64, into: Buffer) -> Result<Started> {
         if let Some(bytes) = into.borrowed()
             // SAFETY: a buffer is valid until its operation ends.
-            && let Some(request) = unsafe { self.post_now((tag, mask), bytes, None, drop) }
+            && let Some(handle) = unsafe { self.post_now((tag, mask), bytes, None, drop) }
         {
-            return Ok(Started::Pending(request));
+            // SAFETY: the handle is a request's.
+            return Ok(Started::Pending(unsafe { Request::from_handle(handle) }));
         }
         out_of_line(move || Ok(self.receive(tag, mask, into, self.request()?)))
     }
@@ -150,6 +168,6 @@ impl Worker {
 }
 
 #[inline(never)]
-fn out_of_line<T>(call: impl FnOnce() -> T) -> T {
+pub(super) fn out_of_line<T>(call: impl FnOnce() -> T) -> T {
     call()
 }

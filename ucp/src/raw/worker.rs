@@ -17,7 +17,7 @@ use std::sync::{Arc, OnceLock};
 use ucs::async_thread::Handle;
 use ucs::barrier::{self, Scope};
 use ucs::lock::{AdaptiveLock, Guard};
-use ucs::{Error, Result, error, fork::Generation, log, pacing::Pacer};
+use ucs::{Error, Result, error, fork::Generation, log, pacing::Pacer, seldom};
 use uct::{Identity, Services};
 
 /// How to make a worker.
@@ -171,11 +171,32 @@ impl Worker {
     /// Like [`enter`](Self::enter), but only if that costs next to nothing. A shared worker's never does.
     #[inline(always)]
     pub(super) fn enter_now(&self) -> Option<Guard<'_, Core>> {
+        // SAFETY: as in `enter`.
+        self.enter_by(|core| unsafe { core.try_lock_as_owner() })
+    }
+
+    /// Like [`enter_now`](Self::enter_now), for a few instructions' work. See [`AdaptiveLock::glance`].
+    #[inline(always)]
+    pub(super) fn glance(&self) -> Option<Guard<'_, Core>> {
+        // SAFETY: as in `enter`.
+        self.enter_by(|core| unsafe { core.glance() })
+    }
+
+    #[inline(always)]
+    fn enter_by<'a>(
+        &'a self,
+        lock: impl FnOnce(&'a AdaptiveLock<Core>) -> Option<Guard<'a, Core>>,
+    ) -> Option<Guard<'a, Core>> {
         if !self.generation.is_current() {
+            seldom();
             return None;
         }
-        // SAFETY: as in `enter`.
-        unsafe { self.core.try_lock_as_owner() }.filter(|core| !core.is_deputy_parked)
+        let core = lock(&self.core)?;
+        if core.is_deputy_parked {
+            seldom();
+            return None;
+        }
+        Some(core)
     }
 
     /// Makes a change, and sends whatever it calls for.
@@ -207,7 +228,7 @@ impl Worker {
     #[inline(always)]
     pub fn request(&self) -> Result<Request> {
         // SAFETY: the pool's requests are clean, and last until the worker ends.
-        Ok(unsafe { Request::begin(self.requests.take()?, self, true) })
+        Ok(unsafe { Request::begin(self.requests.take()?, self, true, self.is_shared) })
     }
 
     /// A pending request in the caller's storage.
@@ -217,7 +238,7 @@ impl Worker {
     #[inline(always)]
     pub unsafe fn external_request(&self, handle: NonNull<u8>) -> Request {
         // SAFETY: the caller's promise.
-        unsafe { Request::begin(handle, self, false) }
+        unsafe { Request::begin(handle, self, false, self.is_shared) }
     }
 
     /// Creates an endpoint, without any I/O. It may be one that active messages have come from.

@@ -28,6 +28,24 @@ fn biased_lock_excludes_and_wakes_a_guest() {
     contend(AdaptiveLock::biased, 2, 1);
 }
 
+/// Loom's timers never fire, so this also shows that the next visit does the waking.
+#[test]
+fn a_glance_excludes_a_guest() {
+    loom::model(|| {
+        let lock = Arc::new(AdaptiveLock::biased(0));
+        let guest = thread::spawn({
+            let lock = lock.clone();
+            move || *lock.lock() += 1
+        });
+        // SAFETY: only this thread is the owner.
+        let glanced = unsafe { lock.glance() }.map(|mut value| *value += 1).is_some();
+        // SAFETY: as above.
+        *unsafe { lock.lock_as_owner() } += 1;
+        guest.join().unwrap();
+        assert_eq!(*lock.lock(), 2 + usize::from(glanced));
+    });
+}
+
 #[test]
 fn biased_lock_serves_two_guests() {
     contend(AdaptiveLock::biased, 1, 2);

@@ -7,6 +7,8 @@
 //! 2. The *owner* of a biased lock is one thread at a time. It raises `occupied`, issues the
 //!    light barrier and enters if `wanted` is down; otherwise it backs out and takes the gate.
 //! 3. An unbiased lock keeps `wanted` raised for good, so everyone takes the gate.
+//! 4. The owner wakes a parked guest as it leaves, unless it has only *glanced*. A guest that has
+//!    parked behind a glance is woken by the owner's next visit, or else by its own timer.
 
 mod gate;
 #[cfg(all(test, loom))]
@@ -23,6 +25,10 @@ use crate::sync::{
 use gate::Gate;
 use std::ops::{Deref, DerefMut};
 use std::sync::PoisonError;
+use std::time::Duration;
+
+/// How long a guest may stay parked after a glance has ended.
+const NAP: Duration = Duration::from_micros(500);
 
 /// A mutex that stays quick when its users share a core.
 pub struct AdaptiveLock<T> {
@@ -72,7 +78,7 @@ impl<T> AdaptiveLock<T> {
             }
             self.wait_for_owner();
         }
-        Guard { lock: self, through_gate: true }
+        Guard { lock: self, exit: Exit::Gate }
     }
 
     /// Locks by the quick way.
@@ -85,7 +91,7 @@ impl<T> AdaptiveLock<T> {
         // SAFETY: the same contract.
         unsafe { self.try_lock_as_owner() }.unwrap_or_else(|| {
             self.enter_gate();
-            Guard { lock: self, through_gate: true }
+            Guard { lock: self, exit: Exit::Gate }
         })
     }
 
@@ -95,17 +101,36 @@ impl<T> AdaptiveLock<T> {
     /// As for [`lock_as_owner`](Self::lock_as_owner).
     #[inline(always)]
     pub unsafe fn try_lock_as_owner(&self) -> Option<Guard<'_, T>> {
-        if self.wanted.load(Relaxed) {
-            return None;
-        }
+        self.occupy(Exit::Waking)
+    }
+
+    /// Like [`try_lock_as_owner`](Self::try_lock_as_owner), for a few instructions' work.
+    /// Leaving is one store, so the caller can be a function that calls nothing.
+    ///
+    /// # Safety
+    /// As for [`lock_as_owner`](Self::lock_as_owner).
+    #[inline(always)]
+    pub unsafe fn glance(&self) -> Option<Guard<'_, T>> {
+        self.occupy(Exit::Silent)
+    }
+
+    #[inline(always)]
+    fn occupy(&self, exit: Exit) -> Option<Guard<'_, T>> {
         self.occupied.store(true, Relaxed);
         barrier::light();
-        let guard = Guard { lock: self, through_gate: false };
-        (!self.wanted.load(Acquire)).then_some(guard)
+        if self.wanted.load(Acquire) {
+            crate::seldom();
+            self.occupied.store(false, Release);
+            return None;
+        }
+        Some(Guard { lock: self, exit })
     }
 
     #[inline(never)]
     fn enter_gate(&self) {
+        if self.biased.load(Relaxed) {
+            self.wake_guest();
+        }
         self.gate.enter();
     }
 
@@ -140,7 +165,8 @@ impl<T> AdaptiveLock<T> {
         }
         let mut parked = self.parked_guest.lock().unwrap_or_else(PoisonError::into_inner);
         while !vacant() {
-            parked = self.vacated.wait(parked).unwrap_or_else(PoisonError::into_inner);
+            parked =
+                self.vacated.wait_timeout(parked, NAP).unwrap_or_else(PoisonError::into_inner).0;
         }
     }
 }
@@ -165,7 +191,14 @@ fn wait_briefly(mut ready: impl FnMut() -> bool, before_yield: impl Fn()) -> boo
 /// Access to the value of an [`AdaptiveLock`], until dropped.
 pub struct Guard<'a, T> {
     lock: &'a AdaptiveLock<T>,
-    through_gate: bool,
+    exit: Exit,
+}
+
+#[derive(Clone, Copy)]
+enum Exit {
+    Gate,
+    Waking,
+    Silent,
 }
 
 // SAFETY: a shared guard gives out only `&T`.
@@ -192,10 +225,10 @@ impl<T> DerefMut for Guard<'_, T> {
 impl<T> Drop for Guard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.through_gate {
-            self.lock.leave_gate();
-        } else {
-            self.lock.vacate();
+        match self.exit {
+            Exit::Gate => self.lock.leave_gate(),
+            Exit::Waking => self.lock.vacate(),
+            Exit::Silent => self.lock.occupied.store(false, Release),
         }
     }
 }

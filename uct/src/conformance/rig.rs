@@ -3,7 +3,9 @@
 use crate::{
     Caller, Conn, Domain, Identity, Message, Sent, Services, Sink, Target, Transport, registry,
 };
+use crate::{LineSent, registry::Inlined};
 use rustix::event::PollFlags;
+use std::any::Any;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use ucs::{Result, Settings, Span, SpanMut, poller::wait_for};
@@ -130,8 +132,16 @@ impl Node {
 
     /// Says whether the message was taken.
     pub fn try_send(&mut self, conn: Conn, message: &Message<'_>) -> bool {
-        // Every other message tries the cheap way first, which must keep its place in the order.
+        // Some messages try a cheap way first, which must keep their place in the order.
         let Message { kind, word, header, payload, .. } = *message;
+        if let Some(inlined) = (&mut *self.transport as &mut dyn Any).downcast_mut::<Inlined>()
+            && word % 4 == 3
+            && header.is_empty()
+            && inlined.send_line(conn, kind, word, payload) != LineSent::No
+        {
+            inlined.rouse(conn);
+            return true;
+        }
         if word % 2 == 1 && header.is_empty() && self.transport.send_now(conn, kind, word, payload)
         {
             return true;

@@ -1,14 +1,15 @@
 //! One established connection: two rings, the socket, and the large copies between them.
 
+use super::LineSent;
 use super::mapped::Mapped;
 use super::process::Process;
-use super::ring::{ASLEEP, Corrupt, Memory, QUIET, Reader, Writer, control};
+use super::ring::{ASLEEP, Corrupt, Header, LINE, Memory, QUIET, Reader, Writer, control};
 use super::shared_copy::{Helper, Invitation, Pull, Puller};
 use crate::{Arrival, Conn, Message, Remote, Sink};
 use rustix::net::{self, RecvFlags, SendFlags};
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
-use ucs::{Result, Span, SpanMut, bail, fork::Fd, log, segment::Segment};
+use ucs::{Result, Span, SpanMut, bail, fork::Fd, log, segment::Segment, seldom};
 use zerocopy::{FromBytes, IntoBytes};
 
 const INVITATION: u8 = 128;
@@ -36,6 +37,34 @@ pub struct Copies {
     puller: Puller,
     pub helper: Helper,
     ended: Vec<(u64, Result<u64>)>,
+}
+
+/// Short messages that lie in a row in memory. A sink takes them in a loop of its own, so that
+/// it finds their endpoint only once, and nothing is called for each.
+pub struct Run<'a> {
+    reader: &'a mut Reader<Mapped>,
+    most: usize,
+}
+
+impl Run<'_> {
+    /// Offers `accept` each message until it declines one, and returns how many it took.
+    #[inline(always)]
+    pub fn take(&mut self, accept: impl FnMut(Arrival<'_>) -> bool) -> usize {
+        self.reader.read_small(self.most, accept)
+    }
+
+    /// Like [`take`](Self::take), but quicker, for messages of `kind` that fill one cache line at
+    /// most. `accept` gets the word and the body.
+    #[inline(always)]
+    pub fn take_lines(&mut self, kind: u8, accept: impl FnMut(u64, Span<'_>) -> bool) -> usize {
+        self.reader.read_lines((kind & 127, self.most), accept)
+    }
+
+    /// The likely kind of the first message.
+    #[inline(always)]
+    pub fn kind(&self) -> u8 {
+        self.reader.next_kind()
+    }
 }
 
 /// What a connection is made of.
@@ -83,17 +112,12 @@ impl Channel {
     }
 
     #[inline(always)]
-    pub fn send_now(&mut self, kind: u8, word: u64, body: Span<'_>) -> bool {
-        if !self.writer.write_line(kind, word, body) {
-            return self.send_lines(kind, word, body);
+    pub fn send_line(&mut self, kind: u8, word: u64, body: Span<'_>) -> LineSent {
+        match self.writer.write_line(kind, word, body) {
+            false => LineSent::No,
+            true if self.writer.may_need_attention() => LineSent::Unnoticed,
+            true => LineSent::Yes,
         }
-        self.tell_peer();
-        true
-    }
-
-    #[inline(never)]
-    fn send_lines(&mut self, kind: u8, word: u64, body: Span<'_>) -> bool {
-        self.send(&Message::new(kind, word, &[], body))
     }
 
     /// Follows anything that the peer may be waiting for: a record, room, or a written chunk.
@@ -106,7 +130,7 @@ impl Channel {
 
     #[cold]
     #[inline(never)]
-    fn rouse_peer(&self) {
+    pub fn rouse_peer(&self) {
         let (attention, doorbell) = (self.writer.attention(), &self.peer_doorbell.words()[0]);
         if attention & QUIET != 0 {
             doorbell.fetch_or(self.doorbell_bit, Release);
@@ -123,7 +147,6 @@ impl Channel {
 
     #[inline(always)]
     pub fn has_work(&self) -> bool {
-        self.reader.watch_second_line();
         self.reader.has_record() || self.copying
     }
 
@@ -133,24 +156,52 @@ impl Channel {
     /// and looking for it would hold the answer up for a cache miss.
     #[inline(always)]
     pub fn poll(&mut self, poll: u32, conn: Conn, sink: &mut dyn Sink) -> Result<usize, Corrupt> {
-        let is_streaming = poll.wrapping_sub(std::mem::replace(&mut self.heard_at, poll)) == 1;
-        if !is_streaming {
-            if !self.reader.has_room_to_release()
-                && let Some((Arrival { kind, word, body }, size)) = self.reader.read_small()
-            {
-                sink.message(conn, kind, word, body);
-                // Any sooner, and a nearby reader would take the line back before it is written.
-                self.writer.expect_answer(size);
-                return Ok(1);
+        let Some(header) = self.reader.peek() else {
+            if self.copying {
+                seldom();
+                self.heard_at = poll;
+                return Ok(self.copy(conn, sink));
             }
-            self.writer.expect_answer(0);
+            self.writer.idle();
+            return Ok(0);
+        };
+        let is_streaming = poll.wrapping_sub(std::mem::replace(&mut self.heard_at, poll)) == 1;
+        if !is_streaming
+            && !self.reader.has_room_to_release()
+            && let Some(Arrival { kind, word, body }) = self.reader.read_line(header)
+        {
+            sink.message(conn, kind, word, body);
+            // Any sooner, and a nearby reader would take the line back before it is written.
+            self.writer.expect_answer(1);
+            return Ok(1);
         }
-        let count = self.deliver(if is_streaming { BATCH } else { 1 }, conn, sink)?;
+        seldom();
+        self.poll_further((!is_streaming).then_some(header), conn, sink)
+    }
+
+    /// Delivers the `lone` record, or else a batch.
+    #[inline(never)]
+    fn poll_further(
+        &mut self,
+        lone: Option<Header>,
+        conn: Conn,
+        sink: &mut dyn Sink,
+    ) -> Result<usize, Corrupt> {
+        let count = match lone {
+            Some(header) => {
+                self.reader.fetch_body(header);
+                let count = self.deliver_any(conn, sink)?.into();
+                self.writer.expect_answer((header.size() / LINE).min(2));
+                self.release_room();
+                count
+            }
+            None => self.deliver(BATCH, conn, sink)?,
+        };
         Ok(if self.copying { count + self.copy(conn, sink) } else { count })
     }
 
     /// Delivers records until it has `enough`, or room to give back.
-    #[inline(never)]
+    #[inline(always)]
     pub fn deliver(
         &mut self,
         enough: usize,
@@ -159,7 +210,7 @@ impl Channel {
     ) -> Result<usize, Corrupt> {
         let mut count = 0;
         while count < enough && self.reader.has_record() {
-            count += match self.reader.read_run(|lines| sink.messages(conn, lines)) {
+            count += match sink.run(conn, Run { reader: &mut self.reader, most: enough - count }) {
                 0 => self.deliver_any(conn, sink)?.into(),
                 run => run,
             };
@@ -167,12 +218,18 @@ impl Channel {
                 break;
             }
         }
-        if self.reader.release_room() {
-            self.tell_peer();
-        }
+        self.release_room();
         Ok(count)
     }
 
+    #[inline(always)]
+    fn release_room(&mut self) {
+        if self.reader.release_room() {
+            self.tell_peer();
+        }
+    }
+
+    #[inline(never)]
     fn deliver_any(&mut self, conn: Conn, sink: &mut dyn Sink) -> Result<bool, Corrupt> {
         self.reader.read(|kind, word, body| match kind {
             INVITATION => {

@@ -43,7 +43,14 @@ pub fn ring(bytes: &[u8]) {
                     assert!(!is_intact || unread.pop_front() == Some((word, body.len())));
                 };
                 if place % 2 == 0 {
-                    reader.read_run(|run| run.iter().for_each(|it| check(it.word, it.body)));
+                    reader.read_lines((1, place / 16), |word, body| {
+                        check(word, body);
+                        true
+                    });
+                    reader.read_small(place % 16, |it| {
+                        check(it.word, it.body);
+                        true
+                    });
                 }
                 let read = reader.read(|_, word, body| check(word, body));
                 assert!(!is_intact || read == Ok(true) || unread.is_empty());

@@ -1,6 +1,6 @@
 //! The shipped ring, over memory that loom watches.
 
-use super::ring::{ASLEEP, LINE, Memory, Reader, Writer, control};
+use super::ring::{ASLEEP, LINE, Line, Memory, Reader, Writer, control};
 use crate::Message;
 use loom::sync::{Arc, atomic::AtomicU64};
 use loom::{cell::UnsafeCell, thread};
@@ -61,20 +61,26 @@ impl Memory for Model {
         cell.with_mut(|body| unsafe { SpanMut::new(body.cast(), len) })
     }
 
-    fn header(&self, position: u64, order: Ordering) -> u64 {
-        self.load(self.offset_of(position), order)
+    fn line(&self, position: u64) -> impl Line<'_> {
+        (self, self.offset_of(position))
+    }
+}
+
+impl<'a> Line<'a> for (&'a Model, usize) {
+    fn header(self, order: Ordering) -> u64 {
+        self.0.load(self.1, order)
     }
 
-    fn set_header(&self, position: u64, value: u64, order: Ordering) {
-        self.store(self.offset_of(position), value, order);
+    fn set_header(self, value: u64, order: Ordering) {
+        self.0.store(self.1, value, order);
     }
 
-    fn line(&self, position: u64) -> Span<'_> {
-        self.readable(self.offset_of(position), size_of::<Body>())
+    fn rest(self) -> Span<'a> {
+        self.0.readable(self.1, size_of::<Body>())
     }
 
-    fn line_mut(&self, position: u64) -> SpanMut<'_> {
-        self.writable(self.offset_of(position), size_of::<Body>())
+    fn rest_mut(self) -> SpanMut<'a> {
+        self.0.writable(self.1, size_of::<Body>())
     }
 }
 
@@ -98,7 +104,8 @@ fn records_arrive_whole_and_in_order_across_a_wrap() {
         for expected in 0..=LINES as u64 {
             while match expected {
                 1 => !reader.read(|_, word, _| assert_eq!(word, expected)).unwrap(),
-                _ => reader.read_small().inspect(|it| assert_eq!(it.0.word, expected)).is_none(),
+                0 => reader.read_small(1, |it| it.word == expected) == 0,
+                _ => reader.read_lines((1, 1), |word, _| word == expected) == 0,
             } {
                 thread::yield_now();
             }

@@ -1,6 +1,7 @@
 //! A connection's segment, as two rings.
 
-use super::ring::{LINE, Memory, control};
+use super::ring::{LINE, Line, Memory, control};
+use std::marker::PhantomData;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use ucs::{Result, Span, SpanMut, bail, segment::Segment};
@@ -43,17 +44,6 @@ impl Mapped {
         // SAFETY: aligned and within the mapping; atomics allow any contents and any writer.
         unsafe { AtomicU64::from_ptr(self.bytes.as_ptr().add(at).cast()) }
     }
-
-    #[inline(always)]
-    fn line_at(&self, position: u64) -> *mut u8 {
-        self.bytes.as_ptr().wrapping_add(control::SIZE + (position as usize & self.mask))
-    }
-
-    #[inline(always)]
-    fn header_word(&self, position: u64) -> &AtomicU64 {
-        // SAFETY: as in `word`, since the mask leaves the start of a line among the records.
-        unsafe { AtomicU64::from_ptr(self.line_at(position).cast()) }
-    }
 }
 
 impl Memory for Mapped {
@@ -87,33 +77,50 @@ impl Memory for Mapped {
     }
 
     #[inline(always)]
-    fn header(&self, position: u64, order: Ordering) -> u64 {
-        self.header_word(position).load(order)
+    fn line(&self, position: u64) -> impl Line<'_> {
+        let offset = control::SIZE + (position as usize & self.mask);
+        MappedLine(self.bytes.as_ptr().wrapping_add(offset), PhantomData)
+    }
+}
+
+/// The start of a line that lies wholly in the mapping, as the mask sees to.
+#[derive(Clone, Copy)]
+struct MappedLine<'a>(*mut u8, PhantomData<&'a Mapped>);
+
+impl<'a> MappedLine<'a> {
+    #[inline(always)]
+    fn first_word(self) -> &'a AtomicU64 {
+        // SAFETY: as in `Mapped::word`.
+        unsafe { AtomicU64::from_ptr(self.0.cast()) }
+    }
+}
+
+impl<'a> Line<'a> for MappedLine<'a> {
+    #[inline(always)]
+    fn header(self, order: Ordering) -> u64 {
+        self.first_word().load(order)
     }
 
     #[inline(always)]
-    fn set_header(&self, position: u64, value: u64, order: Ordering) {
-        self.header_word(position).store(value, order);
+    fn set_header(self, value: u64, order: Ordering) {
+        self.first_word().store(value, order);
     }
 
     #[inline(always)]
-    fn prefetch(&self, position: u64, for_writing: bool) {
-        if for_writing {
-            self.line_mut(position).prefetch()
-        } else {
-            self.line(position).prefetch()
-        }
+    fn rest(self) -> Span<'a> {
+        self.rest_mut().as_span()
     }
 
     #[inline(always)]
-    fn line(&self, position: u64) -> Span<'_> {
-        self.line_mut(position).as_span()
-    }
-
-    #[inline(always)]
-    fn line_mut(&self, position: u64) -> SpanMut<'_> {
+    fn rest_mut(self) -> SpanMut<'a> {
         // SAFETY: the whole line lies in the mapping.
-        unsafe { SpanMut::new(self.line_at(position).add(8), LINE - 8) }
+        unsafe { SpanMut::new(self.0.add(8), LINE - 8) }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, ahead: usize, for_writing: bool) {
+        let address = self.0.wrapping_add(ahead);
+        if for_writing { ucs::prefetch::to_write(address) } else { ucs::prefetch::to_read(address) }
     }
 }
 
@@ -146,7 +153,7 @@ mod tests {
             }
             let mut body = vec![0; len];
             for at in (64 - start..len.saturating_sub(3)).step_by(64) {
-                let stamp = ((position + start + at + CAPACITY) / 64) as u32 | 1 << 31;
+                let stamp = (position + start + at + CAPACITY) as u32 + 1;
                 body[at..at + 4].copy_from_slice(&stamp.to_le_bytes());
             }
             position += size;
@@ -155,7 +162,10 @@ mod tests {
                     || writer.write(&Message::new(1, word, &[], body[..].into()))
             );
             let mut got = Vec::new();
-            reader.read_run(|all| got.extend(all.iter().map(|it| (it.word, it.body.to_vec()))));
+            reader.read_small(2, |it| {
+                got.push((it.word, it.body.to_vec()));
+                true
+            });
             while reader.read(|_, word, body| got.push((word, body.to_vec()))).unwrap() {}
             assert_eq!(got, [(word, body)]);
             reader.release_room();
@@ -168,7 +178,7 @@ mod tests {
             let (writer, mut reader) = ring();
             let (start, mut position) = (reader.memory.bytes.as_ptr() as usize, 0);
             for len in lengths.iter().map(|&bits| u64::from(bits >> 8) >> (bits % 24)) {
-                let header = (position / 64) | (1 << 31) | (len << 40);
+                let header = (position + 1) | (len << 40);
                 writer.memory.store(writer.memory.offset_of(position), header, Ordering::Relaxed);
                 let within = |_, _, body: Span<'_>| {
                     assert_eq!(body.len() as u64, len);

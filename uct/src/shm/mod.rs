@@ -17,11 +17,30 @@ mod ring;
 mod shared_copy;
 mod transport;
 
+pub use channel::Run;
+pub use transport::Shm;
+
 use crate::{Domain, Services, SharedMemory, Transport};
 use allocation::Allocation;
 use std::{path::PathBuf, sync::Arc};
 use ucs::settings::{Size, Value, Values};
 use ucs::{Result, bail, barrier, log};
+
+/// What became of a message of one cache line.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LineSent {
+    /// It is on its way.
+    Yes,
+    /// It is written, but the peer may not be looking, and must be roused.
+    Unnoticed,
+    /// Nothing happened.
+    No,
+}
+
+impl LineSent {
+    /// The most bytes in such a message.
+    pub const LONGEST: usize = ring::SHORT;
+}
 
 #[derive(Clone)]
 struct Config {
@@ -58,7 +77,7 @@ impl Domain for Config {
     }
 
     fn open(&self, services: &Arc<Services>) -> Result<Box<dyn Transport>> {
-        Ok(Box::new(transport::Shm::new(self.clone(), services)?))
+        Ok(Box::new(Shm::new(self.clone(), services)?))
     }
 
     unsafe fn allocate(

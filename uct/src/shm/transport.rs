@@ -3,7 +3,7 @@
 use super::channel::{Channel, Parts, doorbell_bit};
 use super::costs::COSTS;
 use super::mapped::{self, Mapped};
-use super::{Config, places, ring};
+use super::{Config, LineSent, places, ring};
 use crate::handshake::{Answer, Call, Event, Knock, Lobby};
 use crate::{
     Caller, Capabilities, Conn, Ending, Exposure, Message, Remote, Sent, Services, Sink, Target,
@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 use ucs::poller::{Interest, Poller};
 use ucs::segment::{self, Segment};
 use ucs::slab::{Id, Slab};
-use ucs::{Result, Span, SpanMut, bail, error, fork::Fd, log};
+use ucs::{Result, Span, SpanMut, bail, error, fork::Fd, log, seldom};
 
 /// One quiet ring is looked at in every so many polls, in case its doorbell was missed.
 const PATROL_PERIOD: u32 = 1024;
@@ -31,6 +31,7 @@ enum Connection {
     Ending(Option<Channel>, Result<()>),
 }
 
+/// A worker's end of shared memory.
 pub struct Shm {
     connections: Slab<Connection>,
     /// The rings that every progress polls.
@@ -73,7 +74,20 @@ fn make_busy(busy: &mut Vec<Conn>, conn: Conn, channel: &mut Channel) {
 }
 
 impl Shm {
-    pub fn new(config: Config, services: &Arc<Services>) -> Result<Self> {
+    /// Sends a message of one cache line on an open connection, if room is known of. It calls
+    /// nothing, and leaves waking the peer to [`Shm::rouse`].
+    #[inline(always)]
+    pub fn send_line(&mut self, conn: Conn, kind: u8, word: u64, payload: Span<'_>) -> LineSent {
+        let Some(channel) = open_channel(&mut self.connections, conn) else { return LineSent::No };
+        channel.send_line(kind, word, payload)
+    }
+
+    /// Follows [`LineSent::Unnoticed`].
+    pub fn rouse(&mut self, conn: Conn) {
+        open_channel(&mut self.connections, conn).inspect(|channel| channel.rouse_peer());
+    }
+
+    pub(super) fn new(config: Config, services: &Arc<Services>) -> Result<Self> {
         let me = services.identity;
         let (listeners, socket_file) = places::listen(me.worker, config.directory.as_deref())?;
         let (hangups, wakeups) = (Poller::new()?, Poller::new()?);
@@ -298,16 +312,13 @@ impl Transport for Shm {
     }
 
     fn send(&mut self, conn: Conn, message: &Message<'_>) -> Sent {
-        match open_channel(&mut self.connections, conn).is_some_and(|channel| channel.send(message))
-        {
-            true => Sent::Done,
-            false => Sent::Retry,
-        }
+        let Some(channel) = open_channel(&mut self.connections, conn) else { return Sent::Retry };
+        if channel.send(message) { Sent::Done } else { Sent::Retry }
     }
 
     fn send_now(&mut self, conn: Conn, kind: u8, word: u64, payload: Span<'_>) -> bool {
-        open_channel(&mut self.connections, conn)
-            .is_some_and(|channel| channel.send_now(kind, word, payload))
+        let Some(channel) = open_channel(&mut self.connections, conn) else { return false };
+        channel.send(&Message::new(kind, word, &[], payload))
     }
 
     /// What was sent is in the peer's mapping already, so there is nothing to drain.
@@ -315,16 +326,19 @@ impl Transport for Shm {
         self.end(conn, Ok(()));
     }
 
+    #[inline(always)]
     fn progress(&mut self, sink: &mut dyn Sink) -> usize {
         self.polls = self.polls.wrapping_add(1);
         let must_patrol = self.polls.is_multiple_of(PATROL_PERIOD)
             || self.doorbell.words()[0].load(Relaxed) != 0
             || !self.ending.is_empty();
-        let mut count = if must_patrol { self.patrol(sink) } else { 0 };
+        let mut count = 0;
+        if must_patrol {
+            seldom();
+            count = self.patrol(sink);
+        }
         for &conn in &self.busy {
-            if let Some(channel) =
-                open_channel(&mut self.connections, conn).filter(|one| one.has_work())
-            {
+            if let Some(channel) = open_channel(&mut self.connections, conn) {
                 match channel.poll(self.polls, conn, sink) {
                     Ok(done) => count += done,
                     Err(ring::Corrupt) => return self.end_damaged(conn),

@@ -1,18 +1,21 @@
 //! A list in arrival order, from whose middle values can be removed.
 
-/// A place in a [`List`], until its value is removed.
+/// A place in a [`List`], until it is vacated.
 pub type Node = u32;
-pub const NONE: Node = Node::MAX;
+const NONE: Node = Node::MAX;
 
 #[derive(Clone, Copy)]
-struct Links {
-    previous: Node,
-    next: Node,
+pub struct Links {
+    pub previous: Node,
+    pub next: Node,
 }
 
 /// A doubly linked list in one allocation.
+///
+/// Values are never moved in or out. A vacant node keeps what its last user left, for the next
+/// one to write over only as much as it needs.
 pub struct List<T> {
-    nodes: Vec<(Links, Option<T>)>,
+    nodes: Vec<(Links, T)>,
     first: Node,
     last: Node,
     /// The vacant nodes, chained through `next`.
@@ -25,20 +28,21 @@ impl<T> Default for List<T> {
     }
 }
 
-impl<T> List<T> {
+impl<T: Default> List<T> {
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.first == NONE
     }
 
     #[inline(always)]
-    pub fn get(&self, node: Node) -> Option<&T> {
-        self.nodes.get(node as usize)?.1.as_ref()
+    pub fn has_only(&self, node: Node) -> bool {
+        self.first == node && self.last == node
     }
 
+    /// The value in a node, vacant or not.
     #[inline(always)]
-    pub fn get_mut(&mut self, node: Node) -> Option<&mut T> {
-        self.nodes.get_mut(node as usize)?.1.as_mut()
+    pub fn get(&self, node: Node) -> Option<&T> {
+        Some(&self.nodes.get(node as usize)?.1)
     }
 
     #[inline(always)]
@@ -46,51 +50,45 @@ impl<T> List<T> {
         Some((self.first, self.get(self.first)?))
     }
 
+    /// Occupies a node at the end, whose value is for the caller to set.
     #[inline(always)]
-    pub fn push(&mut self, value: T) -> Node {
+    pub fn push(&mut self) -> (Node, &mut T) {
         if self.vacant == NONE {
             self.grow();
         }
-        let node = self.vacant;
-        let (links, slot) = &mut self.nodes[node as usize];
-        self.vacant = links.next;
-        *links = Links { previous: self.last, next: NONE };
-        // The slot is empty, so there is nothing to drop.
-        std::mem::forget(slot.replace(value));
-        match self.nodes.get_mut(self.last as usize) {
+        let (node, previous, nodes) = (self.vacant, self.last, &mut self.nodes[..]);
+        match nodes.get_mut(previous as usize) {
             Some((last, _)) => last.next = node,
             None => self.first = node,
         }
-        self.last = node;
-        node
+        let (links, value) = &mut nodes[node as usize];
+        (self.vacant, self.last) = (links.next, node);
+        *links = Links { previous, next: NONE };
+        (node, value)
     }
 
     #[cold]
     fn grow(&mut self) {
         self.vacant = self.nodes.len() as Node;
-        self.nodes.push((Links { previous: NONE, next: NONE }, None));
+        self.nodes.push((Links { previous: NONE, next: NONE }, T::default()));
     }
 
+    /// Vacates a node that is occupied. The caller takes from its value what must not stay.
     #[inline(always)]
-    pub fn remove(&mut self, node: Node) -> Option<T> {
-        self.unlink(node)?.take()
-    }
-
-    /// Vacates a node, and returns its slot for the caller to empty.
-    #[inline(always)]
-    pub fn unlink(&mut self, node: Node) -> Option<&mut Option<T>> {
-        let (links, Some(_)) = self.nodes.get_mut(node as usize)? else { return None };
-        let Links { previous, next } = *links;
-        links.next = std::mem::replace(&mut self.vacant, node);
-        match self.nodes.get_mut(previous as usize) {
+    pub fn remove(&mut self, node: Node) -> &mut T {
+        let nodes = &mut self.nodes[..];
+        let Links { previous, next } = nodes[node as usize].0;
+        match nodes.get_mut(previous as usize) {
             Some((before, _)) => before.next = next,
             None => self.first = next,
         }
-        match self.nodes.get_mut(next as usize) {
+        match nodes.get_mut(next as usize) {
             Some((after, _)) => after.previous = previous,
             None => self.last = previous,
         }
-        Some(&mut self.nodes[node as usize].1)
+        let (links, value) = &mut nodes[node as usize];
+        links.next = std::mem::replace(&mut self.vacant, node);
+        value
     }
 
     /// Oldest first.
@@ -98,7 +96,7 @@ impl<T> List<T> {
         let mut cursor = self.first;
         std::iter::from_fn(move || {
             let (links, value) = self.nodes.get(cursor as usize)?;
-            Some((std::mem::replace(&mut cursor, links.next), value.as_ref()?))
+            Some((std::mem::replace(&mut cursor, links.next), value))
         })
     }
 }

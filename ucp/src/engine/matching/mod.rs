@@ -25,7 +25,7 @@ pub struct Receive<T> {
 
 /// Receives that wait for a message.
 pub struct Posted<T> {
-    list: List<Receive<T>>,
+    list: List<Option<Receive<T>>>,
     sequence: u64,
     /// Each mask in use with its number of receives. Empty while there is no index.
     masks: Vec<(u64, usize)>,
@@ -42,8 +42,14 @@ impl<T> Posted<T> {
     #[inline(always)]
     pub fn push(&mut self, tag: u64, mask: u64, value: T) -> Node {
         self.sequence += 1;
-        let node =
-            self.list.push(Receive { tag: tag & mask, mask, sequence: self.sequence, value });
+        let (node, slot) = self.list.push();
+        // The slot is empty, so there is nothing to drop.
+        std::mem::forget(slot.replace(Receive {
+            tag: tag & mask,
+            mask,
+            sequence: self.sequence,
+            value,
+        }));
         if !self.masks.is_empty() {
             Self::enter(&mut self.masks, &mut self.index, node, tag & mask, mask);
         }
@@ -70,21 +76,10 @@ impl<T> Posted<T> {
         self.list.is_empty()
     }
 
-    /// Whether there are only a few receives, and `tag` matches none.
-    #[inline(always)]
-    pub fn rules_out(&self, tag: u64) -> bool {
-        self.masks.is_empty()
-            && self
-                .list
-                .iter()
-                .enumerate()
-                .all(|(depth, (_, it))| depth < 2 && tag & it.mask != it.tag)
-    }
-
     /// Takes the oldest receive that a message with `tag` matches.
     #[inline(always)]
     pub fn take(&mut self, tag: u64) -> Option<T> {
-        let (oldest, receive) = self.list.first()?;
+        let (oldest, Some(receive)) = self.list.first()? else { return None };
         let node = if tag & receive.mask == receive.tag { oldest } else { self.search(tag)? };
         self.remove(node)
     }
@@ -92,29 +87,30 @@ impl<T> Posted<T> {
     #[inline(never)]
     fn search(&mut self, tag: u64) -> Option<Node> {
         if self.masks.is_empty() {
-            let mut scan = self.list.iter();
+            let mut scan = Self::receives(&self.list);
             if let Some((node, _)) =
                 scan.by_ref().take(SCAN).find(|(_, one)| tag & one.mask == one.tag)
             {
                 return Some(node);
             }
             scan.next()?;
-            for (node, receive) in self.list.iter() {
+            for (node, receive) in Self::receives(&self.list) {
                 Self::enter(&mut self.masks, &mut self.index, node, receive.tag, receive.mask);
             }
         }
         let candidates =
             self.masks.iter().filter_map(|&(mask, _)| self.index.oldest((mask, tag & mask)));
-        candidates.min_by_key(|&node| self.list.get(node).map(|receive| receive.sequence))
+        candidates.min_by_key(|&node| Some(self.list.get(node)?.as_ref()?.sequence))
     }
 
     pub fn get(&self, node: Node) -> Option<&T> {
-        self.list.get(node).map(|receive| &receive.value)
+        Some(&self.list.get(node)?.as_ref()?.value)
     }
 
+    /// Takes the receive out of a node that has one.
     #[inline(always)]
     pub fn remove(&mut self, node: Node) -> Option<T> {
-        let receive = self.list.remove(node)?;
+        let receive = self.list.remove(node).take()?;
         if !self.masks.is_empty() {
             self.leave(node, receive.mask);
         }
@@ -133,7 +129,11 @@ impl<T> Posted<T> {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Node, &Receive<T>)> {
-        self.list.iter()
+        Self::receives(&self.list)
+    }
+
+    fn receives(list: &List<Option<Receive<T>>>) -> impl Iterator<Item = (Node, &Receive<T>)> {
+        list.iter().filter_map(|(node, receive)| Some((node, receive.as_ref()?)))
     }
 }
 
@@ -151,24 +151,26 @@ impl<T> Default for Unexpected<T> {
     }
 }
 
-impl<T> Unexpected<T> {
+impl<T: Default> Unexpected<T> {
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.list.is_empty()
     }
 
+    /// Queues a message, which the caller writes over what [`remove`](Self::remove) has left.
     #[inline(always)]
-    pub fn push(&mut self, tag: u64, value: T) -> Option<&mut T> {
-        let node = self.list.push((tag, value));
+    pub fn push(&mut self, tag: u64) -> &mut T {
+        let (node, (its_tag, value)) = self.list.push();
+        *its_tag = tag;
         if !self.indexes.is_empty() {
-            self.enter(tag, node);
+            Self::enter(&mut self.indexes, tag, node);
         }
-        self.list.get_mut(node).map(|(_, value)| value)
+        value
     }
 
     #[inline(never)]
-    fn enter(&mut self, tag: u64, node: Node) {
-        self.indexes.iter_mut().for_each(|(mask, index)| index.push(tag & *mask, node));
+    fn enter(indexes: &mut [(u64, Index<u64>)], tag: u64, node: Node) {
+        indexes.iter_mut().for_each(|(mask, index)| index.push(tag & *mask, node));
     }
 
     /// The oldest message that a receive of `tag` under `mask` matches.
@@ -201,42 +203,21 @@ impl<T> Unexpected<T> {
         oldest
     }
 
+    #[inline(always)]
     pub fn get(&self, node: Node) -> Option<&(u64, T)> {
         self.list.get(node)
     }
 
+    /// Takes a message that has been found out of the queue, and leaves it where it lies.
     #[inline(always)]
-    pub fn get_mut(&mut self, node: Node) -> Option<(&u64, &mut T)> {
-        self.list.get_mut(node).map(|(tag, value)| (&*tag, value))
-    }
-
-    #[inline(always)]
-    pub fn remove(&mut self, node: Node) -> Option<(u64, T)> {
-        let removed = self.list.remove(node)?;
-        if !self.indexes.is_empty() {
-            self.leave(node);
-        }
-        Some(removed)
-    }
-
-    /// Like [`remove`](Self::remove), but it drops the message where it lies.
-    #[inline(always)]
-    pub fn discard(&mut self, node: Node) {
-        let Some(slot) = self.list.unlink(node) else { return };
-        *slot = None;
-        if !self.indexes.is_empty() {
-            self.leave(node);
-        }
-    }
-
-    #[inline(always)]
-    fn leave(&mut self, node: Node) {
+    pub fn remove(&mut self, node: Node) -> &mut (u64, T) {
         for (_, index) in &mut self.indexes {
             index.remove(node);
         }
-        if self.list.is_empty() {
+        if !self.indexes.is_empty() && self.list.has_only(node) {
             self.drop_indexes();
         }
+        self.list.remove(node)
     }
 
     #[cold]
@@ -273,7 +254,7 @@ mod tests {
                 if random.u8(..10) < if step / 250 % 2 == 0 { 7 } else { 1 } {
                     receives.push((tag, mask, step, posted.push(tag, mask, step)));
                     messages.push((tag, step));
-                    unexpected.push(tag, step);
+                    *unexpected.push(tag) = step;
                 } else if random.u8(..8) == 0 && !receives.is_empty() {
                     let (_, _, cancelled, node) = receives.remove(random.usize(..receives.len()));
                     assert_eq!(posted.remove(node), Some(cancelled), "seed {seed}");
@@ -283,7 +264,7 @@ mod tests {
                         take_first(&mut receives, |(wanted, mask, ..)| (wanted ^ tag) & mask == 0);
                     assert_eq!(posted.take(tag), receive.map(|receive| receive.2), "seed {seed}");
                     let message = take_first(&mut messages, |(found, _)| (found ^ tag) & mask == 0);
-                    let found = unexpected.find(tag, mask).and_then(|node| unexpected.remove(node));
+                    let found = unexpected.find(tag, mask).map(|node| *unexpected.remove(node));
                     assert_eq!(found, message, "seed {seed}");
                 }
             }

@@ -1,0 +1,174 @@
+//! Runs of short messages, each sort in a loop of its own that the registers can hold.
+
+use super::budget::charge;
+use super::hub::{Event, Hub};
+use super::link::Link;
+use super::receives::Recent;
+use super::wire::kind;
+use crate::raw::Request;
+use std::collections::VecDeque;
+use ucs::Span;
+use uct::{Arrival, Run};
+
+impl Link {
+    /// Takes the tagged or active messages with which a run begins, and returns how many.
+    ///
+    /// With `in_place`, a request that has no callback to run and nothing to wait behind is
+    /// completed here, which spares it the queue of events.
+    #[inline(always)]
+    pub fn take_run(&mut self, hub: &mut Hub, run: &mut Run<'_>, in_place: bool) -> usize {
+        if run.kind() == kind::ACTIVE {
+            return self.take_active(hub, run);
+        }
+        if in_place
+            && hub.events.is_empty()
+            && let Some(receives) = hub.posted.in_turn()
+            && let (count @ 1.., bytes) = complete_in_turn(receives, run)
+        {
+            return self.count_arrivals(hub, count, bytes);
+        }
+        self.take_tagged(hub, run, in_place)
+    }
+
+    #[inline(never)]
+    fn take_tagged(&mut self, hub: &mut Hub, run: &mut Run<'_>, in_place: bool) -> usize {
+        if hub.posted.is_empty() {
+            return self.keep_lines(hub, run);
+        }
+        match hub.posted.in_turn().map(|receives| queue_in_turn(receives, &mut hub.events, run)) {
+            Some((count @ 1.., bytes)) => self.count_arrivals(hub, count, bytes),
+            _ => self.take_small(hub, run, in_place),
+        }
+    }
+
+    /// While no receive is posted.
+    #[inline(never)]
+    fn keep_lines(&mut self, hub: &mut Hub, run: &mut Run<'_>) -> usize {
+        let mut bytes = 0;
+        let count = run.take_lines(
+            kind::TAG,
+            #[inline(always)]
+            |tag, body| {
+                let is_kept = hub.keep_inline(tag, body);
+                if is_kept {
+                    bytes += body.len();
+                }
+                is_kept
+            },
+        );
+        self.count_buffered(hub, run, count, bytes)
+    }
+
+    #[inline(never)]
+    fn take_active(&mut self, hub: &mut Hub, run: &mut Run<'_>) -> usize {
+        let (id, mut bytes) = (self.id, 0);
+        let count = run.take_lines(
+            kind::ACTIVE,
+            #[inline(always)]
+            |word, body| {
+                let Some(message) = hub.short_message(id, word, body) else { return false };
+                hub.events.push_back(Event::Active(message));
+                bytes += body.len();
+                true
+            },
+        );
+        self.count_buffered(hub, run, count, bytes)
+    }
+
+    /// Takes messages of either sort, and of more than a line.
+    #[inline(never)]
+    fn take_small(&mut self, hub: &mut Hub, run: &mut Run<'_>, in_place: bool) -> usize {
+        // One that fails is left, for `dispatch` to say why.
+        let count = run.take(|Arrival { kind, word, body }| match kind {
+            kind::TAG if hub.deliver_to_oldest(word, body, in_place) => {
+                self.consumed(hub, body.len());
+                true
+            }
+            kind::TAG => self.on_tag(hub, word, body).is_ok(),
+            kind::ACTIVE => self.on_active(hub, word, body).is_ok(),
+            _ => false,
+        });
+        self.received += count as u64;
+        count
+    }
+
+    #[inline(always)]
+    fn count_buffered(
+        &mut self,
+        hub: &mut Hub,
+        run: &mut Run<'_>,
+        count: usize,
+        bytes: usize,
+    ) -> usize {
+        if count == 0 {
+            return self.take_small(hub, run, false);
+        }
+        hub.budget.used += count * charge(0) + bytes;
+        self.has_buffered = true;
+        self.count_arrivals(hub, count, bytes)
+    }
+
+    #[inline(always)]
+    fn count_arrivals(&mut self, hub: &mut Hub, count: usize, bytes: usize) -> usize {
+        self.received += count as u64;
+        self.owe(hub, count * charge(0) + bytes);
+        count
+    }
+}
+
+/// Returns how many messages it took, and how many bytes.
+#[inline(never)]
+fn complete_in_turn(receives: &mut Recent, run: &mut Run<'_>) -> (usize, usize) {
+    let mut bytes = 0;
+    let count = run.take_lines(
+        kind::TAG,
+        #[inline(always)]
+        |tag, body| {
+            let complete = |request: Request| request.complete_in_place(tag, body.len());
+            let Some((_, buffer)) = receives.take((tag, body.len()), complete) else {
+                return false;
+            };
+            bytes += body.copy_to(buffer);
+            true
+        },
+    );
+    (count, bytes)
+}
+
+/// The same, for requests that have to be delivered.
+#[inline(never)]
+fn queue_in_turn(
+    receives: &mut Recent,
+    events: &mut VecDeque<Event>,
+    run: &mut Run<'_>,
+) -> (usize, usize) {
+    let mut bytes = 0;
+    let count = run.take_lines(
+        kind::TAG,
+        #[inline(always)]
+        |tag, body| {
+            let Some((request, buffer)) = receives.take((tag, body.len()), |_| true) else {
+                return false;
+            };
+            bytes += body.copy_to(buffer);
+            events.push_back(Event::Received(request, tag, body.len()));
+            true
+        },
+    );
+    (count, bytes)
+}
+
+impl Hub {
+    /// Copies a message into the oldest receive, if that matches and is one run with room for it.
+    #[inline(always)]
+    pub fn deliver_to_oldest(&mut self, tag: u64, bytes: Span<'_>, in_place: bool) -> bool {
+        let len = bytes.len();
+        let Some(receives) = self.posted.in_turn() else { return false };
+        let Some((request, buffer)) = receives.take((tag, len), |_| true) else { return false };
+        bytes.copy_to(buffer);
+        if !(in_place && self.events.is_empty() && request.complete_in_place(tag, len)) {
+            self.events.push_back(Event::Received(request, tag, len));
+        }
+        true
+    }
+}

@@ -1,0 +1,274 @@
+//! The end of a ring that takes records, and announces its sleep.
+
+use super::{
+    ASLEEP, FENCE, LINE, Line, Memory, PADDING, PREFIX, QUIET, SHORT, SMALL, body_offset, control,
+    header, record_size, stamp,
+};
+use crate::Arrival;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use ucs::sync::atomic::fence;
+use ucs::{Span, barrier, seldom};
+
+/// Sleeping again within this many records counts as often.
+const OFTEN: u64 = 256;
+/// Staying awake for this many takes the fence off again.
+const SELDOM: u64 = 2048;
+
+/// About as many misses as a core can have outstanding.
+const MAX_FETCH: usize = 16 * LINE;
+
+/// The kind and the length of a record that has come.
+#[derive(Clone, Copy)]
+pub struct Header(u32);
+
+impl Header {
+    #[inline(always)]
+    fn kind(self) -> u8 {
+        self.0 as u8
+    }
+
+    #[inline(always)]
+    fn len(self) -> usize {
+        (self.0 >> 8) as usize
+    }
+
+    /// The size of the whole record.
+    #[inline(always)]
+    pub fn size(self) -> usize {
+        record_size(self.len())
+    }
+}
+
+/// A record that does not fit its ring.
+#[derive(Debug, PartialEq)]
+pub struct Corrupt;
+
+/// What must stand between announcing sleep and the last look at the ring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Barrier {
+    Fence,
+    Heavy,
+}
+
+pub struct Reader<M> {
+    pub memory: M,
+    position: u64,
+    publish_at: u64,
+    /// The [`QUIET`] and [`FENCE`] bits that the writer has been given.
+    attention: u64,
+    records_since_sleep: u64,
+    must_fence: bool,
+    /// Whether the word in memory is as our last barrier found it, unless the writer woke us.
+    announced: bool,
+}
+
+impl<M: Memory> Reader<M> {
+    pub fn new(memory: M) -> Self {
+        let publish_at = memory.capacity() as u64 / 4;
+        Self {
+            memory,
+            position: 0,
+            publish_at,
+            attention: 0,
+            records_since_sleep: 0,
+            must_fence: false,
+            announced: false,
+        }
+    }
+
+    /// The next record's header, if it has come.
+    #[inline(always)]
+    pub fn peek(&self) -> Option<Header> {
+        let line = self.memory.line(self.position);
+        // Lest a record of two lines cost two misses in turn.
+        line.prefetch(LINE, false);
+        let header = line.header(Acquire);
+        (header as u32 == stamp(self.position)).then_some(Header((header >> 32) as u32))
+    }
+
+    #[inline(always)]
+    pub fn has_record(&self) -> bool {
+        self.memory.line(self.position).header(Relaxed) as u32 == stamp(self.position)
+    }
+
+    /// The kind of the next record, if it has come. This is only a hint.
+    #[inline(always)]
+    pub fn next_kind(&self) -> u8 {
+        (self.memory.line(self.position).header(Relaxed) >> 32) as u8
+    }
+
+    /// Offers `accept` the word and the body of each record, for as long as they are of `kind` and
+    /// of one line, until it declines one or has `most`. Returns how many it took.
+    #[inline(always)]
+    pub fn read_lines(
+        &mut self,
+        (kind, most): (u8, usize),
+        mut accept: impl FnMut(u64, Span<'_>) -> bool,
+    ) -> usize {
+        let (start, mut position) = (self.position, self.position);
+        while position != start + (most * LINE) as u64 {
+            let line = self.memory.line(position);
+            // A wrong stamp or kind leaves high bits set, so one comparison checks all three.
+            let len = (line.header(Acquire) ^ header(position, kind, 0)).rotate_right(40);
+            if len > SHORT as u64 {
+                break;
+            }
+            let word = line.rest().array().map_or(0, u64::from_le_bytes);
+            if !accept(word, line.rest().skip(8).take(len as usize)) {
+                break;
+            }
+            position += LINE as u64;
+        }
+        let count = (position - start) / LINE as u64;
+        (self.position, self.records_since_sleep) = (position, self.records_since_sleep + count);
+        count as usize
+    }
+
+    /// The record at `position`, if it has come, is small and is of a kind below 128.
+    #[inline(always)]
+    fn small_at(memory: &M, position: u64) -> Option<Arrival<'_>> {
+        let (at, line) = (memory.offset_of(position), memory.line(position));
+        let header = line.header(Acquire);
+        let (kind, len) = ((header >> 32) as u8, (header >> 40) as usize);
+        if header as u32 != stamp(position) || len > SMALL || kind >= 128 {
+            return None;
+        }
+        let word = u64::from_le_bytes(line.rest().array()?);
+        let body = memory.readable(at + PREFIX, len);
+        (body.len() == len).then_some(Arrival { kind, word, body })
+    }
+
+    /// Like [`read_lines`](Self::read_lines), for any such records.
+    #[inline(always)]
+    pub fn read_small(
+        &mut self,
+        most: usize,
+        mut accept: impl FnMut(Arrival<'_>) -> bool,
+    ) -> usize {
+        let mut count = 0;
+        while count < most
+            && let Some(arrival) = Self::small_at(&self.memory, self.position)
+            && accept(arrival)
+        {
+            self.position += record_size(arrival.body.len()) as u64;
+            count += 1;
+        }
+        self.records_since_sleep += count as u64;
+        count
+    }
+
+    /// Takes the record that [`peek`](Self::peek) has just found, if it is of one line and of a
+    /// kind below 128.
+    #[inline(always)]
+    pub fn read_line(&mut self, header: Header) -> Option<Arrival<'_>> {
+        if header.len() > SHORT {
+            seldom();
+            return None;
+        }
+        if header.kind() >= 128 {
+            seldom();
+            return None;
+        }
+        let rest = self.memory.line(self.position).rest();
+        self.position += LINE as u64;
+        self.records_since_sleep += 1;
+        let word = u64::from_le_bytes(rest.array()?);
+        Some(Arrival { kind: header.kind(), word, body: rest.skip(8).take(header.len()) })
+    }
+
+    /// Starts to fetch the body of that record, while its receive is being found.
+    #[inline(always)]
+    pub fn fetch_body(&self, header: Header) {
+        let line = self.memory.line(self.position);
+        let end = record_size(header.len()).min(MAX_FETCH);
+        (2 * LINE..end).step_by(LINE).for_each(|ahead| line.prefetch(ahead, false));
+    }
+
+    /// Lends the next record to `deliver`, and says whether there was one.
+    #[inline(always)]
+    pub fn read(&mut self, deliver: impl FnOnce(u8, u64, Span<'_>)) -> Result<bool, Corrupt> {
+        let (at, line) = (self.memory.offset_of(self.position), self.memory.line(self.position));
+        let header = line.header(Acquire);
+        if header as u32 != stamp(self.position) {
+            return Ok(false);
+        }
+        let (kind, len) = ((header >> 32) as u8, (header >> 40) as usize);
+        if at + record_size(len) > control::SIZE + self.memory.capacity() {
+            return Err(Corrupt);
+        }
+        if kind != PADDING {
+            let word = u64::from_le_bytes(line.rest().array().ok_or(Corrupt)?);
+            deliver(kind, word, self.memory.readable(at + body_offset(len), len));
+        }
+        self.position += record_size(len) as u64;
+        self.records_since_sleep += 1;
+        Ok(true)
+    }
+
+    #[inline(always)]
+    pub fn has_room_to_release(&self) -> bool {
+        self.position >= self.publish_at
+    }
+
+    /// Gives room back once enough has been read. If it did, the writer has news.
+    #[inline(always)]
+    pub fn release_room(&mut self) -> bool {
+        if !self.has_room_to_release() {
+            return false;
+        }
+        self.memory.store(control::CONSUMED, self.position, Release);
+        self.publish_at = self.position + self.memory.capacity() as u64 / 4;
+        if self.attention & FENCE != 0 && self.records_since_sleep > SELDOM && !self.must_fence {
+            self.set_attention(self.attention & !FENCE);
+        }
+        true
+    }
+
+    /// Says whether the ring is polled. The writer may miss the change, so a quiet ring must
+    /// still be looked at now and then.
+    pub fn set_quiet(&mut self, quiet: bool) {
+        self.set_attention(if quiet { self.attention | QUIET } else { self.attention & !QUIET });
+    }
+
+    pub fn is_quiet(&self) -> bool {
+        self.attention & QUIET != 0
+    }
+
+    /// Leaves an announced sleep standing, as this may run in the last look before it.
+    /// If the writer has just taken it, we are woken twice.
+    fn set_attention(&mut self, attention: u64) {
+        self.attention = attention;
+        let asleep = self.memory.load(control::ATTENTION, Relaxed) & ASLEEP;
+        self.memory.store(control::ATTENTION, attention | asleep, Relaxed);
+        self.announced = false;
+    }
+
+    /// Asks to be woken by the writer's next news.
+    pub fn announce_sleep(&mut self, heavy_barrier_works: bool) -> Barrier {
+        if self.announced && self.memory.load(control::ATTENTION, Relaxed) & ASLEEP != 0 {
+            // Still standing from the last sleep, whose barrier has been paid for.
+            return Barrier::Fence;
+        }
+        let barrier = if self.attention & FENCE != 0 { Barrier::Fence } else { Barrier::Heavy };
+        self.must_fence = !heavy_barrier_works;
+        if self.records_since_sleep < OFTEN || self.must_fence {
+            self.attention |= FENCE;
+        }
+        (self.records_since_sleep, self.announced) = (0, true);
+        self.memory.store(control::ATTENTION, self.attention | ASLEEP, Relaxed);
+        barrier
+    }
+}
+
+impl Barrier {
+    /// Returns false if the kernel refused the heavy barrier, which was then waited out.
+    pub fn issue(self) -> bool {
+        match self {
+            Self::Fence => {
+                fence(SeqCst);
+                true
+            }
+            Self::Heavy => barrier::heavy(barrier::Scope::Host),
+        }
+    }
+}
