@@ -836,8 +836,8 @@ typedef struct {
 extern "C" {
 #endif // __cplusplus
 
-// Sets the handler for an id, or removes it if `cb` is null. Messages always come whole, and a
-// handler may always keep the data by returning `UCS_INPROGRESS`.
+// Sets the handler for an id, or removes it if `cb` is null. Messages always come whole. With
+// `UCP_AM_FLAG_PERSISTENT_DATA`, the handler may always keep the data by returning `UCS_INPROGRESS`.
 ucs_status_t ucp_worker_set_am_recv_handler(ucp_worker_h worker,
                                             const ucp_am_handler_param_t *param);
 

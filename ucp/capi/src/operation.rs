@@ -11,7 +11,7 @@ use ucp::raw::{Buffer, Hooks, Notify, Outcome, Prepare, Request, Started, Worker
 use ucs::{ErrorKind, Result, Span, SpanMut, bail, error};
 
 /// The fields that say what and where the data is.
-pub const LAYOUT: u32 = UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_MEMORY_TYPE;
+pub(crate) const LAYOUT: u32 = UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_MEMORY_TYPE;
 
 /// The caller's `ucp_request_param_t`, read one field at a time and only when it is needed.
 #[derive(Clone, Copy)]

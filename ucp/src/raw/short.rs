@@ -41,8 +41,8 @@ impl Worker {
         core.engine.send_now(endpoint, label, bytes)
     }
 
-    /// Posts a receive while no message waits, and returns its handle. The request is pending, has been through `prepare`,
-    /// and is in the `storage` of the caller's or else from the pool.
+    /// Posts a receive while no message waits, and returns its handle. The request is pending, has
+    /// been through `prepare`, and is in the caller's `storage` or else from the pool.
     ///
     /// # Safety
     /// The bytes must stay valid until it is complete, and the storage as for
