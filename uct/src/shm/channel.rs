@@ -4,7 +4,7 @@ use super::LineSent;
 use super::mapped::Mapped;
 use super::process::Process;
 use super::ring::{ASLEEP, Corrupt, Header, LINE, Memory, QUIET, Reader, Writer, control};
-use super::shared_copy::{Helper, Invitation, Pull, Puller};
+use super::shared_copy::{Helper, Invitation, Puller};
 use crate::{Arrival, Conn, Message, Remote, Sink};
 use rustix::net::{self, RecvFlags, SendFlags};
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
@@ -249,7 +249,7 @@ impl Channel {
         probed(&mut self.copies.process, &self.socket, &self.reader.memory)?;
         let exposure = from.key.try_into().map_or(0, u64::from_le_bytes);
         let offset = from.address.wrapping_sub(from.base);
-        self.copies.puller.push(Pull::new(token, target, from.address, exposure, offset));
+        self.copies.puller.push(token, target, from.address, (exposure, offset));
         self.copying = true;
         self.invite();
         Ok(())

@@ -70,7 +70,7 @@ pub fn ring(bytes: &[u8]) {
             }
             14 => drop(reader.announce_sleep(place % 2 == 0)),
             _ => {
-                let words = [exposure.0, place as u64, word, number as u64, 0];
+                let words = [exposure.0, place as u64, word, number as u64, word >> 32 << 32];
                 let invitation = words.map(u64::to_ne_bytes).concat();
                 helper.accept(Invitation::read_from_bytes(&invitation).unwrap());
                 writer.memory.store(control::CLAIMS, word >> 32, Relaxed);

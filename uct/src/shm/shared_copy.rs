@@ -19,6 +19,8 @@ const SLOTS: u32 = 16;
 const MIN_SHARED: usize = 24 << 10;
 /// Bounds the time for which one chunk holds a worker's lock.
 const MAX_CHUNK: usize = 256 << 10;
+/// With this many copies ahead, each side has whole ones to take, at half the system calls.
+const BACKLOG: usize = 4;
 /// Set in a slot's count of written chunks when one of them could not be written.
 const FAILED: u64 = 1 << 63;
 
@@ -83,20 +85,24 @@ pub struct Invitation {
     offset: u64,
     target: u64,
     len: u64,
-    slot: u32,
-    generation: u32,
+    slot: u16,
+    generation: u16,
+    chunk_size: u32,
 }
 
-fn chunk_size(len: usize) -> usize {
-    len.div_ceil(2).next_multiple_of(4096).min(MAX_CHUNK)
+impl Invitation {
+    fn slot(&self) -> u32 {
+        u32::from(self.slot) % SLOTS
+    }
 }
 
-pub struct Pull {
+struct Pull {
     token: u64,
     target: SpanMut<'static>,
     address: u64,
     exposure: u64,
     offset: u64,
+    chunk_size: usize,
     /// While the copy is shared.
     slot: Option<u32>,
     /// We have read the chunks before `front`, and those from `back` on are the sender's.
@@ -107,36 +113,8 @@ pub struct Pull {
 }
 
 impl Pull {
-    pub fn new(
-        token: u64,
-        target: SpanMut<'static>,
-        address: u64,
-        exposure: u64,
-        offset: u64,
-    ) -> Self {
-        let mut pull = Self {
-            token,
-            target,
-            address,
-            exposure,
-            offset,
-            slot: None,
-            front: 0,
-            back: 0,
-            may_invite: target.len() >= MIN_SHARED,
-            error: None,
-        };
-        pull.back = pull.chunks();
-        pull.may_invite &= u64::from(pull.back) <= Unclaimed::MASK;
-        pull
-    }
-
-    fn chunk_size(&self) -> usize {
-        if self.target.len() < MIN_SHARED { MIN_SHARED } else { chunk_size(self.target.len()) }
-    }
-
     fn chunks(&self) -> u32 {
-        self.target.len().div_ceil(self.chunk_size()) as u32
+        self.target.len().div_ceil(self.chunk_size) as u32
     }
 }
 
@@ -154,8 +132,34 @@ impl Puller {
         self.pulls.is_empty()
     }
 
-    pub fn push(&mut self, pull: Pull) {
-        self.pulls.push_back(pull);
+    /// Queues a copy from `address`, which is `offset` into the sender's `exposure`.
+    pub fn push(
+        &mut self,
+        token: u64,
+        target: SpanMut<'static>,
+        address: u64,
+        (exposure, offset): (u64, u64),
+    ) {
+        let len = target.len();
+        let share = match len >= MIN_SHARED && self.pulls.len() < BACKLOG {
+            true => len.div_ceil(2).next_multiple_of(4096),
+            false => MAX_CHUNK,
+        };
+        let chunk_size = share.min(MAX_CHUNK);
+        let chunks = len.div_ceil(chunk_size);
+        self.pulls.push_back(Pull {
+            token,
+            target,
+            address,
+            exposure,
+            offset,
+            chunk_size,
+            slot: None,
+            front: 0,
+            back: chunks as u32,
+            may_invite: len >= MIN_SHARED && chunks as u64 <= Unclaimed::MASK,
+            error: None,
+        });
     }
 
     /// Offers the next few copies to the sender through `send`, which may have no room.
@@ -175,8 +179,9 @@ impl Puller {
                 offset: pull.offset,
                 target: pull.target.as_ptr() as u64,
                 len: pull.target.len() as u64,
-                slot: index,
-                generation: next.into(),
+                slot: index as u16,
+                generation: next,
+                chunk_size: pull.chunk_size as u32,
             };
             if !send(&invitation) {
                 return;
@@ -202,8 +207,8 @@ impl Puller {
                 }
             }
         }
-        let start = pull.front as usize * pull.chunk_size();
-        let chunk = pull.target.skip(start).take(pull.chunk_size());
+        let start = pull.front as usize * pull.chunk_size;
+        let chunk = pull.target.skip(start).take(pull.chunk_size);
         if pull.error.is_none() {
             pull.error = sender.read(pull.address.wrapping_add(start as u64), chunk).err();
         }
@@ -259,7 +264,7 @@ impl Helper {
     }
 
     pub fn accept(&mut self, invitation: Invitation) {
-        self.invitations.retain(|older| older.slot % SLOTS != invitation.slot % SLOTS);
+        self.invitations.retain(|older| older.slot() != invitation.slot());
         self.invitations.push_back(invitation);
     }
 
@@ -275,15 +280,14 @@ impl Helper {
         write: impl FnOnce(Span<'_>, u64) -> bool,
     ) -> bool {
         while let Some(invitation) = self.invitations.front() {
-            let slot = Slot::of(ring, invitation.slot);
+            let slot = Slot::of(ring, invitation.slot());
             let source = self.exposed.get(Id(invitation.exposure));
             let source = source
                 .map(|all| all.skip(invitation.offset as usize).take(invitation.len as usize));
             if let Some(source) = source.filter(|source| source.len() as u64 == invitation.len)
-                && let Some(Ok(before)) =
-                    slot.claim(invitation.generation as u16, |left| left.back -= 1)
+                && let Some(Ok(before)) = slot.claim(invitation.generation, |left| left.back -= 1)
             {
-                let size = chunk_size(source.len());
+                let size = MAX_CHUNK.min(invitation.chunk_size as usize);
                 let start = (before.back - 1) as usize * size;
                 if !write(
                     source.skip(start).take(size),
