@@ -1,7 +1,7 @@
 //! Tag matching: the oldest entry that matches wins, whatever the masks.
 //!
 //! Both queues are plain lists until a search has to go deep. They are then indexed by hash,
-//! for each distinct mask, until they next run empty.
+//! for each distinct mask, until they run empty and the index has no more use.
 
 mod index;
 mod list;
@@ -140,14 +140,20 @@ impl<T> Posted<T> {
 /// Messages that wait for a receive.
 pub struct Unexpected<T> {
     list: List<(u64, T)>,
-    indexes: Vec<(u64, Index<u64>)>,
-    /// Kept for its memory, since queues that were deep tend to be so again.
-    spare: Index<u64>,
+    views: Vec<View>,
+}
+
+/// The waiting messages by their tags under one mask.
+struct View {
+    mask: u64,
+    index: Index<u64>,
+    /// Since the queue was last empty.
+    was_used: bool,
 }
 
 impl<T> Default for Unexpected<T> {
     fn default() -> Self {
-        Self { list: List::default(), indexes: Vec::new(), spare: Index::default() }
+        Self { list: List::default(), views: Vec::new() }
     }
 }
 
@@ -162,15 +168,15 @@ impl<T: Default> Unexpected<T> {
     pub fn push(&mut self, tag: u64) -> &mut T {
         let (node, (its_tag, value)) = self.list.push();
         *its_tag = tag;
-        if !self.indexes.is_empty() {
-            Self::enter(&mut self.indexes, tag, node);
+        if !self.views.is_empty() {
+            Self::enter(&mut self.views, tag, node);
         }
         value
     }
 
     #[inline(never)]
-    fn enter(indexes: &mut [(u64, Index<u64>)], tag: u64, node: Node) {
-        indexes.iter_mut().for_each(|(mask, index)| index.push(tag & *mask, node));
+    fn enter(views: &mut [View], tag: u64, node: Node) {
+        views.iter_mut().for_each(|view| view.index.push(tag & view.mask, node));
     }
 
     /// The oldest message that a receive of `tag` under `mask` matches.
@@ -180,15 +186,16 @@ impl<T: Default> Unexpected<T> {
         if (found ^ tag) & mask == 0 {
             return Some(oldest);
         }
-        match self.indexes.iter().find(|(known, _)| *known == mask) {
-            Some((_, index)) => index.oldest(tag & mask),
-            None => self.search(tag & mask, mask),
-        }
+        let Some(view) = self.views.iter_mut().find(|view| view.mask == mask) else {
+            return self.search(tag & mask, mask);
+        };
+        view.was_used = true;
+        view.index.oldest(tag & mask)
     }
 
     #[inline(never)]
     fn search(&mut self, tag: u64, mask: u64) -> Option<Node> {
-        let depth = if self.indexes.len() < MAX_MASKS { SCAN } else { usize::MAX };
+        let depth = if self.views.len() < MAX_MASKS { SCAN } else { usize::MAX };
         let mut scan = self.list.iter();
         if let Some((node, _)) =
             scan.by_ref().take(depth).find(|(_, (found, _))| found & mask == tag)
@@ -196,10 +203,10 @@ impl<T: Default> Unexpected<T> {
             return Some(node);
         }
         scan.next()?;
-        let mut index = std::mem::take(&mut self.spare);
+        let mut index = Index::default();
         self.list.iter().for_each(|(node, (found, _))| index.push(found & mask, node));
         let oldest = index.oldest(tag);
-        self.indexes.push((mask, index));
+        self.views.push(View { mask, index, was_used: true });
         oldest
     }
 
@@ -211,20 +218,21 @@ impl<T: Default> Unexpected<T> {
     /// Takes a message that has been found out of the queue, and leaves it where it lies.
     #[inline(always)]
     pub fn remove(&mut self, node: Node) -> &mut (u64, T) {
-        for (_, index) in &mut self.indexes {
-            index.remove(node);
+        for view in &mut self.views {
+            view.index.remove(node);
         }
-        if !self.indexes.is_empty() && self.list.has_only(node) {
-            self.drop_indexes();
+        if !self.views.is_empty() && self.list.has_only(node) {
+            self.drop_idle_views();
         }
         self.list.remove(node)
     }
 
+    /// A queue that was searched deep tends to be so again, and indexing a message as it arrives
+    /// overlaps the wait for the next.
     #[cold]
     #[inline(never)]
-    fn drop_indexes(&mut self) {
-        self.spare = self.indexes.swap_remove(0).1;
-        self.indexes.clear();
+    fn drop_idle_views(&mut self) {
+        self.views.retain_mut(|view| std::mem::take(&mut view.was_used));
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Node, &(u64, T))> {
