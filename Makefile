@@ -140,9 +140,15 @@ check-efa: programs
 	$(CARGO) test $(NETWORKED) --test efa
 
 # The second part runs in an emulated guest that has a Soft-RoCE device.
+IN_GUEST := $(CARGO) test $(NETWORKED) --test rdma $(RUNNER)"'$(CURDIR)/test/softroce-vm'" -- --test-threads 1
 check-rdma: programs
 	$(CARGO) test $(NETWORKED) --lib -- ibverbs nearest_device
-	$(CARGO) test $(NETWORKED) --test rdma $(RUNNER)"'$(CURDIR)/test/softroce-vm'" -- --test-threads 1
+	$(IN_GUEST)
+
+# What takes too long for every change.
+.PHONY: check-long
+check-long: programs
+	$(IN_GUEST) --ignored
 
 # conda-forge's Open MPI 5, MPICH 5, libfabric 2, UCX headers and mpi4py. Needs micromamba, mamba or conda.
 CONDA      ?= micromamba

@@ -145,7 +145,12 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
+        let was_awaited = self.reaped;
         self.reap();
+        // A test often fails only because its peer did.
+        if thread::panicking() && !was_awaited {
+            eprintln!("{self}");
+        }
     }
 }
 

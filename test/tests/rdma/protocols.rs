@@ -65,12 +65,24 @@ fn sleepers_are_woken() {
     }
 }
 
-#[test]
-fn faults() {
+/// Runs the fault tests but for the modules in `others`.
+fn fault_tests_pass(others: &[&str]) {
     let mut tests = Command::new(example("faults"));
     tests.args(["--ignored", "--test-threads", "3", "::rc", "::ud"]).envs([SLOWNESS]);
+    tests.args(others.iter().flat_map(|module| ["--skip", module]));
     let finished = Process::spawn(&mut tests).within(PATIENCE).wait().succeeded();
     assert!(["::rc ... ok", "::ud ... ok"].iter().all(|it| finished.stdout.contains(it)));
+}
+
+#[test]
+fn deaths_and_closing() {
+    fault_tests_pass(&["dump::", "floods::", "footprint::", "host_process::", "timeouts::"]);
+}
+
+#[test]
+#[ignore = "`make check-long` runs it"]
+fn the_other_faults() {
+    fault_tests_pass(&["deaths::", "closing::"]);
 }
 
 #[test]

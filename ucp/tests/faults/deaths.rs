@@ -147,7 +147,10 @@ fn a_flush_reports_the_writes_that_were_lost(scene: &Scene) {
 }
 
 fn a_stopped_peer_is_not_dead(scene: &Scene) {
-    let scene = scene.with("KEEPALIVE_TIMEOUT", "1s").with("CLOSE_TIMEOUT", "1s");
+    // An emulated process may get no turn for a second without being stopped.
+    let seconds = if scene.is_emulated() { 8 } else { 1 };
+    let limit = format!("{seconds}s");
+    let scene = scene.with("KEEPALIVE_TIMEOUT", &limit).with("CLOSE_TIMEOUT", limit);
     let worker = scene.worker();
     let (peer, endpoint) = scene.peer(&worker, host_memory);
     let [_, key] = take_keys(&endpoint);
@@ -156,7 +159,7 @@ fn a_stopped_peer_is_not_dead(scene: &Scene) {
     let sends = (0..100).map(|_| endpoint.start_send(0, vec![1; 8000]));
     let puts = (0..scaled(32)).map(|_| endpoint.start_put(&key, 0, vec![1; REGION]));
     let requests = Vec::from_iter(sends.chain(puts));
-    let silence = endpoint.failure().wait_timeout(Duration::from_secs(3));
+    let silence = endpoint.failure().wait_timeout(Duration::from_secs(seconds + 2));
     assert_eq!(silence.unwrap_err().kind(), ErrorKind::TimedOut);
     peer.signal(Signal::CONT);
     requests.into_iter().for_each(|request| drop(request.wait_timeout(PATIENCE).unwrap()));
