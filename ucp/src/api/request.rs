@@ -51,6 +51,25 @@ enum Stage<M: Threading> {
     Ended(Outcome),
 }
 
+impl<M: Threading> Stage<M> {
+    #[inline(always)]
+    fn take(&mut self) -> Self {
+        std::mem::replace(self, Self::Ended(Outcome::default()))
+    }
+
+    #[inline(always)]
+    fn finish<T, B>(self, buffer: Option<B>, conclude: Conclude<T, B>) -> Result<T, Failed<B>> {
+        let outcome = match self {
+            // SAFETY: the request was the stage's, which is consumed.
+            Self::Pending(request, worker) => unsafe {
+                worker.raw().finish(Started::Pending(request))
+            },
+            Self::Ended(outcome) => outcome,
+        };
+        conclude(buffer.expect("a request is not polled after it has completed"), outcome)
+    }
+}
+
 /// An operation's error, with the buffer that it had. `?` turns it into the error alone.
 #[non_exhaustive]
 pub struct Failed<B = ()> {
@@ -146,7 +165,10 @@ impl<T, B: Send + 'static, M: Threading> Request<T, B, M> {
     /// Blocks until it is complete: spinning briefly, and then asleep.
     #[inline(always)]
     pub fn wait(mut self) -> Result<T, Failed<B>> {
-        self.take()
+        let (stage, buffer, conclude) = (self.stage.take(), self.buffer.take(), self.conclude);
+        // Nothing is left to drop, and a request that is never dropped can stay in registers.
+        std::mem::forget(self);
+        stage.finish(buffer, conclude)
     }
 
     /// Like [`wait`](Self::wait), but after `timeout` it cancels, gives up the buffer and fails
@@ -172,15 +194,7 @@ impl<T, B: Send + 'static, M: Threading> Request<T, B, M> {
 
     #[inline(always)]
     pub(super) fn take(&mut self) -> Result<T, Failed<B>> {
-        let outcome = match std::mem::replace(&mut self.stage, Stage::Ended(Outcome::default())) {
-            // SAFETY: the request was ours, and is no longer in the stage.
-            Stage::Pending(request, worker) => unsafe {
-                worker.raw().finish(Started::Pending(request))
-            },
-            Stage::Ended(outcome) => outcome,
-        };
-        let buffer = self.buffer.take().expect("a request is not polled after it has completed");
-        (self.conclude)(buffer, outcome)
+        self.stage.take().finish(self.buffer.take(), self.conclude)
     }
 
     #[cold]

@@ -185,13 +185,23 @@ impl Request {
     pub unsafe fn take_outcome(self) -> Option<Outcome> {
         // SAFETY: rule 2.
         unsafe {
-            let Status { word, len, .. } = self.status()?;
-            if self.release_now() {
-                return Some(Outcome { error: None, word, len });
+            if let Some(outcome) = self.take_success() {
+                return Some(outcome);
             }
+            let Status { word, len, .. } = self.status()?;
             let error = (*self.0.as_ptr()).error.take();
             self.release(true);
             Some(Outcome { error, word, len })
+        }
+    }
+
+    /// [`take_outcome`](Self::take_outcome), where [`release_now`](Self::release_now) will do.
+    #[inline(always)]
+    pub unsafe fn take_success(self) -> Option<Outcome> {
+        // SAFETY: rule 2.
+        unsafe {
+            let Status { word, len, .. } = self.status()?;
+            if self.release_now() { Some(Outcome { error: None, word, len }) } else { None }
         }
     }
 
