@@ -185,23 +185,19 @@ impl Request {
     pub unsafe fn take_outcome(self) -> Option<Outcome> {
         // SAFETY: rule 2.
         unsafe {
-            if let Some(outcome) = self.take_success() {
-                return Some(outcome);
-            }
             let Status { word, len, .. } = self.status()?;
-            let error = (*self.0.as_ptr()).error.take();
-            self.release(true);
+            let error = if self.release_now() { None } else { self.release_with_error() };
             Some(Outcome { error, word, len })
         }
     }
 
-    /// [`take_outcome`](Self::take_outcome), where [`release_now`](Self::release_now) will do.
-    #[inline(always)]
-    pub unsafe fn take_success(self) -> Option<Outcome> {
+    #[inline(never)]
+    unsafe fn release_with_error(self) -> Option<Error> {
         // SAFETY: rule 2.
         unsafe {
-            let Status { word, len, .. } = self.status()?;
-            if self.release_now() { Some(Outcome { error: None, word, len }) } else { None }
+            let error = (*self.0.as_ptr()).error.take();
+            self.release(true);
+            error
         }
     }
 

@@ -6,7 +6,7 @@
 use super::{Action, Buffer, Class, Id, Label, Request, Started, Worker};
 use crate::RemoteKey;
 use std::ptr::NonNull;
-use ucs::{Result, Span, SpanMut};
+use ucs::{Result, Span, SpanMut, seldom};
 use uct::{Access, LineSent};
 
 impl Worker {
@@ -127,12 +127,22 @@ impl Worker {
         from: Buffer,
     ) -> Result<Started> {
         if let (Class::Tag, Some(bytes)) = (class, from.borrowed())
-            && let (label, bytes) = (Label::tag(tag), bytes.as_span())
-            && (self.send_line(to, label, bytes) || out_of_line(|| self.send_now(to, label, bytes)))
+            && self.send_line(to, Label::tag(tag), bytes.as_span())
         {
             return Ok(Started::Done(0));
         }
-        out_of_line(move || self.send(to, class, tag, from, || self.request()))
+        seldom();
+        self.send_longer(to, class, tag, from)
+    }
+
+    #[inline(never)]
+    fn send_longer(&self, to: Id, class: Class, tag: u64, from: Buffer) -> Result<Started> {
+        if let (Class::Tag, Some(bytes)) = (class, from.borrowed())
+            && self.send_now(to, Label::tag(tag), bytes.as_span())
+        {
+            return Ok(Started::Done(0));
+        }
+        self.send(to, class, tag, from, || self.request())
     }
 
     #[inline(always)]

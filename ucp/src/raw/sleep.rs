@@ -147,21 +147,18 @@ impl Worker {
                 Started::Done(word) => Outcome { word, ..Outcome::default() },
                 Started::Finished(request, outcome) => request.discard(outcome),
                 Started::Pending(request) => {
-                    if !self.has_sleepers.load(Relaxed)
-                        && let Some(outcome) = request.take_success()
-                    {
-                        return outcome;
+                    if request.status().is_none() || self.has_sleepers.load(Relaxed) {
+                        self.await_completion(request);
                     }
-                    // Taken apart, so that the short way above need not pass through memory.
-                    let Outcome { error, word, len } = self.await_outcome(request);
-                    Outcome { error, word, len }
+                    request.take_outcome().unwrap_or_else(|| forked().into())
                 }
             }
         }
     }
 
+    /// Returns without the request being complete only in a forked child.
     #[inline(never)]
-    unsafe fn await_outcome(&self, request: Request) -> Outcome {
+    unsafe fn await_completion(&self, request: Request) {
         /// The request may have borrowed its buffer, so not even a waker's panic may leave early.
         struct Unwinding<'a>(&'a Worker, Request);
         impl Drop for Unwinding<'_> {
@@ -177,8 +174,6 @@ impl Worker {
         // SAFETY: the request is the caller's.
         let _ = self.block_until(Interest::Request(request), None, || unsafe { request.status() });
         std::mem::forget(guard);
-        // SAFETY: the same. Only in a forked child is it still pending.
-        unsafe { request.take_outcome() }.unwrap_or_else(|| forked().into())
     }
 
     /// Calls progress, and sleeps when that is idle, until `ready` gives a value or `timeout` passes.

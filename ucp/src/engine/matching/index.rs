@@ -1,4 +1,4 @@
-//! A hash index over the nodes of a list, which finds the oldest one with a key.
+//! A hash index over the nodes of a list, which narrows the search for a key to a bucket.
 //!
 //! Each bucket is a ring through its nodes and a head of its own, so that adding and removing take
 //! no search and no branch. That makes it several times as quick here as a general map of queues.
@@ -6,94 +6,81 @@
 //! A key's bucket is its remainder by a prime. Programs count their tags up, in whichever bits, and
 //! such tags then never collide. The prime is random, so that no choice of tags keeps colliding.
 
-use super::list::{Links, Node};
+use super::list::{Links, List, Node};
 use foldhash::quality::RandomState;
 use std::hash::BuildHasher;
 use std::num::NonZeroU64;
 
-pub trait Key: Copy + Default + Eq {
-    fn number(self) -> u64;
-}
-
-impl Key for u64 {
-    #[inline(always)]
-    fn number(self) -> u64 {
-        self
-    }
-}
-
-impl Key for (u64, u64) {
-    #[inline(always)]
-    fn number(self) -> u64 {
-        self.1.wrapping_sub(self.0)
-    }
-}
-
-pub struct Index<K> {
-    /// Each node's key.
-    keys: Vec<K>,
+pub struct Index {
     /// Each node's place in its ring, and then each bucket's head.
     links: Vec<Links>,
+    nodes: usize,
     buckets: NonZeroU64,
+    /// The low bits that the keys had in common. Without them, neighbours share a cache line.
+    idle_bits: u32,
 }
 
-impl<K> Default for Index<K> {
+impl Default for Index {
     fn default() -> Self {
-        Self { keys: Vec::new(), links: Vec::new(), buckets: NonZeroU64::MIN }
+        Self { links: Vec::new(), nodes: 0, buckets: NonZeroU64::MIN, idle_bits: 0 }
     }
 }
 
 /// A random prime that is somewhat above `least`.
 fn prime_above(least: u64) -> NonZeroU64 {
-    let start = least + 2 + RandomState::default().hash_one(least) % (least / 2 + 1);
+    let start = least + 2 + RandomState::default().hash_one(least) % (least / 4 + 1);
     let is_prime = |number: &u64| (2..=number.isqrt()).all(|by| !number.is_multiple_of(by));
     (start..).find(is_prime).and_then(NonZeroU64::new).unwrap_or(NonZeroU64::MIN)
 }
 
-impl<K: Key> Index<K> {
+impl Index {
+    /// Adds a node that is in `list` already. If that takes more room, all are added anew.
     #[inline(always)]
-    fn head(&self, key: K) -> usize {
-        self.keys.len() + (key.number() % self.buckets) as usize
+    pub fn add<T: Default>(&mut self, list: &List<T>, node: Node, key: impl Fn(&T) -> u64) {
+        match list.get(node) {
+            Some(value) if (node as usize) < self.nodes => self.link(key(value), node),
+            _ => self.fill(list, key),
+        }
     }
 
-    /// The nodes of one ring, oldest first.
+    /// Adds all of `list` to an index that is empty or too small.
+    #[cold]
+    pub fn fill<T: Default>(&mut self, list: &List<T>, key: impl Fn(&T) -> u64) {
+        let highest = list.iter().map(|(node, _)| node as usize).max().unwrap_or(0);
+        if highest >= self.nodes {
+            self.nodes = (highest + 1).next_power_of_two();
+            self.buckets = prime_above(self.nodes as u64);
+            let places = 0..(self.nodes as u64 + self.buckets.get()) as Node;
+            self.links = places.map(|own| Links { previous: own, next: own }).collect();
+        }
+        let first = list.first().map_or(0, |(_, value)| key(value));
+        let varying = list.iter().fold(0, |bits, (_, value)| bits | (key(value) ^ first));
+        self.idle_bits = varying.trailing_zeros();
+        list.iter().for_each(|(node, value)| self.link(key(value), node));
+    }
+
     #[inline(always)]
-    fn ring(&self, head: usize) -> impl Iterator<Item = (Node, K)> {
-        let mut cursor = head;
+    fn head(&self, key: u64) -> usize {
+        self.nodes + (key.rotate_right(self.idle_bits) % self.buckets) as usize
+    }
+
+    /// The nodes that may have `key`, oldest first.
+    #[inline(always)]
+    pub fn bucket(&self, key: u64) -> impl Iterator<Item = Node> {
+        let mut cursor = self.head(key);
         std::iter::from_fn(move || {
-            let node = self.links.get(cursor)?.next;
-            cursor = node as usize;
-            Some((node, *self.keys.get(cursor)?))
+            cursor = self.links.get(cursor)?.next as usize;
+            (cursor < self.nodes).then_some(cursor as Node)
         })
     }
 
     #[inline(always)]
-    pub fn oldest(&self, key: K) -> Option<Node> {
-        self.ring(self.head(key)).find(|&(_, found)| found == key).map(|(node, _)| node)
-    }
-
-    #[inline(always)]
-    pub fn push(&mut self, key: K, node: Node) {
-        if node as usize >= self.keys.len() {
-            self.grow(node);
-        }
+    fn link(&mut self, key: u64, node: Node) {
         let head = self.head(key);
-        self.keys[node as usize] = key;
         let links = &mut self.links[..];
         let previous = std::mem::replace(&mut links[head].previous, node);
         links[previous as usize].next = node;
         links[node as usize] = Links { previous, next: head as Node };
-    }
-
-    #[cold]
-    fn grow(&mut self, node: Node) {
-        let len = (node as usize + 1).next_power_of_two();
-        let (keys, buckets) = (vec![K::default(); len], prime_above(len as u64));
-        let places = 0..(len as u64 + buckets.get()) as Node;
-        let links = places.map(|own| Links { previous: own, next: own }).collect();
-        let old = std::mem::replace(self, Self { keys, links, buckets });
-        let nodes = (old.keys.len()..old.links.len()).flat_map(|head| old.ring(head));
-        nodes.for_each(|(node, key)| self.push(key, node));
     }
 
     #[inline(always)]
@@ -112,10 +99,14 @@ mod tests {
     #[test]
     fn tags_that_count_up_have_a_bucket_each() {
         for step in [1, 1 << 20, 3 << 40, 1 << 54] {
-            let mut index = Index::default();
-            (0..1000).for_each(|node| index.push(u64::from(node) * step, node));
-            let mut heads = index.keys.len()..index.links.len();
-            assert!(heads.all(|head| index.ring(head).count() <= 1), "in steps of {step}");
+            let (mut list, mut index) = (List::default(), Index::default());
+            for count in 0..1000 {
+                let (node, tag) = list.push();
+                *tag = count * step;
+                index.add(&list, node, |&tag| tag);
+            }
+            let is_alone = |(node, &tag)| index.bucket(tag).eq([node]);
+            assert!(list.iter().all(is_alone), "in steps of {step}");
         }
     }
 }

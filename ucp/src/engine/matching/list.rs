@@ -45,6 +45,12 @@ impl<T: Default> List<T> {
         Some(&self.nodes.get(node as usize)?.1)
     }
 
+    /// The value in a node that [`push`](Self::push) has given.
+    #[inline(always)]
+    pub fn get_mut(&mut self, node: Node) -> &mut T {
+        &mut self.nodes[node as usize].1
+    }
+
     #[inline(always)]
     pub fn first(&self) -> Option<(Node, &T)> {
         Some((self.first, self.get(self.first)?))

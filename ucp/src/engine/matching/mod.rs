@@ -23,13 +23,25 @@ pub struct Receive<T> {
     pub value: T,
 }
 
+impl<T> Receive<T> {
+    #[inline(always)]
+    fn key(receive: &Option<Self>) -> u64 {
+        receive.as_ref().map_or(0, |receive| key(receive.tag, receive.mask))
+    }
+}
+
+#[inline(always)]
+fn key(tag: u64, mask: u64) -> u64 {
+    mask.wrapping_sub(tag & mask)
+}
+
 /// Receives that wait for a message.
 pub struct Posted<T> {
     list: List<Option<Receive<T>>>,
     sequence: u64,
     /// Each mask in use with its number of receives. Empty while there is no index.
     masks: Vec<(u64, usize)>,
-    index: Index<(u64, u64)>,
+    index: Index,
 }
 
 impl<T> Default for Posted<T> {
@@ -51,24 +63,23 @@ impl<T> Posted<T> {
             value,
         }));
         if !self.masks.is_empty() {
-            Self::enter(&mut self.masks, &mut self.index, node, tag & mask, mask);
+            self.enter(node, mask);
         }
         node
     }
 
     #[inline(never)]
-    fn enter(
-        masks: &mut Vec<(u64, usize)>,
-        index: &mut Index<(u64, u64)>,
-        node: Node,
-        tag: u64,
-        mask: u64,
-    ) {
+    fn enter(&mut self, node: Node, mask: u64) {
+        Self::count(&mut self.masks, mask);
+        self.index.add(&self.list, node, Receive::key);
+    }
+
+    #[inline(always)]
+    fn count(masks: &mut Vec<(u64, usize)>, mask: u64) {
         match masks.iter_mut().find(|(known, _)| *known == mask) {
             Some((_, count)) => *count += 1,
             None => masks.push((mask, 1)),
         }
-        index.push((mask, tag), node);
     }
 
     #[inline(always)]
@@ -80,7 +91,11 @@ impl<T> Posted<T> {
     #[inline(always)]
     pub fn take(&mut self, tag: u64) -> Option<T> {
         let (oldest, Some(receive)) = self.list.first()? else { return None };
-        let node = if tag & receive.mask == receive.tag { oldest } else { self.search(tag)? };
+        let node = match tag & receive.mask == receive.tag {
+            true => oldest,
+            false if self.list.has_only(oldest) => return None,
+            false => self.search(tag)?,
+        };
         self.remove(node)
     }
 
@@ -94,13 +109,15 @@ impl<T> Posted<T> {
                 return Some(node);
             }
             scan.next()?;
-            for (node, receive) in Self::receives(&self.list) {
-                Self::enter(&mut self.masks, &mut self.index, node, receive.tag, receive.mask);
-            }
+            Self::receives(&self.list).for_each(|(_, one)| Self::count(&mut self.masks, one.mask));
+            self.index.fill(&self.list, Receive::key);
         }
-        let candidates =
-            self.masks.iter().filter_map(|&(mask, _)| self.index.oldest((mask, tag & mask)));
-        candidates.min_by_key(|&node| Some(self.list.get(node)?.as_ref()?.sequence))
+        let matching = |node| {
+            let receive = self.list.get(node)?.as_ref()?;
+            (tag & receive.mask == receive.tag).then_some((receive.sequence, node))
+        };
+        let oldest = |&(mask, _): &_| self.index.bucket(key(tag, mask)).find_map(matching);
+        self.masks.iter().filter_map(oldest).min().map(|(_, node)| node)
     }
 
     pub fn get(&self, node: Node) -> Option<&T> {
@@ -146,9 +163,17 @@ pub struct Unexpected<T> {
 /// The waiting messages by their tags under one mask.
 struct View {
     mask: u64,
-    index: Index<u64>,
+    index: Index,
     /// Since the queue was last empty.
     was_used: bool,
+}
+
+impl View {
+    #[inline(always)]
+    fn oldest<T: Default>(&self, list: &List<(u64, T)>, tag: u64) -> Option<Node> {
+        let matches = |(found, _): &(u64, T)| (found ^ tag) & self.mask == 0;
+        self.index.bucket(tag & self.mask).find(|&node| list.get(node).is_some_and(matches))
+    }
 }
 
 impl<T> Default for Unexpected<T> {
@@ -166,17 +191,22 @@ impl<T: Default> Unexpected<T> {
     /// Queues a message, which the caller writes over what [`remove`](Self::remove) has left.
     #[inline(always)]
     pub fn push(&mut self, tag: u64) -> &mut T {
-        let (node, (its_tag, value)) = self.list.push();
-        *its_tag = tag;
         if !self.views.is_empty() {
-            Self::enter(&mut self.views, tag, node);
+            return self.push_indexed(tag);
         }
+        let (_, (its_tag, value)) = self.list.push();
+        *its_tag = tag;
         value
     }
 
     #[inline(never)]
-    fn enter(views: &mut [View], tag: u64, node: Node) {
-        views.iter_mut().for_each(|view| view.index.push(tag & view.mask, node));
+    fn push_indexed(&mut self, tag: u64) -> &mut T {
+        let (node, (its_tag, _)) = self.list.push();
+        *its_tag = tag;
+        for View { mask, index, .. } in &mut self.views {
+            index.add(&self.list, node, |(tag, _)| tag & *mask);
+        }
+        &mut self.list.get_mut(node).1
     }
 
     /// The oldest message that a receive of `tag` under `mask` matches.
@@ -190,7 +220,7 @@ impl<T: Default> Unexpected<T> {
             return self.search(tag & mask, mask);
         };
         view.was_used = true;
-        view.index.oldest(tag & mask)
+        view.oldest(&self.list, tag)
     }
 
     #[inline(never)]
@@ -203,10 +233,10 @@ impl<T: Default> Unexpected<T> {
             return Some(node);
         }
         scan.next()?;
-        let mut index = Index::default();
-        self.list.iter().for_each(|(node, (found, _))| index.push(found & mask, node));
-        let oldest = index.oldest(tag);
-        self.views.push(View { mask, index, was_used: true });
+        let mut view = View { mask, index: Index::default(), was_used: true };
+        view.index.fill(&self.list, |(found, _)| found & mask);
+        let oldest = view.oldest(&self.list, tag);
+        self.views.push(view);
         oldest
     }
 
