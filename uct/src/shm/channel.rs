@@ -37,6 +37,8 @@ pub struct Copies {
     puller: Puller,
     pub helper: Helper,
     ended: Vec<(u64, Result<u64>)>,
+    /// We have read from the peer's pid since we last saw that it still names the peer.
+    is_in_doubt: bool,
 }
 
 /// Short messages that lie in a row in memory. A sink takes them in a loop of its own, so that
@@ -270,7 +272,7 @@ impl Channel {
 
     #[inline(never)]
     fn copy(&mut self, conn: Conn, sink: &mut dyn Sink) -> usize {
-        let Copies { process, puller, helper, ended } = &mut *self.copies;
+        let Copies { process, puller, helper, ended, is_in_doubt } = &mut *self.copies;
         let (inbound, socket) = (&self.reader.memory, &self.socket);
         let Ok(peer) = probed(process, socket, inbound) else {
             helper.decline_all();
@@ -283,10 +285,15 @@ impl Channel {
         puller.collect(inbound, ended);
         self.copying = !puller.is_idle() || !helper.is_idle();
         let count = usize::from(wrote) + usize::from(read) + ended.len();
+        *is_in_doubt |= read;
+        // Where it can be, this is settled while the sender is still writing its part.
+        if *is_in_doubt && !(read && ended.is_empty()) {
+            *is_in_doubt = !peer.is_alive(socket);
+        }
         if !ended.is_empty() {
             // A sender that has closed may have reused its buffer while we read it.
             fence(SeqCst);
-            let intact = inbound.load(control::CLOSED, Relaxed) == 0 && peer.is_alive(socket);
+            let intact = inbound.load(control::CLOSED, Relaxed) == 0 && !*is_in_doubt;
             let ended = ended.drain(..).filter(|_| intact);
             ended.for_each(|(token, result)| sink.completed(conn, token, result));
             self.invite();
