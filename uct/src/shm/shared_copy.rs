@@ -94,6 +94,16 @@ impl Invitation {
     fn slot(&self) -> u32 {
         u32::from(self.slot) % SLOTS
     }
+
+    fn suits_sender(&self) -> bool {
+        self.len > self.chunk_size.into() || is_odd(self.target, self.len)
+    }
+}
+
+/// Copies of one chunk go to the sender if their buffer is an odd one, and else to the receiver,
+/// unless that side is behind. So a buffer that is used again is still in its writer's cache.
+fn is_odd(target: u64, len: u64) -> bool {
+    target.checked_div(len).is_some_and(|place| place % 2 == 1)
 }
 
 struct Pull {
@@ -113,6 +123,15 @@ struct Pull {
 }
 
 impl Pull {
+    fn is_unread(&self) -> bool {
+        self.front < self.back
+    }
+
+    fn suits_receiver(&self) -> bool {
+        let (target, len) = (self.target.as_ptr() as u64, self.target.len());
+        self.slot.is_none() || len > self.chunk_size || !is_odd(target, len as u64)
+    }
+
     fn chunks(&self) -> u32 {
         self.target.len().div_ceil(self.chunk_size) as u32
     }
@@ -193,9 +212,10 @@ impl Puller {
 
     /// Reads one chunk, and says whether there was one to read.
     pub fn read_chunk(&mut self, ring: &Mapped, sender: &Process) -> bool {
-        let Some(pull) = self.pulls.iter_mut().find(|pull| pull.front < pull.back) else {
-            return false;
-        };
+        let mut soonest = self.pulls.iter().take(SLOTS as usize);
+        let next = soonest.position(|pull| pull.is_unread() && pull.suits_receiver());
+        let next = next.or_else(|| self.pulls.iter().position(Pull::is_unread));
+        let Some(pull) = next.and_then(|at| self.pulls.get_mut(at)) else { return false };
         if let Some(index) = pull.slot {
             let generation = self.generations[index as usize];
             match Slot::of(ring, index).claim(generation, |left| left.front += 1) {
@@ -240,7 +260,7 @@ impl Puller {
     pub fn abandon(&mut self, ring: &Mapped) -> bool {
         self.pulls.retain_mut(|pull| {
             let Some(slot) = pull.slot.map(|index| Slot::of(ring, index)) else { return false };
-            if pull.front < pull.back {
+            if pull.is_unread() {
                 let left = Unclaimed::from_word(slot.unclaimed.swap(0, AcqRel));
                 pull.back = left.back.min(pull.back);
                 pull.front = pull.back;
@@ -279,7 +299,9 @@ impl Helper {
         ring: &Mapped,
         write: impl FnOnce(Span<'_>, u64) -> bool,
     ) -> bool {
-        while let Some(invitation) = self.invitations.front() {
+        while let at = self.invitations.iter().position(Invitation::suits_sender).unwrap_or(0)
+            && let Some(invitation) = self.invitations.get(at)
+        {
             let slot = Slot::of(ring, invitation.slot());
             let source = self.exposed.get(Id(invitation.exposure));
             let source = source
@@ -299,7 +321,7 @@ impl Helper {
                 slot.written.fetch_add(1, Release);
                 return true;
             }
-            self.invitations.pop_front();
+            self.invitations.remove(at);
         }
         false
     }
