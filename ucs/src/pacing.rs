@@ -16,8 +16,8 @@ pub struct Pacer {
     yields: u8,
 }
 
-/// An answer from the same host comes within this many polls, and a pause would delay it.
-const EAGER_POLLS: u32 = 64;
+/// An answer comes within this many polls, even through a network, and a pause would delay it.
+const EAGER_POLLS: u32 = 1024;
 const LEAST_PATIENCE: u32 = 2;
 /// Tried now and then, since the poller that we keep yielding to may not be whom we wait for.
 const TRIAL_PATIENCE: u32 = 512;
