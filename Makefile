@@ -145,9 +145,11 @@ check-rdma: programs
 	$(CARGO) test $(NETWORKED) --lib -- ibverbs nearest_device
 	$(IN_GUEST)
 
-# What takes too long for every change.
+# What takes too long for every change, or rests on a provider that is not dependable.
 .PHONY: check-long
 check-long: programs
+	$(call suite,install) -- --ignored
+	$(CARGO) test $(NETWORKED) --test efa -- --ignored
 	$(IN_GUEST) --ignored
 
 # conda-forge's Open MPI 5, MPICH 5, libfabric 2, UCX headers and mpi4py. Needs micromamba, mamba or conda.

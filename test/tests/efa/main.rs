@@ -56,21 +56,24 @@ impl Fabric {
 }
 
 macro_rules! fabrics {
-    ($($name:ident: $fabric:expr;)+) => {$(
+    ($($(#[$mark:meta])? $name:ident: $fabric:expr;)+) => {$(
         mod $name {
             use super::*;
 
             #[test]
+            $(#[$mark])?
             fn protocols() {
                 $fabric.protocols();
             }
 
             #[test]
+            $(#[$mark])?
             fn parameter_server() {
                 $fabric.parameter_server();
             }
 
             #[test]
+            $(#[$mark])?
             fn open_mpi() {
                 $fabric.open_mpi();
             }
@@ -80,6 +83,8 @@ macro_rules! fabrics {
 
 fabrics! {
     tcp: Fabric("tcp", "n");
+    net: Fabric("net", "n");
+    #[ignore = "it stalls now and then on a busy machine; `make check-long` runs it"]
     udp: Fabric("udp", "n");
     strict: Fabric("tcp", "y");
     strict_with_rdma: Fabric("tcp", "rdma");

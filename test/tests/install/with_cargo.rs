@@ -89,6 +89,7 @@ fn a_new_project_runs_the_example_in_the_readme() {
 }
 
 #[test]
+#[ignore = "`make check-long` runs it"]
 fn every_crate_builds_from_its_package() {
     let finished = cargo(&REPOSITORY, &["package", "--workspace", "--locked"]);
     for name in ["ferrule-ucs", "ferrule-uct", "ferrule-ucp", "ferrule-capi", "ferrule"] {

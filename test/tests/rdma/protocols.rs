@@ -75,14 +75,15 @@ fn fault_tests_pass(others: &[&str]) {
 }
 
 #[test]
-fn deaths_and_closing() {
-    fault_tests_pass(&["dump::", "floods::", "footprint::", "host_process::", "timeouts::"]);
+fn deaths() {
+    let others = ["closing::", "dump::", "floods::", "footprint::", "host_process::", "timeouts::"];
+    fault_tests_pass(&others);
 }
 
 #[test]
 #[ignore = "`make check-long` runs it"]
 fn the_other_faults() {
-    fault_tests_pass(&["deaths::", "closing::"]);
+    fault_tests_pass(&["deaths::"]);
 }
 
 #[test]
