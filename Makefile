@@ -158,7 +158,7 @@ CONDA_ENVS ?= $(abspath $(TARGET))/conda
 MPI4PY     := 4.1.2
 check-conda: programs | $(CONDA_ENVS)/ompi5 $(CONDA_ENVS)/mpich5 $(CONDA_ENVS)/mpi4py
 	CONDA_ENVS=$(CONDA_ENVS) $(call suite,conda) -- --test-threads 1
-	LIBFABRIC_DIR=$(CONDA_ENVS)/mpich5/lib $(CARGO) test $(NETWORKED) --test efa
+	LIBFABRIC_DIR=$(CONDA_ENVS)/mpich5/lib $(CARGO) test $(NETWORKED) --test efa -- --include-ignored --skip net::
 
 $(CONDA_ENVS)/ompi5:
 	$(CONDA) create -y -p $@ -c conda-forge ucx=1.22 openmpi=5 mpi4py=$(MPI4PY) python=3.12 numpy \

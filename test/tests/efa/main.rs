@@ -4,7 +4,7 @@
 #[path = "../mpi/launch.rs"]
 mod launch;
 
-use ferrule_test::{Host, Ranks, example, run};
+use ferrule_test::{Host, Ranks, example, in_dist, run};
 use launch::{CROWDED, Mpi, assert_carried};
 
 /// A provider, and how strict a layer it is under.
@@ -20,7 +20,9 @@ impl Fabric {
             ("FERRULE_EFA_PROVIDER", self.0),
             ("FERRULE_EFA_STRICT", self.1),
         ];
-        let library = std::env::var("LIBFABRIC_DIR").map(|folder| ("LD_LIBRARY_PATH", folder));
+        // That folder may hold UCX too.
+        let after_ours = |folder| format!("{}:{folder}", in_dist("lib/ferrule").display());
+        let library = std::env::var("LIBFABRIC_DIR").map(|it| ("LD_LIBRARY_PATH", after_ours(it)));
         settings.map(|(name, value)| (name, value.into())).into_iter().chain(library).collect()
     }
 
