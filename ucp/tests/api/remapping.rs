@@ -24,7 +24,8 @@ fn memory_that_is_mapped_anew_sends_and_receives_its_new_bytes() {
             source.copy_from_slice(&payload(round, LEN));
             let received = pair.bob.scope(|scope| {
                 scope.send(&pair.to_bob, 1, source);
-                scope.wait(scope.recv(1, target))
+                let stalled = |_: &_| eprint!("{}{}", pair.alice.dump(), pair.bob.dump());
+                scope.wait_timeout(scope.recv(1, target), PATIENCE).inspect_err(stalled)
             });
             assert!(received.unwrap().len == LEN && source == target, "round {round}");
         }
