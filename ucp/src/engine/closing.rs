@@ -223,7 +223,7 @@ impl State {
         }
         link.closing.open.retain(|&other| other != route);
         if link.closing.heard_goodbye {
-            self.created.remove(&peer);
+            self.pairings.note_ended(peer);
         }
     }
 
@@ -235,7 +235,7 @@ impl State {
         (endpoint.is_created, endpoint.is_watched) = (false, false);
         let Some((link, hub)) = self.link(id) else {
             self.unpair(id);
-            self.endpoints.remove(id);
+            self.remove(id);
             return self.hub.complete(waiter, Ok(()).into());
         };
         let cancelled = || error!(Cancelled, "the endpoint was closed");

@@ -6,9 +6,10 @@
 
 use super::hub::{Event, Hub};
 use super::link::Link;
+use super::pairings::Pairings;
 use super::wireup::Wireup;
 use crate::Address;
-use foldhash::{HashMap, fast::RandomState};
+use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 use std::hash::BuildHasher;
 use ucs::slab::{Id, Slab};
@@ -39,8 +40,7 @@ pub struct State {
     /// twice, and every unused endpoint is here.
     pairs: HashTable<Id>,
     hasher: RandomState,
-    /// How many endpoints have been created to each worker.
-    pub created: HashMap<u64, u64>,
+    pub pairings: Pairings,
     /// The worker is ending, and takes no more messages or callers.
     pub is_ending: bool,
     /// Whether to log the failures that only a status code would otherwise tell of.
@@ -54,8 +54,8 @@ pub fn gone() -> Error {
 
 impl State {
     pub fn new(worker: u64, hub: Hub, logs_failures: bool) -> Self {
-        let (endpoints, pairs, hasher, created) = Default::default();
-        Self { endpoints, hub, worker, pairs, hasher, created, is_ending: false, logs_failures }
+        let (endpoints, pairs, hasher, pairings) = Default::default();
+        Self { endpoints, hub, worker, pairs, hasher, pairings, is_ending: false, logs_failures }
     }
 
     #[inline(always)]
@@ -67,6 +67,7 @@ impl State {
     pub fn insert(&mut self, peer: Caller) -> Id {
         let endpoint =
             Endpoint { link: None, peer, address: None, is_created: false, is_watched: false };
+        self.pairings.note_inserted(peer);
         self.endpoints.insert(endpoint)
     }
 
@@ -95,9 +96,7 @@ impl State {
     /// Creates an endpoint, without any I/O.
     pub fn create(&mut self, address: &Address) -> Result<Id> {
         headroom::claim("another endpoint", 256, self.endpoints.len())?;
-        let worker = address.worker_id();
-        let count = self.created.entry(worker).or_default();
-        let peer = Caller { worker, pairing: std::mem::replace(count, *count + 1) };
+        let peer = self.pairings.next(address.worker_id());
         let mut id = self.find_or_insert(peer);
         // A passive endpoint that is following its peer out is good only for its unread stream.
         if let Some((link, hub)) = self.link(id)
@@ -165,7 +164,7 @@ impl State {
     /// Frees an endpoint, and now and then the entries that freed ones have left in lists.
     pub fn remove(&mut self, id: Id) {
         let (endpoints, hub) = (&mut self.endpoints, &mut self.hub);
-        endpoints.remove(id);
+        endpoints.remove(id).into_iter().for_each(|it| self.pairings.note_removed(it.peer));
         if hub.unsettled.len().max(hub.readable.len()) > 2 * endpoints.len() + 16 {
             hub.unsettled.retain(|&id| endpoints.get(id).is_some());
             hub.readable.retain(|&id| endpoints.get(id).is_some());

@@ -16,6 +16,7 @@ mod link;
 mod listeners;
 mod matching;
 mod operations;
+mod pairings;
 mod passing;
 mod receives;
 mod rendezvous;

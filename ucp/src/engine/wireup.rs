@@ -74,9 +74,7 @@ impl State {
         if self.is_ending || (must_exist && self.paired(caller).is_none()) {
             return self.hub.discard(route);
         }
-        let was_created = |&count: &u64| caller.pairing < count;
-        let is_unpaired = self.paired(caller).is_none()
-            && self.created.get(&caller.worker).is_some_and(was_created);
+        let is_unpaired = self.paired(caller).is_none() && self.pairings.was_created(caller);
         let id = self.find_or_insert(caller);
         let Ok((link, hub)) = self.activate(id) else { return };
         if is_unpaired {

@@ -44,3 +44,25 @@ fn an_empty_receive_ends_once_the_one_before_is_cancelled() {
         assert_eq!(empty.wait_timeout(PATIENCE).unwrap().0.len, 0);
     });
 }
+
+#[test]
+fn an_endpoint_made_after_its_peer_has_ended_still_pairs_in_order() {
+    each_transport(|context| {
+        let Pair { alice, bob, to_bob, to_alice } = pair(context);
+        let address = alice.address().clone();
+        let [unused, second] = [(); 2].map(|()| alice.connect(bob.address()).unwrap());
+        to_bob.stream_send(b"first").unwrap();
+        second.stream_send(b"last words").unwrap();
+        drop((alice, to_bob, unused, second));
+
+        let read_all = |endpoint: ucp::Endpoint| {
+            let (mut stream, mut text) = (endpoint.into_stream(), String::new());
+            stream.set_timeout(Some(PATIENCE));
+            stream.read_to_string(&mut text).map(|_| text).ok()
+        };
+        assert_eq!(read_all(to_alice).as_deref(), Some("first"));
+        let [unused, second] = [(); 2].map(|()| bob.connect(&address).unwrap());
+        assert_eq!(read_all(second).as_deref(), Some("last words"));
+        assert_eq!(read_all(unused), None);
+    });
+}
