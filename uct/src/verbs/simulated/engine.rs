@@ -80,6 +80,7 @@ pub struct Pair {
     /// Whom an initiator last addressed.
     target: u32,
     has_failed: bool,
+    is_jammed: bool,
 }
 
 impl Pair {
@@ -97,6 +98,7 @@ impl Pair {
             freed,
             target,
             has_failed,
+            is_jammed: false,
         }
     }
 }
@@ -199,16 +201,20 @@ impl Engine {
         self.unblock();
     }
 
+    fn datagram_queues(&self, port: u16) -> Vec<u32> {
+        let is_one =
+            |number| self.pairs[number].role == Role::Datagram && self.port_of(*number) == port;
+        self.pairs.keys().filter(|&number| is_one(number)).copied().collect()
+    }
+
     pub fn fail_datagram_queues(&mut self, port: u16) {
-        let victims = self
-            .pairs
-            .iter()
-            .filter(|(number, pair)| pair.role == Role::Datagram && self.port_of(**number) == port);
-        victims
-            .map(|(&number, _)| number)
-            .collect::<Vec<_>>()
+        self.datagram_queues(port).into_iter().for_each(|number| self.fail(number));
+    }
+
+    pub fn jam_datagram_queues(&mut self, port: u16) {
+        self.datagram_queues(port)
             .into_iter()
-            .for_each(|it| self.fail(it));
+            .for_each(|number| self.pair(number).is_jammed = true);
     }
 
     pub fn poll(&mut self, station: u32) -> Option<Completion> {
@@ -281,7 +287,9 @@ impl Engine {
     }
 
     fn run(&mut self, number: u32) {
-        while let Some((work, copy)) = self.pair(number).sends.pop_front() {
+        while !self.pair(number).is_jammed
+            && let Some((work, copy)) = self.pair(number).sends.pop_front()
+        {
             let has_failed = self.pair(number).has_failed;
             let outcome =
                 if has_failed { Some(Status::Flushed) } else { self.execute(number, &work, &copy) };

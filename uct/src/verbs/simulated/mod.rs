@@ -97,6 +97,11 @@ impl Fabric {
         self.0.lock().fail_datagram_queues(port);
     }
 
+    /// Has them send nothing more, and report nothing, until they are reset.
+    pub fn jam_datagram_queues(&self, port: u16) {
+        self.0.lock().jam_datagram_queues(port);
+    }
+
     /// What exists now, on all ports.
     pub fn census(&self) -> Census {
         let engine = self.0.lock();

@@ -58,6 +58,18 @@ fn a_failed_datagram_queue_is_reset_and_loses_no_message() {
 }
 
 #[test]
+fn a_datagram_queue_that_stops_without_a_word_is_reset() {
+    let mut lab = Lab::new(Service::Ud, &[("KEEPALIVE_TIMEOUT", "3s")]);
+    let mut rig = lab.rig(&[Model::POOR]);
+    lab.settings.set("KEEPALIVE_TIMEOUT", "inf").unwrap();
+    rig.nodes.append(&mut lab.rig(&[Model::POOR]).nodes);
+    let (near, _) = rig.connect(0);
+    lab.fabric.jam_datagram_queues(1);
+    (0..10).for_each(|word| rig.send(near, &numbered(word, &[3; 6000])));
+    rig.until("every message", |rig| has_in_order(rig.far(), 10));
+}
+
+#[test]
 fn unlike_devices_agree_on_the_smaller_limits() {
     for service in [Service::Rc, Service::Ud] {
         let mut rig = Lab::new(service, &[]).rig(&[Model::RICH, Model::POOR]);

@@ -7,8 +7,11 @@ use crate::verbs::buffers::{Buffer, Pool};
 use crate::verbs::device::{BATCH, Destination, Device, QueuePair, Segment, Verb, Work};
 use crate::verbs::inbox::Tally;
 use std::sync::Arc;
-use ucs::{Error, Result, Span};
+use ucs::{Error, Result, Span, error};
 use zerocopy::IntoBytes;
+
+/// A queue that is found full and unmoved this many times in a row is taken to have failed.
+const STILL_LOOKS: u8 = 3;
 
 pub struct Outbox {
     pub queue: Arc<dyn QueuePair>,
@@ -20,6 +23,8 @@ pub struct Outbox {
     posted: u64,
     completed: u64,
     next_signalled: u64,
+    /// What had completed at the last look, and for how many looks it has been so.
+    pulse: (u64, u8),
     /// One for each place in the queue. Resends are copied here, since the original may be
     /// acknowledged and reused before the device has read it.
     scratch: Vec<Buffer>,
@@ -44,6 +49,7 @@ impl Outbox {
             posted: 0,
             completed: 0,
             next_signalled: 0,
+            pulse: (0, 0),
             scratch: (0..depth).filter_map(|_| memory.take()).collect(),
             _memory: memory,
         })
@@ -137,6 +143,17 @@ impl Outbox {
     pub fn complete(&mut self, id: u64) {
         self.tally.send_completions += 1;
         self.completed = self.completed.max(id);
+    }
+
+    /// A device that stops sending, as behind a switch that pauses for good, reports no error. And
+    /// no peer is blamed for its silence while there is no room to probe it.
+    pub fn take_pulse(&mut self) {
+        let (before, looks) = self.pulse;
+        let is_still = self.failure.is_none() && !self.has_room() && self.completed == before;
+        self.pulse = (self.completed, if is_still { looks + 1 } else { 0 });
+        if self.pulse.1 == STILL_LOOKS {
+            self.failure = Some(error!(TimedOut, "its send queue has stopped"));
+        }
     }
 
     /// The queue pair has been revived, and is empty.

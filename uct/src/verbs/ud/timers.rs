@@ -168,6 +168,9 @@ impl Datagrams {
                 timers.watch(id, peer);
             }
         }
+        if end == timers.slots {
+            self.outbox.take_pulse();
+        }
         (timers.sweep_from, timers.sweep_due) = match end < timers.slots {
             true => (end, now),
             false if self.peers.is_empty() => (0, NEVER),
