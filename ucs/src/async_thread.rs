@@ -13,7 +13,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 /// Something that the async thread serves.
 pub trait Client: Send + Sync {
@@ -68,6 +68,7 @@ struct Thread {
 }
 
 const WAKER: Token = Token(usize::MAX);
+const AFTER_A_PANIC: Duration = Duration::from_secs(1);
 
 impl Thread {
     fn of_this_process() -> Result<Arc<Self>> {
@@ -125,6 +126,12 @@ pub fn spawn_without_signals(
     }
 }
 
+/// One client's panic must not cost the others their thread.
+fn surviving<T>(work: impl FnOnce() -> T) -> Option<T> {
+    let report = |_| log!(Error, "the async thread met a bug in Ferrule; please report it");
+    catch_unwind(AssertUnwindSafe(work)).map_err(report).ok()
+}
+
 impl Shared {
     fn run(&self, mut poll: Poll) {
         let mut events = Events::with_capacity(64);
@@ -141,9 +148,7 @@ impl Shared {
             let _ = poll.poll(&mut events, timeout);
             let now = Instant::now();
             self.note(&events, now);
-            if catch_unwind(AssertUnwindSafe(|| self.serve(now))).is_err() {
-                log!(Error, "the async thread met a bug in Ferrule; please report it");
-            }
+            self.serve(now);
         }
     }
 
@@ -163,7 +168,7 @@ impl Shared {
         let count = self.agenda.lock().jobs.len();
         std::iter::from_fn(|| self.agenda.lock().jobs.pop_front())
             .take(count)
-            .for_each(|job| job());
+            .for_each(|job| surviving(job).unwrap_or_default());
     }
 
     fn serve(&self, now: Instant) {
@@ -174,7 +179,9 @@ impl Shared {
                 seat.due = None;
                 Some((seat.client.as_ref()?.upgrade()?, std::mem::take(&mut seat.cause)))
             });
-            if let Some(next) = called.and_then(|(client, cause)| client.turn(now, cause)) {
+            let turn = || called.and_then(|(client, cause)| client.turn(now, cause));
+            // A client that had no next turn would miss every deadline from here on.
+            if let Some(next) = surviving(turn).unwrap_or(Some(now + AFTER_A_PANIC)) {
                 self.bring_forward(id, next);
             }
         }
@@ -253,6 +260,33 @@ impl Drop for Handle {
     fn drop(&mut self) {
         if self.thread.generation.is_current() {
             self.thread.shared.agenda.lock().seats.remove(self.id);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::sync::mpsc::{Sender, channel};
+
+    struct Faulty(Sender<()>);
+
+    impl Client for Faulty {
+        fn turn(&self, _: Instant, _: Cause) -> Option<Instant> {
+            let _ = self.0.send(());
+            std::panic::resume_unwind(Box::new(()))
+        }
+    }
+
+    #[test]
+    fn a_panic_loses_neither_the_next_job_nor_the_next_turn() {
+        let (handle, (report, reports)) = (Handle::new().unwrap(), channel());
+        let client = Arc::new(Faulty(report.clone()));
+        handle.run(|| std::panic::resume_unwind(Box::new(())));
+        handle.run(move || report.send(()).unwrap());
+        handle.serve(Arc::downgrade(&client) as _);
+        for _ in 0..3 {
+            reports.recv_timeout(Duration::from_secs(60)).unwrap();
         }
     }
 }
