@@ -7,12 +7,20 @@ use libc::FILE;
 use std::ffi::c_uint;
 use std::sync::Arc;
 use ucp::raw::{self, ClientArea, Request};
-use ucs::{Settings, bail};
+use ucs::{Result, Settings, bail};
 
 pub struct Context {
     pub raw: Arc<raw::Context>,
     pub client_area: ClientArea,
     name: text::Name,
+}
+
+/// A program that has not asked to sleep is spared what sleeping costs every message.
+fn suited_to(features: u64, mut settings: Settings) -> Result<Settings> {
+    if features & UCP_FEATURE_WAKEUP == 0 && settings.values().efa_wait_object.0.is_none() {
+        settings.set("EFA_WAIT_OBJECT", "n")?;
+    }
+    Ok(settings)
 }
 
 /// Opens a context, with the environment's settings if `config` is null. Use `ucp_init`.
@@ -30,10 +38,8 @@ pub unsafe extern "C" fn ucp_init_version(
         if features & (UCP_FEATURE_EXPORTED_MEMH | UCP_FEATURE_DEVICE) != 0 {
             bail!(Unsupported, "exported memory handles and the GPU API are not supported");
         }
-        let raw = match config.as_ref() {
-            Some(settings) => raw::Context::new(settings)?,
-            None => raw::Context::new(&Settings::from_env()?)?,
-        };
+        let settings = config.as_ref().cloned().map_or_else(Settings::from_env, Ok)?;
+        let raw = raw::Context::new(&suited_to(features, settings)?)?;
         let client_area = ClientArea {
             size: get!(params.request_size if UCP_PARAM_FIELD_REQUEST_SIZE).unwrap_or(0),
             init: get!(params.request_init if UCP_PARAM_FIELD_REQUEST_INIT).flatten(),
@@ -83,4 +89,20 @@ pub unsafe extern "C" fn ucp_context_print_info(context: ucp_context_h, stream: 
         // SAFETY: the caller passes an open stream.
         unsafe { text::print(stream, &(info + "#\n")) };
     });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_program_that_never_sleeps_loses_a_wait_object_that_nobody_asked_for() {
+        let wait_object = |features, chosen| {
+            let settings = Settings::default().set("EFA_WAIT_OBJECT", chosen).unwrap().clone();
+            suited_to(features, settings).unwrap().values().efa_wait_object.0
+        };
+        assert_eq!(wait_object(UCP_FEATURE_TAG, "auto"), Some(false));
+        assert_eq!(wait_object(UCP_FEATURE_TAG, "y"), Some(true));
+        assert_eq!(wait_object(UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP, "auto"), None);
+    }
 }

@@ -88,8 +88,8 @@ settings! {
     UD_LOSS_PERCENT => ud_loss_percent: u32 = "0";
     /// The libfabric provider under the `efa` transport, such as `efa`, `opx`, `cxi` or `tcp`.
     EFA_PROVIDER => efa_provider: String = "efa";
-    /// Whether the `efa` transport sleeps on libfabric's wait object; without, polling is quicker on some providers, and waking is slower.
-    EFA_WAIT_OBJECT => efa_wait_object: bool = "y";
+    /// Whether the `efa` transport has libfabric's wait object, which hastens waking and slows polling on some providers; `auto` leaves it out for a C program without `UCP_FEATURE_WAKEUP`.
+    EFA_WAIT_OBJECT => efa_wait_object: Auto<bool> = "auto";
     /// For tests: `y` holds the provider to the limits of an EFA device without RDMA, `rdma` of one with it.
     EFA_STRICT => efa_strictness: EfaStrictness = "n";
     /// Where `ferrule run` finds the libraries, if not beside the command.

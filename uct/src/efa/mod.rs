@@ -70,7 +70,7 @@ impl EfaDomain {
             device,
             strictness: settings.efa_strictness,
             patience: Patience::new(settings.keepalive_timeout.0),
-            waitable: settings.efa_wait_object,
+            waitable: settings.efa_wait_object.0.unwrap_or(true),
             rma: false,
         };
         let (link, name) = (domain.link().map_err(advised)?, domain.device.name());
