@@ -14,7 +14,9 @@ pub struct Header {
     len: U32,
     pub kind: u8,
     divisible: u8,
-    reserved: [u8; 2],
+    /// How many bytes to skip before the body.
+    pub padding: u8,
+    reserved: u8,
     pub word: U64,
 }
 
@@ -24,7 +26,8 @@ impl Header {
             len: (message.body_len() as u32).into(),
             kind: message.kind,
             divisible: message.divisible.into(),
-            reserved: [0; 2],
+            padding: 0,
+            reserved: 0,
             word: message.word.into(),
         }
     }
@@ -74,7 +77,8 @@ impl Parser {
 
     fn deliver_unit(&mut self, bytes: &[u8], conn: Conn, sink: &mut dyn Sink) -> Result<usize> {
         let len = unit_len(bytes)?;
-        if let Ok((header, body)) = Header::read_from_prefix(&bytes[..len]) {
+        if let Ok((header, padded)) = Header::read_from_prefix(&bytes[..len]) {
+            let body = &padded[header.padding.into()..];
             if header.len.get() as usize == body.len() {
                 sink.message(conn, header.kind, header.word.get(), body.into());
             } else {
@@ -87,12 +91,10 @@ impl Parser {
 
 /// How many bytes must be together, from the start of `bytes`, as far as they tell.
 fn unit_len(bytes: &[u8]) -> Result<usize> {
-    match Header::read_from_prefix(bytes) {
-        Ok((Header { divisible: 0, len, .. }, _)) => match len.get() as usize {
-            len @ ..=MAX_MESSAGE => Ok(HEADER + len),
-            len => bail!(Protocol, "the peer sent a frame of {len} bytes, above {MAX_MESSAGE}"),
-        },
-        _ => Ok(HEADER),
+    let Ok((header, _)) = Header::read_from_prefix(bytes) else { return Ok(HEADER) };
+    match if header.divisible == 0 { header.len.get() as usize } else { 0 } {
+        len @ ..=MAX_MESSAGE => Ok(HEADER + usize::from(header.padding) + len),
+        len => bail!(Protocol, "the peer sent a frame of {len} bytes, above {MAX_MESSAGE}"),
     }
 }
 
@@ -107,11 +109,13 @@ mod tests {
         fn any_cutting_gives_the_same_messages(
             messages in vec((any::<bool>(), vec(any::<u8>(), 0..100)), 0..8),
             cut in 1..50usize,
+            padding in prop_oneof![Just(0), any::<u8>()],
         ) {
             let mut stream = Vec::new();
             for (word, (divisible, body)) in (0..).zip(&messages) {
                 let message = Message { divisible: *divisible, ..Message::new(3, word, &[], body[..].into()) };
-                stream.extend([Header::of(&message).as_bytes(), body].concat());
+                let header = Header { padding, ..Header::of(&message) };
+                stream.extend([header.as_bytes(), &vec![0; padding.into()], body].concat());
             }
             let (mut parser, mut sink) = (Parser::default(), Recorder::default());
             stream.chunks(cut).for_each(|bytes| parser.feed(bytes, Conn(0), &mut sink).unwrap());
@@ -126,7 +130,7 @@ mod tests {
         fn junk_is_refused_or_kept_small(junk in vec(vec(0..3u8, 0..64), 0..16)) {
             let (mut parser, mut sink) = (Parser::default(), Recorder::default());
             let _ = junk.iter().try_for_each(|bytes| parser.feed(bytes, Conn(0), &mut sink));
-            assert!(parser.partial.len() <= HEADER + MAX_MESSAGE);
+            assert!(parser.partial.len() <= HEADER + usize::from(u8::MAX) + MAX_MESSAGE);
         }
     }
 }

@@ -12,6 +12,17 @@ use zerocopy::IntoBytes;
 const MAX_COALESCED: usize = 16 << 10;
 /// A burst is written once it is this long.
 const MAX_BURST: usize = 60 << 10;
+const PADDING: u8 = 128;
+
+/// The padding for a payload at `address` that has `ahead` bytes before it in its write.
+///
+/// An idle socket's data starts at a page's beginning, or a few short frames into it. And on AMD's
+/// processors, the kernel's copy is four times slower if its target lies 1 to 31 bytes further into
+/// a page than its source, which is where a header would put a page-aligned buffer.
+fn padding(ahead: usize, address: usize) -> u8 {
+    let beyond_harm = ahead.wrapping_sub(address).wrapping_sub(32).wrapping_add(PADDING.into());
+    if beyond_harm % 4096 < PADDING.into() { PADDING } else { 0 }
+}
 
 pub struct Stream {
     pub socket: Fd,
@@ -54,11 +65,17 @@ impl Stream {
         if self.blocked || self.broken {
             return Sent::Retry;
         }
-        self.outbox.extend_from_slice(Header::of(message).as_bytes());
-        self.outbox.extend_from_slice(message.header);
-        let mut uncopied = message.payload;
+        let (mut header, mut uncopied) = (Header::of(message), message.payload);
         let may_wait = std::mem::replace(&mut self.in_burst, true);
-        if uncopied.len() <= if may_wait { MAX_COALESCED } else { 1024 } {
+        let is_copied = uncopied.len() <= if may_wait { MAX_COALESCED } else { 1024 };
+        if !is_copied {
+            let ahead = self.outbox.len() + HEADER + message.header.len();
+            header.padding = padding(ahead, uncopied.as_ptr().addr());
+        }
+        self.outbox.extend_from_slice(header.as_bytes());
+        self.outbox.resize(self.outbox.len() + usize::from(header.padding), 0);
+        self.outbox.extend_from_slice(message.header);
+        if is_copied {
             std::mem::replace(&mut uncopied, Span::EMPTY).append_to(&mut self.outbox);
         }
         if !(may_wait && uncopied.is_empty() && self.outbox.len() < MAX_BURST) {
@@ -112,7 +129,8 @@ impl Stream {
             None => (socket::read(&self.socket, scratch.into(), SpanMut::EMPTY), None),
             Some((landing, word, left)) => {
                 // Taking only the next header lets its frame land in place too.
-                let next = &mut scratch[..if landing.len() == left { HEADER } else { 0 }];
+                let header = HEADER + usize::from(PADDING);
+                let next = &mut scratch[..if landing.len() == left { header } else { 0 }];
                 (socket::read(&self.socket, landing, next.into()), Some((word, landing.len())))
             }
         };
@@ -139,5 +157,18 @@ impl Stream {
         }
         let is_gone = self.broken || matches!(input, Err(_) | Ok(Some(0)));
         is_gone || (self.is_flushed() && socket::unacknowledged(&self.socket) <= 1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_payload_lands_just_beyond_its_own_place_in_a_page() {
+        for (address, earlier) in (0..8192).flat_map(|address| [(address, 0), (address, 56)]) {
+            let place = earlier + HEADER + usize::from(padding(HEADER, address));
+            assert!(!(1..32).contains(&(place.wrapping_sub(address) % 4096)), "from {address}");
+        }
     }
 }
