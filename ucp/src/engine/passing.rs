@@ -4,7 +4,8 @@ use super::wire::Envelope;
 use std::mem::MaybeUninit;
 use ucs::{Span, slab::Id};
 
-const ROOM: usize = uct::LineSent::LONGEST;
+/// A stack frame of a page or more would have to be probed on every call.
+const ROOM: usize = 2048;
 
 /// An active message that lasts only as long as its handler runs.
 #[repr(C, align(16))]
@@ -20,7 +21,8 @@ pub struct Passing {
 impl Passing {
     #[inline(always)]
     pub(crate) fn vacant() -> Self {
-        Self { body: [MaybeUninit::uninit(); ROOM], len: 0, word: 0, endpoint: None }
+        // Without the `const` block, the compiler zeroes the body along with the rest.
+        Self { body: [const { MaybeUninit::uninit() }; ROOM], len: 0, word: 0, endpoint: None }
     }
 
     /// Takes a message, if it is short and well formed.
