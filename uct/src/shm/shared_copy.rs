@@ -96,14 +96,22 @@ impl Invitation {
     }
 
     fn suits_sender(&self) -> bool {
-        self.len > self.chunk_size.into() || is_odd(self.target, self.len)
+        Side::Sender.is_suited_to(self.target, self.len, self.chunk_size.into())
     }
 }
 
-/// Copies of one chunk go to the sender if their buffer is an odd one, and else to the receiver,
-/// unless that side is behind. So a buffer that is used again is still in its writer's cache.
-fn is_odd(target: u64, len: u64) -> bool {
-    target.checked_div(len).is_some_and(|place| place % 2 == 1)
+#[derive(Clone, Copy)]
+enum Side {
+    Receiver,
+    Sender,
+}
+
+impl Side {
+    /// Copies of one chunk go to the sender if their buffer is an odd one, and else to the receiver,
+    /// unless that side is behind. So a buffer that is used again is still in its writer's cache.
+    fn is_suited_to(self, target: u64, len: u64, chunk_size: u64) -> bool {
+        len > chunk_size || target.checked_div(len).unwrap_or(0) % 2 == self as u64
+    }
 }
 
 struct Pull {
@@ -128,8 +136,8 @@ impl Pull {
     }
 
     fn suits_receiver(&self) -> bool {
-        let (target, len) = (self.target.as_ptr() as u64, self.target.len());
-        self.slot.is_none() || len > self.chunk_size || !is_odd(target, len as u64)
+        let (target, len) = (self.target.as_ptr() as u64, self.target.len() as u64);
+        self.slot.is_none() || Side::Receiver.is_suited_to(target, len, self.chunk_size as u64)
     }
 
     fn chunks(&self) -> u32 {

@@ -53,6 +53,7 @@ impl Index {
             let places = 0..(self.nodes as u64 + self.buckets.get()) as Node;
             self.links = places.map(|own| Links { previous: own, next: own }).collect();
         }
+        debug_assert!((self.nodes..self.links.len()).all(|at| self.links[at].next as usize == at));
         let first = list.first().map_or(0, |(_, value)| key(value));
         let varying = list.iter().fold(0, |bits, (_, value)| bits | (key(value) ^ first));
         self.idle_bits = varying.trailing_zeros();
