@@ -5,37 +5,55 @@ use std::{mem::MaybeUninit, ptr};
 /// From about here the C library may turn to a string instruction.
 const LONG: usize = 2048;
 
+/// Sixteen bytes, in the widest register that every processor of the architecture has.
+#[cfg(target_arch = "x86_64")]
+type Wide = std::arch::x86_64::__m128i;
+#[cfg(not(target_arch = "x86_64"))]
+type Wide = u128;
+
 /// `memmove`, without the call for the short lengths that decide latency.
 ///
 /// # Safety
 /// `len` bytes must be readable at `from` and writable at `to`.
 #[inline(always)]
 pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    /// Copies `N..=2 * N` bytes as two words that may overlap.
+    /// Copies from one to two times the size of `[W; N]`, as two of those that may overlap.
+    /// Each word is a value of its own, since a longer one would pass through the stack.
     #[inline(always)]
-    unsafe fn both_ends<const N: usize>(from: *const u8, to: *mut u8, len: usize) {
-        type Word<const N: usize> = MaybeUninit<[u8; N]>;
-        // SAFETY: both words lie within `len` bytes.
+    unsafe fn both_ends<W: Copy, const N: usize>(from: *const u8, to: *mut u8, len: usize) {
+        let starts = [0, len - size_of::<[W; N]>()];
+        // SAFETY: all words lie within `len` bytes.
         unsafe {
-            let first = from.cast::<Word<N>>().read();
-            let last = from.add(len - N).cast::<Word<N>>().read();
-            to.cast::<Word<N>>().write(first);
-            to.add(len - N).cast::<Word<N>>().write(last);
+            let mut words = [[MaybeUninit::<W>::uninit(); N]; 2];
+            for end in 0..2 {
+                for nth in 0..N {
+                    words[end][nth] =
+                        from.add(starts[end]).cast::<MaybeUninit<W>>().add(nth).read_unaligned();
+                }
+            }
+            for end in 0..2 {
+                for nth in 0..N {
+                    to.add(starts[end])
+                        .cast::<MaybeUninit<W>>()
+                        .add(nth)
+                        .write_unaligned(words[end][nth]);
+                }
+            }
         }
     }
     // SAFETY: the caller vouches for `len` bytes at both ends.
     unsafe {
         if (8..=16).contains(&len) {
-            return both_ends::<8>(from, to, len);
+            return both_ends::<u64, 1>(from, to, len);
         }
         match len {
             LONG.. => copy_long(from, to, len),
             65.. => ptr::copy(from, to, len),
-            33.. => both_ends::<32>(from, to, len),
-            17.. => both_ends::<16>(from, to, len),
-            4.. => both_ends::<4>(from, to, len),
-            2.. => both_ends::<2>(from, to, len),
-            1 => both_ends::<1>(from, to, len),
+            33.. => both_ends::<Wide, 2>(from, to, len),
+            17.. => both_ends::<Wide, 1>(from, to, len),
+            4.. => both_ends::<u32, 1>(from, to, len),
+            2.. => both_ends::<u16, 1>(from, to, len),
+            1 => both_ends::<u8, 1>(from, to, len),
             0 => {}
         }
     }
