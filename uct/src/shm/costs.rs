@@ -12,8 +12,9 @@ use std::time::Instant;
 const SAMPLE: usize = 64 << 10;
 /// A message's trip between two cores, and each byte's, which one thread cannot measure.
 const CROSSING: Cost = Cost { fixed: 250.0, per_byte: 0.05 };
-/// The calls of a shared copy: each side's copy and its check that the other is alive.
-const CALLS: f64 = 4.0;
+/// A shared copy makes four calls: each side's copy and its check that the other is alive. With
+/// the caches and predictors that they leave cold, they cost about this many of the measured one.
+const CALLS: f64 = 6.5;
 
 #[derive(Clone, Copy)]
 pub struct Costs {
