@@ -75,7 +75,7 @@ impl Engine {
         if let Some((link, _)) = self.state.link(id)
             && link.may_send(bytes)
             && let Some(route) = link.lane
-            && self.transports[route.transport].send_now(route.conn, kind, word, bytes)
+            && self.transports.send_now(route, kind, word, bytes)
         {
             link.spend(bytes.len());
             return true;

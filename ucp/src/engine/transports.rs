@@ -1,7 +1,9 @@
 //! A worker's transports, by number, with the inlined one also by its own type.
 
+use super::hub::Route;
 use std::any::Any;
 use std::ops::{Index, IndexMut};
+use ucs::Span;
 use uct::{Transport, registry::Inlined};
 
 #[derive(Default)]
@@ -21,6 +23,16 @@ impl Transports {
         self.inlined = (transport as Box<dyn Any>).downcast().ok().map(|inlined| *inlined);
         self.inlined_bit = 1 << self.boxed.len();
         self.boxed.push(None);
+    }
+
+    /// [`Transport::send_now`], with no call for the inlined one.
+    #[inline(always)]
+    pub fn send_now(&mut self, route: Route, kind: u8, word: u64, payload: Span<'_>) -> bool {
+        match (self.boxed.get_mut(route.transport), &mut self.inlined) {
+            (Some(Some(boxed)), _) => boxed.send_now(route.conn, kind, word, payload),
+            (_, Some(inlined)) => inlined.send_now(route.conn, kind, word, payload),
+            (_, None) => false,
+        }
     }
 }
 

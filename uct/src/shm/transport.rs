@@ -316,6 +316,7 @@ impl Transport for Shm {
         if channel.send(message) { Sent::Done } else { Sent::Retry }
     }
 
+    #[inline(always)]
     fn send_now(&mut self, conn: Conn, kind: u8, word: u64, payload: Span<'_>) -> bool {
         let Some(channel) = open_channel(&mut self.connections, conn) else { return false };
         channel.send(&Message::new(kind, word, &[], payload))
