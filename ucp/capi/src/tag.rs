@@ -236,9 +236,30 @@ pub unsafe extern "C" fn ucp_tag_probe_nb(
     remove: c_int,
     info: *mut ucp_tag_recv_info_t,
 ) -> ucp_tag_message_h {
+    match if remove == 0 { worker.raw.probe_now(tag, tag_mask) } else { None } {
+        Some(None) => Handle::NULL,
+        Some(Some((sender_tag, length))) => {
+            // SAFETY: the caller passes a place to write.
+            unsafe { *info = ucp_tag_recv_info_t { sender_tag, length } };
+            Handle::TOKEN
+        }
+        // SAFETY: the same contract.
+        None => unsafe { search(worker, tag, tag_mask, remove, info) },
+    }
+}
+
+/// What `ucp_tag_probe_nb` jumps to unless a glance is enough.
+#[inline(never)]
+unsafe extern "C" fn search(
+    worker: ucp_worker_h,
+    tag: ucp_tag_t,
+    mask: ucp_tag_t,
+    remove: c_int,
+    info: *mut ucp_tag_recv_info_t,
+) -> ucp_tag_message_h {
     let find = || match remove {
-        0 => Some((worker.raw.probe(tag, tag_mask)?, Handle::TOKEN)),
-        _ => claim(&worker.raw, tag, tag_mask),
+        0 => Some((worker.raw.probe(tag, mask)?, Handle::TOKEN)),
+        _ => claim(&worker.raw, tag, mask),
     };
     let Some(((sender_tag, length), message)) = guard(None, find) else { return Handle::NULL };
     // SAFETY: the caller passes a place to write.
@@ -246,7 +267,6 @@ pub unsafe extern "C" fn ucp_tag_probe_nb(
     message
 }
 
-#[inline(never)]
 fn claim(worker: &Worker, tag: u64, mask: u64) -> Option<((u64, usize), ucp_tag_message_h)> {
     worker.claim(tag, mask).map(|it| ((it.tag(), it.payload_len()), Handle::new(it)))
 }

@@ -56,6 +56,26 @@ impl Link {
                 is_kept
             },
         );
+        match count {
+            0 => self.keep_small(hub, run),
+            _ => self.count_buffered(hub, run, count, bytes),
+        }
+    }
+
+    /// The same, for messages of more than a line.
+    #[inline(never)]
+    fn keep_small(&mut self, hub: &mut Hub, run: &mut Run<'_>) -> usize {
+        let mut bytes = 0;
+        let count = run.take(
+            #[inline(always)]
+            |Arrival { kind, word, body }| {
+                let is_kept = kind == kind::TAG && hub.keep_in_spare(word, body);
+                if is_kept {
+                    bytes += body.len();
+                }
+                is_kept
+            },
+        );
         self.count_buffered(hub, run, count, bytes)
     }
 

@@ -1,36 +1,38 @@
 //! The vectors of unexpected messages that have been received, kept for the next ones.
 
-use ucs::Span;
-
 const MAX_COUNT: usize = 128;
 const MAX_BYTES: usize = 512 << 10;
 
-#[derive(Default)]
 pub struct Spares {
-    vectors: Vec<Vec<u8>>,
+    /// Those from `count` on have no memory.
+    vectors: Box<[Vec<u8>; MAX_COUNT]>,
+    count: usize,
     bytes: usize,
 }
 
+impl Default for Spares {
+    fn default() -> Self {
+        Self { vectors: Box::new([const { Vec::new() }; MAX_COUNT]), count: 0, bytes: 0 }
+    }
+}
+
 impl Spares {
-    /// A copy of `bytes` in the warmest vector, if that fits without much waste. The budget
-    /// counts lengths, so a short message must not hold a long vector.
+    /// The warmest vector, emptied, if `len` bytes fit it without much waste. The budget counts
+    /// lengths, so a short message must not hold a long vector.
     #[inline(always)]
-    pub fn fill(&mut self, bytes: Span<'_>) -> Option<Vec<u8>> {
-        let mut vector = self.vectors.pop()?;
-        self.bytes -= vector.capacity();
-        if !(bytes.len()..=bytes.len() + bytes.len() / 4).contains(&vector.capacity()) {
-            return None;
-        }
+    pub fn take(&mut self, len: usize) -> Option<Vec<u8>> {
+        let mut vector = std::mem::take(self.vectors.get_mut(self.count.wrapping_sub(1))?);
+        (self.count, self.bytes) = (self.count - 1, self.bytes - vector.capacity());
         vector.clear();
-        bytes.append_to(&mut vector);
-        Some(vector)
+        (len..=len + len / 4).contains(&vector.capacity()).then_some(vector)
     }
 
     #[inline(always)]
     pub fn keep(&mut self, vector: Vec<u8>) {
-        if self.vectors.len() < MAX_COUNT && self.bytes + vector.capacity() <= MAX_BYTES {
-            self.bytes += vector.capacity();
-            self.vectors.push(vector);
+        let bytes = self.bytes + vector.capacity();
+        if let Some(place) = self.vectors.get_mut(self.count).filter(|_| bytes <= MAX_BYTES) {
+            *place = vector;
+            (self.count, self.bytes) = (self.count + 1, bytes);
         }
     }
 }

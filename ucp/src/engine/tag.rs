@@ -126,6 +126,21 @@ impl Hub {
         true
     }
 
+    /// Keeps a message, if a spare vector suits it.
+    #[inline(always)]
+    pub fn keep_in_spare(&mut self, tag: u64, bytes: Span<'_>) -> bool {
+        let Some(vector) = self.spare_bodies.take(bytes.len()) else { return false };
+        let kept = self.unexpected.push(tag);
+        kept.since = self.clock.now();
+        // A vacant place has nothing to drop. The vector is filled where it lies, since moving one
+        // just after a change to it stalls the processor.
+        std::mem::forget(std::mem::replace(&mut kept.body, Body::Long(vector)));
+        if let Body::Long(vector) = &mut kept.body {
+            bytes.append_to(vector);
+        }
+        true
+    }
+
     /// Copies out the message that a receive would match, if that is all there is to do.
     /// Returns its tag and its length.
     #[inline(always)]
@@ -145,7 +160,7 @@ impl Hub {
         Some(taken)
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn take_long(&mut self, node: Node, target: SpanMut<'_>) -> Option<(u64, usize)> {
         let (tag, Arrived { body: Body::Long(bytes), .. }) = self.unexpected.get(node)? else {
             return None;
@@ -154,8 +169,10 @@ impl Hub {
             return None;
         }
         let taken = (*tag, Span::from(&bytes[..]).copy_to(target));
-        if let Body::Long(vector) = std::mem::take(&mut self.unexpected.remove(node).1.body) {
-            self.spare_bodies.keep(vector);
+        let body = &mut self.unexpected.remove(node).1.body;
+        if let Body::Long(vector) = body {
+            self.spare_bodies.keep(std::mem::take(vector));
+            std::mem::forget(std::mem::take(body));
         }
         Some(taken)
     }
@@ -182,7 +199,7 @@ impl Hub {
 }
 
 impl Link {
-    #[inline(always)]
+    #[inline(never)]
     fn keep(&mut self, hub: &mut Hub, tag: u64, body: Body) {
         let arrived = Arrived { body, since: hub.clock.now() };
         self.buffered(hub, arrived.bytes().len());
@@ -195,22 +212,11 @@ impl Link {
             self.consumed(hub, bytes.len());
             return Ok(());
         }
-        self.on_unexpected_tag(hub, tag, bytes)
-    }
-
-    #[inline(always)]
-    fn on_unexpected_tag(&mut self, hub: &mut Hub, tag: u64, bytes: Span<'_>) -> Result<()> {
-        if hub.keep_inline(tag, bytes) {
+        if hub.keep_inline(tag, bytes) || hub.keep_in_spare(tag, bytes) {
             self.buffered(hub, bytes.len());
-            return Ok(());
+        } else {
+            self.keep(hub, tag, Body::Long(copy_of(bytes)?));
         }
-        self.keep_long(hub, tag, bytes)
-    }
-
-    #[inline(never)]
-    fn keep_long(&mut self, hub: &mut Hub, tag: u64, bytes: Span<'_>) -> Result<()> {
-        let copy = hub.spare_bodies.fill(bytes).map_or_else(|| copy_of(bytes), Ok)?;
-        self.keep(hub, tag, Body::Long(copy));
         Ok(())
     }
 
@@ -366,6 +372,18 @@ impl Engine {
         let unexpected = &mut self.state.hub.unexpected;
         let node = unexpected.find(tag, mask)?;
         unexpected.get(node).map(|(tag, arrived)| (*tag, arrived.len()))
+    }
+
+    /// Like [`probe`](Self::probe), unless that would take a search.
+    #[inline(always)]
+    pub fn probe_oldest(&self, tag: u64, mask: u64) -> Option<Option<(u64, usize)>> {
+        match self.state.hub.unexpected.oldest() {
+            Some((found, arrived)) if (found ^ tag) & mask == 0 => {
+                Some(Some((*found, arrived.len())))
+            }
+            Some(_) => None,
+            None => Some(None),
+        }
     }
 
     pub fn claim(&mut self, tag: u64, mask: u64) -> Option<Claimed> {

@@ -3,7 +3,6 @@
 //! A call that may end at once takes `prepare`, which makes its request only if one is needed.
 //! No call delivers anything: a request that ends inside one comes back as [`Started::Finished`].
 
-use super::short::out_of_line;
 use super::{
     Action, ActiveMessage, Buffer, Claimed, Class, Delivery, Fill, Id, MAX_ACTIVE_HEADER, Outcome,
     Request, Worker,
@@ -167,12 +166,8 @@ impl Worker {
     }
 
     /// The tag and the length of the message that such a receive would match now.
-    #[inline(always)]
     pub fn probe(&self, tag: u64, mask: u64) -> Option<(u64, usize)> {
-        match self.enter_now() {
-            Some(mut core) => core.engine.probe(tag, mask),
-            None => out_of_line(|| self.enter().ok()?.engine.probe(tag, mask)),
-        }
+        self.enter().ok()?.engine.probe(tag, mask)
     }
 
     /// Takes that message out of matching.

@@ -83,6 +83,12 @@ impl Worker {
         taken
     }
 
+    /// [`probe`](Self::probe), if no message waits or the oldest matches.
+    #[inline(always)]
+    pub fn probe_now(&self, tag: u64, mask: u64) -> Option<Option<(u64, usize)>> {
+        self.glance()?.engine.probe_oldest(tag, mask)
+    }
+
     /// Puts through our own mapping of the peer's region.
     #[inline(always)]
     pub fn put_now(&self, endpoint: Id, at: (&RemoteKey, u64), from: Span<'_>) -> bool {
@@ -178,6 +184,6 @@ impl Worker {
 }
 
 #[inline(never)]
-pub(super) fn out_of_line<T>(call: impl FnOnce() -> T) -> T {
+fn out_of_line<T>(call: impl FnOnce() -> T) -> T {
     call()
 }

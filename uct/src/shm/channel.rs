@@ -192,7 +192,7 @@ impl Channel {
         let count = match lone {
             Some(header) => {
                 self.reader.fetch_body(header);
-                let count = self.deliver_any(conn, sink)?.into();
+                let count = self.deliver_one(conn, sink)?.into();
                 self.writer.expect_answer((header.size() / LINE).min(2));
                 self.release_room();
                 count
@@ -233,6 +233,11 @@ impl Channel {
 
     #[inline(never)]
     fn deliver_any(&mut self, conn: Conn, sink: &mut dyn Sink) -> Result<bool, Corrupt> {
+        self.deliver_one(conn, sink)
+    }
+
+    #[inline(always)]
+    fn deliver_one(&mut self, conn: Conn, sink: &mut dyn Sink) -> Result<bool, Corrupt> {
         self.reader.read(|kind, word, body| match kind {
             INVITATION => {
                 self.copies.invited(body);

@@ -209,6 +209,11 @@ impl<T: Default> Unexpected<T> {
         &mut self.list.get_mut(node).1
     }
 
+    #[inline(always)]
+    pub fn oldest(&self) -> Option<&(u64, T)> {
+        self.list.first().map(|(_, oldest)| oldest)
+    }
+
     /// The oldest message that a receive of `tag` under `mask` matches.
     #[inline(always)]
     pub fn find(&mut self, tag: u64, mask: u64) -> Option<Node> {

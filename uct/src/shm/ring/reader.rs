@@ -1,8 +1,8 @@
 //! The end of a ring that takes records, and announces its sleep.
 
 use super::{
-    ASLEEP, FENCE, LINE, Line, Memory, PADDING, PREFIX, QUIET, SHORT, SMALL, body_offset, control,
-    header, record_size, stamp,
+    ASLEEP, FENCE, LINE, Line, Memory, PADDING, QUIET, SHORT, body_offset, control, header,
+    record_size, stamp,
 };
 use crate::Arrival;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -13,6 +13,9 @@ use ucs::{Span, barrier, seldom};
 const OFTEN: u64 = 256;
 /// Staying awake for this many takes the fence off again.
 const SELDOM: u64 = 2048;
+
+/// The longest body in a run. Room is given back only between runs.
+const IN_RUNS: usize = 2048;
 
 /// About as many misses as a core can have outstanding.
 const MAX_FETCH: usize = 16 * LINE;
@@ -130,11 +133,11 @@ impl<M: Memory> Reader<M> {
         let (at, line) = (memory.offset_of(position), memory.line(position));
         let header = line.header(Acquire);
         let (kind, len) = ((header >> 32) as u8, (header >> 40) as usize);
-        if header as u32 != stamp(position) || len > SMALL || kind >= 128 {
+        if header as u32 != stamp(position) || len > IN_RUNS || kind >= 128 {
             return None;
         }
         let word = u64::from_le_bytes(line.rest().array()?);
-        let body = memory.readable(at + PREFIX, len);
+        let body = memory.readable(at + body_offset(len), len);
         (body.len() == len).then_some(Arrival { kind, word, body })
     }
 
