@@ -5,7 +5,7 @@ use std::{mem::MaybeUninit, ptr};
 /// From about here the C library may turn to a string instruction.
 const LONG: usize = 2048;
 
-/// Sixteen bytes, in the widest register that every processor of the architecture has.
+/// The widest word that stays in registers. An array of bytes would pass through the stack.
 #[cfg(target_arch = "x86_64")]
 type Wide = std::arch::x86_64::__m128i;
 #[cfg(not(target_arch = "x86_64"))]
@@ -17,43 +17,33 @@ type Wide = u128;
 /// `len` bytes must be readable at `from` and writable at `to`.
 #[inline(always)]
 pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    /// Copies from one to two times the size of `[W; N]`, as two of those that may overlap.
-    /// Each word is a value of its own, since a longer one would pass through the stack.
+    /// Reads a `W` at each of the `places`, which may overlap, and then writes them all.
     #[inline(always)]
-    unsafe fn both_ends<W: Copy, const N: usize>(from: *const u8, to: *mut u8, len: usize) {
-        let starts = [0, len - size_of::<[W; N]>()];
-        // SAFETY: all words lie within `len` bytes.
+    unsafe fn words<W: Copy, const N: usize>(from: *const u8, to: *mut u8, places: [usize; N]) {
+        let mut words = [MaybeUninit::<W>::uninit(); N];
+        // SAFETY: every word lies within the bytes to be copied.
         unsafe {
-            let mut words = [[MaybeUninit::<W>::uninit(); N]; 2];
-            for end in 0..2 {
-                for nth in 0..N {
-                    words[end][nth] =
-                        from.add(starts[end]).cast::<MaybeUninit<W>>().add(nth).read_unaligned();
-                }
+            for nth in 0..N {
+                words[nth] = from.add(places[nth]).cast::<MaybeUninit<W>>().read_unaligned();
             }
-            for end in 0..2 {
-                for nth in 0..N {
-                    to.add(starts[end])
-                        .cast::<MaybeUninit<W>>()
-                        .add(nth)
-                        .write_unaligned(words[end][nth]);
-                }
+            for nth in 0..N {
+                to.add(places[nth]).cast::<MaybeUninit<W>>().write_unaligned(words[nth]);
             }
         }
     }
     // SAFETY: the caller vouches for `len` bytes at both ends.
     unsafe {
         if (8..=16).contains(&len) {
-            return both_ends::<u64, 1>(from, to, len);
+            return words::<u64, _>(from, to, [0, len - 8]);
         }
         match len {
             LONG.. => copy_long(from, to, len),
             65.. => ptr::copy(from, to, len),
-            33.. => both_ends::<Wide, 2>(from, to, len),
-            17.. => both_ends::<Wide, 1>(from, to, len),
-            4.. => both_ends::<u32, 1>(from, to, len),
-            2.. => both_ends::<u16, 1>(from, to, len),
-            1 => both_ends::<u8, 1>(from, to, len),
+            33.. => words::<Wide, _>(from, to, [0, 16, len - 32, len - 16]),
+            17.. => words::<Wide, _>(from, to, [0, len - 16]),
+            4.. => words::<u32, _>(from, to, [0, len - 4]),
+            2.. => words::<u16, _>(from, to, [0, len - 2]),
+            1 => words::<u8, _>(from, to, [0]),
             0 => {}
         }
     }

@@ -102,8 +102,8 @@ impl Invitation {
 
 #[derive(Clone, Copy)]
 enum Side {
-    Receiver,
-    Sender,
+    Receiver = 0,
+    Sender = 1,
 }
 
 impl Side {

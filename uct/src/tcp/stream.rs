@@ -17,7 +17,7 @@ const PADDING: u8 = 128;
 /// The padding for a payload at `address` that has `ahead` bytes before it in its write.
 ///
 /// An idle socket's data starts at a page's beginning, or a few short frames into it. And on AMD's
-/// processors, the kernel's copy is four times slower if its target lies 1 to 31 bytes further into
+/// processors, the kernel's copy is three times slower if its target lies 1 to 31 bytes further into
 /// a page than its source, which is where a header would put a page-aligned buffer.
 fn padding(ahead: usize, address: usize) -> u8 {
     let beyond_harm = ahead.wrapping_sub(address).wrapping_sub(32).wrapping_add(PADDING.into());
