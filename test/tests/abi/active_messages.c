@@ -170,6 +170,12 @@ static void both_apis_share_one_order(void)
     free(out);
 }
 
+/* Lengths on both sides of one cache line, and of the longest message that comes in passing. */
+static size_t length_of(int number)
+{
+    return number % 50 + (number % 7 == 0 ? 2020 : 0);
+}
+
 static ucs_status_t on_nesting(void *passed, const void *header, size_t header_length, void *data,
                                size_t length, const ucp_am_recv_param_t *param)
 {
@@ -177,7 +183,7 @@ static ucs_status_t on_nesting(void *passed, const void *header, size_t header_l
     *(int *)passed += !(param->recv_attr & UCP_AM_RECV_ATTR_FLAG_DATA);
     for (int look = 0; look < 2; look++) {
         CHECK(header_length == sizeof number && !memcmp(header, &number, sizeof number));
-        CHECK(length == (size_t)number % 50 && matches(data, length, 1) && param->reply_ep);
+        CHECK(length == length_of(number) && matches(data, length, 1) && param->reply_ep);
         if (number % 3 == 0)
             ucp_worker_progress(receiver);
     }
@@ -189,7 +195,7 @@ static ucs_status_t on_nesting(void *passed, const void *header, size_t header_l
 static void messages_in_passing(uint32_t flags)
 {
     int passed = 0;
-    char *out = patterned(50, 1);
+    char *out = patterned(2100, 1);
     const ucp_am_handler_param_t param = {
         .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
                       UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
@@ -202,7 +208,7 @@ static void messages_in_passing(uint32_t flags)
     for (int sent = 0; sent < 600;) {
         ucp_worker_progress(receiver);
         for (int burst = 1 + sent % 4; burst--; sent++)
-            OK(await(ucp_am_send_nbx(ep, NUMBERED, &sent, sizeof sent, out, sent % 50,
+            OK(await(ucp_am_send_nbx(ep, NUMBERED, &sent, sizeof sent, out, length_of(sent),
                                      FLAGGED(UCP_AM_SEND_FLAG_REPLY))));
         PROGRESS_UNTIL(last.count == sent);
     }

@@ -146,6 +146,24 @@ fn a_completed_send_survives_the_end_of_its_worker() {
     });
 }
 
+/// From wireup on, only the async thread drives the sender. `ROUNDS` makes a soak test of it.
+#[test]
+fn a_sleeper_is_served_by_a_sender_that_never_calls_progress() {
+    let rounds = std::env::var("ROUNDS").map_or(4, |rounds| rounds.parse().unwrap());
+    for round in 0..rounds {
+        on_each::<2>(&[("UD_LOSS_PERCENT", ["0", "3"][round % 2])], |cluster| {
+            let (peer, len) = (cluster.connect(0, 1), 1 << 20);
+            for tag in 0..2 {
+                let sending = peer.start_send(tag, vec![tag as u8; len]);
+                let receiving = cluster.workers[1].start_recv(tag, vec![9; len]);
+                let dumps = || String::from_iter(cluster.workers.iter().map(Worker::dump));
+                assert!(receiving.completes_within(PATIENCE), "stalled:\n{}", dumps());
+                assert!(receiving.wait().unwrap().1 == sending.wait_timeout(PATIENCE).unwrap());
+            }
+        });
+    }
+}
+
 #[test]
 fn close_ends_if_the_peer_is_gone_or_never_calls_progress() {
     on_each::<3>(&[("ASYNC_PROGRESS", "n")], |cluster| {
