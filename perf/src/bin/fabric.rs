@@ -8,10 +8,14 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, fs};
 
-/// A size, how many round trips make a run, whether Ferrule has a wait object (`fi_pingpong` never
-/// has), and the least ratio that meets the target.
-const ROWS: [(usize, u32, &str, f64); 3] =
-    [(8, 20_000, "n", 1.0 / 1.1), (8, 20_000, "y", 1.0 / 1.1), (1 << 20, 500, "y", 1.0)];
+/// A size, how many round trips make a run, whether Ferrule has a wait object, and the least ratio
+/// that meets the target. `fi_pingpong` never has one, so the second row shows the provider's price.
+const ROWS: [(usize, u32, &str, Option<f64>); 4] = [
+    (8, 20_000, "n", Some(1.0 / 1.1)),
+    (8, 20_000, "y", None),
+    (1 << 20, 500, "n", Some(1.0)),
+    (1 << 20, 500, "y", Some(1.0)),
+];
 /// `fi_pingpong`'s port, as `/proc/net/tcp` shows it while it listens.
 const LISTENING: &str = ":B9E8 00000000:0000 0A";
 
@@ -51,10 +55,12 @@ fn main() -> Result<()> {
         let median = |figure: fn(&(f64, f64)) -> f64| median(rounds.iter().map(figure));
         let (ours, theirs) = (median(|round| round.0), median(|round| round.1));
         let ratio = median(|(ours, theirs)| theirs / ours);
-        let verdict = if ratio < target { "  missed" } else { "" };
-        println!(
-            "{size:>8}{waits:>13}{ours:>11.2} µs{theirs:>11.2} µs{ratio:>8.2}{target:>8.2}{verdict}"
-        );
+        let verdict = match target {
+            Some(target) if ratio < target => format!("{target:>8.2}  missed"),
+            Some(target) => format!("{target:>8.2}"),
+            None => String::new(),
+        };
+        println!("{size:>8}{waits:>13}{ours:>11.2} µs{theirs:>11.2} µs{ratio:>8.2}{verdict}");
     }
     Ok(())
 }
