@@ -16,6 +16,9 @@ const INVITATION: u8 = 128;
 /// A poll takes no more once it has this many records, so that no ring starves the others, and
 /// callbacks run while the writer is still at work.
 const BATCH: usize = 16;
+/// A large record counts as one more for every so many bytes, so that what had to be buffered is
+/// still in the first cache when the application comes for it.
+const WEIGHT: usize = 512;
 
 pub struct Channel {
     writer: Writer<Mapped>,
@@ -211,9 +214,11 @@ impl Channel {
         sink: &mut dyn Sink,
     ) -> Result<usize, Corrupt> {
         let mut count = 0;
-        while count < enough && self.reader.has_record() {
+        while count < enough
+            && let Some(header) = self.reader.peek()
+        {
             count += match sink.run(conn, Run { reader: &mut self.reader, most: enough - count }) {
-                0 => self.deliver_any(conn, sink)?.into(),
+                0 => usize::from(self.deliver_any(conn, sink)?) + header.size() / WEIGHT,
                 run => run,
             };
             if self.reader.has_room_to_release() {
