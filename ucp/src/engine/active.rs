@@ -14,6 +14,9 @@ use zerocopy::little_endian::U64;
 
 /// Room before the data for a pointer back to the message. It keeps the data aligned.
 const HEADROOM: usize = 16;
+/// Data of this length or more begins on a cache line, for the sake of whoever copies it out.
+const ALIGNED_FROM: usize = 1024;
+const LINE: usize = 64;
 const LEAST_ROOM: usize = uct::LineSent::LONGEST;
 const MAX_SPARE: usize = 128;
 const MAX_SPARE_CAPACITY: usize = 32 << 10;
@@ -25,7 +28,7 @@ struct Contents {
     envelope: Envelope,
     endpoint: Id,
     header: Vec<u8>,
-    /// The headroom and then the data.
+    /// The headroom, any padding, and then the data.
     bytes: Vec<u8>,
     len: usize,
     /// What it counts for in the budget.
@@ -56,7 +59,7 @@ impl ActiveMessage {
 
     /// The data, unless it is still with the sender.
     pub fn data(&self) -> Option<&[u8]> {
-        self.0.bytes.get(HEADROOM..).filter(|_| self.is_eager())
+        self.is_eager().then(|| &self.0.bytes[self.start()..])
     }
 
     /// Whether the data has come along.
@@ -71,12 +74,12 @@ impl ActiveMessage {
 
     /// A pointer to the data that also stands for the message, even if there is no data.
     pub fn into_raw(self) -> NonNull<u8> {
-        let contents = Box::into_raw(self.0);
-        // SAFETY: the box is ours, and its bytes always begin with the headroom.
+        let (start, contents) = (self.start(), Box::into_raw(self.0));
+        // SAFETY: the box is ours, and its data always follows the headroom.
         unsafe {
-            let start = (*contents).bytes.as_mut_ptr();
-            start.cast::<*mut Contents>().write_unaligned(contents);
-            NonNull::new_unchecked(start.add(HEADROOM))
+            let data = (*contents).bytes.as_mut_ptr().add(start);
+            data.sub(HEADROOM).cast::<*mut Contents>().write_unaligned(contents);
+            NonNull::new_unchecked(data)
         }
     }
 
@@ -104,8 +107,13 @@ impl ActiveMessage {
         }))
     }
 
+    /// Where in its bytes the data begins, or would if it had come along.
+    fn start(&self) -> usize {
+        self.0.bytes.len().saturating_sub(self.0.len).max(HEADROOM)
+    }
+
     fn buffered_len(&self) -> usize {
-        self.0.header.len() + self.0.bytes.len() - HEADROOM
+        self.0.header.len() + self.0.bytes.len() - self.start()
     }
 }
 
@@ -170,9 +178,12 @@ impl Link {
 
     pub fn on_active(&mut self, hub: &mut Hub, word: u64, body: Span<'_>) -> Result<()> {
         let (mut message, data) = hub.open_message(self.id, word, body)?;
-        message.0.len = data.len();
-        reserve(&mut message.0.bytes, data.len())?;
-        data.append_to(&mut message.0.bytes);
+        let Contents { bytes, len, .. } = &mut *message.0;
+        let slack = if data.len() < ALIGNED_FROM { 0 } else { LINE - 1 };
+        reserve(bytes, slack + data.len())?;
+        bytes.resize(HEADROOM + (bytes.as_ptr_range().end.addr().wrapping_neg() & slack), 0);
+        data.append_to(bytes);
+        *len = data.len();
         self.announce(hub, message);
         Ok(())
     }
@@ -262,7 +273,7 @@ impl Engine {
             Some(offer) => self.receive_offer(message.endpoint(), offer, 0, buffer, waiter),
             None => {
                 let outcome = fit(&mut buffer, 0, message.data_len());
-                buffer.write(0, message.0.bytes[HEADROOM..].into());
+                buffer.write(0, message.0.bytes[message.start()..].into());
                 Some(outcome)
             }
         }
