@@ -89,17 +89,25 @@ impl Address {
         entries(&self.0[FIXED..Self::LEN - CHECKSUM])
     }
 
-    /// The address without its padding, for the many endpoints that are never used.
-    pub(crate) fn trimmed(&self) -> Box<[u8]> {
-        self.0[..FIXED + self.contacts().map(|(_, contact)| 2 + contact.len()).sum::<usize>()]
-            .into()
+    pub(crate) fn trimmed(&self) -> Trimmed {
+        Trimmed(std::array::from_fn(|index| self.0[Trimmed::START + index]))
     }
+}
 
-    pub(crate) fn from_trimmed(bytes: &[u8]) -> Self {
-        let mut address = [0; Self::LEN];
-        address[..bytes.len()].copy_from_slice(bytes);
+/// What an endpoint keeps of an address: the key, the host and the contacts.
+#[derive(Clone, Copy)]
+pub(crate) struct Trimmed([u8; Address::LEN - CHECKSUM - Self::START]);
+
+impl Trimmed {
+    const START: usize = 2 + 8;
+
+    pub fn restore(&self, worker: u64) -> Address {
+        let mut address = [0; Address::LEN];
+        address[..2].copy_from_slice(&[MARK, WIRE_VERSION]);
+        address[2..Self::START].copy_from_slice(&worker.to_le_bytes());
+        address[Self::START..][..self.0.len()].copy_from_slice(&self.0);
         seal(&mut address);
-        Self(address)
+        Address(address)
     }
 }
 
@@ -157,7 +165,7 @@ mod tests {
         let address = address_with(&[(2, 0), (3, 100), (7, 9)]);
         assert_eq!(address.contacts().collect::<Vec<_>>(), [(2, &[][..]), (7, &[7; 9])]);
         assert_eq!(format!(" {address}\n").to_uppercase().parse::<Address>().unwrap(), address);
-        assert_eq!(Address::from_trimmed(&address.trimmed()), address);
+        assert_eq!(address.trimmed().restore(1), address);
     }
 
     #[test]
@@ -175,8 +183,10 @@ mod tests {
     proptest::proptest! {
         #[test]
         fn forged_contacts_stay_inside(contacts in proptest::collection::vec(0..40u8, 82)) {
-            let forged = Address::from_trimmed(&[&address().0[..FIXED], &contacts].concat());
-            assert!(forged.trimmed().len() <= Address::LEN - CHECKSUM);
+            let mut forged = address();
+            forged.0[FIXED..Address::LEN - CHECKSUM].copy_from_slice(&contacts);
+            let listed: usize = forged.contacts().map(|(_, contact)| 2 + contact.len()).sum();
+            assert!(listed <= contacts.len());
         }
     }
 }

@@ -15,8 +15,7 @@ pub fn address(bytes: &[u8]) {
     seal(&mut forged);
     let address = Address::from_bytes(&forged).unwrap();
     assert_eq!(address.to_string().parse(), Ok(address.clone()));
-    let trimmed = Address::from_trimmed(&address.trimmed());
-    assert!(trimmed.identity() == address.identity() && trimmed.contacts().eq(address.contacts()));
+    assert_eq!(address.trimmed().restore(address.worker_id()), address);
     #[cfg(fuzzing)]
     address.contacts().for_each(|(_, contact)| uct::fuzz::contact(contact));
 }

@@ -13,6 +13,9 @@ impl Id {
     }
 }
 
+/// From this many slots on, a slab grows by a sixteenth. Doubling would double what each costs.
+const LARGE: usize = 64;
+
 struct Slot<T> {
     id: Id,
     value: Option<T>,
@@ -36,6 +39,9 @@ impl<T> Slab<T> {
         const GENERATION: u64 = 1 << 32;
         let Some(index) = self.vacant.pop() else {
             let id = Id(GENERATION | self.slots.len() as u64);
+            if self.slots.len() == self.slots.capacity() && self.slots.len() >= LARGE {
+                self.slots.reserve_exact(self.slots.len() / 16);
+            }
             self.slots.push(Slot { id, value: Some(value) });
             return id;
         };

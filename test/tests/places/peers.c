@@ -311,21 +311,51 @@ static size_t heap(void)
     return mallinfo2().uordblks + mallinfo2().hblkhd;
 }
 
+/* Each has a peer of its own, as in a job, and every count is weighed, since tables grow in steps. */
 static void unused_endpoints_are_small_and_leave_nothing(void)
 {
-    static ucp_ep_h many[4000];
-    size_t at_first = 0;
+    enum { FEW = 800, MANY = 4000 };
+    static char addresses[MANY][112];
+    static ucp_ep_h many[MANY];
+    ucp_config_t *config;
+    ucp_context_h others;
+    OK(ucp_config_read(NULL, NULL, &config));
+    OK(ucp_config_modify(config, "TLS", "self"));
+    const ucp_params_t tags = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG};
+    OK(ucp_init(&tags, config, &others));
+    ucp_config_release(config);
+    const size_t count = scaled(MANY, 1000);
+    for (size_t i = 0; i < count; i++) {
+        ucp_worker_h peer;
+        ucp_address_t *address;
+        size_t length;
+        OK(ucp_worker_create(others, &(ucp_worker_params_t){0}, &peer));
+        OK(ucp_worker_get_address(peer, &address, &length));
+        memcpy(addresses[i], address, length);
+        ucp_worker_release_address(peer, address);
+        ucp_worker_destroy(peer);
+    }
+    ucp_cleanup(others);
+
+    size_t at_first = 0, most = 0;
     for (int round = 0; round < 2; round++) {
         const size_t before = heap();
-        for (size_t i = 0; i < COUNT(many); i++)
-            many[i] = connect_workers(sender, receiver);
-        fprintf(stderr, "an endpoint took %zu B\n", (heap() - before) / COUNT(many));
-        CHECK(heap() < before + 256 * COUNT(many));
-        for (size_t i = 0; i < COUNT(many); i++)
+        for (size_t i = 0; i < count; i++) {
+            const ucp_ep_params_t params = {
+                .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_USER_DATA,
+                .address = (ucp_address_t *)addresses[i],
+                .user_data = many};
+            OK(ucp_ep_create(sender, &params, &many[i]));
+            const size_t each = i < FEW ? 0 : (heap() - before) / (i + 1);
+            most = each > most ? each : most;
+        }
+        for (size_t i = 0; i < count; i++)
             OK(await(ucp_ep_close_nbx(many[i], &plain)));
-        CHECK(!at_first || heap() < at_first + 8 * COUNT(many));
+        CHECK(!at_first || heap() < at_first + 8 * count);
         at_first = heap();
     }
+    fprintf(stderr, "an endpoint took up to %zu B\n", most);
+    CHECK(most < 256);
 }
 
 /* The child has a little more memory than the library keeps in reserve. */

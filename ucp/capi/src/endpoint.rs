@@ -1,113 +1,35 @@
 //! Endpoints: creating, closing and describing them.
 
-use crate::handle::{Handle, ucp_ep_h, ucp_worker_h};
+use crate::handle::{ucp_ep_h, ucp_worker_h};
 use crate::operation::{Operation, Params};
 use crate::status::{guard, pointer_to, report, status, status_ptr};
 use crate::worker::read_address;
 use crate::{abi::*, sockaddr, text};
-use foldhash::HashMap;
 use libc::FILE;
-use std::collections::VecDeque;
-use std::ffi::{c_uint, c_void};
+use std::ffi::c_uint;
+use std::sync::atomic::Ordering::Relaxed;
 use ucp::raw::{EndpointInfo, Id};
 use ucs::{Error, Result, bail, error};
 
-/// How many reply endpoints outlive their peers. The caller is not told when one ends, so a late
-/// reply should get an error rather than freed memory.
-const MAX_RETIRED: usize = 4096;
-
-/// All that an operation needs. The rest is in the worker's [`Table`].
-pub struct Endpoint {
-    pub worker: ucp_worker_h,
-    pub id: Id,
-}
-
-struct Entry {
-    handle: ucp_ep_h,
-    /// Boxed, since a job may have very many endpoints that have none.
-    extras: Option<Box<Extras>>,
-}
-
-#[derive(Default)]
-struct Extras {
-    /// The caller knows it only as the sender of active messages.
-    is_lent: bool,
-    user_data: *mut c_void,
-    on_failure: Option<ucp_err_handler_t>,
-    name: Option<Box<text::Name>>,
-}
-
-impl Entry {
-    fn user_data(&self) -> *mut c_void {
-        self.extras.as_ref().map_or(std::ptr::null_mut(), |extras| extras.user_data)
-    }
-}
-
-impl Drop for Entry {
-    fn drop(&mut self) {
-        // SAFETY: the entry owns the endpoint.
-        drop(unsafe { self.handle.take() });
-    }
-}
-
-/// A worker's endpoints.
-#[derive(Default)]
-pub struct Table {
-    live: HashMap<Id, Entry>,
-    retired: VecDeque<Entry>,
-}
-
-impl Table {
-    fn entry(&mut self, worker: ucp_worker_h, id: Id, is_lent: bool) -> &mut Entry {
-        self.live.entry(id).or_insert_with(|| Entry {
-            handle: Handle::new(Endpoint { worker, id }),
-            extras: is_lent.then(|| Box::new(Extras { is_lent, ..Extras::default() })),
-        })
-    }
-
-    /// An endpoint's handle and user data.
-    #[inline]
-    pub fn find(&self, id: Id) -> Option<(ucp_ep_h, *mut c_void)> {
-        self.live.get(&id).map(|entry| (entry.handle, entry.user_data()))
-    }
-
-    fn retire(&mut self, id: Id) {
-        self.retired.extend(self.live.remove(&id));
-        if self.retired.len() > MAX_RETIRED {
-            self.retired.pop_front();
-        }
-    }
-}
-
 /// The handle of an endpoint that is now the caller's to close.
 pub fn hand_out(worker: ucp_worker_h, id: Id) -> ucp_ep_h {
-    let mut audience = worker.audience();
-    let entry = audience.endpoints.entry(worker, id, false);
-    entry.extras.iter_mut().for_each(|extras| extras.is_lent = false);
-    entry.handle
+    worker.audience().endpoints.hand_out(worker, id)
 }
 
 /// The endpoint on which to answer an active message that came by `id`.
 #[inline]
 pub fn for_reply(worker: ucp_worker_h, id: Id) -> ucp_ep_h {
     let known = worker.audience().endpoints.find(id);
-    known.map(|(handle, _)| handle).unwrap_or_else(|| {
+    known.unwrap_or_else(|| {
         let _ = worker.raw.watch(id);
-        worker.audience().endpoints.entry(worker, id, true).handle
+        worker.audience().endpoints.lend(worker, id)
     })
 }
 
 pub fn deliver_failure(worker: ucp_worker_h, id: Id, error: &Error) {
-    let mut audience = worker.audience();
-    let Some(entry) = audience.endpoints.live.get_mut(&id) else { return };
-    let (handle, extras) = (entry.handle, entry.extras.get_or_insert_default());
-    let handler = extras.on_failure.take();
-    if extras.is_lent {
-        audience.endpoints.retire(id);
-    }
-    drop(audience);
+    let to_tell = worker.audience().endpoints.fail(id);
     let status = report(error);
-    if let Some(ucp_err_handler_t { cb: Some(callback), arg }) = handler {
+    if let Some((handle, ucp_err_handler_t { cb: Some(callback), arg })) = to_tell {
         // SAFETY: the caller's handler, with no lock held.
         unsafe { callback(arg, handle, status) };
     }
@@ -145,11 +67,10 @@ unsafe fn configure(ep: ucp_ep_h, params: *const ucp_ep_params_t) -> Result<()> 
             name.map(|name| Box::new(text::name(Some(name), "endpoint"))),
         )
     };
-    if (user_data.is_some() || handler.is_some() || name.is_some())
-        && let Some(entry) = ep.worker.audience().endpoints.live.get_mut(&ep.id)
+    user_data.into_iter().for_each(|data| ep.user_data.store(data, Relaxed));
+    if (handler.is_some() || name.is_some())
+        && let Some(extras) = ep.worker.audience().endpoints.extras_for(ep.id)
     {
-        let extras = entry.extras.get_or_insert_default();
-        extras.user_data = user_data.unwrap_or(extras.user_data);
         extras.on_failure = handler.or(extras.on_failure);
         extras.name = name.or(extras.name.take());
     }
@@ -194,8 +115,8 @@ pub unsafe extern "C" fn ucp_ep_modify_nb(
 
 /// Frees the handle, and returns what it stood for.
 fn give_up(ep: ucp_ep_h) -> (ucp_worker_h, Id) {
-    let Endpoint { worker, id } = *ep;
-    worker.audience().endpoints.live.remove(&id);
+    let (worker, id) = (ep.worker, ep.id);
+    worker.audience().endpoints.free(id);
     (worker, id)
 }
 
@@ -270,13 +191,10 @@ pub unsafe extern "C" fn ucp_ep_query(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) ->
     // SAFETY: the mask names the fields that exist.
     guard(UCS_ERR_IO_ERROR, || unsafe {
         let Ok(info) = info(ep) else { return UCS_ERR_NOT_CONNECTED };
-        if let Some(entry) = ep.worker.audience().endpoints.live.get(&ep.id) {
-            let unnamed = || text::name(None, &format!("{:p}", ep.as_ptr()));
-            let name = entry.extras.as_ref().and_then(|extras| extras.name.as_deref());
-            let name = name.copied().unwrap_or_else(unnamed);
-            set!(attr.name if UCP_EP_ATTR_FIELD_NAME => name);
-            set!(attr.user_data if UCP_EP_ATTR_FIELD_USER_DATA => entry.user_data());
-        }
+        let name = ep.worker.audience().endpoints.name(ep.id);
+        let unnamed = || text::name(None, &format!("{:p}", ep.as_ptr()));
+        set!(attr.name if UCP_EP_ATTR_FIELD_NAME => name.unwrap_or_else(unnamed));
+        set!(attr.user_data if UCP_EP_ATTR_FIELD_USER_DATA => ep.user_data.load(Relaxed));
         if has!(attr, UCP_EP_ATTR_FIELD_TRANSPORTS) {
             list_transport(ep, info.transport, &raw mut (*attr).transports);
         }

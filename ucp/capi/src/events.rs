@@ -1,7 +1,7 @@
 //! Passes a worker's events to the handlers that the caller has set.
 
 use crate::handle::ucp_worker_h;
-use crate::{active, endpoint, listener};
+use crate::{active, endpoint, endpoint_table, listener};
 use foldhash::HashMap;
 use std::sync::OnceLock;
 use ucp::raw::{self, ActiveMessage, ConnectionRequest, Id};
@@ -12,7 +12,7 @@ use ucs::Error;
 pub struct Audience {
     /// By the id of the active message.
     pub handlers: Vec<active::Handler>,
-    pub endpoints: endpoint::Table,
+    pub endpoints: endpoint_table::Table,
     pub listeners: HashMap<Id, listener::Welcome>,
 }
 

@@ -21,6 +21,7 @@ mod context;
 mod datatype;
 mod descriptor;
 mod endpoint;
+mod endpoint_table;
 mod events;
 mod handle;
 #[cfg(any(feature = "hwloc", feature = "verbs"))]

@@ -1,7 +1,7 @@
 //! What all operations share: their parameters, their request, and what their call returns.
 
 use crate::datatype::{self, Data, Unpacking};
-use crate::endpoint::Endpoint;
+use crate::endpoint_table::Endpoint;
 use crate::status::{pointer_to, report, status_of};
 use crate::{abi::*, request::code_of};
 use std::ffi::c_void;

@@ -6,6 +6,7 @@ use crate::status::{guard, status_ptr};
 use crate::{abi::*, datatype, tag};
 use libc::ssize_t;
 use std::ffi::{c_uint, c_void};
+use std::sync::atomic::Ordering::Relaxed;
 use ucp::raw::{Class, Fill};
 
 /// Before lent data stands the length of its whole block. This much keeps the data aligned.
@@ -92,9 +93,8 @@ pub unsafe extern "C" fn ucp_stream_worker_poll(
     guard(UCS_ERR_IO_ERROR.into(), || {
         let readable = std::iter::from_fn(|| worker.raw.next_readable());
         let mut count = 0;
-        for (ep, user_data) in
-            readable.filter_map(|id| worker.audience().endpoints.find(id)).take(max_eps)
-        {
+        for ep in readable.filter_map(|id| worker.audience().endpoints.find(id)).take(max_eps) {
+            let user_data = ep.user_data.load(Relaxed);
             let entry = ucp_stream_poll_ep_t { ep, user_data, flags: 0, reserved: [0; 16] };
             // SAFETY: the caller has room for that many.
             unsafe { poll_eps.offset(count).write(entry) };

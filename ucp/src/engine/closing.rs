@@ -234,7 +234,6 @@ impl State {
         };
         (endpoint.is_created, endpoint.is_watched) = (false, false);
         let Some((link, hub)) = self.link(id) else {
-            self.unpair(id);
             self.remove(id);
             return self.hub.complete(waiter, Ok(()).into());
         };

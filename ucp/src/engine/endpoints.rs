@@ -8,7 +8,7 @@ use super::hub::{Event, Hub};
 use super::link::Link;
 use super::pairings::Pairings;
 use super::wireup::Wireup;
-use crate::Address;
+use crate::address::{Address, Trimmed};
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 use std::hash::BuildHasher;
@@ -19,26 +19,33 @@ use uct::Caller;
 /// Set in the pairing of endpoints that met through a listener. The rest of it is random.
 pub const CLIENT_SERVER: u64 = 1 << 63;
 
+/// All that an unused endpoint has. It owns no other block, whose cost would depend on the address.
 pub struct Endpoint {
     /// Made on first use.
     pub link: Option<Box<Link>>,
     /// The peer's worker, and the pairing.
     pub peer: Caller,
-    /// The peer's trimmed address, if we may dial it.
-    pub address: Option<Box<[u8]>>,
+    /// The peer's address, if we may dial it.
+    pub address: Option<Trimmed>,
     /// Whether the application has created it, and not yet closed it.
     pub is_created: bool,
     /// Whether the application wants an event when it fails.
     pub is_watched: bool,
 }
 
+impl Endpoint {
+    pub fn address(&self) -> Option<Address> {
+        self.address.map(|trimmed| trimmed.restore(self.peer.worker))
+    }
+}
+
 pub struct State {
     pub endpoints: Slab<Endpoint>,
     pub hub: Hub,
     pub worker: u64,
-    /// The endpoints that a caller can still pair with, by their `peer`. A map would keep that
-    /// twice, and every unused endpoint is here.
-    pairs: HashTable<Id>,
+    /// The slots of the endpoints that a caller can still pair with, by their `peer`. A map would
+    /// keep that twice, and every unused endpoint is here.
+    pairs: HashTable<u32>,
     hasher: RandomState,
     pub pairings: Pairings,
     /// The worker is ending, and takes no more messages or callers.
@@ -73,16 +80,18 @@ impl State {
 
     /// The endpoint that a call from `peer` is for.
     pub fn paired(&self, peer: Caller) -> Option<Id> {
-        let is_for_peer = |&id: &Id| self.endpoints.get(id).is_some_and(|it| it.peer == peer);
-        self.pairs.find(self.hasher.hash_one(Some(peer)), is_for_peer).copied()
+        let is_for_peer = |&slot: &u32| peer_in(&self.endpoints, slot) == Some(peer);
+        let slot = self.pairs.find(self.hasher.hash_one(Some(peer)), is_for_peer)?;
+        self.endpoints.id_at(*slot as usize)
     }
 
     /// Makes `id` the endpoint that its peer's calls are for.
     pub fn pair(&mut self, id: Id) {
         let earlier = self.endpoints.get(id).and_then(|endpoint| self.paired(endpoint.peer));
         earlier.into_iter().for_each(|earlier| self.unpair(earlier));
-        let hash = |&id: &Id| self.hasher.hash_one(self.endpoints.get(id).map(|it| it.peer));
-        self.pairs.insert_unique(hash(&id), id, hash);
+        let hash = |&slot: &u32| self.hasher.hash_one(peer_in(&self.endpoints, slot));
+        let slot = id.index() as u32;
+        self.pairs.insert_unique(hash(&slot), slot, hash);
     }
 
     pub fn find_or_insert(&mut self, peer: Caller) -> Id {
@@ -163,6 +172,7 @@ impl State {
 
     /// Frees an endpoint, and now and then the entries that freed ones have left in lists.
     pub fn remove(&mut self, id: Id) {
+        self.unpair(id);
         let (endpoints, hub) = (&mut self.endpoints, &mut self.hub);
         endpoints.remove(id).into_iter().for_each(|it| self.pairings.note_removed(it.peer));
         if hub.unsettled.len().max(hub.readable.len()) > 2 * endpoints.len() + 16 {
@@ -173,9 +183,14 @@ impl State {
 
     /// Lets the next caller with this endpoint's pairing have a new one.
     pub fn unpair(&mut self, id: Id) {
-        let hash = self.hasher.hash_one(self.endpoints.get(id).map(|it| it.peer));
-        if let Ok(entry) = self.pairs.find_entry(hash, |&other| other == id) {
+        let Some(endpoint) = self.endpoints.get(id) else { return };
+        let hash = self.hasher.hash_one(Some(endpoint.peer));
+        if let Ok(entry) = self.pairs.find_entry(hash, |&slot| slot as usize == id.index()) {
             entry.remove();
         }
     }
+}
+
+fn peer_in(endpoints: &Slab<Endpoint>, slot: u32) -> Option<Caller> {
+    Some(endpoints.get(endpoints.id_at(slot as usize)?)?.peer)
 }

@@ -5,13 +5,31 @@ use foldhash::HashMap;
 use std::collections::hash_map::Entry;
 use uct::Caller;
 
-#[derive(Default)]
-struct Tally {
-    /// How many endpoints the application has ever created to the worker.
-    created: u64,
-    /// How many are in the table now, passive ones too.
-    present: u32,
-    has_ended: bool,
+/// One word, since there is one for each peer of a job. From the top:
+/// - how many endpoints the application has ever created to the worker;
+/// - whether the worker has ended;
+/// - how many are in the table now, passive ones too. That sticks at its most, and the tally stays.
+#[derive(Clone, Copy, Default)]
+struct Tally(u64);
+
+impl Tally {
+    const CREATED: u64 = 1 << 16;
+    const ENDED: u64 = 1 << 15;
+    const PRESENT: u64 = Self::ENDED - 1;
+
+    fn created(self) -> u64 {
+        self.0 / Self::CREATED
+    }
+
+    fn add_present(&mut self, change: i64) {
+        if self.0 & Self::PRESENT != Self::PRESENT {
+            self.0 = self.0.wrapping_add_signed(change);
+        }
+    }
+
+    fn is_needed(self) -> bool {
+        self.0 & Self::PRESENT != 0 || (self.0 & Self::ENDED == 0 && self.created() != 0)
+    }
 }
 
 /// A count outlives the worker's last endpoint unless the worker has ended, since the worker keeps
@@ -22,36 +40,58 @@ pub struct Pairings(HashMap<u64, Tally>);
 impl Pairings {
     /// The peer of the next endpoint that the application creates to `worker`.
     pub fn next(&mut self, worker: u64) -> Caller {
-        let created = &mut self.0.entry(worker).or_default().created;
-        Caller { worker, pairing: std::mem::replace(created, *created + 1) }
+        let tally = self.0.entry(worker).or_default();
+        let pairing = tally.created();
+        tally.0 = tally.0.wrapping_add(Tally::CREATED);
+        Caller { worker, pairing }
     }
 
     pub fn was_created(&self, peer: Caller) -> bool {
-        self.0.get(&peer.worker).is_some_and(|tally| peer.pairing < tally.created)
+        self.0.get(&peer.worker).is_some_and(|tally| peer.pairing < tally.created())
     }
 
     pub fn note_inserted(&mut self, peer: Caller) {
         if peer.pairing & CLIENT_SERVER == 0 {
-            self.0.entry(peer.worker).or_default().present += 1;
+            self.0.entry(peer.worker).or_default().add_present(1);
         }
     }
 
     pub fn note_removed(&mut self, peer: Caller) {
         if peer.pairing & CLIENT_SERVER == 0 {
-            self.update(peer.worker, |tally| tally.present -= 1);
+            self.update(peer.worker, |tally| tally.add_present(-1));
         }
     }
 
     pub fn note_ended(&mut self, worker: u64) {
-        self.update(worker, |tally| tally.has_ended = true);
+        self.update(worker, |tally| tally.0 |= Tally::ENDED);
     }
 
     fn update(&mut self, worker: u64, change: impl FnOnce(&mut Tally)) {
         let Entry::Occupied(mut entry) = self.0.entry(worker) else { return };
-        let tally = entry.get_mut();
-        change(tally);
-        if tally.present == 0 && (tally.has_ended || tally.created == 0) {
+        change(entry.get_mut());
+        if !entry.get().is_needed() {
             entry.remove();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_ended_worker_is_forgotten_with_its_last_endpoint_and_never_before() {
+        for count in [1, 2, Tally::PRESENT - 1, Tally::PRESENT, 3 * Tally::PRESENT] {
+            let mut pairings = Pairings::default();
+            let peers = Vec::from_iter((0..count).map(|_| pairings.next(7)));
+            assert!(peers.iter().map(|peer| peer.pairing).eq(0..count));
+            peers.iter().for_each(|&peer| pairings.note_inserted(peer));
+            pairings.note_ended(7);
+            for &peer in &peers {
+                assert!(pairings.was_created(peer));
+                pairings.note_removed(peer);
+            }
+            assert_eq!(pairings.0.is_empty(), count < Tally::PRESENT);
         }
     }
 }

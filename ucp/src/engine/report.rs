@@ -3,7 +3,6 @@
 use super::link::{Awaited, Inflow, Link, Op};
 use super::rendezvous::Transfer;
 use super::{Engine, Protocol};
-use crate::Address;
 use std::fmt::{self, Write};
 use std::net::SocketAddr;
 use ucs::{Error, slab::Id};
@@ -218,7 +217,7 @@ impl Engine {
     fn better(&self, id: Id) -> String {
         let Some(endpoint) = self.state.endpoints.get(id) else { return String::new() };
         let chosen = endpoint.link.as_ref().and_then(|link| link.wireup.transport).unwrap_or(0);
-        let Some(address) = endpoint.address.as_deref().map(Address::from_trimmed) else {
+        let Some(address) = endpoint.address() else {
             return String::new();
         };
         let kinds = self.carriers[..chosen].iter().map(|carrier| carrier.kind);

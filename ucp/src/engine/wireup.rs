@@ -184,7 +184,7 @@ impl Engine {
         if link.wireup.attempt.is_some() || !link.wireup.accepted.is_empty() {
             return Ok(());
         }
-        let Some(address) = endpoint.address.as_deref().map(Address::from_trimmed) else {
+        let Some(address) = endpoint.address() else {
             // A client or a server waits for the other, and a passive endpoint has lost its caller.
             let waits = endpoint.peer.pairing & CLIENT_SERVER != 0;
             return if waits { Ok(()) } else { Err(error!(Disconnected, "the caller hung up")) };

@@ -189,6 +189,23 @@ fn ten_times_as_much_costs_about_ten_times(scene: &Scene) {
 }
 
 #[test]
+fn an_endpoint_to_each_of_many_peers_is_small_at_every_count() {
+    Scene::over("self").run(|| {
+        let context = Context::new().unwrap();
+        let peers = Vec::from_iter((0..4000).map(|_| context.worker().unwrap().address().clone()));
+        let (worker, mut endpoints) = (context.worker().unwrap(), Vec::with_capacity(peers.len()));
+        let before = heap();
+        let sizes = peers.iter().map(|peer| {
+            endpoints.push(worker.connect(peer).unwrap());
+            heap().saturating_sub(before) / endpoints.len()
+        });
+        let most = sizes.skip(100).max().unwrap();
+        say("endpoint", most);
+        assert!(most < 256);
+    });
+}
+
+#[test]
 fn the_longest_header_passes_and_one_byte_more_is_refused() {
     let worker = Scene::over("self").worker();
     let endpoint = worker.connect(worker.address()).unwrap();
