@@ -45,15 +45,16 @@ impl Params {
         self.mask & bits != 0
     }
 
+    /// Parameters that are known to have none of `bits`, in a form that shows the compiler so.
     #[inline(always)]
-    pub fn as_ptr(self) -> *const ucp_request_param_t {
-        self.fields
+    pub fn lacking(self, bits: u32) -> Self {
+        Self { mask: self.mask & !bits, ..self }
     }
 
-    /// The same parameters if they have none of `bits`, in a form that shows the compiler so.
+    /// The same, if they have none.
     #[inline(always)]
     pub fn without(self, bits: u32) -> Option<Self> {
-        (!self.has(bits)).then_some(Self { mask: self.mask & !bits, ..self })
+        (!self.has(bits)).then_some(self.lacking(bits))
     }
 
     optional_fields! {

@@ -50,18 +50,25 @@ unsafe extern "C" fn send_longer(
     }
 }
 
-/// What a receive that is only posted has to look at.
-const RECEIVE_OPTIONS: u32 = UCP_OP_ATTR_FIELD_REQUEST | UCP_OP_ATTR_FIELD_CALLBACK | LAYOUT;
+/// The options that a plain receive does without, and those behind `MPI_Irecv` and `MPI_Recv`.
+const NOT_IN_PLAIN: u32 = NOT_IN_IRECV | NOT_IN_RECV;
+const NOT_IN_IRECV: u32 = LAYOUT | UCP_OP_ATTR_FIELD_REQUEST;
+const NOT_IN_RECV: u32 = LAYOUT | UCP_OP_ATTR_FIELD_CALLBACK;
 
-#[inline(always)]
-unsafe fn post(
+/// Posts a receive that has none of the options in `ABSENT`. Each copy is a function of its own, so
+/// that it saves only the registers that it needs.
+#[inline(never)]
+unsafe extern "C" fn receive_without<const ABSENT: u32>(
     worker: ucp_worker_h,
-    (buffer, count): (*mut c_void, usize),
-    (tag, mask): (ucp_tag_t, ucp_tag_t),
-    params: Params,
+    buffer: *mut c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    mask: ucp_tag_t,
+    param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     // SAFETY: the same contract as `receive`.
     unsafe {
+        let params = Params::new(param).lacking(ABSENT);
         let operation = Operation::tag_receive(&worker.raw, params);
         let equip = |request| operation.equip(request, None);
         if let Some(bytes) = params.plain_bytes((buffer, count), 0)
@@ -71,30 +78,7 @@ unsafe fn post(
             return handle.as_ptr().cast();
         }
         seldom();
-        receive_waiting(worker, buffer, count, tag, mask, params.as_ptr())
-    }
-}
-
-/// More copies of `post`, each rid of what its options rule out. MPI libraries use the first two.
-#[inline(never)]
-unsafe extern "C" fn receive_with_options(
-    worker: ucp_worker_h,
-    buffer: *mut c_void,
-    count: usize,
-    tag: ucp_tag_t,
-    mask: ucp_tag_t,
-    param: *const ucp_request_param_t,
-) -> ucs_status_ptr_t {
-    // SAFETY: the same contract.
-    unsafe {
-        let (data, filter, params) = ((buffer, count), (tag, mask), Params::new(param));
-        if let Some(params) = params.without(LAYOUT | UCP_OP_ATTR_FIELD_REQUEST) {
-            post(worker, data, filter, params)
-        } else if let Some(params) = params.without(LAYOUT | UCP_OP_ATTR_FIELD_CALLBACK) {
-            post(worker, data, filter, params)
-        } else {
-            post(worker, data, filter, params)
-        }
+        receive_waiting(worker, buffer, count, tag, mask, param)
     }
 }
 
@@ -219,9 +203,15 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
 ) -> ucs_status_ptr_t {
     // SAFETY: the same contract.
     unsafe {
-        match Params::new(param).without(RECEIVE_OPTIONS) {
-            Some(params) => post(worker, (buffer, count), (tag, tag_mask), params),
-            None => receive_with_options(worker, buffer, count, tag, tag_mask, param),
+        let params = Params::new(param);
+        if !params.has(NOT_IN_PLAIN) {
+            receive_without::<NOT_IN_PLAIN>(worker, buffer, count, tag, tag_mask, param)
+        } else if !params.has(NOT_IN_IRECV) {
+            receive_without::<NOT_IN_IRECV>(worker, buffer, count, tag, tag_mask, param)
+        } else if !params.has(NOT_IN_RECV) {
+            receive_without::<NOT_IN_RECV>(worker, buffer, count, tag, tag_mask, param)
+        } else {
+            receive_without::<0>(worker, buffer, count, tag, tag_mask, param)
         }
     }
 }

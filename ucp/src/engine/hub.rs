@@ -58,6 +58,8 @@ pub enum Event {
     Completed(Request, Outcome),
     /// The commonest completion, which is quicker to deliver: a whole message's tag and length.
     Received(Request, u64, usize),
+    /// The first of a [`Chain`](crate::raw::Chain) of those, or `None` once its delivery has begun.
+    Chain(Option<Request>),
     Active(ActiveMessage),
     EndpointFailed(Id),
     ConnectionRequest(Id),

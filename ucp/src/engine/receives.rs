@@ -72,6 +72,14 @@ impl Recent {
         Some((request, buffer))
     }
 
+    /// Starts an empty ring from its beginning, so that windows of receives reuse warm lines.
+    #[inline(always)]
+    pub fn rewind(&mut self) {
+        if self.is_empty() {
+            (self.first, self.end) = (0, 0);
+        }
+    }
+
     #[inline(always)]
     fn is_empty(&self) -> bool {
         self.slots[usize::from(self.first)].is_none()

@@ -5,7 +5,7 @@ use super::hub::{Event, Hub};
 use super::link::Link;
 use super::receives::Recent;
 use super::wire::kind;
-use crate::raw::Request;
+use crate::raw::{Chain, Request};
 use std::collections::VecDeque;
 use ucs::Span;
 use uct::{Arrival, Run};
@@ -35,7 +35,7 @@ impl Link {
         if hub.posted.is_empty() {
             return self.keep_lines(hub, run);
         }
-        match hub.posted.in_turn().map(|receives| queue_in_turn(receives, &mut hub.events, run)) {
+        match hub.posted.in_turn().map(|receives| chain_in_turn(receives, &mut hub.events, run)) {
             Some((count @ 1.., bytes)) => self.count_arrivals(hub, count, bytes),
             _ => self.take_small(hub, run, in_place),
         }
@@ -152,29 +152,31 @@ fn complete_in_turn(receives: &mut Recent, run: &mut Run<'_>) -> (usize, usize) 
             true
         },
     );
+    receives.rewind();
     (count, bytes)
 }
 
-/// The same, for requests that have to be delivered.
+/// The same, for requests that have callbacks.
 #[inline(never)]
-fn queue_in_turn(
+fn chain_in_turn(
     receives: &mut Recent,
     events: &mut VecDeque<Event>,
     run: &mut Run<'_>,
 ) -> (usize, usize) {
-    let mut bytes = 0;
+    let (mut bytes, mut chain) = (0, Chain::default());
     let count = run.take_lines(
         kind::TAG,
         #[inline(always)]
         |tag, body| {
-            let Some((request, buffer)) = receives.take((tag, body.len()), |_| true) else {
-                return false;
-            };
+            let taken = receives.take((tag, body.len()), Request::has_callback);
+            let Some((request, buffer)) = taken else { return false };
+            chain.push(request, tag, body.len());
             bytes += body.copy_to(buffer);
-            events.push_back(Event::Received(request, tag, body.len()));
             true
         },
     );
+    receives.rewind();
+    events.extend(chain.into_event());
     (count, bytes)
 }
 

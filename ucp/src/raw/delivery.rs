@@ -106,8 +106,11 @@ impl Worker {
         let Some(mut core) = self.glance() else { return };
         for _ in 0..events {
             let queue = &mut core.engine.state.hub.events;
-            let mut spent = None;
-            if let Some(&Event::Received(request, word, len)) = queue.front() {
+            let (mut spent, is_chain) = (None, self.chain.take_up(queue));
+            if is_chain {
+                drop(core);
+                self.deliver_chain();
+            } else if let Some(&Event::Received(request, word, len)) = queue.front() {
                 std::mem::forget(queue.pop_front());
                 drop(core);
                 // SAFETY: the engine gives up each request once.
@@ -124,13 +127,23 @@ impl Worker {
                 return spent.into_iter().for_each(|message| self.release_active(message));
             };
             core = again;
-            if let Some(message) = spent {
+            if is_chain {
+                self.chain.finish(&mut core.engine.state.hub.events);
+            } else if let Some(message) = spent {
                 core.engine.release_active(message);
             }
         }
         if core.engine.state.hub.has_chores() {
             drop(core);
             let _ = self.change(|_| ());
+        }
+    }
+
+    #[inline(never)]
+    fn deliver_chain(&self) {
+        while let Some(request) = self.chain.next() {
+            // SAFETY: the cursor gives up each request once.
+            unsafe { request.announce_received() };
         }
     }
 
@@ -186,7 +199,7 @@ impl Worker {
         let is_our_turn = !self.is_shared() || [0, this_thread()].contains(&outer);
         let events = if is_our_turn { core.engine.state.hub.events.len() } else { 0 };
         for _ in 0..events {
-            let Some(event) = core.engine.state.hub.events.pop_front() else { break };
+            let Some(event) = self.chain.next_event(&mut core.engine.state.hub.events) else { break };
             let completed = event.request();
             core.deliverer = this_thread();
             drop(core);
@@ -215,6 +228,7 @@ impl Worker {
             Event::Completed(request, outcome) => unsafe { request.complete(outcome) },
             // SAFETY: as above.
             Event::Received(request, word, len) => unsafe { request.complete_plainly(word, len) },
+            Event::Chain(_) => debug_assert!(false, "a chain is delivered where it stands"),
             Event::Active(message) => return self.handler.active_message(self, message),
             Event::EndpointFailed(endpoint) => self.report_failure(endpoint),
             Event::ConnectionRequest(request) => self.announce_caller(request),

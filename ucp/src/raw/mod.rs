@@ -2,6 +2,7 @@
 //!
 //! It serves Ferrule's own front ends and tests, and may change in any release.
 
+mod chain;
 mod context;
 mod delivery;
 mod deputy;
@@ -20,6 +21,7 @@ pub use crate::engine::{
     Envelope, Fill, Label, MAX_ACTIVE_HEADER, Outcome, Passing, Protocol, TransportInfo,
 };
 pub use crate::memory::Region;
+pub(crate) use chain::Chain;
 pub use context::Context;
 pub use delivery::{FrontEnd, Handler};
 pub use ending::Parting;

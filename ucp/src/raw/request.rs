@@ -47,6 +47,7 @@ struct Header {
     len: usize,
     worker: *const Worker,
     /// Where to look in order to cancel it: a posted receive's node, or an endpoint's id.
+    /// In a chain, where it is too late for that, the address of the next.
     place: u64,
     hooks: Hooks,
     /// Only in pooled requests, since nothing would free them in an external one.
@@ -126,13 +127,45 @@ impl Request {
     }
 
     #[inline(always)]
+    pub(crate) fn has_callback(self) -> bool {
+        // SAFETY: the engine holds only pending requests, whose hooks do not change.
+        unsafe { (*self.0.as_ptr()).hooks.notify.is_some() }
+    }
+
+    /// Writes the outcome of a success, which is to be [announced](Self::announce_received) later.
+    #[inline(always)]
+    pub(super) fn note_received(self, word: u64, len: usize) {
+        let header = self.0.as_ptr();
+        // SAFETY: rule 1, since only pending requests are completed or put in a chain.
+        unsafe { ((*header).failure, (*header).word, (*header).len) = (None, word, len) };
+    }
+
+    #[inline(always)]
+    pub(super) fn received(self) -> (u64, usize) {
+        // SAFETY: a chain holds only pending requests, whose outcomes are noted.
+        unsafe { ((*self.0.as_ptr()).word, (*self.0.as_ptr()).len) }
+    }
+
+    #[inline(always)]
+    pub(super) fn link_to(self, next: Self) {
+        self.set_place(next.0.expose_provenance().get() as u64);
+    }
+
+    #[inline(always)]
+    pub(super) fn linked(self) -> Option<Self> {
+        NonNull::new(std::ptr::with_exposed_provenance_mut(self.place() as usize)).map(Self)
+    }
+
+    #[inline(always)]
     pub(crate) fn has_nothing_to_settle(self) -> bool {
         // SAFETY: the engine holds only pending requests, whose hooks do not change.
         unsafe { (*self.0.as_ptr()).hooks.settle.is_none() }
     }
 
+    #[inline(always)]
     pub(crate) fn place(self) -> u64 {
-        // SAFETY: the one who cancels holds the request, and the worker's lock.
+        // SAFETY: the one who cancels holds the request and the worker's lock, and nobody writes
+        // to a chain once it is an event.
         unsafe { (*self.0.as_ptr()).place }
     }
 }
@@ -258,12 +291,17 @@ impl Request {
     /// [`complete`](Self::complete), for a success with nothing to settle.
     #[inline(always)]
     pub(super) unsafe fn complete_plainly(self, word: u64, len: usize) {
-        let header = self.0.as_ptr();
+        self.note_received(word, len);
         // SAFETY: rule 1.
-        unsafe {
-            ((*header).failure, (*header).word, (*header).len) = (None, word, len);
-            self.announce(Status { failure: None, word, len });
-        }
+        unsafe { self.announce(Status { failure: None, word, len }) };
+    }
+
+    /// The same, for one whose outcome has been noted.
+    #[inline(always)]
+    pub(super) unsafe fn announce_received(self) {
+        let (word, len) = self.received();
+        // SAFETY: rule 1.
+        unsafe { self.announce(Status { failure: None, word, len }) };
     }
 
     #[inline(always)]

@@ -1,5 +1,6 @@
 //! A worker: the engine behind its lock, and the calls that start no operation.
 
+use super::chain::Cursor;
 use super::deputy::Deputy;
 use super::request_pool::RequestPool;
 use super::sleep::{Alarm, Reactor};
@@ -66,6 +67,7 @@ impl Core {
 pub struct Worker {
     pub(super) core: AdaptiveLock<Core>,
     pub(super) requests: RequestPool,
+    pub(super) chain: Cursor,
     pub(super) generation: Generation,
     is_shared: bool,
     /// A hint that `core.sleepers` is not empty.
@@ -137,6 +139,7 @@ impl Worker {
                 AdaptiveLock::biased(core)
             },
             requests: RequestPool::new(options.client_area, options.is_shared),
+            chain: Cursor::default(),
             generation: context.generation,
             is_shared: options.is_shared,
             has_sleepers: AtomicBool::new(false),
