@@ -1,3 +1,6 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| uct::fuzz::ring(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    uct::fuzz::ring(bytes);
+    uct::fuzz::shared_copy(bytes);
+});

@@ -60,11 +60,19 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
     unsafe { ptr::copy(from, to, len) }
 }
 
+#[cfg(target_arch = "x86_64")]
+pub fn is_amd() -> bool {
+    #[allow(unused_unsafe, reason = "it is safe from Rust 1.94 on")]
+    // SAFETY: every x86-64 processor has this leaf.
+    let vendor = unsafe { std::arch::x86_64::__cpuid(0) }.ebx;
+    vendor.to_le_bytes() == *b"Auth"
+}
+
 /// On AMD's processors `rep movsb`, which older C libraries choose, is slow on lines that another
 /// core holds, and ten times slower at some distances between source and target.
 #[cfg(target_arch = "x86_64")]
 mod vectors {
-    use std::arch::x86_64::{__cpuid, __m256i};
+    use std::arch::x86_64::__m256i;
     use std::{mem::MaybeUninit, sync::LazyLock};
 
     type Vector = MaybeUninit<__m256i>;
@@ -74,12 +82,8 @@ mod vectors {
     const LONGEST: usize = 8 << 20;
 
     pub fn are_quicker(len: usize) -> bool {
-        static SUIT_PROCESSOR: LazyLock<bool> = LazyLock::new(|| {
-            #[allow(unused_unsafe, reason = "it is safe from Rust 1.94 on")]
-            // SAFETY: every x86-64 processor has this leaf.
-            let vendor = unsafe { __cpuid(0) }.ebx;
-            vendor.to_le_bytes() == *b"Auth" && is_x86_feature_detected!("avx2")
-        });
+        static SUIT_PROCESSOR: LazyLock<bool> =
+            LazyLock::new(|| super::is_amd() && is_x86_feature_detected!("avx2"));
         len <= LONGEST && *SUIT_PROCESSOR
     }
 

@@ -22,6 +22,7 @@ pub mod segment;
 pub mod settings;
 pub mod slab;
 mod span;
+pub mod streaming;
 pub mod sync;
 pub mod topology;
 

@@ -109,6 +109,45 @@ static void a_callback_may_free_its_request_and_post_more(void)
     CHECK(requests_made - made < 1000);
 }
 
+enum { WINDOW = 100 };
+static struct {
+    enum { WATCH, PROGRESS, CANCEL_NEXT, FREE_NEXT } deed;
+    uint64_t words[WINDOW], expected;
+    void *requests[WINDOW];
+} window;
+
+static void act_on_window(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info,
+                          void *slot)
+{
+    const uint64_t index = (uint64_t *)slot - window.words;
+    CHECK(status == UCS_OK && info->sender_tag == 10 && info->length == 8);
+    CHECK(index == window.expected++ && window.words[index] == index);
+    ucp_request_free(request);
+    if (window.deed == PROGRESS)
+        ucp_worker_progress(receiver);
+    /* One that has its bytes is past cancelling. */
+    if (window.deed == CANCEL_NEXT && index + 1 < WINDOW && window.words[index + 1] == index + 1)
+        ucp_request_cancel(receiver, window.requests[index + 1]);
+    if (window.deed == FREE_NEXT && index % 8 == 2)
+        ucp_request_free(window.requests[window.expected++]);
+}
+
+static void callbacks_of_a_window_keep_their_order_whatever_they_do(void)
+{
+    round_trip();
+    for (window.deed = WATCH; window.deed <= FREE_NEXT; window.deed++) {
+        memset(window.words, 0xff, sizeof window.words);
+        window.expected = 0;
+        for (size_t i = 0; i < WINDOW; i++)
+            window.requests[i] = ucp_tag_recv_nbx(receiver, &window.words[i], 8, 10, EXACT,
+                                                  CALLING(recv, act_on_window, &window.words[i], 0));
+        for (uint64_t i = 0; i < WINDOW; i++)
+            OK(await(ucp_tag_send_nbx(ep, &i, 8, 10, &plain)));
+        PROGRESS_UNTIL(window.expected == WINDOW);
+        round_trip();
+    }
+}
+
 static void cancellation(void)
 {
     struct outcome seen = {0};
@@ -179,6 +218,7 @@ int main(void)
     free_drops_the_callback_and_release_keeps_it();
     a_pending_request_may_be_released_twice();
     a_callback_may_free_its_request_and_post_more();
+    callbacks_of_a_window_keep_their_order_whatever_they_do();
     cancellation();
     a_request_can_be_allocated_and_queried();
     a_forced_close_ends_what_is_pending();

@@ -164,7 +164,7 @@ fn chain_in_turn(
     run: &mut Run<'_>,
 ) -> (usize, usize) {
     let (mut bytes, mut chain) = (0, Chain::default());
-    let count = run.take_lines(
+    let count = run.doubled().take_lines(
         kind::TAG,
         #[inline(always)]
         |tag, body| {

@@ -199,7 +199,9 @@ impl Worker {
         let is_our_turn = !self.is_shared() || [0, this_thread()].contains(&outer);
         let events = if is_our_turn { core.engine.state.hub.events.len() } else { 0 };
         for _ in 0..events {
-            let Some(event) = self.chain.next_event(&mut core.engine.state.hub.events) else { break };
+            let Some(event) = self.chain.next_event(&mut core.engine.state.hub.events) else {
+                break;
+            };
             let completed = event.request();
             core.deliverer = this_thread();
             drop(core);

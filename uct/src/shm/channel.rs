@@ -4,15 +4,16 @@ use super::LineSent;
 use super::mapped::Mapped;
 use super::process::Process;
 use super::ring::{ASLEEP, Corrupt, Header, LINE, Memory, QUIET, Reader, Writer, control};
-use super::shared_copy::{Helper, Invitation, Puller};
+use super::shared_copy::{Helper, INVITATION, Invitation, Key, PIECE, Puller, Turn};
 use crate::{Arrival, Conn, Message, Remote, Sink};
 use rustix::net::{self, RecvFlags, SendFlags};
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
+use std::time::Instant;
+use ucs::slab::Id;
 use ucs::{Result, Span, SpanMut, bail, fork::Fd, log, segment::Segment, seldom};
 use zerocopy::{FromBytes, IntoBytes};
 
-const INVITATION: u8 = 128;
 /// A poll takes no more once it has this many records, so that no ring starves the others, and
 /// callbacks run while the writer is still at work.
 const BATCH: usize = 16;
@@ -63,6 +64,12 @@ impl Run<'_> {
     #[inline(always)]
     pub fn take_lines(&mut self, kind: u8, accept: impl FnMut(u64, Span<'_>) -> bool) -> usize {
         self.reader.read_lines((kind & 127, self.most), accept)
+    }
+
+    /// Allows twice as many, for messages that are not buffered.
+    #[inline(always)]
+    pub fn doubled(&mut self) -> Run<'_> {
+        Run { reader: self.reader, most: 2 * self.most }
     }
 
     /// The likely kind of the first message.
@@ -200,7 +207,10 @@ impl Channel {
                 self.release_room();
                 count
             }
-            None => self.deliver(BATCH, conn, sink)?,
+            None => {
+                self.reader.fetch_lines(BATCH);
+                self.deliver(BATCH, conn, sink)?
+            }
         };
         Ok(if self.copying { count + self.copy(conn, sink) } else { count })
     }
@@ -245,11 +255,16 @@ impl Channel {
     fn deliver_one(&mut self, conn: Conn, sink: &mut dyn Sink) -> Result<bool, Corrupt> {
         self.reader.read(|kind, word, body| match kind {
             INVITATION => {
-                self.copies.invited(body);
+                self.copies.invited(body, &mut self.writer);
                 self.copying = true;
             }
+            PIECE => self.copies.puller.land(word, body),
             _ => sink.message(conn, kind, word, body),
         })
+    }
+
+    pub fn key(&self, exposure: Id) -> Key {
+        self.copies.helper.key(exposure, &self.writer)
     }
 
     pub fn start_get(
@@ -259,9 +274,7 @@ impl Channel {
         token: u64,
     ) -> Result<()> {
         probed(&mut self.copies.process, &self.socket, &self.reader.memory)?;
-        let exposure = from.key.try_into().map_or(0, u64::from_le_bytes);
-        let offset = from.address.wrapping_sub(from.base);
-        self.copies.puller.push(token, target, from.address, (exposure, offset));
+        self.copies.puller.push(&self.reader.memory, token, target, from);
         self.copying = true;
         self.invite();
         Ok(())
@@ -284,21 +297,19 @@ impl Channel {
     fn copy(&mut self, conn: Conn, sink: &mut dyn Sink) -> usize {
         let Copies { process, puller, helper, ended, is_in_doubt } = &mut *self.copies;
         let (inbound, socket) = (&self.reader.memory, &self.socket);
-        let Ok(peer) = probed(process, socket, inbound) else {
-            helper.decline_all();
-            self.copying = false;
-            return 0;
-        };
-        let write = |chunk: Span<'_>, to| peer.is_alive(socket) && peer.write(chunk, to).is_ok();
-        let wrote = helper.write_chunk(&self.writer.memory, write);
-        let read = puller.read_chunk(inbound, peer);
+        let wrote = helper.write_chunk(&mut self.writer, |chunk, to| {
+            let peer = probed(process, socket, inbound);
+            peer.is_ok_and(|peer| peer.is_alive(socket) && peer.write(chunk, to).is_ok())
+        });
+        let read = |from, to: SpanMut<'_>| probed(process, socket, inbound)?.read(from, to);
+        let turn = puller.read_chunk(inbound, Instant::now, read);
         puller.collect(inbound, ended);
         self.copying = !puller.is_idle() || !helper.is_idle();
-        let count = usize::from(wrote) + usize::from(read) + ended.len();
-        *is_in_doubt |= read;
+        let count = usize::from(wrote) + usize::from(turn != Turn::Idle) + ended.len();
+        *is_in_doubt |= turn == Turn::Read;
         // Where it can be, this is settled while the sender is still writing its part.
-        if *is_in_doubt && !(read && ended.is_empty()) {
-            *is_in_doubt = !peer.is_alive(socket);
+        if *is_in_doubt && !(turn == Turn::Read && ended.is_empty()) {
+            *is_in_doubt = !probed(process, socket, inbound).is_ok_and(|it| it.is_alive(socket));
         }
         if !ended.is_empty() {
             // A sender that has closed may have reused its buffer while we read it.
@@ -325,10 +336,10 @@ impl Channel {
 
 impl Copies {
     #[cold]
-    fn invited(&mut self, body: Span<'_>) {
+    fn invited(&mut self, body: Span<'_>, ring: &mut Writer<Mapped>) {
         let bytes = body.array::<{ size_of::<Invitation>() }>();
         if let Some(invitation) = bytes.and_then(|bytes| Invitation::read_from_bytes(&bytes).ok()) {
-            self.helper.accept(invitation);
+            self.helper.accept(invitation, ring);
         }
     }
 }

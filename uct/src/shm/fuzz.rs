@@ -1,11 +1,13 @@
-//! Both ends of a ring, while the peer writes anything anywhere in it.
+//! Both ends of a ring and of a shared copy, while the peer writes anything anywhere.
 
 use super::mapped::{CAPACITIES, Mapped, segment_size};
 use super::ring::{LINE, Memory, Reader, Writer, control, max_body};
-use super::shared_copy::{Helper, Invitation};
-use crate::Message;
+use super::shared_copy::{Helper, Invitation, Key, Puller};
+use crate::{Message, Remote};
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 use ucs::segment::{self, Segment};
+use ucs::{SpanMut, streaming::Distance};
 use zerocopy::FromBytes;
 
 const CAPACITY: usize = *CAPACITIES.start();
@@ -29,6 +31,7 @@ pub fn ring(bytes: &[u8]) {
             0..6 => {
                 let len = (number >> (place % 16)).min(max_body(CAPACITY));
                 let body = SOURCE[..len].into();
+                writer.distance = if place < 128 { Distance::FAR } else { Distance::default() };
                 if writer.write_line(1, word, body)
                     || writer.write(&Message::new(1, word, &[], body))
                 {
@@ -70,11 +73,13 @@ pub fn ring(bytes: &[u8]) {
             }
             14 => drop(reader.announce_sleep(place % 2 == 0)),
             _ => {
-                let words = [exposure.0, place as u64, word, number as u64, word >> 32 << 32];
+                let target = if place % 2 == 0 { word } else { 0 };
+                let words = [exposure.0, place as u64, target, number as u64, word >> 32 << 32];
                 let invitation = words.map(u64::to_ne_bytes).concat();
-                helper.accept(Invitation::read_from_bytes(&invitation).unwrap());
+                helper.accept(Invitation::read_from_bytes(&invitation).unwrap(), &mut writer);
+                is_intact &= target != 0;
                 writer.memory.store(control::CLAIMS, word >> 32, Relaxed);
-                helper.write_chunk(&writer.memory, |chunk, _| {
+                helper.write_chunk(&mut writer, |chunk, _| {
                     let end = chunk.as_ptr().wrapping_add(chunk.len());
                     assert!(SOURCE.as_ptr() <= chunk.as_ptr() && end <= SOURCE.as_ptr_range().end);
                     true
@@ -84,10 +89,51 @@ pub fn ring(bytes: &[u8]) {
     }
 }
 
+/// Takes steps of eight bytes. Whatever the sender claims and sends, only the target is written.
+pub fn shared_copy(bytes: &[u8]) {
+    const ROOM: usize = 4 * CAPACITY;
+    static SOURCE: [u8; ROOM] = [7; ROOM];
+    let file = segment::create(segment_size(CAPACITY)).unwrap();
+    let [ring, _] = Mapped::pair(Segment::map(&file).unwrap()).unwrap();
+    let mut memory = vec![0u8; 2 * ROOM];
+    // SAFETY: the memory outlives the puller, and is not otherwise touched until that is dropped.
+    let room = unsafe { SpanMut::from(&mut memory[..]).detach() }.take(ROOM);
+    let (mut puller, mut now, mut ended) = (Puller::default(), Instant::now(), Vec::new());
+    for &step in bytes.as_chunks::<8>().0 {
+        let [choice, slot, generation, front, back, ..] = step.map(u64::from);
+        let (slot, generation, len) = (slot % 2, generation % 3, usize::from(step[5]) << 10);
+        let claims = control::CLAIMS + slot as usize * 128;
+        match choice % 8 {
+            0 => {
+                let key = Key { exposure: 0, offers_pieces: front % 4 != 0 }.to_bytes();
+                puller.push(&ring, 0, room.skip(len), Remote { address: 0, base: 0, key: &key });
+                puller.invite(&ring, |_| back % 4 != 0);
+            }
+            1 => ring.store(claims, generation << 48 | (front % 20) << 24 | (back % 20), Relaxed),
+            2 => ring.store(claims + 8, front << 56 | back, Relaxed),
+            3..5 => puller.land(slot << 48 | generation << 32 | (back % 20), SOURCE[..len].into()),
+            5..7 => {
+                now += Duration::from_micros(front % 16);
+                let read = |_, to: SpanMut<'_>| {
+                    ucs::Span::from(&SOURCE[..]).copy_to(to);
+                    Ok(())
+                };
+                puller.read_chunk(&ring, || now, read);
+                puller.collect(&ring, &mut ended);
+            }
+            _ if front < 16 => _ = puller.abandon(&ring),
+            _ => {}
+        }
+    }
+    drop(puller);
+    assert!(memory[ROOM..].iter().all(|&byte| byte == 0));
+}
+
 #[cfg(test)]
 proptest::proptest! {
     #[test]
     fn tampering_stays_inside(bytes in proptest::collection::vec(0..=255u8, 0..800)) {
         ring(&bytes);
+        shared_copy(&bytes);
     }
 }

@@ -3,6 +3,7 @@
 use super::channel::{Channel, Parts, doorbell_bit};
 use super::costs::COSTS;
 use super::mapped::{self, Mapped};
+use super::shared_copy::Key;
 use super::{Config, LineSent, places, ring};
 use crate::handshake::{Answer, Call, Event, Knock, Lobby};
 use crate::{
@@ -47,7 +48,7 @@ pub struct Shm {
     wakeups: Poller,
     doorbell_file: Arc<Fd>,
     heavy_barrier_works: bool,
-    key: [u8; 8],
+    key: [u8; Key::LEN],
     _socket_file: Option<places::SocketFile>,
 }
 
@@ -108,7 +109,7 @@ impl Shm {
             hangups,
             wakeups,
             doorbell_file: Arc::new(doorbell_file),
-            key: [0; 8],
+            key: [0; _],
             _socket_file: socket_file,
         })
     }
@@ -373,8 +374,9 @@ impl Transport for Shm {
         Ok(Exposure(channel.copies.helper.exposed.insert(source).0))
     }
 
-    fn exposure_key(&mut self, _: Conn, exposure: Exposure) -> Poll<Result<&[u8]>> {
-        self.key = exposure.0.to_le_bytes();
+    fn exposure_key(&mut self, conn: Conn, exposure: Exposure) -> Poll<Result<&[u8]>> {
+        let channel = open_channel(&mut self.connections, conn).ok_or_else(closed)?;
+        self.key = channel.key(Id(exposure.0)).to_bytes();
         Poll::Ready(Ok(&self.key))
     }
 

@@ -187,6 +187,13 @@ impl<M: Memory> Reader<M> {
         (2 * LINE..end).step_by(LINE).for_each(|ahead| line.prefetch(ahead, false));
     }
 
+    /// Starts to fetch the next lines together, which would else be missed one by one.
+    #[inline(always)]
+    pub fn fetch_lines(&self, count: usize) {
+        let line = self.memory.line(self.position);
+        (2..count).for_each(|ahead| line.prefetch(ahead * LINE, false));
+    }
+
     /// Lends the next record to `deliver`, and says whether there was one.
     #[inline(always)]
     pub fn read(&mut self, deliver: impl FnOnce(u8, u64, Span<'_>)) -> Result<bool, Corrupt> {

@@ -6,11 +6,14 @@ use super::{
 };
 use crate::Message;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use ucs::streaming::{self, Distance};
 use ucs::sync::atomic::fence;
 use ucs::{Span, barrier, seldom};
 
 /// Prefetching pays for records up to this size. Beyond it, a string copy does better alone.
 const MAX_LOOK_AHEAD: usize = 2048 + LINE;
+/// For a far reader, winning a lone record's lines beforehand beats streaming it up to this size.
+const MAX_FORECAST_FAR: usize = 8192 + LINE;
 /// A line this far after a record is soon needed, and its reader is not yet polling it.
 const BEYOND_POLLING: usize = 4 * LINE;
 
@@ -38,6 +41,8 @@ pub struct Writer<M> {
     /// A record has been written since an answer was last expected.
     in_burst: bool,
     forecast: Forecast,
+    /// To the reader, as its word on the room shows.
+    pub distance: Distance,
 }
 
 impl<M: Memory> Writer<M> {
@@ -51,6 +56,7 @@ impl<M: Memory> Writer<M> {
             own_attention,
             in_burst: false,
             forecast: Forecast::default(),
+            distance: Distance::default(),
         }
     }
 
@@ -72,13 +78,21 @@ impl<M: Memory> Writer<M> {
         true
     }
 
+    /// Whether a body of up to `len` bytes can now be written.
+    #[inline(always)]
+    pub fn has_room_for(&mut self, len: usize) -> bool {
+        let size = record_size(len);
+        let end = control::SIZE + self.memory.capacity();
+        let wraps = self.memory.offset_of(self.position) + size > end;
+        (!wraps && self.position + size as u64 <= self.limit) || self.make_room(size)
+    }
+
     /// Publishes a record, if there is room. Follow it with [`Self::attention`].
     #[inline(always)]
     pub fn write(&mut self, message: &Message<'_>) -> bool {
         let (len, capacity) = (message.body_len(), self.memory.capacity());
         let size = record_size(len);
-        let wraps = self.memory.offset_of(self.position) + size > control::SIZE + capacity;
-        if (wraps || self.position + size as u64 > self.limit) && !self.make_room(size) {
+        if !self.has_room_for(len) {
             return false;
         }
         let (at, next) = (self.memory.offset_of(self.position), self.position + size as u64);
@@ -87,7 +101,12 @@ impl<M: Memory> Writer<M> {
             self.suspect_until = next + capacity as u64;
         }
         let body = self.memory.writable(at + body_offset(len), len);
-        message.payload.copy_to(body.skip(message.header.len()));
+        let place = body.skip(message.header.len());
+        if self.streams(size, self.in_burst) {
+            streaming::copy(message.payload, place);
+        } else {
+            message.payload.copy_to(place);
+        }
         let line = self.memory.line(self.position);
         Span::from(&message.word.to_le_bytes()[..]).copy_to(line.rest_mut());
         Span::from(message.header).copy_to(body);
@@ -97,11 +116,17 @@ impl<M: Memory> Writer<M> {
         true
     }
 
+    /// Whether a record goes past the caches.
+    #[inline(always)]
+    fn streams(&self, size: usize, in_burst: bool) -> bool {
+        size > MAX_LOOK_AHEAD && self.distance.is_far() && (in_burst || size > MAX_FORECAST_FAR)
+    }
+
     /// Sees to winning the lines of a later record of this size.
     #[inline(always)]
     fn look_ahead(&mut self, size: usize) {
         if !std::mem::replace(&mut self.in_burst, true) {
-            let turns = if size > 2 * LINE { TURNS } else { 0 };
+            let turns = if size > 2 * LINE && !self.streams(size, false) { TURNS } else { 0 };
             self.forecast = Forecast { size, next: 0, turns };
         } else if size <= MAX_LOOK_AHEAD {
             self.prefetch(self.position + size as u64, size);
@@ -158,8 +183,12 @@ impl<M: Memory> Writer<M> {
         let at = self.memory.offset_of(self.position);
         let until_end = control::SIZE + capacity - at;
         let padding = if size > until_end { until_end as u64 } else { 0 };
-        let consumed = self.memory.load(control::CONSUMED, Acquire).min(self.position);
-        self.limit = consumed + capacity as u64;
+        let load = || self.memory.load(control::CONSUMED, Acquire);
+        let consumed = match size > MAX_LOOK_AHEAD {
+            true => self.distance.watch(self.limit - capacity as u64, load),
+            false => load(),
+        };
+        self.limit = consumed.min(self.position) + capacity as u64;
         if self.position + padding + size as u64 > self.limit {
             return false;
         }
