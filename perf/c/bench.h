@@ -2,6 +2,8 @@
 #ifndef BENCH_H
 #define BENCH_H
 
+#include "batches.h"
+
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -25,6 +27,7 @@ struct board {
     _Alignas(128) atomic_ulong line;
     _Alignas(128) atomic_bool finished;
     _Alignas(128) size_t iterations;
+    bool is_disturbed[2];
     double finished_at;
     int sockets[2];
     struct {

@@ -44,7 +44,7 @@ static const struct benchmark BENCHMARKS[] = {
     {0},
 };
 
-enum { BATCHES = 10, PATIENCE_SECONDS = 30, DEFAULT_WINDOW = 64, WINDOW_BYTES = 4 << 20 };
+enum { BATCHES = 25, PATIENCE_SECONDS = 30, DEFAULT_WINDOW = 64, WINDOW_BYTES = 4 << 20 };
 
 struct options options = {.size = 8, .depth = 10000, .senders = 16, .seconds = 0.1};
 struct board *board;
@@ -172,6 +172,7 @@ static double run_batch(const struct benchmark *benchmark)
     const bool filled = benchmark->traits & (self.rank == LEADER ? FILLS_LEADER : FILLS_FOLLOWER);
     if (filled)
         spoil_inbox();
+    const struct watch watch = start_watch();
     barrier();
     const size_t iterations = board->iterations;
     if (!iterations)
@@ -179,13 +180,14 @@ static double run_batch(const struct benchmark *benchmark)
     const double start = now();
     benchmark->iterate(iterations);
     const double elapsed = now() - start;
+    board->is_disturbed[self.rank] = was_disturbed(watch);
     barrier();
     if (filled)
         check_inbox();
     return elapsed;
 }
 
-/* Growing the batch to a tenth of the budget is also the warm-up. */
+/* Growing the batch to its part of the budget is also the warm-up. */
 static void lead(const struct benchmark *benchmark)
 {
     board->iterations = 1;
@@ -193,19 +195,23 @@ static void lead(const struct benchmark *benchmark)
         const double took = run_batch(benchmark);
         if (took > options.seconds)
             break;
-        if (took < options.seconds / BATCHES / 2)
+        if (took < options.seconds / BATCHES / 2) {
             board->iterations *= 2;
-        else
+            full_batches = 0;
+        } else {
             full_batches++;
+        }
     }
     if (options.iterations)
         board->iterations = options.iterations;
 
-    double elapsed = 0, messages = 0;
+    struct batches batches = {0};
     do {
-        elapsed += run_batch(benchmark);
-        messages += board->iterations;
-    } while (!options.iterations && elapsed < options.seconds);
+        const double took = run_batch(benchmark);
+        add_batch(&batches, took, board->is_disturbed[LEADER] || board->is_disturbed[FOLLOWER]);
+    } while (!options.iterations && batches.seconds < options.seconds);
+    const double elapsed = seconds_per_batch(batches);
+    double messages = board->iterations;
     board->iterations = 0;
     barrier();
 

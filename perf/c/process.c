@@ -29,9 +29,7 @@ void require(ucs_status_t status, const char *call)
 
 double now(void)
 {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec + time.tv_nsec * 1e-9;
+    return read_clock(CLOCK_MONOTONIC);
 }
 
 static void create_context(uint64_t features)

@@ -1,4 +1,6 @@
 /* 8-byte latency and message rate between two MPI ranks, by the method of ucp_bench. */
+#include "../c/batches.h"
+
 #include <mpi.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -56,15 +58,17 @@ static void windows(void)
 
 static double seconds_per_message(void (*batch)(void), double budget)
 {
-    double elapsed = 0, messages = 0;
-    for (int more = 1; more; messages += MESSAGES_PER_BATCH) {
-        const double start = MPI_Wtime();
+    struct batches batches = {0};
+    for (int more = 1; more;) {
+        const struct watch watch = start_watch();
         batch();
-        elapsed += MPI_Wtime() - start;
-        more = elapsed < budget;
-        MPI_Bcast(&more, 1, MPI_INT, 0, MPI_COMM_WORLD);
+        const double took = read_clock(CLOCK_MONOTONIC) - watch.wall;
+        int votes[] = {rank == 0 && batches.seconds + took < budget, was_disturbed(watch)};
+        MPI_Allreduce(MPI_IN_PLACE, votes, 2, MPI_INT, MPI_LOR, MPI_COMM_WORLD);
+        add_batch(&batches, took, votes[1]);
+        more = votes[0];
     }
-    return elapsed / messages;
+    return seconds_per_batch(batches) / MESSAGES_PER_BATCH;
 }
 
 int main(int count, char **arguments)

@@ -2,8 +2,9 @@
 
 use anyhow::{Result, anyhow, bail, ensure};
 use ferrule_perf::{pin, two_cpus};
+use rustix::time::{ClockId, clock_gettime};
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use ucp::{Address, Context, Endpoint, Receiving, Settings};
 
 /// As the first argument, it makes `compare` run a case of these and nothing else.
@@ -13,7 +14,7 @@ const DATA: u64 = 1;
 const ACK: u64 = 2;
 const VERDICT: u64 = 3;
 const WINDOW: usize = 64;
-const BATCH: usize = 256 * WINDOW;
+const BATCH: usize = 128 * WINDOW;
 
 struct Side {
     peer: Endpoint,
@@ -67,20 +68,30 @@ impl Side {
         Ok(())
     }
 
-    /// Nanoseconds for each message, over batches that fill the leader's `seconds`.
+    /// Nanoseconds for each message, over batches that fill the leader's `seconds`. As in the C
+    /// program, those from which the CPUs were taken are left out, unless nearly all are such.
     fn time(&mut self, batch: fn(&mut Self) -> Result<()>, seconds: f64) -> Result<f64> {
-        let (start, mut messages, mut more) = (Instant::now(), 0, [1]);
+        let cpu_time = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime));
+        let (mut all, mut clean, mut more) = (Vec::new(), Vec::new(), [1]);
         while more == [1] {
+            let (cpu, start) = (cpu_time()?, Instant::now());
             batch(self)?;
-            messages += BATCH;
-            if self.leads {
-                more = [(start.elapsed().as_secs_f64() < seconds).into()];
-                self.peer.send_sync(VERDICT, &more)?;
-            } else {
+            let took = start.elapsed().as_secs_f64();
+            let mut is_clean = [((cpu_time()? - cpu).as_secs_f64() >= 0.95 * took).into()];
+            all.push(took);
+            if !self.leads {
+                self.peer.send(VERDICT, &is_clean)?;
                 self.peer.worker().recv(VERDICT, &mut more)?;
+                continue;
             }
+            let is_ours_clean = is_clean == [1];
+            self.peer.worker().recv(VERDICT, &mut is_clean)?;
+            clean.extend((is_ours_clean && is_clean == [1]).then_some(took));
+            more = [(all.iter().sum::<f64>() < seconds).into()];
+            self.peer.send_sync(VERDICT, &more)?;
         }
-        Ok(start.elapsed().as_secs_f64() * 1e9 / messages as f64)
+        let counted = if 4 * clean.len() > all.len() { clean } else { all };
+        Ok(counted.iter().sum::<f64>() * 1e9 / (counted.len() * BATCH) as f64)
     }
 }
 
