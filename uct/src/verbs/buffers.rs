@@ -167,15 +167,17 @@ pub const RECEIVE: u64 = 1 << 63;
 pub struct Receives {
     chunks: Vec<Chunk>,
     buffers: Vec<Segment>,
-    unposted: Vec<Receive>,
+    /// Their ids.
+    unposted: Vec<u64>,
+    batch: Vec<Receive>,
     /// How many more it is to have once its transport meets a peer.
     missing: usize,
 }
 
 impl Receives {
     pub fn new(device: &dyn Device, size: usize, count: usize) -> Result<Self> {
-        let (chunks, buffers, unposted) = Default::default();
-        let mut receives = Self { chunks, buffers, unposted, missing: 0 };
+        let (chunks, buffers, unposted, batch) = Default::default();
+        let mut receives = Self { chunks, buffers, unposted, batch, missing: 0 };
         receives.add(Chunk::new(device, size, count)?);
         Ok(receives)
     }
@@ -206,7 +208,7 @@ impl Receives {
 
     fn add(&mut self, chunk: Chunk) {
         for Buffer(into) in chunk.buffers() {
-            self.unposted.push(Receive { id: RECEIVE | self.buffers.len() as u64, into });
+            self.unposted.push(RECEIVE | self.buffers.len() as u64);
             self.buffers.push(into);
         }
         self.chunks.push(chunk);
@@ -214,8 +216,7 @@ impl Receives {
 
     /// Takes every buffer to be unposted. `tag` goes into their ids, above the low 16 bits.
     pub fn reset(&mut self, tag: u64) {
-        let receive = |(&into, index): (_, u64)| Receive { id: RECEIVE | tag | index, into };
-        self.unposted = self.buffers.iter().zip(0..).map(receive).collect();
+        self.unposted = (0..self.buffers.len() as u64).map(|index| RECEIVE | tag | index).collect();
     }
 
     /// What a completed receive holds.
@@ -225,7 +226,7 @@ impl Receives {
     #[inline]
     pub unsafe fn consume(&mut self, id: u64, len: u32) -> Span<'static> {
         let buffer = Buffer(self.buffers[usize::from(id as u16)]);
-        self.unposted.push(Receive { id, into: buffer.0 });
+        self.unposted.push(id);
         // SAFETY: the caller's promise.
         unsafe { buffer.bytes().as_span().take(len as usize).detach() }
     }
@@ -242,7 +243,12 @@ impl Receives {
 
     #[inline(never)]
     fn post(&mut self, post: impl Fn(&[Receive]) -> Result<()>) -> Result<()> {
-        let posted = self.unposted.chunks(BATCH).try_for_each(post);
+        let posted = self.unposted.chunks(BATCH).try_for_each(|ids| {
+            let receive = |&id| Receive { id, into: self.buffers[usize::from(id as u16)] };
+            self.batch.clear();
+            self.batch.extend(ids.iter().map(receive));
+            post(&self.batch)
+        });
         self.unposted.clear();
         posted
     }

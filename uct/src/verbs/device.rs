@@ -4,7 +4,7 @@ use std::any::Any;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use ucs::{Error, Result, error};
+use ucs::{Error, Result, Span, error};
 
 /// The bytes that a device writes ahead of each datagram.
 pub const ROUTING_HEADER: usize = 40;
@@ -241,6 +241,9 @@ pub trait Station: Send + Sync {
     /// Appends up to [`BATCH`] completions.
     fn poll(&self, completions: &mut Vec<Completion>);
 
+    /// The next completion, without a look for a second.
+    fn poll_one(&self) -> Option<Completion>;
+
     /// Asks for one event on [`events`](Self::events), at the next such completion.
     fn notify(&self, of: Notify);
 
@@ -258,6 +261,8 @@ pub trait Station: Send + Sync {
 
 /// The most requests in a post, and completions in a poll.
 pub const BATCH: usize = 32;
+/// No queue pair is asked to send more than this inline.
+pub const MAX_INLINE: usize = 192;
 
 /// Dropping one is slow.
 pub trait QueuePair: Send + Sync {
@@ -274,6 +279,9 @@ pub trait QueuePair: Send + Sync {
     /// The device may use each segment and route until the request completes, or the queue pair
     /// is halted.
     unsafe fn post(&self, work: &[Work]) -> Result<()>;
+
+    /// Posts one inline send to a connected queue pair's partner.
+    fn send_inline(&self, id: u64, bytes: Span<'_>, signalled: bool) -> Result<()>;
 
     /// # Safety
     /// As for [`Station::post_receives`].

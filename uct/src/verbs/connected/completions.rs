@@ -2,7 +2,7 @@
 
 use super::control::Note;
 use super::queue::{self, Flight};
-use super::{Connected, HEADER, Operation, State, conn};
+use super::{Connected, HEADER, Header, Operation, State, conn};
 use crate::Sink;
 use crate::verbs::buffers::RECEIVE;
 use crate::verbs::device::{Completion, Status};
@@ -12,20 +12,34 @@ use ucs::{Result, Span, error};
 
 impl Connected {
     /// Handles one batch of completions, and returns its size.
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn poll(&mut self, sink: &mut dyn Sink) -> usize {
         // The receives that the last poll used: an answer has not had to wait for them.
         self.refill_shared(self.inbox.polls_to_drain.min(8));
-        let Some(batch) = self.inbox.poll() else { return 0 };
+        let batch = self.inbox.poll();
+        self.is_quiet = batch.is_none();
+        let Some(batch) = batch else { return 0 };
         let count = batch.len();
-        for &completion in &batch {
-            match completion.id & RECEIVE {
-                0 => self.complete_sends(completion, sink),
-                _ => self.complete_receive(completion, sink),
-            }
-        }
+        batch.iter().for_each(|&completion| self.complete(completion, sink));
         self.inbox.recycle(batch);
         count
+    }
+
+    /// The same after a quiet spell, which most often ends with a lone message that awaits an answer.
+    #[inline(always)]
+    pub(super) fn poll_one(&mut self, sink: &mut dyn Sink) -> usize {
+        let Some(completion) = self.inbox.station.poll_one() else { return 0 };
+        self.is_quiet = false;
+        self.complete(completion, sink);
+        1
+    }
+
+    #[inline(always)]
+    fn complete(&mut self, completion: Completion, sink: &mut dyn Sink) {
+        match completion.id & RECEIVE {
+            0 => self.complete_sends(completion, sink),
+            _ => self.complete_receive(completion, sink),
+        }
     }
 
     #[inline(always)]
@@ -73,14 +87,14 @@ impl Connected {
 
     #[inline(always)]
     fn receive(&mut self, packet: Span<'_>, sink: &mut dyn Sink) {
-        let (Some(id), Some(grant)) = (packet.array(), packet.skip(8).array()) else { return };
-        let (id, mut records) = (Id(u64::from_le_bytes(id)), packet.skip(HEADER));
+        let Some(header) = packet.array::<HEADER>() else { return };
+        let Header { to, grant } = zerocopy::transmute!(header);
+        let (id, mut records) = (Id(to.get()), packet.skip(HEADER));
+        let Some(peer) = self.peers.get_mut(id).filter(|peer| peer.was_opened) else {
+            return self.receive_first(id, packet, sink);
+        };
         self.tally.receive_completions += 1;
-        if self.peers.get(id).is_some_and(|peer| !peer.was_opened) {
-            self.note_ready(id, sink);
-        }
-        let Some(peer) = self.peers.get_mut(id).filter(|peer| peer.was_opened) else { return };
-        peer.credits.accept_grant(u32::from_le_bytes(grant));
+        peer.credits.accept_grant(grant.get());
         if peer.is_closed || records.is_empty() {
             return;
         }
@@ -91,6 +105,18 @@ impl Connected {
             self.end(id, Some(error!(Protocol, "the peer sent a malformed packet")));
         } else if peer.credits.consume(self.window) {
             self.control.tell(id, Note::Grant);
+        }
+    }
+
+    /// A packet may overtake the news that its sender is ready.
+    #[cold]
+    #[inline(never)]
+    fn receive_first(&mut self, id: Id, packet: Span<'_>, sink: &mut dyn Sink) {
+        if self.peers.get(id).is_some() {
+            self.note_ready(id, sink);
+        }
+        if self.peers.get(id).is_some_and(|peer| peer.was_opened) {
+            self.receive(packet, sink);
         }
     }
 

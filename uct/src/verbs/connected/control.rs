@@ -20,7 +20,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 pub const PRIVATE_RECEIVES: usize = PRIVATE_WINDOW as usize + 1;
 
 /// What is urgent wakes the async thread, so progress seldom spends a poll on the link.
-const POLLS_SKIPPED: u32 = 31;
+const POLLS_SKIPPED: u32 = 64;
 
 #[derive(Clone, Copy, PartialEq)]
 #[repr(u8)]
@@ -104,19 +104,17 @@ impl Control {
         }
     }
 
+    /// Counts a call of progress, and says whether that one has anything to do here.
     #[inline]
-    pub fn progress(&mut self) -> usize {
-        match self.polls_to_skip.checked_sub(1) {
-            Some(left) => {
-                self.polls_to_skip = left;
-                0
-            }
-            None => self.poll(),
-        }
+    pub fn is_due(&mut self) -> bool {
+        self.polls_to_skip = self.polls_to_skip.saturating_sub(1);
+        self.polls_to_skip == 0 || self.has_business()
     }
 
-    #[inline(never)]
-    fn poll(&mut self) -> usize {
+    pub fn progress(&mut self) -> usize {
+        if self.polls_to_skip > 0 {
+            return 0;
+        }
         let work = self.link.progress(&mut self.events);
         self.polls_to_skip = if work > 0 || self.has_business() { 0 } else { POLLS_SKIPPED };
         work

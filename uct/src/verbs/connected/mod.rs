@@ -34,9 +34,19 @@ use std::time::Instant;
 use ucs::fork::Generation;
 use ucs::slab::{Id, Slab};
 use ucs::{Error, Result, Span, SpanMut, bail, error};
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// A packet starts with the receiver's id for the connection, and a grant of credits.
-const HEADER: usize = 12;
+/// What a packet starts with.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Header {
+    /// The connection, as the receiver knows it.
+    to: U64,
+    grant: U32,
+}
+
+const HEADER: usize = size_of::<Header>();
 const PACKET: usize = HEADER + record::OVERHEAD + MIN_MESSAGE;
 const SHARED_RECEIVES: usize = 256;
 /// The packets that a peer may have under way, into a shared receive queue or its own.
@@ -162,6 +172,8 @@ pub struct Connected {
     depth: usize,
     window: u32,
     burst: Burst,
+    /// The last poll found nothing.
+    is_quiet: bool,
     jobs: Jobs<Finished>,
     broken: Option<Error>,
     tally: Tally,
@@ -230,6 +242,7 @@ impl Connected {
             depth,
             window: if shared > 0 { SHARED_WINDOW } else { PRIVATE_WINDOW },
             burst: Burst::default(),
+            is_quiet: false,
             jobs: Jobs::new(services),
             broken: None,
             tally: Tally::default(),
@@ -246,6 +259,18 @@ impl Connected {
         let is_open = |id: &Id| self.peers.get(*id).is_some_and(|peer| peer.state == State::Open);
         let found = self.peers.id_at(conn.0 as usize).filter(is_open);
         found.ok_or_else(|| error!(Disconnected, "the connection is not open"))
+    }
+
+    #[inline(never)]
+    fn do_chores(&mut self, sink: &mut dyn Sink) -> usize {
+        let mut work = self.control.progress();
+        if self.control.has_business() {
+            work += self.attend_to_control(sink);
+        }
+        if !self.dirty.is_empty() {
+            work += self.tend(sink);
+        }
+        work
     }
 
     fn mark_dirty(&mut self, id: Id) {
@@ -314,14 +339,11 @@ impl Transport for Connected {
     fn progress(&mut self, sink: &mut dyn Sink) -> usize {
         self.inbox.note_progress();
         self.burst.end();
-        let mut work = self.poll(sink) + self.control.progress();
-        if self.control.has_business() {
-            work += self.attend_to_control(sink);
+        let work = if self.is_quiet { self.poll_one(sink) } else { self.poll(sink) };
+        match self.control.is_due() || !self.dirty.is_empty() {
+            true => work + self.do_chores(sink),
+            false => work,
         }
-        if !self.dirty.is_empty() {
-            work += self.tend(sink);
-        }
-        work
     }
 
     fn service(&mut self, _now: Instant, sink: &mut dyn Sink) {

@@ -1,14 +1,16 @@
 //! From the caller to a backlog, and from there to the device.
 
 use super::queue::{Flight, Queue};
-use super::{Access, Connected, HEADER, Item, Operation, PACKET, Peer, State, conn};
+use super::{Access, Connected, HEADER, Header, Item, Operation, PACKET, Peer, State, conn};
 use crate::verbs::buffers::{Buffer, Pool};
-use crate::verbs::device::{BATCH, Far, Rights, Segment, Verb, Work};
+use crate::verbs::device::{BATCH, Far, MAX_INLINE, Rights, Segment, Verb, Work};
 use crate::verbs::record;
 use crate::{Conn, Message, Remote, Sent, Sink};
+use std::mem::MaybeUninit;
 use std::task::Poll;
 use ucs::slab::Id;
-use ucs::{Error, Result, Span, SpanMut, bail};
+use ucs::{Error, Result, Span, SpanMut, bail, seldom};
+use zerocopy::IntoBytes;
 
 /// Messages leave these buffers for accesses, which they may be queued behind.
 const RESERVED_BUFFERS: usize = 8;
@@ -40,30 +42,26 @@ impl Connected {
         let Some(queue) = peer.queue.and_then(|queue| self.queues.get_mut(queue)) else {
             return false;
         };
-        let is_clear = peer.state == State::Open
+        let len = HEADER + record::OVERHEAD + message.body_len();
+        let is_clear = len <= MAX_INLINE
+            && len <= queue.max_inline
+            && peer.state == State::Open
             && peer.backlog.is_empty()
             && peer.credits.can_spend()
-            && HEADER + record::OVERHEAD + message.body_len() <= queue.max_inline
             && queue.flights.len() < self.depth
             && 2 * self.budget > self.full_budget
             && self.dynamic.is_none();
-        let Some(buffer) = self.buffers.peek().filter(|_| is_clear && self.burst.begin()) else {
+        if !(is_clear && self.burst.begin()) {
+            seldom();
             return false;
-        };
+        }
+        let mut packet = [const { MaybeUninit::<u8>::uninit() }; MAX_INLINE];
+        let packet = SpanMut::from(&mut packet[..]).take(len);
+        peer.address(packet, self.window);
+        record::write(&mut message, packet.skip(HEADER));
+        let signalled = queue.signals(1, false, self.depth);
+        let posted = queue.pair.send_inline(queue.next_id(), packet.as_span(), signalled);
         peer.credits.spend();
-        peer.address(buffer, self.window);
-        let len = HEADER + record::write(&mut message, buffer.bytes().skip(HEADER));
-        let work = Work {
-            id: queue.next_id(),
-            verb: Verb::Send,
-            local: buffer.segment(len),
-            to: peer.to,
-            inline: true,
-            signalled: queue.signals(1, false, self.depth),
-            solicited: false,
-        };
-        // SAFETY: an inline request is through with its buffer when the call returns.
-        let posted = unsafe { queue.pair.post(&[work]) };
         queue.launch(Flight::default());
         self.budget -= 1;
         self.tally.messages += 1;
@@ -321,16 +319,14 @@ impl Peer {
 
     /// Writes a packet's header.
     #[inline]
-    fn address(&mut self, buffer: &Buffer, window: u32) {
-        let mut header = [0; HEADER];
-        header[..8].copy_from_slice(&self.remote.to_le_bytes());
-        header[8..].copy_from_slice(&self.credits.grant(window).to_le_bytes());
-        Span::from(&header[..]).copy_to(buffer.bytes());
+    fn address(&mut self, packet: SpanMut<'_>, window: u32) {
+        let header = Header { to: self.remote.into(), grant: self.credits.grant(window).into() };
+        Span::from(header.as_bytes()).copy_to(packet);
     }
 
     #[inline]
     fn send(&mut self, buffer: Buffer, len: usize, window: u32) -> Step {
-        self.address(&buffer, window);
+        self.address(buffer.bytes(), window);
         let local = buffer.segment(len);
         Step::Post(
             Verb::Send,

@@ -2,14 +2,16 @@
 
 use super::station::{self, Queues};
 use super::{Owned, Plain, check, mlx5};
-use crate::verbs::device::{BATCH, Partner, QueuePair, Receive, Role, Segment, Verb, Work};
+use crate::verbs::device::{
+    BATCH, MAX_INLINE, Partner, QueuePair, Receive, Role, Segment, Verb, Work,
+};
 use ibv_qp_attr_mask as Mask;
 use ibv_qp_state::*;
 use rdma_sys::*;
 use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 use std::sync::Arc;
-use ucs::Result;
+use ucs::{Result, Span};
 
 /// Datagram queue pairs with another key ignore ours.
 const QUEUE_KEY: u32 = 0x4665_7272;
@@ -20,7 +22,7 @@ const RETRIES: u8 = 7;
 const NOT_READY_DELAY: u8 = 12;
 const NOT_READY_FOR_EVER: u8 = 7;
 /// Devices do not say how much they can send inline, so each size is tried.
-const INLINE_SIZES: [u32; 4] = [192, 128, 64, 0];
+const INLINE_SIZES: [u32; 4] = [MAX_INLINE as u32, 128, 64, 0];
 
 pub struct Pair {
     pair: Owned<ibv_qp>,
@@ -243,6 +245,23 @@ impl QueuePair for Pair {
         let mut request = ibv_send_wr { sg_list: &mut segment, ..self.request(lone) };
         // SAFETY: as above.
         unsafe { self.post_from(&mut request) }
+    }
+
+    fn send_inline(&self, id: u64, bytes: Span<'_>, signalled: bool) -> Result<()> {
+        use ibv_send_flags as Flags;
+        let mut segment =
+            ibv_sge { addr: bytes.as_ptr() as u64, length: bytes.len() as u32, lkey: 0 };
+        let mut request = MaybeUninit::<ibv_send_wr>::uninit();
+        let request = request.as_mut_ptr();
+        // SAFETY: a send over a connection uses no other field, and an inline one copies its bytes.
+        unsafe {
+            ((*request).wr_id, (*request).next) = (id, null_mut());
+            ((*request).sg_list, (*request).num_sge) = (&mut segment, 1);
+            (*request).opcode = ibv_wr_opcode::IBV_WR_SEND;
+            (*request).send_flags =
+                Flags::IBV_SEND_INLINE.0 | (Flags::IBV_SEND_SIGNALED.0 * u32::from(signalled));
+            self.post_from(request)
+        }
     }
 
     unsafe fn post_receives(&self, receives: &[Receive]) -> Result<()> {

@@ -14,7 +14,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::null_mut;
 use std::sync::Arc;
 use ucs::poller::{Interest, Poller, Signal};
-use ucs::{OsContext, Result, error, log};
+use ucs::{OsContext, Result, error, log, seldom};
 
 /// The errors that a station has yet to hear of.
 pub struct Mailbox {
@@ -135,6 +135,31 @@ pub(super) fn post_receives(
     check(post(next, &mut null_mut()), "post receives")
 }
 
+/// # Safety
+/// The library must have filled `entry` in: always its id and status, and the length of a receive.
+#[inline(always)]
+unsafe fn completion(entry: &MaybeUninit<ibv_wc>) -> Completion {
+    use ibv_wc_status::*;
+    let entry = entry.as_ptr();
+    // SAFETY: the caller's promise.
+    unsafe {
+        let id = (*entry).wr_id;
+        if (*entry).status == IBV_WC_SUCCESS {
+            let is_receive = (*entry).opcode & ibv_wc_opcode::IBV_WC_RECV != 0;
+            let len = if is_receive { (*entry).byte_len } else { 0 };
+            return Completion { id, status: Status::Done, len };
+        }
+        seldom();
+        let status = match (*entry).status {
+            IBV_WC_WR_FLUSH_ERR => Status::Flushed,
+            IBV_WC_RETRY_EXC_ERR | IBV_WC_RNR_RETRY_EXC_ERR => Status::Unanswered,
+            IBV_WC_REM_ACCESS_ERR => Status::Denied,
+            other => Status::Other(other),
+        };
+        Completion { id, status, len: 0 }
+    }
+}
+
 impl Station for Queues {
     fn queue_pair(
         self: Arc<Self>,
@@ -157,28 +182,18 @@ impl Station for Queues {
         // SAFETY: there is room for `BATCH`. A broken queue is reported as a fault.
         let count =
             unsafe { ibv_poll_cq(self.completions.raw(), BATCH as i32, batch.as_mut_ptr().cast()) };
-        completions.extend(batch[..count.max(0) as usize].iter().map(|entry| {
-            use ibv_wc_status::*;
-            let entry = entry.as_ptr();
-            // SAFETY: the library fills in these two always, and the length of a receive.
-            let (id, status) = unsafe { ((*entry).wr_id, (*entry).status) };
-            let status = match status {
-                IBV_WC_SUCCESS => Status::Done,
-                IBV_WC_WR_FLUSH_ERR => Status::Flushed,
-                IBV_WC_RETRY_EXC_ERR | IBV_WC_RNR_RETRY_EXC_ERR => Status::Unanswered,
-                IBV_WC_REM_ACCESS_ERR => Status::Denied,
-                other => Status::Other(other),
-            };
-            // SAFETY: as above.
-            let received = || unsafe {
-                ((*entry).opcode & ibv_wc_opcode::IBV_WC_RECV != 0).then(|| (*entry).byte_len)
-            };
-            Completion {
-                id,
-                status,
-                len: (status == Status::Done).then(received).flatten().unwrap_or(0),
-            }
-        }));
+        // SAFETY: the library has filled these in.
+        let read = |entry| unsafe { completion(entry) };
+        completions.extend(batch[..count.max(0) as usize].iter().map(read));
+    }
+
+    fn poll_one(&self) -> Option<Completion> {
+        let mut entry = MaybeUninit::<ibv_wc>::uninit();
+        // SAFETY: as above.
+        unsafe {
+            (ibv_poll_cq(self.completions.raw(), 1, entry.as_mut_ptr()) > 0)
+                .then(|| completion(&entry))
+        }
     }
 
     fn notify(&self, of: Notify) {

@@ -8,8 +8,8 @@ mod engine;
 
 use super::Service;
 use super::device::{
-    Address, BATCH, Completion, Device, Fault, Notify, Partner, Port, QueuePair, Receive, Region,
-    Rights, Role, Route, Station, Work,
+    Address, BATCH, Completion, Destination, Device, Fault, Notify, Partner, Port, QueuePair,
+    Receive, Region, Rights, Role, Route, Segment, Station, Verb, Work,
 };
 use crate::Domain;
 use engine::{Engine, Pair, Queues};
@@ -18,7 +18,7 @@ use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use ucs::settings::Values;
-use ucs::{Result, bail, poller::Signal};
+use ucs::{Result, Span, bail, poller::Signal};
 
 /// A kind of device.
 #[derive(Clone, Copy, Debug)]
@@ -217,6 +217,10 @@ impl Station for Stop {
         });
     }
 
+    fn poll_one(&self) -> Option<Completion> {
+        self.handle.with(|engine, station| engine.poll(station))
+    }
+
     fn notify(&self, of: Notify) {
         self.handle.with(|engine, station| engine.station(station).arm(of));
     }
@@ -256,6 +260,15 @@ impl QueuePair for End {
     fn connect(&self, partner: Partner) -> Result<()> {
         self.handle.with(|engine, pair| engine.connect(pair, partner));
         Ok(())
+    }
+
+    fn send_inline(&self, id: u64, bytes: Span<'_>, signalled: bool) -> Result<()> {
+        let local = Segment { address: bytes.as_ptr() as u64, len: bytes.len() as u32, key: 0 };
+        let (verb, to) = (Verb::Send, Destination::default());
+        // SAFETY: an inline request is through with its bytes when the call returns.
+        unsafe {
+            self.post(&[Work { id, verb, local, to, inline: true, signalled, solicited: false }])
+        }
     }
 
     unsafe fn post(&self, work: &[Work]) -> Result<()> {
