@@ -7,11 +7,17 @@
 use crate::{Span, SpanMut};
 
 /// Whether the other core of a pair shares a cache with this one, judged by its recent words.
-#[derive(Default)]
 pub struct Distance {
     /// A bit for each of the last samples, set if it was slow.
     samples: u8,
     is_far: bool,
+    can_tell: bool,
+}
+
+impl Default for Distance {
+    fn default() -> Self {
+        Self { samples: 0, is_far: false, can_tell: processor::can_judge() }
+    }
 }
 
 impl Distance {
@@ -19,7 +25,7 @@ impl Distance {
     const AGREEING: u8 = 0b111;
 
     /// For tests: far, until samples say otherwise.
-    pub const FAR: Self = Self { samples: !0, is_far: true };
+    pub const FAR: Self = Self { samples: !0, is_far: true, can_tell: true };
 
     /// Whether to write to that core by [`copy`].
     #[inline(always)]
@@ -28,8 +34,9 @@ impl Distance {
     }
 
     /// Whether this processor's distances are told apart at all.
+    #[inline(always)]
     pub fn can_tell(&self) -> bool {
-        processor::can_judge()
+        self.can_tell
     }
 
     /// Reads a word that only the other core writes. Unless it is still `old`, it has had to cross.

@@ -208,7 +208,10 @@ impl Channel {
                 count
             }
             None => {
-                self.reader.fetch_lines(BATCH);
+                // Intel's processors fetch ahead themselves, and more takes lines from the writer.
+                if self.writer.distance.can_tell() {
+                    self.reader.fetch_lines(BATCH);
+                }
                 self.deliver(BATCH, conn, sink)?
             }
         };
