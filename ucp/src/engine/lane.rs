@@ -38,6 +38,11 @@ pub struct Stalled;
 
 pub type Step<T = ()> = Result<T, Stalled>;
 
+/// The last two pieces are of one size, so that the peer copies one while we copy the other.
+fn next_piece(left: usize, most: usize) -> usize {
+    if left <= most { left } else { most.min((left / 2).next_multiple_of(MIN_RUN)) }
+}
+
 impl Link {
     /// Sends one message, or stalls if the transport has no room or the turn is over.
     pub fn emit(&mut self, lane: &mut Lane<'_>, message: &Message<'_>) -> Step {
@@ -92,7 +97,7 @@ impl Link {
                 ..MIN_RUN => max_message,
                 run => run,
             };
-            let end = len.min(*sent + piece.min(max_divisible));
+            let end = *sent + next_piece(len - *sent, piece.min(max_divisible));
             self.emit_gathered(lane, message, &[], buffer, *sent..end)?;
             *sent = end;
         }
@@ -185,5 +190,15 @@ impl Link {
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn no_sliver_ends_a_transfer() {
+        let pieces =
+            [100, 16_320, 16_384, 24_000, 1 << 20].map(|left| super::next_piece(left, 16_320));
+        assert_eq!(pieces, [100, 16_320, 8192, 12_288, 16_320]);
     }
 }

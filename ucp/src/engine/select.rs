@@ -11,6 +11,9 @@ const MAX_EAGER: usize = 256 << 10;
 /// From here on a `get` is used even if it costs more, since it needs no help from the sender.
 const MAX_PUSHED: usize = 512 << 10;
 
+/// Of many `get`s, the cores take whole ones in turn: one call each, where a lone one costs four.
+const BULK_GAIN: usize = 4;
+
 /// How a message travels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -38,6 +41,8 @@ impl fmt::Display for Protocol {
 pub struct Thresholds {
     pub rendezvous: usize,
     pub get: usize,
+    /// The same, while other transfers are under way on the endpoint.
+    pub get_in_bulk: usize,
 }
 
 /// The size from which `later` costs less than `sooner`, in whole KiB.
@@ -66,10 +71,11 @@ impl Thresholds {
         let cheapest = crossing(eager, by_messages).min(get_beats_eager);
         let cheapest = cheapest.clamp(uct::MIN_MESSAGE, MAX_EAGER);
         let pinned = settings.rendezvous_threshold.0.map(|Size(size)| size);
-        Self { rendezvous: pinned.unwrap_or(cheapest), get }
+        let get_in_bulk = if get < MAX_PUSHED { get / BULK_GAIN } else { get };
+        Self { rendezvous: pinned.unwrap_or(cheapest), get, get_in_bulk }
     }
 
-    /// Each protocol in use, with the size from which it is.
+    /// Each protocol in use for a lone message, with the size from which it is.
     pub fn table(self) -> Vec<(usize, Protocol)> {
         let get = self.get.max(self.rendezvous);
         let rows = [
@@ -89,6 +95,10 @@ mod tests {
     use super::{Protocol::*, *};
 
     fn table(get: Option<Cost>, pins: &[(&str, &str)]) -> Vec<(usize, Protocol)> {
+        thresholds(get, pins).table()
+    }
+
+    fn thresholds(get: Option<Cost>, pins: &[(&str, &str)]) -> Thresholds {
         let send = Cost { fixed: 1000.0, per_byte: 0.23 };
         let capabilities =
             Capabilities { max_message: 0, max_divisible: 0, send, get, always_poll: false };
@@ -96,7 +106,19 @@ mod tests {
         for (name, value) in pins {
             settings.set(name, value).unwrap();
         }
-        Thresholds::new(&capabilities, settings.values()).table()
+        Thresholds::new(&capabilities, settings.values())
+    }
+
+    #[test]
+    fn in_bulk_a_get_pays_sooner_if_it_ever_does() {
+        let get = Some(Cost { fixed: 10_000.0, per_byte: 0.125 });
+        let Thresholds { get: lone, get_in_bulk, .. } = thresholds(get, &[]);
+        assert_eq!((lone, get_in_bulk), (83 << 10, (83 << 10) / 4));
+        assert_eq!(thresholds(get, &[("RNDV_SCHEME", "am")]).get_in_bulk, usize::MAX);
+        assert_eq!(
+            thresholds(get.map(|get| Cost { per_byte: 1.0, ..get }), &[]).get_in_bulk,
+            512 << 10
+        );
     }
 
     #[test]

@@ -6,6 +6,7 @@ use super::hub::{Hub, Waiter};
 use super::lane::{Lane, Stalled, Step};
 use super::link::{Awaited, Link};
 use super::rendezvous::Offered;
+use super::select::Thresholds;
 use super::wire::{Offer, kind};
 use std::task::Poll;
 use ucs::{Span, SpanMut, error, log};
@@ -172,8 +173,11 @@ impl Link {
         send: &mut Outgoing,
         offer: &mut Offer,
     ) -> Step<Option<Exposure>> {
+        let Thresholds { get, get_in_bulk, .. } = lane.carrier.thresholds;
+        // One that has been exposed stays so, whatever has ended while it waited for room.
+        let is_lone = self.awaited.is_empty() && !matches!(send.stage, Stage::Exposing(_));
         let pays =
-            |bytes: &SpanMut<'_>| !bytes.is_empty() && bytes.len() >= lane.carrier.thresholds.get;
+            |bytes: &SpanMut<'_>| bytes.len() >= if is_lone { get } else { get_in_bulk }.max(1);
         let Some(bytes) = send.buffer.contiguous().filter(pays) else { return Ok(None) };
         let transport = &mut *lane.transport;
         let exposure = match send.stage {
