@@ -44,7 +44,7 @@ static const struct benchmark BENCHMARKS[] = {
     {0},
 };
 
-enum { BATCHES = 25, PATIENCE_SECONDS = 30, DEFAULT_WINDOW = 64, WINDOW_BYTES = 4 << 20 };
+enum { BATCHES = 25, SHORT_BATCHES = 200, PATIENCE_SECONDS = 30, DEFAULT_WINDOW = 64, WINDOW_BYTES = 4 << 20 };
 
 struct options options = {.size = 8, .depth = 10000, .senders = 16, .seconds = 0.1};
 struct board *board;
@@ -61,6 +61,7 @@ static _Noreturn void usage(void)
           "  -w COUNT     window (64, or as many as fit in 4 MiB)\n"
           "  -u           let each tagged message arrive before its receive is posted\n"
           "  -r           the receiver reads every byte, not only both ends\n"
+          "  -m           report the median of 200 batches, each of -n iterations\n"
           "  -o           one-sided cases use the program's memory, not the library's\n"
           "  -a BYTES     offset of the receive buffers from a page boundary (0)\n"
           "  -d COUNT     depth of the matching queue, or number of endpoints (10000)\n"
@@ -122,7 +123,7 @@ static const struct benchmark *parse_arguments(int count, char **arguments)
 {
     const char *transport = "shm";
     choose_cpus();
-    for (int flag; (flag = getopt(count, arguments, "x:s:t:n:w:uroa:d:i:p:c:1SV")) != -1;) {
+    for (int flag; (flag = getopt(count, arguments, "x:s:t:n:w:urmoa:d:i:p:c:1SV")) != -1;) {
         switch (flag) {
         case 'x': transport = optarg; break;
         case 's': options.size = parse_size(optarg); break;
@@ -131,6 +132,7 @@ static const struct benchmark *parse_arguments(int count, char **arguments)
         case 'w': options.window = parse_size(optarg); break;
         case 'u': options.unexpected = true; break;
         case 'r': options.read_all = true; break;
+        case 'm': options.median = true; break;
         case 'o': options.own_memory = true; break;
         case 'a': options.misalignment = parse_size(optarg); break;
         case 'd': options.depth = parse_size(optarg); break;
@@ -187,6 +189,32 @@ static double run_batch(const struct benchmark *benchmark)
     return elapsed;
 }
 
+static double mean_batch(const struct benchmark *benchmark)
+{
+    struct batches batches = {0};
+    do {
+        const double took = run_batch(benchmark);
+        add_batch(&batches, took, board->is_disturbed[LEADER] || board->is_disturbed[FOLLOWER]);
+    } while (!options.iterations && batches.seconds < options.seconds);
+    return seconds_per_batch(batches);
+}
+
+static int by_value(const void *left, const void *right)
+{
+    const double difference = *(const double *)left - *(const double *)right;
+    return (difference > 0) - (difference < 0);
+}
+
+/* An emulated guest is not told when its host takes the CPU. */
+static double median_batch(const struct benchmark *benchmark)
+{
+    double times[SHORT_BATCHES];
+    for (int batch = 0; batch < SHORT_BATCHES; batch++)
+        times[batch] = run_batch(benchmark);
+    qsort(times, SHORT_BATCHES, sizeof *times, by_value);
+    return times[SHORT_BATCHES / 2];
+}
+
 /* Growing the batch to its part of the budget is also the warm-up. */
 static void lead(const struct benchmark *benchmark)
 {
@@ -205,12 +233,7 @@ static void lead(const struct benchmark *benchmark)
     if (options.iterations)
         board->iterations = options.iterations;
 
-    struct batches batches = {0};
-    do {
-        const double took = run_batch(benchmark);
-        add_batch(&batches, took, board->is_disturbed[LEADER] || board->is_disturbed[FOLLOWER]);
-    } while (!options.iterations && batches.seconds < options.seconds);
-    const double elapsed = seconds_per_batch(batches);
+    const double elapsed = options.median ? median_batch(benchmark) : mean_batch(benchmark);
     double messages = board->iterations;
     board->iterations = 0;
     barrier();

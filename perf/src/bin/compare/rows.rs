@@ -209,7 +209,7 @@ fn mpi() -> [Row; 2] {
 
 fn rdma() -> Vec<Row> {
     const CASES: [(&str, &str); 9] = [
-        ("tag-lat-8", "tag_lat"),
+        ("tag-lat-8", "tag_lat -m -n 8"),
         ("tag-lat-4k", "tag_lat -s 4k"),
         ("tag-rate-8", "tag_bw"),
         ("tag-bw-64k", "tag_bw -s 64k -w 8"),
