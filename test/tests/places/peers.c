@@ -325,11 +325,12 @@ static void unused_endpoints_are_small_and_leave_nothing(void)
     OK(ucp_init(&tags, config, &others));
     ucp_config_release(config);
     const size_t count = scaled(MANY, 1000);
+    const ucp_worker_params_t defaults = {0};
     for (size_t i = 0; i < count; i++) {
         ucp_worker_h peer;
         ucp_address_t *address;
         size_t length;
-        OK(ucp_worker_create(others, &(ucp_worker_params_t){0}, &peer));
+        OK(ucp_worker_create(others, &defaults, &peer));
         OK(ucp_worker_get_address(peer, &address, &length));
         memcpy(addresses[i], address, length);
         ucp_worker_release_address(peer, address);
