@@ -172,6 +172,31 @@ mod tests {
         }
     }
 
+    /// The ring is kept nearly full, so that the lines ahead of the writer hold unread records.
+    #[test]
+    fn winning_lines_by_stores_spares_unread_records() {
+        let (mut writer, mut reader) = ring();
+        writer.wins_by_store = true;
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut unread = std::collections::VecDeque::new();
+        for word in 0..20_000 {
+            let len = if random.bool() { 8 } else { random.usize(..=max_body(CAPACITY)) };
+            let body = vec![word as u8 | 1; len];
+            while !writer.write_line(1, word, body[..].into())
+                && !writer.write(&Message::new(1, word, &[], body[..].into()))
+            {
+                let check = |_, word, body: Span<'_>| {
+                    assert_eq!(Some((word, body.to_vec())), unread.pop_front());
+                };
+                assert!(reader.read(check).unwrap(), "a header was cleared");
+                reader.release_room();
+            }
+            unread.push_back((word, body));
+            writer.expect_answer(random.usize(..4));
+            (0..random.u8(..4)).for_each(|_| writer.idle());
+        }
+    }
+
     proptest::proptest! {
         #[test]
         fn no_header_leads_outside_the_ring(lengths: Vec<u32>) {

@@ -16,6 +16,8 @@ const MAX_LOOK_AHEAD: usize = 2048 + LINE;
 const MAX_FORECAST_FAR: usize = 8192 + LINE;
 /// A line this far after a record is soon needed, and its reader is not yet polling it.
 const BEYOND_POLLING: usize = 4 * LINE;
+/// Stores win this much together, so that their misses overlap.
+const GROUP: usize = 8 * LINE;
 
 /// How many idle polls after a lone record are spent on the next one, and how many lines in each.
 const TURNS: u32 = 128;
@@ -41,6 +43,8 @@ pub struct Writer<M> {
     /// A record has been written since an answer was last expected.
     in_burst: bool,
     forecast: Forecast,
+    /// A line is won by a store, since this processor's hint would not do it.
+    pub wins_by_store: bool,
     /// To the reader, as its word on the room shows.
     pub distance: Distance,
 }
@@ -56,6 +60,7 @@ impl<M: Memory> Writer<M> {
             own_attention,
             in_burst: false,
             forecast: Forecast::default(),
+            wins_by_store: !cfg!(loom) && ucs::prefetch::leaves_shared_lines(),
             distance: Distance::default(),
         }
     }
@@ -75,6 +80,10 @@ impl<M: Memory> Writer<M> {
         body.copy_to(line.rest_mut().skip(8));
         line.set_header(header(position, kind, body.len()), Release);
         line.prefetch(BEYOND_POLLING, true);
+        if self.wins_by_store && position.is_multiple_of(GROUP as u64) {
+            seldom();
+            self.store_to(position + BEYOND_POLLING as u64, GROUP);
+        }
         true
     }
 
@@ -149,7 +158,7 @@ impl<M: Memory> Writer<M> {
         let Forecast { size, next, turns } = self.forecast;
         let start = if (2 * LINE..size).contains(&next) { next } else { 2 * LINE };
         let end = size.min(start + LINES_A_TURN * LINE);
-        self.prefetch(self.position + start as u64, end - start);
+        self.win(self.position + start as u64, end - start);
         self.forecast = Forecast { size, next: end, turns: turns - 1 };
     }
 
@@ -157,7 +166,26 @@ impl<M: Memory> Writer<M> {
     #[inline(always)]
     pub fn expect_answer(&mut self, lines: usize) {
         self.in_burst = false;
-        self.prefetch(self.position, lines * LINE);
+        self.win(self.position, lines * LINE);
+    }
+
+    #[inline(always)]
+    fn win(&self, position: u64, size: usize) {
+        match self.wins_by_store {
+            true => self.store_to(position, size),
+            false => self.prefetch(position, size),
+        }
+    }
+
+    /// Clears the header's place in those of these unwritten lines that the reader has given back.
+    #[inline(always)]
+    fn store_to(&self, position: u64, size: usize) {
+        for nth in 0..size / LINE {
+            let position = position + (nth * LINE) as u64;
+            if position < self.limit {
+                self.memory.line(position).set_header(0, Relaxed);
+            }
+        }
     }
 
     #[inline(always)]
