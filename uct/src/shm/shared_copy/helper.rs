@@ -9,9 +9,8 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use ucs::Span;
 use ucs::slab::{Id, Slab};
 
-/// The longest buffers that go in pieces to a core that shares a cache, and to one that does not.
-const MAX_NEAR: usize = 2 << 20;
-const MAX_FAR: usize = 512 << 10;
+/// The longest buffer that goes in pieces.
+const MAX_IN_PIECES: usize = 512 << 10;
 
 /// The buffers that this side is sending, and its invitations to help with them.
 #[derive(Default)]
@@ -26,15 +25,15 @@ impl Helper {
     }
 
     /// Between far cores, pieces are quicker only for a lone buffer. Of several, each core copies
-    /// whole ones, and no line has to cross. At an unknown distance none are offered.
+    /// whole ones, and no line has to cross. Between near ones they are quicker wherever a hint
+    /// wins the ring's lines. At an unknown distance none are offered.
     pub fn key(&self, exposure: Id, ring: &Writer<Mapped>) -> Key {
-        let most = match ring.distance.is_far() {
-            false if ring.distance.can_tell() => MAX_NEAR,
-            true if self.exposed.len() == 1 => MAX_FAR,
-            _ => 0,
+        let pieces_pay = match ring.distance.is_far() {
+            true => self.exposed.len() == 1,
+            false => ring.distance.can_tell() && !ring.wins_by_store,
         };
-        let offers_pieces = self.exposed.get(exposure).is_some_and(|it| it.len() <= most);
-        Key { exposure: exposure.0, offers_pieces }
+        let fits = self.exposed.get(exposure).is_some_and(|it| it.len() <= MAX_IN_PIECES);
+        Key { exposure: exposure.0, offers_pieces: pieces_pay && fits }
     }
 
     pub fn accept(&mut self, invitation: Invitation, ring: &mut Writer<Mapped>) {
