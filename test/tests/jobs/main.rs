@@ -61,12 +61,15 @@ impl Site {
         assert_eq!(senders(&finished, "transport=tcp").is_empty(), !self.is_spread, "{finished}");
     }
 
+    /// The ranks complain to a file, since Hydra may die of SIGPIPE before it has passed that on.
     fn a_missing_rank_is_named(&self) {
-        let all_but_3 = r#"[ "${PMI_RANK:-$PMIX_RANK}" != 3 ] || exec sleep 60; exec "$0""#;
+        let all_but_3 = r#"[ "${PMI_RANK:-$PMIX_RANK}" != 3 ] || exec sleep 60; exec "$0" 2>>"$1""#;
+        let errors = self.host.directory().join("errors");
         let mut job = self.command(&self.launcher);
-        job.env("FERRULE_JOIN_TIMEOUT", "3s").args(["sh", "-c", all_but_3]).arg(example("ring"));
-        let finished = Process::spawn(&mut job).wait();
-        assert!(finished.stderr.contains("rank 3 did not join the job within 3s"), "{finished}");
+        job.env("FERRULE_JOIN_TIMEOUT", "3s").args(["sh", "-c", all_but_3]);
+        let finished = Process::spawn(job.arg(example("ring")).arg(&errors)).wait();
+        let errors = std::fs::read_to_string(errors).unwrap_or_default();
+        assert!(errors.contains("rank 3 did not join the job within 3s"), "{errors}{finished}");
     }
 }
 
