@@ -133,8 +133,7 @@ impl Engine {
     /// It may bring room for an active message, which it must then deliver before any event.
     #[inline(always)]
     pub fn poll_for(&mut self, in_place: bool, passing: Option<&mut Passing>) -> usize {
-        let (polled, bit) =
-            (self.state.hub.live_transports | self.always_polled, self.transports.inlined_bit);
+        let (polled, bit) = (self.polled(), self.transports.inlined_bit);
         let mut count = 0;
         if polled & !bit != 0 {
             seldom();
@@ -151,6 +150,12 @@ impl Engine {
             count += self.do_chores(true);
         }
         count
+    }
+
+    /// A bit for each transport that progress polls.
+    #[inline(always)]
+    fn polled(&self) -> u32 {
+        self.state.hub.live_transports | self.always_polled
     }
 
     /// Polls the transports that have a bit in `left`.
@@ -255,7 +260,9 @@ impl Engine {
     /// Prepares to sleep, and returns what the last look found to do.
     pub fn arm(&mut self) -> usize {
         (0..self.carriers.len()).for_each(|transport| self.transports[transport].arm());
-        self.poll()
+        // One with no connection needs its look too: arming may have taken a first caller's event.
+        let unpolled = ((1 << self.carriers.len()) - 1) & !self.polled();
+        self.poll_boxed(unpolled, false) + self.poll()
     }
 
     pub fn has_connections(&self) -> bool {

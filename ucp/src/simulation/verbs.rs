@@ -164,6 +164,25 @@ fn a_sleeper_is_served_by_a_sender_that_never_calls_progress() {
     }
 }
 
+/// Arming takes the event that would have brought the async thread.
+#[test]
+fn a_worker_that_only_ever_arms_hears_its_first_caller() {
+    for _ in 0..4 {
+        on_each::<2>(&[("ASYNC_PROGRESS", "n")], |cluster| {
+            let (peer, start) = (cluster.connect(0, 1), Instant::now());
+            let connecting = peer.start_establish();
+            while !connecting.is_complete() {
+                peer.worker().progress();
+                if !cluster.workers[1].arm().unwrap() {
+                    cluster.workers[1].progress();
+                }
+                assert!(start.elapsed() < PATIENCE, "stalled:\n{}", peer.worker().dump());
+            }
+            connecting.wait().unwrap();
+        });
+    }
+}
+
 #[test]
 fn close_ends_if_the_peer_is_gone_or_never_calls_progress() {
     on_each::<3>(&[("ASYNC_PROGRESS", "n")], |cluster| {
