@@ -99,6 +99,10 @@ fn what_the_async_thread_leaves_keeps_the_owner_from_sleeping() {
         let receiving = pair.bob.start_recv(1, vec![0; 2]);
         pair.to_bob.start_send_sync(1, b"hi").wait_timeout(PATIENCE).unwrap();
         assert!(!receiving.is_complete(), "the async thread delivered");
-        assert!(!pair.bob.arm().unwrap() && pair.bob.progress() && receiving.is_complete());
+        // Delivery waits for the next call if the async thread comes between.
+        let start = Instant::now();
+        while !receiving.is_complete() {
+            assert!(!pair.bob.arm().unwrap() && pair.bob.progress() && start.elapsed() < PATIENCE);
+        }
     });
 }
