@@ -16,7 +16,7 @@ const SLOWNESS: (&str, &str) = ("SLOWNESS", "256");
 fn over<'a>(transport: &str, command: &'a mut Command) -> &'a mut Command {
     command.env("UCX_TLS", format!("{transport},self")).env("UCX_NET_DEVICES", DEVICE);
     if transport == "efa" {
-        command.env("FERRULE_EFA_PROVIDER", "verbs").env("FI_UNIVERSE_SIZE", "16");
+        command.env("FERRULE_EFA_PROVIDER", "verbs").envs(crate::libfabric::VARIABLES);
     }
     command
 }

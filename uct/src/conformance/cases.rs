@@ -151,6 +151,22 @@ pub fn an_abandoned_dial_ends_once(fixture: &Fixture) {
     assert!(sink.connected.is_empty());
 }
 
+/// The near end has not heard of the abort, so what it sends lies in the far end's queue.
+pub fn an_end_may_go_with_messages_unread(fixture: &Fixture) {
+    let mut rig = Rig::new(fixture);
+    let (near, far) = rig.connect(0);
+    rig.far().transport.close(far, Ending::Abort);
+    (0..1000).for_each(|_| _ = rig.far().progress());
+    if !fixture.one_worker {
+        (0..8).for_each(|word| _ = rig.near().try_send(near, &plain(word, b"unread")));
+        rig.near().transport.flush();
+        rig.nodes.pop();
+    }
+    rig.until("the loss", |rig| {
+        rig.near().sink.closed.iter().any(|end| end.0 == near && end.1.is_err())
+    });
+}
+
 pub fn a_vanished_peer_is_noticed(fixture: &Fixture) {
     let mut rig = Rig::new(fixture);
     let (near, far) = rig.connect(0);

@@ -23,6 +23,7 @@ macro_rules! conformance_tests {
             a_drain_delivers_everything_and_both_ends_hear
             an_abandoned_dial_ends_once
             a_vanished_peer_is_noticed
+            an_end_may_go_with_messages_unread
             a_sleeper_wakes_for_data_and_for_room
             exposed_buffers_can_be_read
             registered_memory_takes_puts_and_gets

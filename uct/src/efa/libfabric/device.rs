@@ -15,6 +15,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, little_endian::U64};
 /// libfabric's `OFI_MR_NOCACHE`. The verbs provider's own cache keeps a key valid after its region
 /// is closed, and misses unmaps that bypass libc.
 const UNCACHED: u64 = 1 << 60;
+const SHARED_RECEIVES: &str = "FI_OFI_RXM_USE_SRX";
 
 /// An open libfabric domain.
 pub struct Device {
@@ -45,7 +46,9 @@ impl Device {
         let mut found = library.find(provider, sys::FI_MSG | sys::FI_RMA)?;
         found.extend(library.find(provider, sys::FI_MSG)?);
         let offers: Vec<_> = found.iter().map(Info::attributes).collect();
-        Ok(found.swap_remove(choose(provider, &offers, allowed)?))
+        let best = choose(provider, &offers, allowed)?;
+        check_rxm(&offers[best].provider, std::env::var(SHARED_RECEIVES).ok().as_deref())?;
+        Ok(found.swap_remove(best))
     }
 
     pub fn open(info: Info) -> Result<Arc<Self>> {
@@ -150,6 +153,23 @@ fn choose(provider: &str, offers: &[Attributes], allowed: &NameList) -> Result<u
     bail!(NoDevice, "UCX_NET_DEVICES allows no usable device of '{provider}', which has {devices}")
 }
 
+/// When `ofi_rxm` closes a connection with a packet unread, it posts that packet's buffer to the
+/// endpoint that it has just freed, unless its connections share their receives. Only a variable
+/// can ask for that, and setting one is not safe in a program that has threads.
+fn check_rxm(provider: &str, variable: Option<&str>) -> Result<()> {
+    let is_shared = match variable {
+        Some(value) => ["1", "true", "yes", "on"].contains(&&*value.to_ascii_lowercase()),
+        None => provider.contains("tcp"),
+    };
+    if provider.contains("ofi_rxm") && !is_shared {
+        bail!(
+            NoDevice,
+            "libfabric's '{provider}' may crash when a connection closes; set {SHARED_RECEIVES}=1"
+        );
+    }
+    Ok(())
+}
+
 /// Registered memory.
 pub struct Region {
     object: Object<sys::fid_mr>,
@@ -195,6 +215,19 @@ mod tests {
             inject_size: 32,
             sends: 4096,
             receives: 8192,
+        }
+    }
+
+    #[test]
+    fn rxm_is_refused_unless_it_shares_its_receives() {
+        for (provider, variable) in
+            [("verbs;ofi_rxm", Some("Yes")), ("tcp;ofi_rxm", None), ("efa", Some("0"))]
+        {
+            assert_eq!(check_rxm(provider, variable), Ok(()));
+        }
+        for (provider, variable) in [("verbs;ofi_rxm", None), ("tcp;ofi_rxm", Some("0"))] {
+            let refusal = check_rxm(provider, variable).unwrap_err().to_string();
+            assert!(refusal.ends_with("set FI_OFI_RXM_USE_SRX=1"), "{refusal}");
         }
     }
 
