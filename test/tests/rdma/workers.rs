@@ -73,6 +73,24 @@ fn the_nic_does_atomics_while_nothing_drives_the_target() {
     assert_eq!(memory.to_vec(), [ADDS, 8].map(u64::to_ne_bytes).concat());
 }
 
+#[test]
+fn an_idle_worker_with_every_default_transport_is_small() {
+    fn resident() -> usize {
+        let pages = std::fs::read_to_string("/proc/self/statm").unwrap();
+        pages.split(' ').nth(1).unwrap().parse::<usize>().unwrap() * 4096
+    }
+    let weighing = Process::play(&mut Command::new(std::env::current_exe().unwrap()), || {
+        let context = context("all", &[("NET_DEVICES", &format!("{DEVICE},lo"))]);
+        let (first, before) = (context.worker().unwrap(), resident());
+        let dump = first.dump();
+        assert!(["shm", "rc", "ud", "tcp"].iter().all(|it| dump.contains(&format!(" {it}:"))));
+        let workers = [(); 8].map(|()| context.worker().unwrap());
+        let each = (resident() - before) / workers.len();
+        assert!(each < 2 << 20, "{each} bytes");
+    });
+    weighing.wait().succeeded();
+}
+
 /// Runs `role` under a limit on locked memory, without root's exemption from it.
 fn with_memlock(kib: usize, role: fn()) -> Process {
     let mut command = Command::new("setpriv");

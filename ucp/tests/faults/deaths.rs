@@ -119,10 +119,15 @@ fn what_had_arrived_is_still_receivable(scene: &Scene) {
         let _offer = peer.start_send(100, vec![0; SIZES[4]]);
         (0..20).for_each(|tag| peer.send(tag, &bytes_of(tag, 1000)).unwrap());
         peer.stream_send(b"last words").unwrap();
+        peer.send(20, &[]).unwrap();
         say("sent", true);
         listen();
     });
     until(&worker, || victim.has_said("sent"));
+    if scene.is_emulated() {
+        // What is sent over a device may still wait in its sender, for room or for a resend.
+        worker.probe(20).wait_timeout(PATIENCE).unwrap();
+    }
     victim.kill();
     endpoint.failure().wait_timeout(PATIENCE).unwrap();
     (0..20).for_each(|tag| assert_eq!(receive(&worker, tag).1, bytes_of(tag, 1000)));

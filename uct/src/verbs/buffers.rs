@@ -56,7 +56,9 @@ impl Buffer {
 }
 
 /// What a pool, or a set of receives, has until its transport meets a peer. The device pins it.
-const IDLE: usize = 160 << 10;
+/// It must do alone if the rest is refused, so it holds more than `rc` reserves, and as many
+/// receives as are posted again together: 8 of `rc`'s, or 16 of `ud`'s.
+pub const IDLE: usize = 80 << 10;
 
 /// How many of `count` buffers of `size` bytes to begin with.
 pub fn while_idle(size: usize, count: usize) -> usize {
@@ -125,6 +127,10 @@ impl Pool {
     pub fn take(&mut self) -> Option<Buffer> {
         self.reserve(1, true);
         self.free.pop()
+    }
+
+    pub fn take_all(&mut self) -> Vec<Buffer> {
+        std::mem::take(&mut self.free)
     }
 
     /// A free buffer, for what the device copies while it is posted.

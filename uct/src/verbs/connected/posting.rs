@@ -14,6 +14,7 @@ use zerocopy::IntoBytes;
 
 /// Messages leave these buffers for accesses, which they may be queued behind.
 const RESERVED_BUFFERS: usize = 8;
+const _: () = assert!(crate::verbs::buffers::IDLE / super::PACKET > RESERVED_BUFFERS);
 const MAX_SPARE_BACKLOGS: usize = 64;
 
 /// Requests that go to the device with one doorbell.

@@ -239,7 +239,7 @@ impl Datagrams {
         self.inbox.listen_again();
         // What a process sent before it exited is in the queue by now.
         let (exited, finished) = (self.neighbours.exited(), self.jobs.take_finished());
-        let mut work = exited.len() + usize::from(self.buffers.restock());
+        let mut work = exited.len() + usize::from(self.buffers.restock() | self.outbox.restock());
         for _ in 0..self.inbox.polls_to_drain {
             match self.poll(sink) {
                 0 => break,

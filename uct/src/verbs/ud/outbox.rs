@@ -3,7 +3,7 @@
 use super::reliability::{Ack, Label};
 use super::wire::{Card, Header, Kind};
 use crate::Services;
-use crate::verbs::buffers::{Buffer, Pool};
+use crate::verbs::buffers::{Buffer, Pool, while_idle};
 use crate::verbs::device::{BATCH, Destination, Device, QueuePair, Segment, Verb, Work};
 use crate::verbs::inbox::Tally;
 use std::sync::Arc;
@@ -25,10 +25,10 @@ pub struct Outbox {
     next_signalled: u64,
     /// What had completed at the last look, and for how many looks it has been so.
     pulse: (u64, u8),
-    /// One for each place in the queue. Resends are copied here, since the original may be
-    /// acknowledged and reused before the device has read it.
+    /// One for each place in the queue that is used. Resends are copied here, since the original
+    /// may be acknowledged and reused before the device has read it.
     scratch: Vec<Buffer>,
-    _memory: Pool,
+    memory: Pool,
 }
 
 impl Outbox {
@@ -39,7 +39,7 @@ impl Outbox {
         packet: usize,
         depth: usize,
     ) -> Result<Self> {
-        let mut memory = Pool::new(device, services, packet, [depth; 2])?;
+        let mut memory = Pool::new(device, services, packet, [while_idle(packet, depth), depth])?;
         Ok(Self {
             max_inline: queue.max_inline(),
             queue,
@@ -50,9 +50,23 @@ impl Outbox {
             completed: 0,
             next_signalled: 0,
             pulse: (0, 0),
-            scratch: (0..depth).filter_map(|_| memory.take()).collect(),
-            _memory: memory,
+            scratch: memory.take_all(),
+            memory,
         })
+    }
+
+    /// Orders scratch for the whole queue, if it has only its first few places.
+    pub fn expect_traffic(&mut self) {
+        self.memory.expect_traffic();
+    }
+
+    /// Changes to that scratch if it has come, and says so. The old stays valid for what is posted.
+    pub fn restock(&mut self) -> bool {
+        let has_come = self.memory.restock();
+        if has_come {
+            self.scratch = self.memory.take_all();
+        }
+        has_come
     }
 
     #[inline]

@@ -143,6 +143,7 @@ impl Datagrams {
             self.jobs.run(move || Finished::Receives(make()));
         }
         self.buffers.expect_traffic();
+        self.outbox.expect_traffic();
         self.timers.slots = self.timers.slots.max(id.index() + 1);
         self.timers.sweep_due = self.timers.sweep_due.min(now + self.keepalive() / 8);
     }
