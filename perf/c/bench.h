@@ -18,7 +18,7 @@ struct options {
     size_t size, window, misalignment, depth, idle_peers, senders, iterations;
     double seconds;
     int cpus[2];
-    bool unexpected, read_all, median, own_memory, spinner;
+    bool unexpected, read_all, median, own_memory, spinner, takes_turns;
 };
 
 /* What the processes tell each other without the library under test. */

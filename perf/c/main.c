@@ -62,6 +62,7 @@ static _Noreturn void usage(void)
           "  -u           let each tagged message arrive before its receive is posted\n"
           "  -r           the receiver reads every byte, not only both ends\n"
           "  -m           report the median of 200 batches, each of -n iterations\n"
+          "  -T           measure again whenever each process can read a byte of input\n"
           "  -o           one-sided cases use the program's memory, not the library's\n"
           "  -a BYTES     offset of the receive buffers from a page boundary (0)\n"
           "  -d COUNT     depth of the matching queue, or number of endpoints (10000)\n"
@@ -123,7 +124,7 @@ static const struct benchmark *parse_arguments(int count, char **arguments)
 {
     const char *transport = "shm";
     choose_cpus();
-    for (int flag; (flag = getopt(count, arguments, "x:s:t:n:w:urmoa:d:i:p:c:1SV")) != -1;) {
+    for (int flag; (flag = getopt(count, arguments, "x:s:t:n:w:urmoa:d:i:p:c:1STV")) != -1;) {
         switch (flag) {
         case 'x': transport = optarg; break;
         case 's': options.size = parse_size(optarg); break;
@@ -140,6 +141,7 @@ static const struct benchmark *parse_arguments(int count, char **arguments)
         case 'p': options.senders = parse_size(optarg); break;
         case '1': options.cpus[FOLLOWER] = options.cpus[LEADER]; break;
         case 'S': options.spinner = true; break;
+        case 'T': options.takes_turns = true; break;
         case 'c':
             if (sscanf(optarg, "%d,%d", &options.cpus[LEADER], &options.cpus[FOLLOWER]) != 2)
                 usage();
@@ -177,8 +179,10 @@ static double run_batch(const struct benchmark *benchmark)
     const struct watch watch = start_watch();
     barrier();
     const size_t iterations = board->iterations;
-    if (!iterations)
+    if (!iterations) {
+        barrier();
         return -1;
+    }
     const double start = now();
     benchmark->iterate(iterations);
     const double elapsed = now() - start;
@@ -215,6 +219,23 @@ static double median_batch(const struct benchmark *benchmark)
     return times[SHORT_BATCHES / 2];
 }
 
+static void renew_patience(void)
+{
+    alarm(PATIENCE_SECONDS + 20 * options.seconds);
+}
+
+static bool await_turn(void)
+{
+    char cue;
+    if (!options.takes_turns)
+        return false;
+    alarm(0);
+    fflush(stdout);
+    const bool has_come = read(STDIN_FILENO, &cue, 1) == 1;
+    renew_patience();
+    return has_come;
+}
+
 /* Growing the batch to its part of the budget is also the warm-up. */
 static void lead(const struct benchmark *benchmark)
 {
@@ -230,17 +251,25 @@ static void lead(const struct benchmark *benchmark)
             full_batches++;
         }
     }
-    if (options.iterations)
-        board->iterations = options.iterations;
-
-    const double elapsed = options.median ? median_batch(benchmark) : mean_batch(benchmark);
-    double messages = board->iterations;
-    board->iterations = 0;
-    barrier();
-
+    const size_t iterations = options.iterations ? options.iterations : board->iterations;
+    double messages = iterations;
     messages *= benchmark->traits & DEEP ? options.depth : options.window;
     messages *= benchmark->traits & ROUND_TRIP ? 2 : 1;
-    printf("%.2f ns, %.6f GB/s\n", elapsed * 1e9 / messages, messages * options.size / elapsed / 1e9);
+    do {
+        board->iterations = iterations;
+        if (options.takes_turns)
+            run_batch(benchmark);
+        const double elapsed = options.median ? median_batch(benchmark) : mean_batch(benchmark);
+        board->iterations = 0;
+        run_batch(benchmark);
+        printf("%.2f ns, %.6f GB/s\n", elapsed * 1e9 / messages, messages * options.size / elapsed / 1e9);
+    } while (await_turn());
+}
+
+static void follow(const struct benchmark *benchmark)
+{
+    while (run_batch(benchmark) >= 0 || await_turn())
+        ;
 }
 
 /* Pinning comes first, so that the library's own threads share the CPU, as under an MPI launcher. */
@@ -251,7 +280,7 @@ static _Noreturn void be_rank(int rank, const struct benchmark *benchmark)
     CPU_SET(options.cpus[rank != LEADER], &cpus);
     if (sched_setaffinity(0, sizeof cpus, &cpus))
         fail("cannot pin to CPU %d: %s", options.cpus[rank != LEADER], strerror(errno));
-    alarm(PATIENCE_SECONDS + 20 * options.seconds);
+    renew_patience();
     self.rank = rank;
     if (rank > FOLLOWER && !(benchmark->traits & MANY_SENDERS))
         be_idle_peers();
@@ -261,8 +290,7 @@ static _Noreturn void be_rank(int rank, const struct benchmark *benchmark)
     else if (rank == LEADER)
         lead(benchmark);
     else
-        while (run_batch(benchmark) >= 0)
-            ;
+        follow(benchmark);
     fflush(stdout);
     /* The others stay until the leader is done, so that it never meets a dead peer. */
     while (rank != LEADER)

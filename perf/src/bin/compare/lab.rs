@@ -49,6 +49,14 @@ fn output_of(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
+pub fn figure_in(output: &str, unit: Unit) -> Result<f64> {
+    let mut figures = output.split([',', '\n']);
+    match figures.find_map(|figure| figure.strip_suffix(unit.symbol())?.trim().parse().ok()) {
+        Some(figure) => Ok(figure),
+        None => bail!("there is no figure in {} in '{}'", unit.symbol(), output.trim()),
+    }
+}
+
 /// Compiles the C files in `folder`, unless `program` is newer than all that the folder holds.
 fn build(compiler: &mut Command, folder: &str, program: &Path, libraries: &[&str]) -> Result<()> {
     let modified = |path: &Path| path.metadata().and_then(|metadata| metadata.modified()).ok();
@@ -154,14 +162,16 @@ impl Lab {
         all
     }
 
-    pub fn run(&self, contender: &Contender<'_>, unit: Unit) -> Result<f64> {
+    fn profile(&self, contender: &Contender<'_>) -> PathBuf {
+        self.workbench.join(format!("callgrind.{}", contender.label.replace(' ', "-")))
+    }
+
+    pub fn command(&self, contender: &Contender<'_>) -> Result<Command> {
         let Contender { run, library, .. } = contender;
-        let profile =
-            self.workbench.join(format!("callgrind.{}", contender.label.replace(' ', "-")));
         let mut command = match run.program {
             Program::C => Command::new(self.ucp_bench()),
             Program::Rust => Command::new(env::current_exe()?),
-            Program::Callgrind => self.callgrind(&profile),
+            Program::Callgrind => self.callgrind(&self.profile(contender)),
             Program::MpiOnUcp => self.mpirun("ucx", *library),
             Program::MpiOnOb1 => self.mpirun("ob1", None),
         };
@@ -171,18 +181,19 @@ impl Lab {
             command.env("LD_LIBRARY_PATH", folder);
         }
         command.envs(run.variable).args(run.arguments.split(' '));
-        let output = output_of(command.args(["-t", &self.seconds.to_string()]))?;
-        if run.program == Program::Callgrind {
-            let profile = fs::read_to_string(profile)?;
+        command.args(["-t", &self.seconds.to_string()]);
+        Ok(command)
+    }
+
+    pub fn run(&self, contender: &Contender<'_>, unit: Unit) -> Result<f64> {
+        let output = output_of(&mut self.command(contender)?)?;
+        if contender.run.program == Program::Callgrind {
+            let profile = fs::read_to_string(self.profile(contender))?;
             let total = profile.lines().find_map(|line| line.strip_prefix("totals: "));
             let total: f64 = total.context("callgrind's profile has no total")?.trim().parse()?;
             return Ok(total / f64::from(COUNTED_MESSAGES));
         }
-        let mut figures = output.split([',', '\n']);
-        match figures.find_map(|figure| figure.strip_suffix(unit.symbol())?.trim().parse().ok()) {
-            Some(figure) => Ok(figure),
-            None => bail!("there is no figure in {} in '{}'", unit.symbol(), output.trim()),
-        }
+        figure_in(&output, unit)
     }
 
     fn callgrind(&self, profile: &Path) -> Command {

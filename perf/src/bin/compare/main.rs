@@ -5,6 +5,7 @@ mod lab;
 mod plot;
 mod rows;
 mod score;
+mod turns;
 mod twin;
 
 use anyhow::{Result, ensure};

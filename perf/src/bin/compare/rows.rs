@@ -75,6 +75,8 @@ pub struct Row {
     pub target: Target,
     /// The plot's panel, and the size.
     pub swept: Option<(String, usize)>,
+    /// Its runs stay alive from round to round.
+    pub takes_turns: bool,
 }
 
 /// Slower than the rival by at most `percent`.
@@ -85,7 +87,16 @@ fn within(percent: f64) -> Target {
 fn row(name: impl Into<String>, arguments: impl Into<String>, target: Target) -> Row {
     let (name, subject) = (name.into(), Run::new(Program::C, arguments));
     let unit = if name.contains("-bw") { Unit::GigabytesPerSecond } else { Unit::Nanoseconds };
-    Row { name, subject, rivals: Rivals::Ucx, floor: None, unit, target, swept: None }
+    Row {
+        name,
+        subject,
+        rivals: Rivals::Ucx,
+        floor: None,
+        unit,
+        target,
+        swept: None,
+        takes_turns: false,
+    }
 }
 
 impl Row {
@@ -210,19 +221,20 @@ fn mpi() -> [Row; 2] {
 fn rdma() -> Vec<Row> {
     const CASES: [(&str, &str); 9] = [
         ("tag-lat-8", "tag_lat -m -n 8"),
-        ("tag-lat-4k", "tag_lat -s 4k"),
+        ("tag-lat-4k", "tag_lat -s 4k -m -n 2"),
         ("tag-rate-8", "tag_bw"),
         ("tag-bw-64k", "tag_bw -s 64k -w 8"),
         ("tag-bw-1m", "tag_bw -s 1m -w 2"),
-        ("put-lat-8", "put_lat"),
+        ("put-lat-8", "put_lat -m -n 8"),
         ("put-rate-8", "put_bw"),
-        ("get-lat-8", "get_lat"),
-        ("atomic-lat-8", "atomic_lat"),
+        ("get-lat-8", "get_lat -m -n 8"),
+        ("atomic-lat-8", "atomic_lat -m -n 8"),
     ];
     let over = |transport| {
         CASES.map(|(name, case)| {
             let name = format!("rdma/{transport}/{name}");
-            row(name, format!("{case} -x {transport}"), Target::Ratio(1.0))
+            let row = row(name, format!("{case} -x {transport}"), Target::Ratio(1.0));
+            Row { takes_turns: true, ..row }
         })
     };
     ["rc", "ud"].into_iter().flat_map(over).collect()

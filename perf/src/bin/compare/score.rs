@@ -1,7 +1,8 @@
 //! The rounds of one row, and the line that reports them.
 
-use crate::lab::{Contender, Lab, Role};
+use crate::lab::{Contender, Lab, Role, figure_in};
 use crate::rows::{Program, Row, Target, Unit};
+use crate::turns::{ROUNDS_A_RUN, Waiting};
 use anyhow::{Context, Result};
 
 /// Each contender's figures, round by round. Ferrule's come first.
@@ -38,12 +39,20 @@ impl Score {
             figures: Vec::new(),
         };
         let mut all: Vec<Series> = contenders.iter().map(start).collect();
+        let mut waiting = Vec::new();
         for round in 0..rounds {
+            if row.takes_turns && round % ROUNDS_A_RUN == 0 {
+                let start = |contender| Waiting::start(lab.command(contender)?);
+                waiting = contenders.iter().map(start).collect::<Result<_>>()?;
+            }
             for turn in 0..contenders.len() {
                 let index = (round + turn) % contenders.len();
                 let contender = &contenders[index];
-                let figure = lab.run(contender, row.unit).context(contender.label.to_owned())?;
-                all[index].figures.push(figure);
+                let figure = match waiting.get_mut(index) {
+                    Some(run) => run.take_turn().and_then(|line| figure_in(&line, row.unit)),
+                    None => lab.run(contender, row.unit),
+                };
+                all[index].figures.push(figure.context(contender.label.to_owned())?);
             }
         }
         Ok(Self(all))
