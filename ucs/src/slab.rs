@@ -11,6 +11,13 @@ impl Id {
     pub fn index(self) -> usize {
         self.0 as u32 as usize
     }
+
+    /// The id of the slot's next tenant.
+    #[inline(always)]
+    fn successor(self) -> Self {
+        const GENERATION: u64 = 1 << 32;
+        Self(self.0.checked_add(GENERATION).unwrap_or(GENERATION | self.index() as u64))
+    }
 }
 
 /// From this many slots on, a slab grows by a sixteenth. Doubling would double what each costs.
@@ -35,20 +42,37 @@ impl<T> Default for Slab<T> {
 
 impl<T> Slab<T> {
     /// Stores `value`.
+    #[inline(always)]
     pub fn insert(&mut self, value: T) -> Id {
-        const GENERATION: u64 = 1 << 32;
-        let Some(index) = self.vacant.pop() else {
-            let id = Id(GENERATION | self.slots.len() as u64);
-            if self.slots.len() == self.slots.capacity() && self.slots.len() >= LARGE {
-                self.slots.reserve_exact(self.slots.len() / 16);
-            }
-            self.slots.push(Slot { id, value: Some(value) });
-            return id;
-        };
+        self.insert_with(|| value)
+    }
+
+    /// The same, which lets a large value be made in its slot.
+    #[inline(always)]
+    pub fn insert_with(&mut self, value: impl FnOnce() -> T) -> Id {
+        let index = self.vacant.pop().unwrap_or_else(|| self.grow());
         let slot = &mut self.slots[index as usize];
-        slot.id = Id(slot.id.0.checked_add(GENERATION).unwrap_or(GENERATION | u64::from(index)));
-        slot.value = Some(value);
+        slot.id = slot.id.successor();
+        // The slot was vacant, which the compiler cannot know.
+        std::mem::forget(slot.value.replace(value()));
         slot.id
+    }
+
+    #[inline(never)]
+    fn grow(&mut self) -> u32 {
+        let index = self.slots.len();
+        if index == self.slots.capacity() && index >= LARGE {
+            self.slots.reserve_exact(index / 16);
+        }
+        self.slots.push(Slot { id: Id(index as u64), value: None });
+        index as u32
+    }
+
+    /// What the next [`insert`](Self::insert) will return.
+    #[inline(always)]
+    pub fn next_id(&self) -> Id {
+        let reused = self.vacant.last().and_then(|&index| self.slots.get(index as usize));
+        reused.map_or(Id(self.slots.len() as u64), |slot| slot.id).successor()
     }
 
     /// The value, unless it has been removed.
@@ -68,6 +92,16 @@ impl<T> Slab<T> {
         let value = self.slots.get_mut(id.index()).filter(|slot| slot.id == id)?.value.take()?;
         self.vacant.push(id.index() as u32);
         Some(value)
+    }
+
+    /// Drops the value where it is, which spares a large one the move.
+    #[inline(always)]
+    pub fn discard(&mut self, id: Id) {
+        let is_tenant = |slot: &&mut Slot<T>| slot.id == id && slot.value.is_some();
+        if let Some(slot) = self.slots.get_mut(id.index()).filter(is_tenant) {
+            slot.value = None;
+            self.vacant.push(id.index() as u32);
+        }
     }
 
     /// The id of the value in slot `index`.
@@ -132,5 +166,16 @@ mod tests {
         assert_eq!(second.index(), first.index());
         assert_eq!((slab.remove(first), slab.get(Id(0))), (None, None));
         assert_eq!(slab.get(second), Some(&'b'));
+    }
+
+    #[test]
+    fn the_next_id_is_known_for_a_new_slot_and_a_reused_one() {
+        let mut slab = Slab::default();
+        for _ in 0..3 {
+            let foretold = slab.next_id();
+            assert_eq!(slab.insert(()), foretold);
+            (0..2).for_each(|_| slab.discard(foretold));
+            assert!(slab.is_empty() && slab.slots() == 1);
+        }
     }
 }

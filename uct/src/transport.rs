@@ -295,6 +295,12 @@ pub trait Transport: Any + Send {
         bail!(Unsupported, "this transport cannot write a peer's memory")
     }
 
+    /// A cheaper [`put`](Self::put), which either has copied `source` or has no effect. A transport
+    /// may decline for any reason.
+    fn put_now(&mut self, _conn: Conn, _source: Span<'_>, _to: Remote<'_>, _token: u64) -> bool {
+        false
+    }
+
     /// Starts a 64-bit `Add` or `CompareSwap` by the NIC, reported like a [`get`](Self::get).
     fn atomic(&mut self, _conn: Conn, _op: AtomicOp, _at: Remote<'_>, _token: u64) -> Result<()> {
         bail!(Unsupported, "this transport has no atomics")

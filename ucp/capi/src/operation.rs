@@ -224,6 +224,7 @@ impl<'a> Operation<'a> {
     /// Makes the request if the operation turns out to need one, and the caller allows that.
     #[inline(always)]
     pub fn prepare(&self) -> impl Prepare {
+        #[inline(always)]
         || match self.params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
             true => Err(error!(InUse, "the operation cannot complete at once")),
             false => self.request(),

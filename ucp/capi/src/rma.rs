@@ -5,9 +5,10 @@ use crate::handle::{ucp_ep_h, ucp_rkey_h, ucp_worker_h};
 use crate::operation::{Operation, Params, finish};
 use crate::status::{pointer_to, status, status_in, status_ptr};
 use std::ffi::{c_uint, c_void};
+use std::ptr::null_mut;
 use ucp::RemoteKey;
 use ucp::raw::{Action, Buffer};
-use ucs::{SpanMut, bail};
+use ucs::{Result, SpanMut, bail};
 
 /// A put is complete when its buffer is free. The next flush reports the target's refusal.
 const PUT: Action = Action::Put { confirmed: false };
@@ -34,13 +35,40 @@ unsafe fn access(
     unsafe {
         let bytes =
             Params::new(param).plain_bytes(data, REMOTE_LAYOUT | UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
-        if let Some(bytes) = bytes
-            && access_now(ep, action, bytes, (&key, address))
-        {
-            return std::ptr::null_mut();
+        match (bytes, action) {
+            (Some(bytes), _) if access_now(ep, action, bytes, (&key, address)) => null_mut(),
+            (Some(bytes), Action::Get) => access_plainly::<true>(ep, bytes, (key, address), param),
+            (Some(bytes), _) => access_plainly::<false>(ep, bytes, (key, address), param),
+            (None, _) => access_in_general(ep, action, data, (key, address), param),
         }
-        access_in_general(ep, action, data, (key, address), param)
     }
+}
+
+/// Compiled once for each action, and for one run of bytes, which leaves few questions to ask.
+#[inline(never)]
+unsafe fn access_plainly<const IS_GET: bool>(
+    ep: ucp_ep_h,
+    bytes: SpanMut<'static>,
+    at: (ucp_rkey_h, u64),
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the caller passes parameters.
+    let params = unsafe { Params::new(param) }.lacking(UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
+    let started = start(ep, if IS_GET { Action::Get } else { PUT }, bytes.into(), at, params);
+    status_ptr(|| started)
+}
+
+#[inline(always)]
+fn start(
+    ep: ucp_ep_h,
+    action: Action,
+    buffer: Buffer,
+    (key, address): (ucp_rkey_h, u64),
+    params: Params,
+) -> Result<ucs_status_ptr_t> {
+    let (worker, operation) = (&*ep.worker.raw, Operation::send(&ep.worker.raw, params));
+    let started = worker.access(ep.id, action, (&key, address), buffer, operation.prepare());
+    operation.conclude_on(&ep, started)
 }
 
 #[inline(never)]
@@ -53,14 +81,11 @@ unsafe fn access_in_general(
 ) -> ucs_status_ptr_t {
     // SAFETY: the caller passes parameters, and lends its buffer until the access completes.
     status_ptr(|| unsafe {
-        let (worker, params) = (&*ep.worker.raw, Params::new(param));
+        let params = Params::new(param);
         if params.has(REMOTE_LAYOUT) {
             bail!(Unsupported, "the remote side of a put or a get must be contiguous");
         }
-        let buffer = params.data(buffer, count)?.in_place()?;
-        let operation = Operation::send(worker, params);
-        let started = worker.access(ep.id, action, (&key, address), buffer, operation.prepare());
-        operation.conclude_on(&ep, started)
+        start(ep, action, params.data(buffer, count)?.in_place()?, (key, address), params)
     })
 }
 

@@ -102,7 +102,7 @@ impl Sink for Arrivals<'_> {
             _ => {}
         }
         seldom();
-        if let Err(error) = link.dispatch(hub, kind, word, body) {
+        if let Err(error) = link.dispatch(hub, Arrival { kind, word, body }, self.in_place) {
             self.fail(conn, error);
         }
     }
@@ -141,7 +141,7 @@ impl Sink for Arrivals<'_> {
     fn completed(&mut self, conn: Conn, token: u64, result: Result<u64>) {
         self.has_heard = true;
         if let Some((link, hub)) = self.state.link(self.owner(conn)) {
-            link.on_completed(hub, Id(token), result);
+            link.on_completed(hub, Id(token), result, self.in_place);
         }
     }
 
@@ -153,7 +153,8 @@ impl Sink for Arrivals<'_> {
 
 impl Link {
     #[inline(never)]
-    fn dispatch(&mut self, hub: &mut Hub, kind: u8, word: u64, body: Span<'_>) -> Result<()> {
+    fn dispatch(&mut self, hub: &mut Hub, arrival: Arrival<'_>, in_place: bool) -> Result<()> {
+        let Arrival { kind, word, body } = arrival;
         match kind {
             kind::TAG => return self.on_tag(hub, word, body),
             kind::TAG_SYNC => return self.on_tag_sync(hub, word, body),
@@ -166,10 +167,14 @@ impl Link {
             kind::PUT => return self.on_put(hub, word, body),
             kind::GET => return self.on_get(hub, word, body),
             kind::ATOMIC => return self.on_atomic(hub, word, body),
+            kind::DATA if self.end_short_get(hub, Id(word), body, in_place) => {}
             kind::DATA => return self.on_data(hub, word, body.len(), body),
             kind::PULL => return self.on_pull(hub, word, body),
             kind::REPLY => {
-                return self.on_reply(hub, word, Ok(body.array().map_or(0, u64::from_le_bytes)));
+                let old = body.array().map_or(0, u64::from_le_bytes);
+                if !self.end_awaited(hub, Id(word), old, in_place) {
+                    return self.on_reply(hub, word, Ok(old));
+                }
             }
             kind::REFUSAL => return self.on_reply(hub, word, Err(wire::decode_refusal(body)?)),
             kind::CANCEL => self.on_cancel(hub, word),

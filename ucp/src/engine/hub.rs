@@ -5,6 +5,7 @@ use super::budget::Budget;
 use super::clock::Clock;
 use super::matching::Unexpected;
 use super::receives::Receives;
+use super::short_access::Answer;
 use super::spares::Spares;
 use super::tag::Arrived;
 use crate::memory::RegionCache;
@@ -56,7 +57,7 @@ pub struct Group {
 /// What waits to be delivered to the application, in order.
 pub enum Event {
     Completed(Request, Outcome),
-    /// The commonest completion, which is quicker to deliver: a whole message's tag and length.
+    /// The commonest completion, which is quicker to deliver: a success, with its word and length.
     Received(Request, u64, usize),
     /// The first of a [`Chain`](crate::raw::Chain) of those, or `None` once its delivery has begun.
     Chain(Option<Request>),
@@ -119,6 +120,7 @@ pub struct Hub {
     /// Endpoints with something to send or to decide. A sink cannot call its transport, so this
     /// is done after polling.
     pub scheduled: Vec<Id>,
+    pub answer: Option<Answer>,
     pub to_close: Vec<(Route, Ending)>,
     /// Endpoints that a worker's fence or flush must visit.
     pub unsettled: Vec<Id>,
@@ -150,6 +152,7 @@ impl Hub {
             routes: transports.map(|kind| Routes { kind, owners: Vec::new(), live: 0 }).collect(),
             live_transports: 0,
             scheduled: Vec::new(),
+            answer: None,
             to_close: Vec::new(),
             unsettled: Vec::new(),
             readable: VecDeque::new(),
@@ -169,6 +172,17 @@ impl Hub {
             Waiter::Request(request) => self.events.push_back(Event::Completed(request, outcome)),
             Waiter::Group(id) => self.leave_group(id, outcome.error),
             Waiter::Nobody => {}
+        }
+    }
+
+    /// The same for a success with nothing to settle. See [`Engine::poll_for`](super::Engine::poll_for).
+    #[inline(always)]
+    pub fn succeed(&mut self, waiter: Waiter, (word, len): (u64, usize), in_place: bool) {
+        let Waiter::Request(request) = waiter else {
+            return self.complete(waiter, Outcome::default());
+        };
+        if !(in_place && self.events.is_empty() && request.complete_in_place(word, len)) {
+            self.events.push_back(Event::Received(request, word, len));
         }
     }
 
@@ -205,6 +219,9 @@ impl Hub {
 
     #[inline(always)]
     pub fn has_chores(&self) -> bool {
-        !self.scheduled.is_empty() || !self.to_close.is_empty() || self.budget.can_release()
+        !self.scheduled.is_empty()
+            || self.answer.is_some()
+            || !self.to_close.is_empty()
+            || self.budget.can_release()
     }
 }

@@ -11,6 +11,7 @@ use super::send::Outgoing;
 use super::stream::Stream;
 use super::wire::{self, kind};
 use super::wireup::Wireup;
+use crate::memory::atomic;
 use std::collections::VecDeque;
 use ucs::slab::{Id, Slab};
 use ucs::{Error, Result, SpanMut};
@@ -43,6 +44,14 @@ pub struct Reply {
     pub word: u64,
     pub words: ([u64; 2], usize),
     pub text: Vec<u8>,
+}
+
+impl Reply {
+    pub fn new(kind: u8, word: u64, body: &[u64]) -> Self {
+        let mut words = [0; 2];
+        words.iter_mut().zip(body).for_each(|(to, from)| *to = from.to_le());
+        Self { kind, word, words: (words, body.len()), text: Vec::new() }
+    }
 }
 
 /// Bytes that the peer has asked for.
@@ -78,7 +87,7 @@ pub enum Awaited {
     /// A put, get or atomic by the transport.
     Device {
         waiter: Waiter,
-        _buffer: Buffer,
+        buffer: Buffer,
         old_value: Option<SpanMut<'static>>,
     },
 }
@@ -215,9 +224,7 @@ impl Link {
     }
 
     pub fn reply(&mut self, hub: &mut Hub, kind: u8, word: u64, body: &[u64]) {
-        let mut words = [0; 2];
-        words.iter_mut().zip(body).for_each(|(to, from)| *to = from.to_le());
-        self.replies.push_back(Reply { kind, word, words: (words, body.len()), text: Vec::new() });
+        self.replies.push_back(Reply::new(kind, word, body));
         self.schedule(hub);
     }
 
@@ -246,6 +253,7 @@ impl Link {
     }
 
     /// Has the lane looked at again, if it or a close may be waiting for what just happened.
+    #[inline(always)]
     pub fn reconsider(&mut self, hub: &mut Hub) {
         if !self.backlog.is_empty() || self.closing.has_begun() {
             self.schedule(hub);
@@ -292,7 +300,21 @@ impl Link {
         }
     }
 
+    /// The commonest case of [`on_reply`](Self::on_reply). False for any other.
+    #[inline(always)]
+    pub fn end_awaited(&mut self, hub: &mut Hub, id: Id, old: u64, in_place: bool) -> bool {
+        let Some(&Awaited::Reply { waiter, writes, old_value, .. }) = self.awaited.get(id) else {
+            return false;
+        };
+        atomic::store_result(old_value, old);
+        hub.succeed(waiter, (old, 0), in_place);
+        self.awaited.discard(id);
+        self.ordering.confirm(writes);
+        true
+    }
+
     /// Ends the operation that a reply or a refusal answers.
+    #[inline(never)]
     pub fn on_reply(&mut self, hub: &mut Hub, id: u64, result: Result<u64>) -> Result<()> {
         match self.awaited.get_mut(Id(id)) {
             Some(Awaited::Offered(offered)) if offered.answer.is_none() => {

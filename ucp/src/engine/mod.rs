@@ -26,6 +26,7 @@ mod runs;
 mod select;
 mod send;
 mod short;
+mod short_access;
 mod spares;
 mod stream;
 mod tag;
@@ -160,13 +161,21 @@ impl Engine {
 
     /// Polls the transports that have a bit in `left`.
     #[inline(never)]
-    fn poll_boxed(&mut self, mut left: u32, in_place: bool) -> usize {
+    fn poll_boxed(&mut self, left: u32, in_place: bool) -> usize {
+        if left == 0 || left & (left - 1) != 0 {
+            return self.poll_several(left, in_place);
+        }
+        let transport = left.trailing_zeros() as usize;
+        let mut sink = Arrivals::new(&mut self.state, transport, in_place);
+        self.transports[transport].progress(&mut sink)
+    }
+
+    #[inline(never)]
+    fn poll_several(&mut self, mut left: u32, in_place: bool) -> usize {
         let mut count = 0;
         while left != 0 {
-            let transport = left.trailing_zeros() as usize;
+            count += self.poll_boxed(1 << left.trailing_zeros(), in_place);
             left &= left - 1;
-            let mut sink = Arrivals::new(&mut self.state, transport, in_place);
-            count += self.transports[transport].progress(&mut sink);
         }
         count
     }
@@ -175,6 +184,13 @@ impl Engine {
     /// Unless `ends_burst`, more sends may follow for the transports to coalesce.
     #[inline(never)]
     pub fn do_chores(&mut self, ends_burst: bool) -> usize {
+        let Some(answer) = self.state.hub.answer.take() else { return self.take_turns(ends_burst) };
+        self.send_answer(answer);
+        if self.state.hub.has_chores() { 1 + self.take_turns(ends_burst) } else { 1 }
+    }
+
+    #[inline(never)]
+    fn take_turns(&mut self, ends_burst: bool) -> usize {
         if self.state.hub.budget.can_release() {
             for id in std::mem::take(&mut self.state.hub.budget.held) {
                 if let Some((link, hub)) = self.state.link(id).filter(|(link, _)| link.is_held) {

@@ -182,14 +182,23 @@ impl Link {
     }
 
     /// The transport has finished a put, a get or an atomic.
-    pub fn on_completed(&mut self, hub: &mut Hub, id: Id, result: Result<u64>) {
+    #[inline(always)]
+    pub fn on_completed(&mut self, hub: &mut Hub, id: Id, result: Result<u64>, in_place: bool) {
+        match self.awaited.get(id) {
+            Some(Awaited::Transfer(_)) => self.end_read(hub, id, result),
+            _ => self.end_device_access(hub, id, result, in_place),
+        }
+    }
+
+    #[inline(never)]
+    fn end_read(&mut self, hub: &mut Hub, id: Id, result: Result<u64>) {
         match (self.awaited.get(id), result) {
             (Some(Awaited::Transfer(Transfer { origin: Origin::Offer(offer), .. })), Ok(_)) => {
                 self.reply(hub, kind::REPLY, offer.id.get(), &[]);
                 self.end_transfer(hub, id, None);
             }
-            (Some(Awaited::Transfer(_)), Err(why)) => self.fall_back(hub, id, &why),
-            (_, result) => self.end_device_access(hub, id, result),
+            (_, Err(why)) => self.fall_back(hub, id, &why),
+            (_, Ok(_)) => {}
         }
     }
 

@@ -4,13 +4,14 @@
 use super::buffer::Buffer;
 use super::hub::{Hub, Outcome, Waiter};
 use super::lane::{Lane, Stalled, Step};
-use super::link::{Awaited, Inflow, Link, Push, Source};
+use super::link::{Awaited, Inflow, Link};
 use super::rendezvous::{Origin, Transfer};
+use super::short_access::Content;
 use super::wire::{self, Atomic, Extent, kind};
 use crate::memory::{RemoteKey, atomic};
 use ucs::{Error, Result, Span, SpanMut, error, slab::Id};
 use uct::Access::ReadWrite;
-use uct::{AtomicOp, Message, Remote};
+use uct::{AtomicOp, Conn, Message, Remote, Transport};
 use zerocopy::IntoBytes;
 
 /// What an access does.
@@ -139,6 +140,48 @@ impl Action {
             Self::Atomic { width, .. } => (width, ReadWrite),
         }
     }
+
+    /// Whether it is through once it has been sent.
+    #[inline(always)]
+    pub(crate) fn wants_no_answer(self) -> bool {
+        matches!(self, Self::Put { confirmed: false } | Self::Atomic { fetch: false, .. })
+    }
+
+    #[inline(always)]
+    pub(super) fn old_value(self, bytes: SpanMut<'static>) -> Option<SpanMut<'static>> {
+        matches!(self, Self::Atomic { .. }).then_some(bytes)
+    }
+
+    /// Has the device do it.
+    ///
+    /// # Safety
+    /// As for [`Transport::get`].
+    #[inline(always)]
+    pub(super) unsafe fn start(
+        self,
+        transport: &mut dyn Transport,
+        conn: Conn,
+        bytes: SpanMut<'static>,
+        at: Remote<'_>,
+        token: u64,
+    ) -> Result<()> {
+        match self {
+            // SAFETY: the caller's promise.
+            Self::Put { .. } => unsafe { transport.put(conn, bytes.as_span(), at, token) },
+            // SAFETY: the caller's promise.
+            Self::Get => unsafe { transport.get(conn, bytes, at, token) },
+            Self::Atomic { op, width: 8, .. } => transport.atomic(conn, op, at, token),
+            Self::Atomic { .. } => Err(beyond_the_device()),
+        }
+    }
+}
+
+#[cold]
+fn beyond_the_device() -> Error {
+    error!(
+        Unsupported,
+        "with FERRULE_NIC_ATOMICS, a region takes only 64-bit add and compare-swap, over RDMA"
+    )
 }
 
 /// The origin's side.
@@ -164,14 +207,15 @@ impl Link {
         Ok(self.ordering.unreported.take().map_or(Ok(()), Err))
     }
 
-    fn expect_reply(
+    #[inline(always)]
+    pub fn expect_reply(
         &mut self,
         waiter: Waiter,
         own_writes: u64,
         old_value: SpanMut<'static>,
     ) -> u64 {
         let writes = self.ordering.writes + own_writes;
-        self.awaited.insert(Awaited::Reply { waiter, writes, old_value, send: None }).0
+        self.awaited.insert_with(|| Awaited::Reply { waiter, writes, old_value, send: None }).0
     }
 
     /// Sends a request, and forgets its `id` if that has to be tried again.
@@ -220,6 +264,7 @@ impl Link {
         Ok(())
     }
 
+    #[cold]
     fn fail_access(&mut self, hub: &mut Hub, waiter: Waiter, error: Error) {
         match waiter {
             Waiter::Nobody => drop(self.ordering.unreported.get_or_insert(error)),
@@ -230,49 +275,51 @@ impl Link {
     fn access_by_device(&mut self, hub: &mut Hub, lane: &mut Lane<'_>, access: &mut Access) {
         let buffer = std::mem::replace(&mut access.buffer, Buffer::EMPTY);
         let bytes = buffer.contiguous().unwrap_or(SpanMut::EMPTY);
-        let old_value = matches!(access.action, Action::Atomic { .. }).then_some(bytes);
-        let id = self.awaited.insert(Awaited::Device {
-            waiter: access.waiter,
-            _buffer: buffer,
-            old_value,
-        });
-        self.ordering.device_accesses += 1;
-        self.ordering.device_atomics += usize::from(old_value.is_some());
+        let id = self.await_device(access.waiter, buffer, access.action.old_value(bytes));
         let key = access.key.device_key(lane.carrier.kind.id);
-        let at = key.map(|key| Remote { address: access.address, base: access.key.address(), key });
-        let (transport, conn) = (&mut *lane.transport, lane.conn);
-        let started = match (access.action, at) {
+        let started = key.ok_or_else(beyond_the_device).and_then(|key| {
+            let at = Remote { address: access.address, base: access.key.address(), key };
             // SAFETY: the access ends only on `completed`, or once the connection has closed.
-            (Action::Put { .. }, Some(at)) => unsafe {
-                transport.put(conn, bytes.as_span(), at, id.0)
-            },
-            // SAFETY: as above.
-            (Action::Get, Some(at)) => unsafe { transport.get(conn, bytes, at, id.0) },
-            (Action::Atomic { op, width: 8, .. }, Some(at)) => transport.atomic(conn, op, at, id.0),
-            _ => Err(error!(
-                Unsupported,
-                "with FERRULE_NIC_ATOMICS, a region takes only 64-bit add and compare-swap, over RDMA"
-            )),
-        };
+            unsafe { access.action.start(lane.transport, lane.conn, bytes, at, id.0) }
+        });
         if let Err(error) = started {
-            self.end_device_access(hub, id, Err(error));
+            self.end_device_access(hub, id, Err(error), false);
         }
     }
 
-    pub fn end_device_access(&mut self, hub: &mut Hub, id: Id, result: Result<u64>) {
-        let Some(&Awaited::Device { waiter, old_value, ref _buffer }) = self.awaited.get(id) else {
+    #[inline(always)]
+    pub fn await_device(
+        &mut self,
+        waiter: Waiter,
+        buffer: Buffer,
+        old_value: Option<SpanMut<'static>>,
+    ) -> Id {
+        self.ordering.device_accesses += 1;
+        self.ordering.device_atomics += usize::from(old_value.is_some());
+        self.awaited.insert_with(|| Awaited::Device { waiter, buffer, old_value })
+    }
+
+    #[inline(always)]
+    pub fn end_device_access(
+        &mut self,
+        hub: &mut Hub,
+        id: Id,
+        result: Result<u64>,
+        in_place: bool,
+    ) {
+        let Some(&Awaited::Device { waiter, old_value, ref buffer }) = self.awaited.get(id) else {
             return;
         };
-        let len = _buffer.len();
-        self.awaited.remove(id);
+        let len = buffer.len();
+        self.awaited.discard(id);
         self.ordering.device_accesses -= 1;
-        self.ordering.device_atomics -= usize::from(old_value.is_some());
+        if let Some(target) = old_value {
+            self.ordering.device_atomics -= 1;
+            result.iter().for_each(|&old| atomic::store_result(target, old));
+        }
         match result {
+            Ok(old) => hub.succeed(waiter, (old, len), in_place),
             Err(error) => self.fail_access(hub, waiter, error),
-            old => hub.complete(
-                waiter,
-                Outcome { len, ..fetched(old_value.unwrap_or(SpanMut::EMPTY), old) },
-            ),
         }
         self.reconsider(hub);
     }
@@ -284,8 +331,7 @@ impl Link {
         access: &mut Access,
     ) -> Step {
         let (region, address, len) = (access.key.region(), access.address, access.buffer.len());
-        let extent =
-            |id: u64| Extent { id: id.into(), address: address.into(), len: (len as u64).into() };
+        let extent = |id| Extent::new(id, address, len);
         let awaits_reply = match access.action {
             Action::Get => {
                 let transfer = Transfer::new(hub, Buffer::EMPTY, access.waiter, 0, 0, Origin::Get);
@@ -375,18 +421,21 @@ impl Link {
         *left = left.checked_sub(len).ok_or_else(wire::malformed)?;
         *address = address.wrapping_add(len as u64);
         if *left == 0 {
-            let (id, result) = (*id, refusal.take().map_or(Ok(&[][..]), Err));
+            let (id, refusal) = (*id, refusal.take());
             self.inflow = Inflow::None;
-            self.answer(hub, id, result);
+            match refusal {
+                None if id == 0 => {}
+                None => self.reply(hub, kind::REPLY, id, &[]),
+                Some(refusal) => self.refuse(hub, id, &refusal),
+            }
         }
         Ok(())
     }
 
     pub fn on_get(&mut self, hub: &mut Hub, region: u64, body: Span<'_>) -> Result<()> {
         let (Extent { id, address, len }, _) = wire::split(body)?;
-        let source = Source::Region { region, address: address.get() };
-        self.pushes.push_back(Push { id: id.get(), source, sent: 0, len: len.get() as usize });
-        self.schedule(hub);
+        let (address, len) = (address.get(), len.get() as usize);
+        self.answer_with(hub, id.get(), Content::Bytes { region, address, len });
         Ok(())
     }
 
@@ -396,17 +445,10 @@ impl Link {
         let word =
             hub.regions.resolve(region, request.address.get(), request.width.into(), ReadWrite);
         match word.and_then(|word| atomic::apply(word, op)) {
-            Ok(old) => self.answer(hub, request.id.get(), Ok(&[old])),
-            Err(refusal) => self.answer(hub, request.id.get(), Err(refusal)),
+            Ok(_) if request.id == 0 => {}
+            Ok(old) => self.answer_with(hub, request.id.get(), Content::OldValue(old)),
+            Err(refusal) => self.refuse(hub, request.id.get(), &refusal),
         }
         Ok(())
-    }
-
-    fn answer(&mut self, hub: &mut Hub, id: u64, result: Result<&[u64]>) {
-        match result {
-            Ok(_) if id == 0 => {}
-            Ok(body) => self.reply(hub, kind::REPLY, id, body),
-            Err(refusal) => self.refuse(hub, id, &refusal),
-        }
     }
 }

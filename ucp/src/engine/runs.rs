@@ -1,7 +1,7 @@
 //! Runs of short messages, each sort in a loop of its own that the registers can hold.
 
 use super::budget::charge;
-use super::hub::{Event, Hub};
+use super::hub::{Event, Hub, Waiter};
 use super::link::Link;
 use super::receives::Recent;
 use super::wire::kind;
@@ -188,9 +188,7 @@ impl Hub {
         let Some(receives) = self.posted.in_turn() else { return false };
         let Some((request, buffer)) = receives.take((tag, len), |_| true) else { return false };
         bytes.copy_to(buffer);
-        if !(in_place && self.events.is_empty() && request.complete_in_place(tag, len)) {
-            self.events.push_back(Event::Received(request, tag, len));
-        }
+        self.succeed(Waiter::Request(request), (tag, len), in_place);
         true
     }
 }

@@ -3,14 +3,14 @@
 
 use super::Engine;
 use super::budget::charge;
+use super::hub::Hub;
 use super::link::Link;
 use super::receives::Vacancy;
 use super::rma::Action;
-use super::wire::{self, Envelope, kind};
+use super::wire::{Envelope, kind};
 use crate::memory::RemoteKey;
 use ucs::{Span, slab::Id};
-use uct::{LineSent, Message, Sent};
-use zerocopy::IntoBytes;
+use uct::{Conn, LineSent, Message, Sent, Transport};
 
 /// What became of a try at the short path.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -93,81 +93,16 @@ impl Engine {
         hub.posted.recent.vacancy(&hub.clock)
     }
 
-    /// Sends one message past the queues, if they are empty and `admit` agrees.
-    #[inline(always)]
-    fn send_past(
-        &mut self,
-        id: Id,
-        message: &Message<'_>,
-        admit: impl FnOnce(&Link) -> bool,
-    ) -> Option<(&mut Link, Short)> {
-        let link = self.state.endpoints.get_mut(id)?.link.as_deref_mut()?;
-        let route = link.lane?;
-        if !link.is_clear_for(message.payload) || !admit(link) {
-            return None;
-        }
-        let short = match self.transports[route.transport].send(route.conn, message) {
-            Sent::Done => Short::Done,
-            Sent::Retry => return None,
-            Sent::Posted => {
-                link.posted.0 += 1;
-                link.unsettle(&mut self.state.hub);
-                Short::Posted
-            }
-        };
-        link.sent += 1;
-        Some((link, short))
-    }
-
     /// The short path of a tagged message, an active message or stream bytes.
     #[inline(always)]
     pub fn send_short(&mut self, id: Id, message: &Message<'_>) -> Short {
-        let Some((link, short)) = self.send_past(id, message, |link| link.credit > 0) else {
+        let Some((link, hub)) = self.state.link(id) else { return Short::Declined };
+        let Some(route) = link.lane.filter(|_| link.may_send(message.payload)) else {
             return Short::Declined;
         };
-        link.credit -= charge(message.body_len()) as i64;
-        short
-    }
-
-    /// The short path of a put or an atomic that wants no answer.
-    #[inline]
-    pub fn write_short(
-        &mut self,
-        id: Id,
-        action: Action,
-        key: &RemoteKey,
-        address: u64,
-        bytes: Span<'_>,
-    ) -> Short {
-        let admit = |link: &Link| link.ordering.allows(action, false);
-        let sent = match action {
-            _ if key.has_device_keys() => None,
-            Action::Put { confirmed: false } => {
-                let extent = wire::Extent {
-                    id: 0.into(),
-                    address: address.into(),
-                    len: (bytes.len() as u64).into(),
-                };
-                self.send_past(
-                    id,
-                    &Message::new(kind::PUT, key.region(), extent.as_bytes(), bytes),
-                    admit,
-                )
-            }
-            Action::Atomic { op, width, fetch: false } => {
-                let request = wire::Atomic::new(0, address, op, width);
-                self.send_past(
-                    id,
-                    &Message::new(kind::ATOMIC, key.region(), request.as_bytes(), Span::EMPTY),
-                    admit,
-                )
-            }
-            _ => None,
-        };
-        let Some((_, short)) = sent else { return Short::Declined };
-        if let Some((link, hub)) = self.state.link(id) {
-            link.ordering.count_write(matches!(action, Action::Atomic { .. }));
-            link.unsettle(hub);
+        let short = link.send_past(hub, &mut self.transports[route.transport], route.conn, message);
+        if short != Short::Declined {
+            link.credit -= charge(message.body_len()) as i64;
         }
         short
     }
@@ -188,8 +123,30 @@ impl Engine {
 impl Link {
     /// Whether `payload` goes in one message, and nothing waits to go before it.
     #[inline(always)]
-    fn is_clear_for(&self, payload: Span<'_>) -> bool {
+    pub(super) fn is_clear_for(&self, payload: Span<'_>) -> bool {
         payload.len() < self.short_limit && self.backlog.is_empty()
+    }
+
+    /// Sends one message past the queues, which must be clear for it.
+    #[inline(always)]
+    pub(super) fn send_past(
+        &mut self,
+        hub: &mut Hub,
+        transport: &mut dyn Transport,
+        conn: Conn,
+        message: &Message<'_>,
+    ) -> Short {
+        let short = match transport.send(conn, message) {
+            Sent::Done => Short::Done,
+            Sent::Retry => return Short::Declined,
+            Sent::Posted => {
+                self.posted.0 += 1;
+                self.unsettle(hub);
+                Short::Posted
+            }
+        };
+        self.sent += 1;
+        short
     }
 
     #[inline(always)]

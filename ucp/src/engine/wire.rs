@@ -104,6 +104,13 @@ pub struct Extent {
     pub len: U64,
 }
 
+impl Extent {
+    #[inline(always)]
+    pub fn new(id: u64, address: u64, len: usize) -> Self {
+        Self { id: id.into(), address: address.into(), len: (len as u64).into() }
+    }
+}
+
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Atomic {

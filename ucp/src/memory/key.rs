@@ -200,13 +200,14 @@ impl RemoteKey {
         error!(InvalidKey, "cannot access {asked}: the region {region} has been unmapped")
     }
 
+    #[inline(always)]
     pub(crate) fn device_key(&self, transport: u8) -> Option<&[u8]> {
         self.0.device_keys.iter().find(|(id, _)| *id == transport).map(|(_, key)| &key[..])
     }
 
     #[inline(always)]
-    pub(crate) fn has_device_keys(&self) -> bool {
-        !self.0.device_keys.is_empty() || self.has_device_atomics()
+    pub(crate) fn is_mapped(&self) -> bool {
+        self.0.mapping.is_some()
     }
 
     #[inline(always)]

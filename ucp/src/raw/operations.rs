@@ -11,7 +11,7 @@ use crate::RemoteKey;
 use crate::engine::{Access, Engine, Envelope, Op, Outgoing, Short, Waiter, access_directly, kind};
 use crate::memory::atomic;
 use std::sync::atomic::{Ordering::SeqCst, fence};
-use ucs::{Result, Span, bail, error};
+use ucs::{Result, Span, SpanMut, bail, error};
 use uct::Message;
 
 /// What became of a call that starts an operation.
@@ -272,9 +272,9 @@ impl Worker {
                 let outcome = access_directly(action, mapped, buffer);
                 (outcome.error.map_or(Ok(Short::Done), Err)?, outcome.word)
             }
-            (None, Some(bytes)) => {
+            (None, Some(bytes)) if action.wants_no_answer() => {
                 let bytes = if is_atomic { Span::EMPTY } else { bytes.as_span() };
-                (self.enter()?.engine.write_short(endpoint, action, key, address, bytes), 0)
+                (self.enter()?.engine.write_short(endpoint, action, (key, address), bytes), 0)
             }
             _ => (Short::Declined, 0),
         })
@@ -290,19 +290,49 @@ impl Worker {
         buffer: Buffer,
         prepare: impl Prepare,
     ) -> Result<Started> {
-        match self.try_access(endpoint, action, key, address, &buffer)? {
-            (Short::Done, old) => Ok(Started::Done(old)),
-            (short, _) => self.conclude(endpoint, short, prepare, move |waiter| {
-                Op::Access(Access {
-                    action,
-                    key: key.clone(),
-                    address,
-                    buffer,
-                    waiter,
-                    flowing: None,
-                })
-            }),
+        let (short, old) = self.try_access(endpoint, action, key, address, &buffer)?;
+        let at = (key, address);
+        match (short, buffer.borrowed().filter(|_| !key.is_mapped())) {
+            (Short::Done, _) => Ok(Started::Done(old)),
+            (Short::Declined, Some(bytes)) => {
+                let request = prepare()?;
+                if self.start_short(endpoint, action, at, bytes, request) {
+                    return Ok(Started::Pending(request));
+                }
+                self.queue_access(endpoint, short, action, at, bytes.into(), || Ok(request))
+            }
+            _ => self.queue_access(endpoint, short, action, at, buffer, prepare),
         }
+    }
+
+    #[inline(always)]
+    fn start_short(
+        &self,
+        endpoint: Id,
+        action: Action,
+        at: (&RemoteKey, u64),
+        bytes: SpanMut<'static>,
+        request: Request,
+    ) -> bool {
+        let Ok(mut core) = self.enter() else { return false };
+        core.is_primed = false;
+        request.set_place(endpoint.0);
+        core.engine.start_short(endpoint, action, at, bytes, Waiter::Request(request))
+    }
+
+    #[inline(never)]
+    fn queue_access(
+        &self,
+        endpoint: Id,
+        short: Short,
+        action: Action,
+        (key, address): (&RemoteKey, u64),
+        buffer: Buffer,
+        prepare: impl Prepare,
+    ) -> Result<Started> {
+        self.conclude(endpoint, short, prepare, move |waiter| {
+            Op::Access(Access { action, key: key.clone(), address, buffer, waiter, flowing: None })
+        })
     }
 
     /// Like [`access`](Self::access), but only a flush tells of its end and its failure.

@@ -27,7 +27,8 @@ pub type Notify = unsafe fn(*mut u8, (usize, usize), Option<ErrorKind>, (u64, us
 /// What a front end has run when a request completes. No lock is held.
 #[derive(Clone, Copy, Default)]
 pub struct Hooks {
-    /// Runs exactly once, before the request reads as complete: for unpacking a datatype.
+    /// Runs once, before the request reads as complete: for unpacking a datatype. A send or an
+    /// access that succeeds may skip it.
     pub settle: Option<unsafe fn(words: &[usize; 3], &mut Outcome)>,
     /// Runs afterwards, unless the request was released and muted: for the client's callback.
     pub notify: Option<Notify>,
@@ -111,7 +112,7 @@ impl Request {
         unsafe { (*self.0.as_ptr()).place = place };
     }
 
-    /// Completes a receive with nothing to settle under the worker's lock, unless that would run or
+    /// Completes a success with nothing to settle under the worker's lock, unless that would run or
     /// drop anything. Its holder is this thread, which has no way to look before the lock is left.
     #[inline(always)]
     pub(crate) fn complete_in_place(self, word: u64, len: usize) -> bool {

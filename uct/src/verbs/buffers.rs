@@ -133,12 +133,6 @@ impl Pool {
         std::mem::take(&mut self.free)
     }
 
-    /// A free buffer, for what the device copies while it is posted.
-    #[inline]
-    pub fn peek(&self) -> Option<&Buffer> {
-        self.free.last()
-    }
-
     #[inline]
     pub fn put(&mut self, buffer: Buffer) {
         self.free.push(buffer);
@@ -231,10 +225,26 @@ impl Receives {
     /// The span is valid until the next [`refill`](Self::refill), or the drop of `self`.
     #[inline]
     pub unsafe fn consume(&mut self, id: u64, len: u32) -> Span<'static> {
+        self.release(id);
+        // SAFETY: the caller's promise.
+        unsafe { self.peek(id, len) }
+    }
+
+    /// The first half of [`consume`](Self::consume).
+    ///
+    /// # Safety
+    /// The same, from when it has been released.
+    #[inline]
+    pub unsafe fn peek(&self, id: u64, len: u32) -> Span<'static> {
         let buffer = Buffer(self.buffers[usize::from(id as u16)]);
-        self.unposted.push(id);
         // SAFETY: the caller's promise.
         unsafe { buffer.bytes().as_span().take(len as usize).detach() }
+    }
+
+    /// The second half: the next refill may post it again.
+    #[inline]
+    pub fn release(&mut self, id: u64) {
+        self.unposted.push(id);
     }
 
     /// Posts the consumed buffers again, once there are `at_least` of them.

@@ -238,8 +238,8 @@ pub trait Station: Send + Sync {
     /// The device may write each segment until its completion, or until its region is dropped.
     unsafe fn post_receives(&self, receives: &[Receive]) -> Result<()>;
 
-    /// Appends up to [`BATCH`] completions.
-    fn poll(&self, completions: &mut Vec<Completion>);
+    /// Fills the start of `completions`, and returns how many there were.
+    fn poll(&self, completions: &mut [Completion; BATCH]) -> usize;
 
     /// The next completion, without a look for a second.
     fn poll_one(&self) -> Option<Completion>;

@@ -5,7 +5,7 @@
 //! computes, and ordinary traffic costs no interrupts. For a sleeping owner, every completion
 //! raises one.
 
-use super::device::{Completion, Notify, Station};
+use super::device::{BATCH, Completion, Notify, Station};
 use crate::Services;
 use std::sync::Arc;
 use ucs::poller::{Interest, Signal};
@@ -15,7 +15,7 @@ pub struct Inbox {
     pub station: Arc<dyn Station>,
     /// This many polls reach everything that was in the queue before the first.
     pub polls_to_drain: usize,
-    batch: Vec<Completion>,
+    batch: [Completion; BATCH],
     /// Wakes a sleeper whose event the async thread took.
     wake: Signal,
     owner: Owner,
@@ -37,21 +37,21 @@ impl Inbox {
             services.control.add(source, 0, Interest::IN)?;
         }
         station.notify(Notify::Solicited);
-        let polls_to_drain = depth.div_ceil(super::device::BATCH);
-        Ok(Self { station, polls_to_drain, batch: Vec::new(), wake, owner: Owner::Awake })
+        let polls_to_drain = depth.div_ceil(BATCH);
+        let batch = [Completion::default(); BATCH];
+        Ok(Self { station, polls_to_drain, batch, wake, owner: Owner::Awake })
     }
 
-    /// The next completions, to be handed back to [`recycle`](Self::recycle).
+    /// Fetches the next completions, and returns how many there are.
     #[inline]
-    pub fn poll(&mut self) -> Option<Vec<Completion>> {
-        self.station.poll(&mut self.batch);
-        (!self.batch.is_empty()).then(|| std::mem::take(&mut self.batch))
+    pub fn poll(&mut self) -> usize {
+        self.station.poll(&mut self.batch).min(BATCH)
     }
 
+    /// One of those that the last poll fetched.
     #[inline]
-    pub fn recycle(&mut self, mut batch: Vec<Completion>) {
-        batch.clear();
-        self.batch = batch;
+    pub fn completion(&self, index: usize) -> Completion {
+        self.batch[index]
     }
 
     pub fn arm(&mut self) {
@@ -97,6 +97,8 @@ impl Inbox {
 /// What a transport has asked of its device.
 #[derive(Clone, Copy, Default)]
 pub struct Tally {
+    /// Messages that were one request and one doorbell each. The next three leave them out.
+    pub lone: u64,
     pub messages: u64,
     pub requests: u64,
     pub doorbells: u64,
@@ -107,9 +109,10 @@ pub struct Tally {
 
 impl Tally {
     pub fn print(&self, name: &str) {
-        let Self { messages, requests, doorbells, send_completions, receive_completions, resends } =
-            self;
-        if *requests > 0 {
+        let Self { send_completions, receive_completions, resends, .. } = self;
+        let [messages, requests, doorbells] =
+            [self.messages, self.requests, self.doorbells].map(|count| count + self.lone);
+        if requests > 0 {
             log::print_line(format_args!(
                 "device pid={} queue={name} messages={messages} requests={requests} \
                  doorbells={doorbells} send_completions={send_completions} \

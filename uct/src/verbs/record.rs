@@ -27,11 +27,26 @@ pub fn write(message: &mut Message<'_>, room: SpanMut<'_>) -> usize {
     message.payload = message.payload.skip(of_payload);
     let len = of_header + of_payload;
     let continued = if message.body_len() > 0 && !message.divisible { CONTINUED } else { 0 };
-    let mut head = [message.kind; OVERHEAD];
-    head[..2].copy_from_slice(&(len as u16 | continued).to_le_bytes());
-    head[3..].copy_from_slice(&message.word.to_le_bytes());
-    Span::from(&head[..]).copy_to(room);
+    write_head(message, len as u16 | continued, room);
     OVERHEAD + len
+}
+
+/// The same, for a message that fits.
+#[inline(always)]
+pub fn write_whole(message: &Message<'_>, room: SpanMut<'_>) -> usize {
+    let len = message.body_len();
+    assert!(room.len() >= OVERHEAD && room.len() - OVERHEAD >= len);
+    write_head(message, len as u16, room);
+    let body = room.skip(OVERHEAD);
+    message.payload.copy_to(body.skip(Span::from(message.header).copy_to(body)));
+    OVERHEAD + len
+}
+
+#[inline(always)]
+fn write_head(message: &Message<'_>, len: u16, room: SpanMut<'_>) {
+    Span::from(&len.to_le_bytes()[..]).copy_to(room);
+    Span::from(&[message.kind][..]).copy_to(room.skip(2));
+    Span::from(&message.word.to_le_bytes()[..]).copy_to(room.skip(3));
 }
 
 /// Takes a record off the front of `packet`. If there is none, what is left is malformed.
@@ -59,10 +74,15 @@ impl Burst {
         self.sends > 1 && len <= 2048
     }
 
-    /// Counts a send if it is the first, and says whether it is.
     #[inline]
-    pub fn begin(&mut self) -> bool {
-        self.sends == 0 && !self.defers(0)
+    pub fn has_begun(&self) -> bool {
+        self.sends > 0
+    }
+
+    /// Counts the first send.
+    #[inline]
+    pub fn begin(&mut self) {
+        self.sends = 1;
     }
 
     #[inline]

@@ -2,11 +2,13 @@
 
 use super::control::Note;
 use super::queue::{self, Flight};
-use super::{Connected, HEADER, Header, Operation, State, conn};
-use crate::Sink;
-use crate::verbs::buffers::RECEIVE;
+use super::{Connected, HEADER, Header, Operation, Peer, State, conn};
+use crate::verbs::buffers::{Pool, RECEIVE};
 use crate::verbs::device::{Completion, Status};
+use crate::verbs::memory::Memory;
 use crate::verbs::record;
+use crate::{Conn, Services, Sink};
+use std::sync::Arc;
 use ucs::slab::Id;
 use ucs::{Result, Span, error};
 
@@ -16,12 +18,9 @@ impl Connected {
     pub(super) fn poll(&mut self, sink: &mut dyn Sink) -> usize {
         // The receives that the last poll used: an answer has not had to wait for them.
         self.refill_shared(self.inbox.polls_to_drain.min(8));
-        let batch = self.inbox.poll();
-        self.is_quiet = batch.is_none();
-        let Some(batch) = batch else { return 0 };
-        let count = batch.len();
-        batch.iter().for_each(|&completion| self.complete(completion, sink));
-        self.inbox.recycle(batch);
+        let count = self.inbox.poll();
+        self.is_quiet = count == 0;
+        (0..count).for_each(|index| self.complete(self.inbox.completion(index), sink));
         count
     }
 
@@ -37,7 +36,7 @@ impl Connected {
     #[inline(always)]
     fn complete(&mut self, completion: Completion, sink: &mut dyn Sink) {
         match completion.id & RECEIVE {
-            0 => self.complete_sends(completion, sink),
+            0 => self.complete_sends(completion.id, completion.status, sink),
             _ => self.complete_receive(completion, sink),
         }
     }
@@ -121,64 +120,71 @@ impl Connected {
     }
 
     #[inline(never)]
-    fn complete_sends(&mut self, Completion { id, status, .. }: Completion, sink: &mut dyn Sink) {
+    fn complete_sends(&mut self, id: u64, status: Status, sink: &mut dyn Sink) {
         self.tally.send_completions += 1;
         let Some(queue) = queue::find(&mut self.queues, id) else { return };
-        let (Some(holder), Some(earlier)) = (queue.holder, queue.position(id)) else { return };
-        queue.has_failed |= status != Status::Done;
-        if status == Status::Flushed {
-            return self.end(holder, Some(status.error()));
-        }
-        // Requests complete in order, so those before a failed one have succeeded.
-        let idle = queue.land_idle(earlier);
-        self.budget += idle;
-        for index in idle..=earlier {
-            let Some(flight) = queue::find(&mut self.queues, id).and_then(|queue| queue.land())
-            else {
-                break;
-            };
-            let result = if index < earlier || status == Status::Done {
-                Ok(())
-            } else {
-                Err(status.error())
-            };
-            self.finish(holder, flight, result, sink);
-        }
+        let Some(holder) = queue.holder.filter(|_| queue.is_under_way(id)) else { return };
         if status != Status::Done {
+            queue.has_failed = true;
+            if status == Status::Flushed {
+                return self.end(holder, Some(status.error()));
+            }
+        }
+        self.budget += queue.land(id);
+        let mut has_parted = false;
+        while let Some(flight) = queue.oldest_landed() {
+            // Requests complete in order, so those before a failed one have succeeded.
+            let has_failed = status != Status::Done && flight.is_of_request(id);
+            flight.report(
+                conn(holder),
+                if has_failed { Err(status.error()) } else { Ok(()) },
+                sink,
+            );
+            flight.recycle(&mut self.buffers, &self.memory, &self.services);
+            has_parted |= flight.is_farewell;
+            queue.flights.pop_front();
+        }
+        let is_waiting = |peer: &Peer| !peer.backlog.is_empty();
+        if self.dynamic.is_some() || self.peers.get(holder).is_some_and(is_waiting) {
+            self.mark_dirty(holder);
+        }
+        if has_parted && self.peers.get(holder).is_some_and(|it| it.state == State::Draining) {
+            self.end(holder, None);
+        } else if status != Status::Done {
             self.end(holder, Some(error!(Disconnected, "{}", status.error())));
         }
-        self.mark_dirty(holder);
         if !self.stalled.is_empty() {
             self.unstall();
         }
     }
+}
 
-    fn finish(&mut self, id: Id, flight: Flight, result: Result<()>, sink: &mut dyn Sink) {
-        if let Some(access) = &flight.access {
-            let landed =
-                flight.buffer.as_ref().map_or(Span::EMPTY, |buffer| buffer.bytes().as_span());
-            let old_value = result.map(|()| match access.operation {
-                Operation::Put => 0,
-                Operation::Get => {
-                    landed.copy_to(access.local);
-                    0
-                }
-                _ => landed.array().map_or(0, u64::from_ne_bytes),
-            });
-            sink.completed(conn(id), access.token, old_value);
-        } else if flight.is_farewell
-            && self.peers.get(id).is_some_and(|it| it.state == State::Draining)
-        {
-            self.end(id, None);
-        }
-        self.recycle(flight);
+impl Flight {
+    #[inline(always)]
+    fn report(&self, conn: Conn, result: Result<()>, sink: &mut dyn Sink) {
+        let Some(access) = &self.access else { return };
+        let landed = self.buffer.as_ref().map_or(Span::EMPTY, |buffer| buffer.bytes().as_span());
+        let old_value = result.map(|()| match access.operation {
+            Operation::Put => 0,
+            Operation::Get => {
+                landed.copy_to(access.local);
+                0
+            }
+            _ => landed.array().map_or(0, u64::from_ne_bytes),
+        });
+        sink.completed(conn, access.token, old_value);
     }
 
-    pub(super) fn recycle(&mut self, flight: Flight) {
-        self.budget += 1;
-        flight.buffer.into_iter().for_each(|buffer| self.buffers.put(buffer));
-        if let Some(pin) = flight.access.and_then(|access| access.pin) {
-            self.memory.unpin(pin, &self.services);
+    #[inline(always)]
+    pub(super) fn recycle(
+        &mut self,
+        buffers: &mut Pool,
+        memory: &Arc<Memory>,
+        services: &Arc<Services>,
+    ) {
+        self.buffer.take().into_iter().for_each(|buffer| buffers.put(buffer));
+        if let Some(pin) = self.access.as_mut().and_then(|access| access.pin.take()) {
+            memory.unpin(pin, services);
         }
     }
 }

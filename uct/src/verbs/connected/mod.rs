@@ -4,6 +4,7 @@
 //! in `rc`, and a borrowed one in `dc`. Beside each connection runs one of `ud`, for the
 //! handshake, credits and keepalives.
 
+mod alone;
 mod completions;
 mod control;
 mod credits;
@@ -315,14 +316,14 @@ impl Transport for Connected {
 
     #[inline]
     fn send(&mut self, conn: Conn, message: &Message<'_>) -> Sent {
-        if self.post_inline(conn, *message) {
+        if self.send_inline(conn, message) {
             return Sent::Done;
         }
         self.peers.id_at(conn.0 as usize).map_or(Sent::Retry, |id| self.enqueue(id, *message))
     }
 
     fn send_now(&mut self, conn: Conn, kind: u8, word: u64, payload: Span<'_>) -> bool {
-        self.post_inline(conn, Message::new(kind, word, &[], payload))
+        self.send_inline(conn, &Message::new(kind, word, &[], payload))
     }
 
     fn flush(&mut self) {
@@ -417,6 +418,10 @@ impl Transport for Connected {
         self.access(conn, Operation::Put, source, to, token)
     }
 
+    fn put_now(&mut self, conn: Conn, source: Span<'_>, to: Remote<'_>, token: u64) -> bool {
+        posting::far(to).is_some_and(|far| self.put_inline(conn, source, far, token))
+    }
+
     fn atomic(&mut self, conn: Conn, op: AtomicOp, at: Remote<'_>, token: u64) -> Result<()> {
         let operation = match op {
             _ if !self.device.port().atomics => {
@@ -437,7 +442,7 @@ impl Drop for Connected {
     fn drop(&mut self) {
         if self.generation.is_current() {
             // A job may share a queue pair, and keep it beyond the user's buffers.
-            let busy = self.queues.iter().filter(|(_, queue)| !queue.flights.is_empty());
+            let busy = self.queues.iter().filter(|(_, queue)| queue.under_way() > 0);
             busy.for_each(|(_, queue)| queue.pair.halt());
             self.inbox.leave(&self.services);
             if self.options.stats {

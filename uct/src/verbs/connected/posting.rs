@@ -3,13 +3,12 @@
 use super::queue::{Flight, Queue};
 use super::{Access, Connected, HEADER, Header, Item, Operation, PACKET, Peer, State, conn};
 use crate::verbs::buffers::{Buffer, Pool};
-use crate::verbs::device::{BATCH, Far, MAX_INLINE, Rights, Segment, Verb, Work};
+use crate::verbs::device::{BATCH, Far, Rights, Segment, Verb, Work};
 use crate::verbs::record;
 use crate::{Conn, Message, Remote, Sent, Sink};
-use std::mem::MaybeUninit;
 use std::task::Poll;
 use ucs::slab::Id;
-use ucs::{Error, Result, Span, SpanMut, bail, seldom};
+use ucs::{Error, Result, Span, SpanMut, bail};
 use zerocopy::IntoBytes;
 
 /// Messages leave these buffers for accesses, which they may be queued behind.
@@ -36,44 +35,6 @@ enum Step {
 }
 
 impl Connected {
-    /// The short path: posts a lone message that fits in its request, if nothing is in its way.
-    #[inline(always)]
-    pub(super) fn post_inline(&mut self, conn: Conn, mut message: Message<'_>) -> bool {
-        let Some(peer) = self.peers.at_mut(conn.0 as usize) else { return false };
-        let Some(queue) = peer.queue.and_then(|queue| self.queues.get_mut(queue)) else {
-            return false;
-        };
-        let len = HEADER + record::OVERHEAD + message.body_len();
-        let is_clear = len <= MAX_INLINE
-            && len <= queue.max_inline
-            && peer.state == State::Open
-            && peer.backlog.is_empty()
-            && peer.credits.can_spend()
-            && queue.flights.len() < self.depth
-            && 2 * self.budget > self.full_budget
-            && self.dynamic.is_none();
-        if !(is_clear && self.burst.begin()) {
-            seldom();
-            return false;
-        }
-        let mut packet = [const { MaybeUninit::<u8>::uninit() }; MAX_INLINE];
-        let packet = SpanMut::from(&mut packet[..]).take(len);
-        peer.address(packet, self.window);
-        record::write(&mut message, packet.skip(HEADER));
-        let signalled = queue.signals(1, false, self.depth);
-        let posted = queue.pair.send_inline(queue.next_id(), packet.as_span(), signalled);
-        peer.credits.spend();
-        queue.launch(Flight::default());
-        self.budget -= 1;
-        self.tally.messages += 1;
-        self.tally.requests += 1;
-        self.tally.doorbells += 1;
-        if let (Err(why), Some(id)) = (posted, queue.holder) {
-            self.end(id, Some(why));
-        }
-        true
-    }
-
     #[inline(never)]
     pub(super) fn enqueue(&mut self, id: Id, mut message: Message<'_>) -> Sent {
         let Some(peer) = self.peers.get_mut(id).filter(|peer| peer.state == State::Open) else {
@@ -114,6 +75,7 @@ impl Connected {
         }
     }
 
+    #[inline(always)]
     pub(super) fn access(
         &mut self,
         conn: Conn,
@@ -122,17 +84,25 @@ impl Connected {
         remote: Remote<'_>,
         token: u64,
     ) -> Result<()> {
-        let id = self.open_peer(conn)?;
-        let Ok(key) = remote.key.try_into().map(u32::from_le_bytes) else {
+        let Some(far) = far(remote) else {
             bail!(InvalidKey, "the RDMA part of the key is damaged");
         };
-        let rights = if operation == Operation::Put { Rights::Source } else { Rights::Local };
-        let pin = (local.len() > PACKET)
-            .then(|| self.memory.pin(local.as_span(), rights, &self.services));
-        let far = Far { address: remote.address, key };
-        self.push(id, Item::Access(Access { operation, local, far, token, pin }));
+        let access = || Access { operation, local, far, token, pin: None };
+        if local.len() <= PACKET && self.access_buffered(conn, access()) {
+            return Ok(());
+        }
+        self.enqueue_access(conn, access())
+    }
+
+    #[inline(never)]
+    fn enqueue_access(&mut self, conn: Conn, access: Access) -> Result<()> {
+        let (id, Access { operation, local, .. }) = (self.open_peer(conn)?, &access);
+        let rights = if *operation == Operation::Put { Rights::Source } else { Rights::Local };
+        let len = local.len();
+        let pin = (len > PACKET).then(|| self.memory.pin(local.as_span(), rights, &self.services));
+        self.push(id, Item::Access(Access { pin, ..access }));
         self.tally.messages += 1;
-        match self.burst.defers(local.len()) {
+        match self.burst.defers(len) {
             true => self.mark_dirty(id),
             false => self.pump(id),
         }
@@ -191,7 +161,7 @@ impl Connected {
         loop {
             let may_post = !peer.backlog.is_empty()
                 && posted.is_ok()
-                && queue.flights.len() < self.depth
+                && queue.under_way() < self.depth
                 && self
                     .dynamic
                     .as_ref()
@@ -222,7 +192,7 @@ impl Connected {
             self.stalled.push(id);
         }
         let (is_idle, has_news) =
-            (queue.flights.is_empty(), peer.sent > 0 || !self.chain.refused.is_empty());
+            (queue.under_way() == 0, peer.sent > 0 || !self.chain.refused.is_empty());
         if peer.backlog.is_empty() && peer.backlog.capacity() > 0 {
             let backlog = std::mem::take(&mut peer.backlog);
             if self.spare_backlogs.len() < MAX_SPARE_BACKLOGS {
@@ -320,7 +290,7 @@ impl Peer {
 
     /// Writes a packet's header.
     #[inline]
-    fn address(&mut self, packet: SpanMut<'_>, window: u32) {
+    pub(super) fn address(&mut self, packet: SpanMut<'_>, window: u32) {
         let header = Header { to: self.remote.into(), grant: self.credits.grant(window).into() };
         Span::from(header.as_bytes()).copy_to(packet);
     }
@@ -329,11 +299,7 @@ impl Peer {
     fn send(&mut self, buffer: Buffer, len: usize, window: u32) -> Step {
         self.address(buffer.bytes(), window);
         let local = buffer.segment(len);
-        Step::Post(
-            Verb::Send,
-            local,
-            Flight { buffer: Some(buffer), access: None, is_farewell: len == HEADER },
-        )
+        Step::Post(Verb::Send, local, Flight::of_packet(buffer, len == HEADER))
     }
 
     fn stall(&mut self, item: Item) -> Step {
@@ -342,39 +308,55 @@ impl Peer {
     }
 
     fn step_access(&mut self, mut access: Access, buffers: &mut Pool) -> Step {
-        let (verb, len) = match access.operation {
-            Operation::Get => (Verb::Read(access.far), access.local.len()),
-            Operation::Put => (Verb::Write(access.far), access.local.len()),
-            Operation::Add(addend) => (Verb::Add(access.far, addend), 8),
-            Operation::CompareSwap { expected, new } => {
-                (Verb::CompareSwap { at: access.far, expected, new }, 8)
-            }
-        };
         let key = match access.pin.as_ref().map(|pin| pin.region()) {
             Some(Poll::Ready(Ok(region))) => region.local_key,
             Some(Poll::Ready(Err(why))) => return Step::Refuse(access.token, why),
             Some(Poll::Pending) => return self.stall(Item::Access(access)),
             None => {
                 let Some(buffer) = buffers.take() else { return self.stall(Item::Access(access)) };
-                if access.operation == Operation::Put {
-                    access.local.as_span().copy_to(buffer.bytes());
-                }
-                let local = buffer.segment(len);
-                return Step::Post(
-                    verb,
-                    local,
-                    Flight { buffer: Some(buffer), access: Some(access), is_farewell: false },
-                );
+                let (verb, local) = access.through(&buffer);
+                return Step::Post(verb, local, Flight::of(access, Some(buffer)));
             }
         };
+        let (verb, len) = access.verb();
         let piece = len.min(self.max_transfer as usize);
         let local = Segment { address: access.local.as_ptr() as u64, len: piece as u32, key };
         if piece == len {
-            return Step::Post(verb, local, Flight { access: Some(access), ..Flight::default() });
+            return Step::Post(verb, local, Flight::of(access, None));
         }
         access.local = access.local.skip(piece);
         access.far.address = access.far.address.wrapping_add(piece as u64);
         self.backlog.push_front(Item::Access(access));
         Step::Post(verb, local, Flight::default())
     }
+}
+
+impl Access {
+    /// What the device is to do, and to how many bytes.
+    #[inline(always)]
+    fn verb(&self) -> (Verb, usize) {
+        match self.operation {
+            Operation::Get => (Verb::Read(self.far), self.local.len()),
+            Operation::Put => (Verb::Write(self.far), self.local.len()),
+            Operation::Add(addend) => (Verb::Add(self.far, addend), 8),
+            Operation::CompareSwap { expected, new } => {
+                (Verb::CompareSwap { at: self.far, expected, new }, 8)
+            }
+        }
+    }
+
+    /// The request for an access whose bytes pass through `buffer`. A put's are copied there.
+    #[inline(always)]
+    pub(super) fn through(&self, buffer: &Buffer) -> (Verb, Segment) {
+        if self.operation == Operation::Put {
+            self.local.as_span().copy_to(buffer.bytes());
+        }
+        let (verb, len) = self.verb();
+        (verb, buffer.segment(len))
+    }
+}
+
+#[inline(always)]
+pub(super) fn far(Remote { address, key, .. }: Remote<'_>) -> Option<Far> {
+    Some(Far { address, key: u32::from_le_bytes(key.try_into().ok()?) })
 }

@@ -11,13 +11,31 @@ use ucs::slab::{Id, Slab};
 /// At least one send in this many has a completion.
 const SIGNAL_EVERY: usize = 64;
 
-/// A posted request.
+/// What a posted request holds.
 #[derive(Default)]
 pub struct Flight {
+    count: u16,
     pub buffer: Option<Buffer>,
     /// What is over when this completes.
     pub access: Option<Access>,
     pub is_farewell: bool,
+}
+
+impl Flight {
+    #[inline(always)]
+    pub fn of(access: Access, buffer: Option<Buffer>) -> Self {
+        Self { count: 0, buffer, access: Some(access), is_farewell: false }
+    }
+
+    #[inline(always)]
+    pub fn of_packet(buffer: Buffer, is_farewell: bool) -> Self {
+        Self { count: 0, buffer: Some(buffer), access: None, is_farewell }
+    }
+
+    #[inline(always)]
+    pub fn is_of_request(&self, id: u64) -> bool {
+        self.count == id as u16
+    }
 }
 
 pub struct Queue {
@@ -25,6 +43,7 @@ pub struct Queue {
     /// On a device without shared receive queues.
     pub receives: Option<Box<Receives>>,
     pub holder: Option<Id>,
+    /// An inline send has none.
     pub flights: VecDeque<Flight>,
     pub max_inline: usize,
     /// Requests since the last signalled one.
@@ -35,8 +54,9 @@ pub struct Queue {
     pub tag: u64,
     /// The device has reported an error on it.
     pub has_failed: bool,
-    /// The count of the oldest flight.
+    /// The counts of the oldest request that is under way, and of the next.
     oldest: u16,
+    next: u16,
 }
 
 impl Queue {
@@ -53,21 +73,35 @@ impl Queue {
             tag: 0,
             has_failed: false,
             oldest: 0,
+            next: 0,
         }
+    }
+
+    /// How many requests are not known to have completed.
+    #[inline]
+    pub fn under_way(&self) -> usize {
+        self.next.wrapping_sub(self.oldest).into()
     }
 
     #[inline]
     pub fn next_id(&self) -> u64 {
-        self.tag | u64::from(self.oldest.wrapping_add(self.flights.len() as u16))
+        self.tag | u64::from(self.next)
+    }
+
+    /// Notes a request that holds nothing, and returns its id.
+    #[inline]
+    pub fn count(&mut self) -> u64 {
+        let id = self.next_id();
+        self.next = self.next.wrapping_add(1);
+        id
     }
 
     /// Notes a request, and returns its id.
-    #[inline]
+    #[inline(always)]
     pub fn launch(&mut self, flight: Flight) -> u64 {
-        let id = self.next_id();
-        self.flights.push_back(flight);
+        self.flights.push_back(Flight { count: self.next, ..flight });
         self.used += 1;
-        id
+        self.count()
     }
 
     /// Counts requests that are posted together, and says whether the last needs a completion.
@@ -81,25 +115,23 @@ impl Queue {
         signals
     }
 
-    /// How many flights are older than request `id`; `None` if it has landed.
     #[inline]
-    pub fn position(&self, id: u64) -> Option<usize> {
-        Some(usize::from((id as u16).wrapping_sub(self.oldest)))
-            .filter(|&at| at < self.flights.len())
+    pub fn is_under_way(&self, id: u64) -> bool {
+        usize::from((id as u16).wrapping_sub(self.oldest)) < self.under_way()
     }
 
+    /// Lands the requests up to and with `id`, and returns how many those are.
     #[inline]
-    pub fn land(&mut self) -> Option<Flight> {
-        self.flights.pop_front().inspect(|_| self.oldest = self.oldest.wrapping_add(1))
+    pub fn land(&mut self, id: u64) -> usize {
+        let before = std::mem::replace(&mut self.oldest, (id as u16).wrapping_add(1));
+        self.oldest.wrapping_sub(before).into()
     }
 
-    /// Lands the oldest flights that hold nothing, `at_most` of them, and returns how many.
-    pub fn land_idle(&mut self, at_most: usize) -> usize {
-        let is_idle = |it: &&Flight| it.buffer.is_none() && it.access.is_none() && !it.is_farewell;
-        let count = self.flights.iter().take(at_most).take_while(is_idle).count();
-        self.flights.drain(..count);
-        self.oldest = self.oldest.wrapping_add(count as u16);
-        count
+    /// The oldest flight, if it has landed.
+    #[inline(always)]
+    pub fn oldest_landed(&mut self) -> Option<&mut Flight> {
+        let has_landed = !self.is_under_way(self.flights.front()?.count.into());
+        self.flights.front_mut().filter(|_| has_landed)
     }
 
     pub fn refill(&mut self) -> Result<()> {
@@ -122,6 +154,7 @@ pub fn adopt(queues: &mut Slab<Queue>, queue: Queue) -> Id {
 /// The queue that request `id` was posted to.
 #[inline]
 pub fn find(queues: &mut Slab<Queue>, id: u64) -> Option<&mut Queue> {
-    let found = queues.id_at((id >> 16 & 0xff_ffff) as usize)?;
-    queues.get_mut(found).filter(|queue| queue.tag == id & !RECEIVE & !0xffff)
+    queues
+        .at_mut((id >> 16 & 0xff_ffff) as usize)
+        .filter(|queue| queue.tag == id & !RECEIVE & !0xffff)
 }

@@ -16,8 +16,7 @@ impl Connected {
         let Some(peer) = self.peers.get_mut(id) else { return };
         peer.is_closed = true;
         let queue = peer.queue.and_then(|queue| self.queues.get(queue));
-        let is_busy =
-            !peer.backlog.is_empty() || queue.is_some_and(|queue| !queue.flights.is_empty());
+        let is_busy = !peer.backlog.is_empty() || queue.is_some_and(|queue| queue.under_way() > 0);
         match (ending, peer.state) {
             (Ending::Drain, State::Draining) => {}
             (Ending::Drain, State::Open) if is_busy => {
@@ -56,7 +55,7 @@ impl Connected {
             peer.queue.and_then(|queue| self.queues.get(queue)).map(|queue| queue.pair.clone());
         // A sound initiator with nothing on it is passed on as it is.
         let is_idle = |queue: &Id| {
-            self.queues.get(*queue).is_some_and(|it| it.flights.is_empty() && !it.has_failed)
+            self.queues.get(*queue).is_some_and(|it| it.under_way() == 0 && !it.has_failed)
         };
         let idle = peer.queue.take_if(|queue| self.dynamic.is_some() && is_idle(queue));
         self.jobs.run(move || {
@@ -109,27 +108,27 @@ impl Connected {
 
     fn release(&mut self, id: Id, sink: &mut dyn Sink) {
         let queue = self.peers.get_mut(id).and_then(|peer| peer.queue.take());
-        let Some(Queue { pair, receives, flights, .. }) =
-            queue.and_then(|queue| self.queues.remove(queue))
-        else {
+        let Some(queue) = queue.and_then(|queue| self.queues.remove(queue)) else {
             return self.bury(id, None, sink);
         };
+        let budget = queue.under_way() + queue.receives.as_ref().map_or(0, |_| PRIVATE_RECEIVES);
+        let Queue { pair, receives, flights, .. } = queue;
         let is_initiator = self.dynamic.is_some();
         self.jobs.run(move || {
             let revived =
                 is_initiator.then(|| pair.revive().map(|()| Queue::new(pair.clone(), None)));
             drop(pair);
-            Finished::Released(
-                id,
-                Remains { flights: flights.into(), had_receives: receives.is_some(), revived },
-            )
+            drop(receives);
+            Finished::Released(id, Remains { flights: flights.into(), budget, revived })
         });
     }
 
     fn bury(&mut self, id: Id, remains: Option<Remains>, sink: &mut dyn Sink) {
-        if let Some(Remains { flights, had_receives, revived }) = remains {
-            flights.into_iter().for_each(|flight| self.recycle(flight));
-            self.budget += if had_receives { PRIVATE_RECEIVES } else { 0 };
+        if let Some(Remains { flights, budget, revived }) = remains {
+            for mut flight in flights {
+                flight.recycle(&mut self.buffers, &self.memory, &self.services);
+            }
+            self.budget += budget;
             match revived {
                 Some(Ok(initiator)) => {
                     let initiator = queue::adopt(&mut self.queues, initiator);
@@ -187,6 +186,7 @@ impl Connected {
 /// What is left of a queue that the device has let go of.
 pub struct Remains {
     flights: Vec<queue::Flight>,
-    had_receives: bool,
+    /// The room in the completion queue that it had taken.
+    budget: usize,
     revived: Option<Result<Queue>>,
 }

@@ -88,10 +88,15 @@ impl Plain for ibv_qp_init_attr_ex {}
 impl Plain for ibv_send_wr {}
 
 /// For calls that return an error number.
-#[inline]
+#[inline(always)]
 fn check(status: c_int, action: &str) -> Result<()> {
+    if status == 0 { Ok(()) } else { failure(status, action) }
+}
+
+#[cold]
+#[inline(never)]
+fn failure(status: c_int, action: &str) -> Result<()> {
     match status {
-        0 => Ok(()),
         -1 => Err(io::Error::last_os_error()).context(action),
         _ => Err(io::Error::from_raw_os_error(status.abs())).context(action),
     }

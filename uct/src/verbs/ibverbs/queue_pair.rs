@@ -237,7 +237,7 @@ impl QueuePair for Pair {
     }
 
     unsafe fn post(&self, work: &[Work]) -> Result<()> {
-        let ([lone @ Work { verb: Verb::Send, .. }], None) = (work, &self.initiator) else {
+        let ([lone], None) = (work, &self.initiator) else {
             // SAFETY: the caller's promise.
             return unsafe { self.post_list(work) };
         };

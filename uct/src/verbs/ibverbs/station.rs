@@ -177,14 +177,17 @@ impl Station for Queues {
         post_receives(receives, |first, bad| unsafe { ibv_post_srq_recv(shared.raw(), first, bad) })
     }
 
-    fn poll(&self, completions: &mut Vec<Completion>) {
+    fn poll(&self, completions: &mut [Completion; BATCH]) -> usize {
         let mut batch = [const { MaybeUninit::<ibv_wc>::uninit() }; BATCH];
         // SAFETY: there is room for `BATCH`. A broken queue is reported as a fault.
         let count =
             unsafe { ibv_poll_cq(self.completions.raw(), BATCH as i32, batch.as_mut_ptr().cast()) };
-        // SAFETY: the library has filled these in.
-        let read = |entry| unsafe { completion(entry) };
-        completions.extend(batch[..count.max(0) as usize].iter().map(read));
+        let count = count.max(0) as usize;
+        for (place, entry) in completions.iter_mut().zip(&batch).take(count) {
+            // SAFETY: the library has filled it in.
+            *place = unsafe { completion(entry) };
+        }
+        count
     }
 
     fn poll_one(&self) -> Option<Completion> {

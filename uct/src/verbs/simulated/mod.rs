@@ -211,10 +211,11 @@ impl Station for Stop {
         Ok(())
     }
 
-    fn poll(&self, completions: &mut Vec<Completion>) {
+    fn poll(&self, completions: &mut [Completion; BATCH]) -> usize {
         self.handle.with(|engine, station| {
-            completions.extend(std::iter::from_fn(|| engine.poll(station)).take(BATCH));
-        });
+            let found = completions.iter_mut().zip(std::iter::from_fn(|| engine.poll(station)));
+            found.map(|(place, completion)| *place = completion).count()
+        })
     }
 
     fn poll_one(&self) -> Option<Completion> {

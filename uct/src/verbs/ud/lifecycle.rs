@@ -344,7 +344,8 @@ impl Datagrams {
                     self.outbox.ring_signalled();
                 }
             }
-            for completion in self.inbox.poll().unwrap_or_default() {
+            for index in 0..self.inbox.poll() {
+                let completion = self.inbox.completion(index);
                 if completion.id & RECEIVE == 0 {
                     self.outbox.complete(completion.id);
                 }

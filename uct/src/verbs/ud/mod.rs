@@ -2,6 +2,7 @@
 //!
 //! It also carries the handshakes, credits and keepalives of `rc` and `dc`.
 
+mod alone;
 mod lifecycle;
 mod outbox;
 mod reliability;
@@ -22,7 +23,7 @@ use crate::neighbours::Neighbours;
 use crate::{Capabilities, Conn, Cost, Ending, Message, Sent, Services, Sink, Target, Transport};
 use foldhash::HashMap;
 use outbox::Outbox;
-use reliability::{Micros, NEVER, Receiver, Sender};
+use reliability::{Ack, Micros, NEVER, Receiver, Sender};
 use std::sync::Arc;
 use std::time::Instant;
 use ucs::fork::Generation;
@@ -148,6 +149,8 @@ pub struct Datagrams {
     parked: Vec<(Header, Card, Contact)>,
     /// Peers that the next `tend` must look at.
     dirty: Vec<Id>,
+    /// What the last lone packet acknowledged, until that has been taken note of.
+    unbooked: Option<(Id, Ack)>,
     timers: timers::Timers,
     burst: Burst,
     neighbours: Neighbours,
@@ -195,6 +198,7 @@ impl Datagrams {
             routes: HashMap::default(),
             parked: Vec::new(),
             dirty: Vec::new(),
+            unbooked: None,
             timers: timers::Timers::new(),
             burst: Burst::default(),
             neighbours,
@@ -233,6 +237,15 @@ impl Datagrams {
         }
     }
 
+    #[inline(never)]
+    fn do_chores(&mut self, sink: &mut dyn Sink) -> usize {
+        self.catch_up();
+        let now = self.timers.now();
+        let work = self.expire(now, sink) + self.tend(now, sink);
+        self.ask_for_service(now);
+        work
+    }
+
     /// Like [`Transport::service`], and says whether the owner may have something new to do.
     pub fn serve(&mut self, sink: &mut dyn Sink) -> bool {
         self.timers.note_service();
@@ -249,6 +262,7 @@ impl Datagrams {
         exited.into_iter().for_each(|process| self.bury(process, sink));
         finished.into_iter().for_each(|finished| self.take_result(finished, sink));
         self.take_faults(sink);
+        self.catch_up();
         let now = self.timers.now();
         self.sweep(now);
         work += self.expire(now, sink) + self.tend(now, sink);
@@ -291,14 +305,14 @@ impl Transport for Datagrams {
 
     #[inline]
     fn send(&mut self, conn: Conn, message: &Message<'_>) -> Sent {
-        if self.post_alone(conn, *message) {
+        if self.post_alone(conn, message) {
             return Sent::Done;
         }
         self.peers.id_at(conn.0 as usize).map_or(Sent::Retry, |id| self.enqueue(id, *message))
     }
 
     fn send_now(&mut self, conn: Conn, kind: u8, word: u64, payload: Span<'_>) -> bool {
-        self.post_alone(conn, Message::new(kind, word, &[], payload))
+        self.post_alone(conn, &Message::new(kind, word, &[], payload))
     }
 
     fn flush(&mut self) {
@@ -322,9 +336,7 @@ impl Transport for Datagrams {
         self.burst.end();
         let mut work = self.poll(sink);
         if !self.dirty.is_empty() || self.timers.is_worth_a_look() {
-            let now = self.timers.now();
-            work += self.expire(now, sink) + self.tend(now, sink);
-            self.ask_for_service(now);
+            work += self.do_chores(sink);
         }
         work
     }

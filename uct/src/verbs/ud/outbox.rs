@@ -84,12 +84,13 @@ impl Outbox {
         }
     }
 
-    /// Like [`stage`](Self::stage) and [`ring`](Self::ring).
+    /// Like [`stage`](Self::stage) and [`ring`](Self::ring), for a packet that is one message.
     #[inline(always)]
     pub fn send(&mut self, to: Destination, local: Segment, solicited: bool) {
         self.ring();
         let work = self.request(to, local, solicited);
-        Self::post(&*self.queue, &[work], &mut self.tally, &mut self.failure);
+        Self::post(&*self.queue, &[work], &mut self.failure);
+        self.tally.lone += 1;
     }
 
     #[inline(always)]
@@ -127,15 +128,15 @@ impl Outbox {
     #[inline(always)]
     pub fn ring(&mut self) {
         if !self.staged.is_empty() {
-            Self::post(&*self.queue, &self.staged, &mut self.tally, &mut self.failure);
+            Self::post(&*self.queue, &self.staged, &mut self.failure);
+            self.tally.requests += self.staged.len() as u64;
+            self.tally.doorbells += 1;
             self.staged.clear();
         }
     }
 
     #[inline(always)]
-    fn post(queue: &dyn QueuePair, work: &[Work], tally: &mut Tally, failure: &mut Option<Error>) {
-        tally.requests += work.len() as u64;
-        tally.doorbells += 1;
+    fn post(queue: &dyn QueuePair, work: &[Work], failure: &mut Option<Error>) {
         // SAFETY: scratch is reused only after its completion, a peer's buffers only after its
         // answer or a long silence, and routes outlive the queue pair.
         if let Err(why) = unsafe { queue.post(work) } {

@@ -121,6 +121,12 @@ impl<P> Sender<P> {
         self.slots.len()
     }
 
+    /// Whether any packet is yet to be sent, or to be sent again.
+    #[inline]
+    pub fn has_more_to_send(&self) -> bool {
+        self.slots.len() > self.sent.into() || self.lost > 0
+    }
+
     /// The last packet, while it can still be added to.
     pub fn unsent_tail(&mut self) -> Option<&mut P> {
         self.slots.back_mut().filter(|slot| slot.fate == Fate::Unsent).map(|slot| &mut slot.packet)
@@ -364,6 +370,27 @@ impl<P> Receiver<P> {
             early.packets[label.sequence as usize % WINDOW].get_or_insert_with(copy);
         }
         ahead == 0
+    }
+
+    /// Takes the next packet in order, if its acknowledgement can wait. The caller delivers it, and
+    /// must [`start_delay`](Self::start_delay).
+    #[inline(always)]
+    pub fn arrive_in_turn(&mut self, label: Label) -> bool {
+        let can_wait = !label.ack_now && !self.urgent && self.unacked < ACK_EVERY - 1;
+        let is_in_turn = can_wait && label.sequence == self.next && self.early.is_none();
+        if is_in_turn {
+            (self.next, self.echo) = (self.next.wrapping_add(1), label.stamp);
+            self.unacked += 1;
+        }
+        is_in_turn
+    }
+
+    /// Sets the deadline of an acknowledgement, unless it has gone since.
+    #[inline]
+    pub fn start_delay(&mut self, now: Micros) {
+        if self.unacked > 0 {
+            self.deadline = self.deadline.min(now + ACK_DELAY);
+        }
     }
 
     /// The next packet in order, if it came early.

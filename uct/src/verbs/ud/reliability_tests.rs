@@ -18,6 +18,26 @@ struct End {
     unqueued: std::ops::Range<u32>,
     delivered: u32,
     released: u32,
+    /// What a packet that took the short path acknowledged.
+    unbooked: Option<Ack>,
+}
+
+fn count(counter: &mut u32, number: u32) {
+    assert_eq!(number, *counter, "out of order, repeated or skipped");
+    *counter += 1;
+}
+
+impl End {
+    fn acknowledge(&mut self, now: Micros, ack: Ack) {
+        self.sender.acknowledge(now, ack, |number| count(&mut self.released, number));
+    }
+
+    fn keep_books(&mut self, now: Micros) {
+        if let Some(ack) = self.unbooked.take() {
+            self.acknowledge(now, ack);
+            self.receiver.start_delay(now);
+        }
+    }
 }
 
 #[derive(Default)]
@@ -70,6 +90,7 @@ impl Run {
                 end.sender.push(number);
             }
         }
+        end.keep_books(self.now);
         end.sender.expire(self.now);
         while let Some(next) = end.sender.transmit(self.now) {
             self.resends += u64::from(next.repeated);
@@ -91,13 +112,16 @@ impl Run {
     }
 
     fn deliver(&mut self) {
-        let Some((_, (side, packet))) = self.wire.pop_first() else { return };
+        let Some(((_, order), (side, packet))) = self.wire.pop_first() else { return };
         let end = &mut self.ends[side];
-        let count = |counter: &mut u32, number| {
-            assert_eq!(number, *counter, "out of order, repeated or skipped");
-            *counter += 1;
-        };
-        end.sender.acknowledge(self.now, packet.ack, |number| count(&mut end.released, number));
+        // As in the transport, when a poll finds only one.
+        if let Some((label, number)) = packet.data.filter(|_| order % 2 == 0)
+            && end.receiver.arrive_in_turn(label)
+        {
+            end.unbooked = Some(packet.ack);
+            return count(&mut end.delivered, number);
+        }
+        end.acknowledge(self.now, packet.ack);
         if let Some((label, number)) = packet.data
             && end.receiver.arrive(self.now, label, || number)
         {

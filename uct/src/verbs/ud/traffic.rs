@@ -12,37 +12,10 @@ use ucs::{Span, error};
 use zerocopy::IntoBytes;
 
 impl Datagrams {
-    /// The short path: posts a lone message that fits in a packet, if nothing is in its way, and
-    /// only then reads the clock and keeps the books.
-    #[inline(always)]
-    pub(super) fn post_alone(&mut self, conn: Conn, mut message: Message<'_>) -> bool {
-        let Some(id) = self.peers.id_at(conn.0 as usize) else { return false };
-        let Some(peer) = self.peers.get_mut(id) else { return false };
-        let (Some(to), Some(label)) = (peer.destination(), peer.sender.next_label()) else {
-            return false;
-        };
-        let is_clear = peer.state == State::Open
-            && Header::LEN + record::OVERHEAD + message.body_len() <= peer.mtu.into()
-            && self.outbox.has_room()
-            && self.buffers.peek().is_some()
-            && self.burst.begin();
-        let Some(buffer) = is_clear.then(|| self.buffers.take()).flatten() else { return false };
-        let header = Header::new(Kind::Data, peer.remote, label, peer.receiver.ack_on_data());
-        Span::from(header.as_bytes()).copy_to(buffer.bytes());
-        let len = Header::LEN + record::write(&mut message, buffer.bytes().skip(Header::LEN));
-        let urgent = message.kind >= URGENT;
-        self.outbox.send(to, buffer.segment(len), urgent);
-
-        let now = self.timers.now();
-        self.outbox.tally.messages += 1;
-        peer.sender.push_sent(Packet { buffer, len: len as u16, urgent }, now);
-        self.timers.watch(id, peer);
-        self.ask_for_service(now);
-        true
-    }
-
     #[inline(never)]
     pub(super) fn enqueue(&mut self, id: Id, mut message: Message<'_>) -> Sent {
+        // Room that is made later must come with work for progress to report.
+        self.catch_up();
         let Some(peer) = self.peers.get_mut(id).filter(|peer| peer.state == State::Open) else {
             return Sent::Retry;
         };
@@ -141,11 +114,21 @@ impl Datagrams {
     /// Handles one batch of completions, and returns its size.
     #[inline(always)]
     pub(super) fn poll(&mut self, sink: &mut dyn Sink) -> usize {
+        self.catch_up();
         // The receives that the last poll used: an answer has not had to wait for them.
         self.refill(self.inbox.polls_to_drain.min(16));
-        let Some(batch) = self.inbox.poll() else { return 0 };
-        let (now, count) = (self.timers.now(), batch.len());
-        for completion in &batch {
+        let count = self.inbox.poll();
+        if count > 1 || (count == 1 && !self.receive_alone(sink)) {
+            self.handle_batch(count, sink);
+        }
+        count
+    }
+
+    #[inline(never)]
+    fn handle_batch(&mut self, count: usize, sink: &mut dyn Sink) {
+        let now = self.timers.now();
+        for index in 0..count {
+            let completion = self.inbox.completion(index);
             if completion.status != Status::Done {
                 self.outbox.failure.get_or_insert_with(|| completion.status.error());
             } else if completion.id & RECEIVE == 0 {
@@ -159,13 +142,11 @@ impl Datagrams {
                 }
             }
         }
-        self.inbox.recycle(batch);
         self.outbox.ring();
         self.ask_for_service(now);
-        count
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn refill(&mut self, at_least: usize) {
         // SAFETY: the buffers are read only once their receives have completed.
         let post = |receives: &_| unsafe { self.outbox.queue.post_receives(receives) };
@@ -207,15 +188,19 @@ impl Datagrams {
                 is_sound = peer.deliver(conn(id), early[..].into(), sink);
             }
             if !is_sound {
-                let why = error!(Protocol, "the peer sent a malformed datagram");
-                return self.leave(id, Err(why), now, sink);
+                return self.reject_packet(id, sink);
             }
         }
         self.timers.watch(id, peer);
-        if peer.sender.queued() > 0 || peer.receiver.deadline() <= now || peer.state != State::Open
-        {
+        if peer.needs_tending(now) {
             self.mark_dirty(id);
         }
+    }
+
+    #[cold]
+    pub(super) fn reject_packet(&mut self, id: Id, sink: &mut dyn Sink) {
+        let why = error!(Protocol, "the peer sent a malformed datagram");
+        self.leave(id, Err(why), self.timers.now(), sink);
     }
 
     #[cold]
@@ -225,9 +210,21 @@ impl Datagrams {
 }
 
 impl Peer {
+    #[inline(always)]
+    pub(super) fn needs_tending(&self, now: Micros) -> bool {
+        self.sender.has_more_to_send()
+            || self.receiver.deadline() <= now
+            || self.state != State::Open
+    }
+
     /// False if the packet is malformed.
     #[inline(always)]
-    fn deliver(&mut self, conn: Conn, mut records: Span<'_>, sink: &mut dyn Sink) -> bool {
+    pub(super) fn deliver(
+        &mut self,
+        conn: Conn,
+        mut records: Span<'_>,
+        sink: &mut dyn Sink,
+    ) -> bool {
         if self.state != State::Open {
             return true;
         }

@@ -2,6 +2,7 @@
 
 use super::reliability::{Ack, Label};
 use crate::verbs::contact::Contact;
+use std::mem::offset_of;
 use ucs::Span;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes, Unaligned};
@@ -61,6 +62,13 @@ impl Header {
     #[inline]
     pub fn read(packet: Span<'_>) -> Option<Self> {
         Self::try_read_from_bytes(&packet.array::<{ Self::LEN }>()?).ok()
+    }
+
+    /// The same, if it is a data packet's.
+    #[inline(always)]
+    pub fn read_data(packet: Span<'_>) -> Option<Self> {
+        let is_data = packet.skip(offset_of!(Self, kind)).array() == Some([Kind::Data as u8]);
+        if is_data { Self::read(packet) } else { None }
     }
 
     #[inline]

@@ -1,0 +1,225 @@
+//! The short paths of puts, gets and atomics that no mapping serves, at the origin and the target.
+//!
+//! A request goes out before it is noted, so that the noting overlaps its flight.
+
+use super::Engine;
+use super::buffer::Buffer;
+use super::hub::{Hub, Outcome, Waiter};
+use super::link::{Awaited, Link, Push, Reply, Source};
+use super::rendezvous::{Origin, Transfer};
+use super::rma::Action;
+use super::short::Short;
+use super::wire::{self, Extent, kind};
+use crate::memory::RemoteKey;
+use ucs::{Span, SpanMut, slab::Id};
+use uct::{Conn, Message, Remote, Transport};
+use zerocopy::IntoBytes;
+
+/// An endpoint on which nothing must come before an access.
+struct Way<'a> {
+    link: &'a mut Link,
+    hub: &'a mut Hub,
+    transport: &'a mut dyn Transport,
+    conn: Conn,
+    /// The place, if the device is to do it.
+    by_device: Option<Remote<'a>>,
+}
+
+/// The first answer of a poll. It is sent ahead of all other chores, and from no queue.
+#[derive(Clone, Copy)]
+pub struct Answer {
+    pub endpoint: Id,
+    /// The origin's id for its request.
+    pub id: u64,
+    pub content: Content,
+}
+
+#[derive(Clone, Copy)]
+pub enum Content {
+    OldValue(u64),
+    Bytes { region: u64, address: u64, len: usize },
+}
+
+impl Engine {
+    #[inline(always)]
+    fn way<'a>(
+        &'a mut self,
+        id: Id,
+        action: Action,
+        (key, address): (&'a RemoteKey, u64),
+        bytes: Span<'_>,
+    ) -> Option<Way<'a>> {
+        let (link, hub) = self.state.link(id)?;
+        let route = link.lane.filter(|_| link.is_clear_for(bytes))?;
+        let device_key = || key.device_key(self.carriers[route.transport].kind.id);
+        let device_key = match action {
+            Action::Atomic { .. } if key.has_device_atomics() => Some(device_key()?),
+            Action::Atomic { .. } => None,
+            _ => device_key(),
+        };
+        let by_device = device_key.map(|it| Remote { address, base: key.address(), key: it });
+        let is_clear =
+            link.peer_context == key.owner() && link.ordering.allows(action, by_device.is_some());
+        let transport = &mut self.transports[route.transport];
+        is_clear.then_some(Way { link, hub, transport, conn: route.conn, by_device })
+    }
+
+    /// The short path of a put or an atomic that wants no answer.
+    #[inline(always)]
+    pub fn write_short(
+        &mut self,
+        id: Id,
+        action: Action,
+        (key, address): (&RemoteKey, u64),
+        bytes: Span<'_>,
+    ) -> Short {
+        let Some(Way { link, hub, transport, conn, by_device }) =
+            self.way(id, action, (key, address), bytes)
+        else {
+            return Short::Declined;
+        };
+        let mut send = |kind, header: &[u8], bytes| {
+            link.send_past(hub, transport, conn, &Message::new(kind, key.region(), header, bytes))
+        };
+        let short = match (action, by_device) {
+            (Action::Put { .. }, None) => {
+                send(kind::PUT, Extent::new(0, address, bytes.len()).as_bytes(), bytes)
+            }
+            (Action::Atomic { op, width, .. }, None) => {
+                send(kind::ATOMIC, wire::Atomic::new(0, address, op, width).as_bytes(), Span::EMPTY)
+            }
+            (Action::Put { .. }, Some(to))
+                if transport.put_now(conn, bytes, to, link.awaited.next_id().0) =>
+            {
+                link.await_device(Waiter::Nobody, Buffer::EMPTY, None);
+                link.unsettle(hub);
+                return Short::Done;
+            }
+            _ => Short::Declined,
+        };
+        if short != Short::Declined {
+            link.ordering.count_write(matches!(action, Action::Atomic { .. }));
+            link.unsettle(hub);
+        }
+        short
+    }
+
+    /// The short path of an access that `waiter` is to hear the end of.
+    #[inline(always)]
+    pub fn start_short(
+        &mut self,
+        id: Id,
+        action: Action,
+        (key, address): (&RemoteKey, u64),
+        bytes: SpanMut<'static>,
+        waiter: Waiter,
+    ) -> bool {
+        let Some(Way { link, hub, transport, conn, by_device }) =
+            self.way(id, action, (key, address), bytes.as_span())
+        else {
+            return false;
+        };
+        let token = link.awaited.next_id().0;
+        let mut send = |kind, header: &[u8]| {
+            let message = Message::new(kind, key.region(), header, Span::EMPTY);
+            link.send_past(hub, transport, conn, &message) != Short::Declined
+        };
+        match (action, by_device) {
+            (_, Some(at)) => {
+                // SAFETY: the access ends only on `completed`, or once the connection has closed.
+                if unsafe { action.start(transport, conn, bytes, at, token) }.is_err() {
+                    return false;
+                }
+                link.await_device(waiter, bytes.into(), action.old_value(bytes));
+            }
+            (Action::Get, None)
+                if send(kind::GET, Extent::new(token, address, bytes.len()).as_bytes()) =>
+            {
+                link.awaited.insert_with(|| {
+                    Awaited::Transfer(Transfer {
+                        buffer: bytes.into(),
+                        waiter,
+                        outcome: Outcome { len: bytes.len(), ..Outcome::default() },
+                        received: 0,
+                        expected: bytes.len(),
+                        origin: Origin::Get,
+                        since: hub.clock.now(),
+                    })
+                });
+                link.ordering.reads += 1;
+            }
+            (Action::Atomic { op, width, fetch: true }, None)
+                if send(kind::ATOMIC, wire::Atomic::new(token, address, op, width).as_bytes()) =>
+            {
+                link.expect_reply(waiter, 1, bytes);
+                link.ordering.count_write(true);
+            }
+            _ => return false,
+        }
+        link.unsettle(hub);
+        true
+    }
+
+    /// Sends it at once, or else puts it in the queue where it would have been.
+    #[inline(always)]
+    pub(super) fn send_answer(&mut self, Answer { endpoint, id, content }: Answer) {
+        let Some((link, hub)) = self.state.link(endpoint) else { return };
+        let mut send = |kind, body: Span<'_>| {
+            let route = link.lane.filter(|_| link.is_clear_for(body));
+            route.is_some_and(|route| self.transports.send_now(route, kind, id, body))
+        };
+        let is_sent = match content {
+            Content::OldValue(old) => send(kind::REPLY, old.to_le_bytes()[..].into()),
+            Content::Bytes { region, address, len } => {
+                let bytes = hub.regions.resolve(region, address, len, uct::Access::Read);
+                bytes.is_ok_and(|bytes| len > 0 && send(kind::DATA, bytes.as_span()))
+            }
+        };
+        if is_sent { link.sent += 1 } else { link.queue_answer(hub, id, content, true) }
+    }
+}
+
+impl Link {
+    #[inline(always)]
+    pub fn answer_with(&mut self, hub: &mut Hub, id: u64, content: Content) {
+        if hub.answer.is_none() && self.replies.is_empty() && self.pushes.is_empty() {
+            hub.answer = Some(Answer { endpoint: self.id, id, content });
+        } else {
+            self.queue_answer(hub, id, content, false);
+        }
+    }
+
+    #[inline(never)]
+    fn queue_answer(&mut self, hub: &mut Hub, id: u64, content: Content, is_first: bool) {
+        match content {
+            Content::OldValue(old) => {
+                let place = if is_first { 0 } else { self.replies.len() };
+                self.replies.insert(place, Reply::new(kind::REPLY, id, &[old]));
+            }
+            Content::Bytes { region, address, len } => {
+                let place = if is_first { 0 } else { self.pushes.len() };
+                let source = Source::Region { region, address };
+                self.pushes.insert(place, Push { id, source, sent: 0, len });
+            }
+        }
+        self.schedule(hub);
+    }
+
+    /// Ends a get, if `bytes` are all of it.
+    #[inline(always)]
+    pub fn end_short_get(
+        &mut self,
+        hub: &mut Hub,
+        id: Id,
+        bytes: Span<'_>,
+        in_place: bool,
+    ) -> bool {
+        let Some(Awaited::Transfer(get)) = self.awaited.get(id) else { return false };
+        let is_whole = get.is_get() && get.received == 0 && get.expected == bytes.len();
+        let Some(target) = get.buffer.borrowed().filter(|_| is_whole) else { return false };
+        hub.succeed(get.waiter, (0, bytes.copy_to(target)), in_place);
+        self.awaited.discard(id);
+        self.ordering.reads -= 1;
+        true
+    }
+}
