@@ -164,17 +164,19 @@ impl Engine {
     #[inline(always)]
     pub(super) fn send_answer(&mut self, Answer { endpoint, id, content }: Answer) {
         let Some((link, hub)) = self.state.link(endpoint) else { return };
-        let mut send = |kind, body: Span<'_>| {
-            let route = link.lane.filter(|_| link.is_clear_for(body));
-            route.is_some_and(|route| self.transports.send_now(route, kind, id, body))
-        };
-        let is_sent = match content {
-            Content::OldValue(old) => send(kind::REPLY, old.to_le_bytes()[..].into()),
+        let old_value;
+        let (kind, body) = match content {
+            Content::OldValue(old) => {
+                old_value = old.to_le_bytes();
+                (kind::REPLY, Span::from(&old_value[..]))
+            }
             Content::Bytes { region, address, len } => {
                 let bytes = hub.regions.resolve(region, address, len, uct::Access::Read);
-                bytes.is_ok_and(|bytes| len > 0 && send(kind::DATA, bytes.as_span()))
+                (kind::DATA, bytes.map_or(Span::EMPTY, SpanMut::as_span))
             }
         };
+        let route = link.lane.filter(|_| !body.is_empty() && link.is_clear_for(body));
+        let is_sent = route.is_some_and(|route| self.transports.send_now(route, kind, id, body));
         if is_sent { link.sent += 1 } else { link.queue_answer(hub, id, content, true) }
     }
 }

@@ -27,15 +27,17 @@ pub struct Regions(Arc<Mutex<HashMap<u64, (View, bool)>>>);
 pub struct RegionCache {
     all: Regions,
     cached: HashMap<u64, View>,
+    /// The one of those that was last used.
+    recent: Option<(u64, View)>,
 }
 
 impl RegionCache {
     pub fn new(all: Regions) -> Self {
-        Self { all, cached: HashMap::default() }
+        Self { all, cached: HashMap::default(), recent: None }
     }
 
     /// The bytes that a peer names. They are good until the worker's lock is released.
-    #[inline]
+    #[inline(always)]
     pub fn resolve(
         &mut self,
         region: u64,
@@ -43,11 +45,21 @@ impl RegionCache {
         len: usize,
         needed: Access,
     ) -> Result<SpanMut<'static>> {
+        let view = match self.recent {
+            Some((recent, view)) if recent == region => view,
+            _ => self.look_up(region, address, len)?,
+        };
+        Ok(view.bytes.skip(view.bounds.check(address, len, needed)?).take(len))
+    }
+
+    #[inline(never)]
+    fn look_up(&mut self, region: u64, address: u64, len: usize) -> Result<View> {
         let view = match self.cached.get(&region) {
             Some(view) => *view,
             None => self.fetch(region, address, len)?,
         };
-        Ok(view.bytes.skip(view.bounds.check(address, len, needed)?).take(len))
+        self.recent = Some((region, view));
+        Ok(view)
     }
 
     #[cold]
@@ -67,6 +79,7 @@ impl RegionCache {
 
     pub fn evict(&mut self, region: u64) {
         self.cached.remove(&region);
+        self.recent = None;
     }
 }
 

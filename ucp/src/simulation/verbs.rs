@@ -3,7 +3,7 @@
 //! A kill is a port that is unplugged, and so is found by the device's retries or by keepalive.
 
 use super::model::{MAX_LEN, pattern};
-use crate::{Access, Context, Endpoint, ErrorKind, Filter, Settings, Worker};
+use crate::{Access, Atomic, Context, Endpoint, ErrorKind, Filter, Settings, Worker};
 use std::time::{Duration, Instant};
 use uct::registry::{KINDS, Opened};
 use uct::verbs::Service;
@@ -208,5 +208,60 @@ fn a_flooded_receiver_holds_back_its_sender_and_nobody_else() {
         cluster.expect(2, 7, 7, MAX_LEN);
         (0..COUNT).for_each(|tag| cluster.expect(1, Filter::ANY, tag, 2000));
         sends.into_iter().for_each(|send| _ = send.wait_timeout(PATIENCE).unwrap());
+    });
+}
+
+/// The first after each progress takes the short paths, at both ends, and the rest the queues.
+#[test]
+fn short_accesses_agree_alone_and_in_bursts() {
+    on_each::<2>(&[], |cluster| {
+        let (peer, context) = (cluster.connect(0, 1), cluster.workers[1].context());
+        let memory = context.register(vec![0; 8 + 5 * 600], Access::ReadWrite).unwrap();
+        let key = peer.worker().context().unpack_key(&memory.pack_key()).unwrap();
+        let mut added = 0;
+        for round in 0..200 {
+            let (slots, len) =
+                (0..=round as usize % 5, [1, 8, 169, 192, 193, 600][round as usize % 6]);
+            let (place, bytes) = (|slot| 8 + 600 * slot, |slot| pattern(round, slot, len));
+            slots.clone().for_each(|slot| drop(peer.post_put(&key, place(slot), bytes(slot))));
+            let flush = peer.start_flush();
+            cluster.until(|| flush.is_complete());
+            flush.wait().unwrap();
+            let get = |slot| peer.start_get(&key, place(slot), vec![0; len]);
+            let add = || peer.start_atomic(&key, 0, Atomic::Add(1u64));
+            let both = Vec::from_iter(slots.map(|slot| {
+                let early = (round % 4 < 2).then(add);
+                (get(slot), early.unwrap_or_else(add))
+            }));
+            cluster.until(|| both.iter().all(|(get, add)| get.is_complete() && add.is_complete()));
+            for (slot, (get, add)) in both.into_iter().enumerate() {
+                assert_eq!(
+                    (get.wait().unwrap(), add.wait().unwrap()),
+                    (bytes(slot).to_vec(), added)
+                );
+                added += 1;
+            }
+        }
+    });
+}
+
+#[test]
+fn a_flush_reports_a_lone_put_that_was_refused_or_lost() {
+    on_each::<3>(&[("KEEPALIVE_TIMEOUT", "400ms")], |cluster| {
+        for target in [1, 2] {
+            let (peer, context) = (cluster.connect(0, target), cluster.workers[target].context());
+            let memory = context.register(vec![0; 8], Access::ReadWrite).unwrap();
+            let key = peer.worker().context().unpack_key(&memory.pack_key()).unwrap();
+            peer.put(&key, 0, b"fresh").unwrap();
+            if target == 1 {
+                drop(memory)
+            } else {
+                cluster.fabric.unplug(3)
+            }
+            peer.worker().progress();
+            let posted = peer.post_put(&key, 0, b"stale").wait_timeout(PATIENCE);
+            let failure = posted.and_then(|_| peer.start_flush().wait_timeout(PATIENCE));
+            assert_ne!(failure.unwrap_err().kind(), ErrorKind::TimedOut);
+        }
     });
 }

@@ -2,12 +2,13 @@
 //!
 //! Each posts first, and keeps the books while the device works.
 
+use super::posting::RESERVED_BUFFERS;
 use super::queue::{Flight, Queue};
 use super::{Access, Connected, HEADER, Operation, Peer, State};
 use crate::verbs::buffers::Pool;
 use crate::verbs::device::{Destination, Far, MAX_INLINE, Segment, Verb, Work};
 use crate::verbs::record;
-use crate::{Conn, Message};
+use crate::{Conn, MIN_MESSAGE, Message};
 use std::mem::MaybeUninit;
 use ucs::{Result, Span, SpanMut, seldom};
 
@@ -42,23 +43,23 @@ impl Connected {
         true
     }
 
-    /// Posts a message that fits in its request.
+    /// Posts a message, from the stack if it fits in its request.
     #[inline(always)]
-    pub(super) fn send_inline(&mut self, conn: Conn, message: &Message<'_>) -> bool {
+    pub(super) fn send_alone(&mut self, conn: Conn, message: &Message<'_>) -> bool {
         let (window, depth) = (self.window, self.depth);
         let len = HEADER + record::OVERHEAD + message.body_len();
         self.post_alone(
             conn,
             #[inline(always)]
-            |peer, queue, _| {
-                if len > MAX_INLINE || len > queue.max_inline || !peer.credits.can_spend() {
+            |peer, queue, buffers| {
+                if !peer.credits.can_spend() {
                     return None;
+                } else if len > MAX_INLINE || len > queue.max_inline {
+                    return send_buffered(peer, queue, buffers, *message, (window, depth));
                 }
                 let mut packet = [const { MaybeUninit::<u8>::uninit() }; MAX_INLINE];
                 let packet = SpanMut::from(&mut packet[..]);
-                peer.address(packet, window);
-                record::write_whole(message, packet.skip(HEADER));
-                peer.credits.spend();
+                peer.pack(message, packet, window);
                 let (signalled, id) = (queue.signals(1, false, depth), queue.count());
                 Some(queue.pair.send_inline(id, packet.as_span().take(len), signalled))
             },
@@ -84,7 +85,9 @@ impl Connected {
                 let local =
                     Segment { address: source.as_ptr() as u64, len: source.len() as u32, key: 0 };
                 // SAFETY: an inline request is through with its bytes when the call returns.
-                let posted = unsafe { queue.post_awaited(Verb::Write(far), local, true) };
+                let posted = unsafe {
+                    queue.post_next(Work { inline: true, ..work(Verb::Write(far), local) })
+                };
                 let (operation, local) = (Operation::Put, SpanMut::EMPTY);
                 queue.launch(Flight::of(Access { operation, local, far, token, pin: None }, None));
                 Some(posted)
@@ -102,7 +105,7 @@ impl Connected {
                 let buffer = buffers.take()?;
                 let (verb, local) = access.through(&buffer);
                 // SAFETY: the flight keeps the buffer until it lands or the queue pair is halted.
-                let posted = unsafe { queue.post_awaited(verb, local, false) };
+                let posted = unsafe { queue.post_next(work(verb, local)) };
                 queue.launch(Flight::of(access, Some(buffer)));
                 Some(posted)
             },
@@ -110,18 +113,50 @@ impl Connected {
     }
 }
 
+#[inline(never)]
+fn send_buffered(
+    peer: &mut Peer,
+    queue: &mut Queue,
+    buffers: &mut Pool,
+    message: Message<'_>,
+    (window, depth): (u32, usize),
+) -> Option<Result<()>> {
+    let fits = message.body_len() <= MIN_MESSAGE && buffers.reserve(RESERVED_BUFFERS + 1, true);
+    let buffer = fits.then(|| buffers.take())??;
+    let local = buffer.segment(peer.pack(&message, buffer.bytes(), window));
+    // Only a completion gives back buffers that run low.
+    let signalled = queue.signals(1, buffers.is_half_used(), depth);
+    // SAFETY: the flight keeps the buffer until it lands or the queue pair is halted.
+    let posted = unsafe { queue.post_next(Work { signalled, ..work(Verb::Send, local) }) };
+    queue.launch(Flight::of_packet(buffer, false));
+    Some(posted)
+}
+
+/// A request that has a completion.
+#[inline(always)]
+fn work(verb: Verb, local: Segment) -> Work {
+    let to = Destination::default();
+    Work { id: 0, verb, local, to, inline: false, signalled: true, solicited: false }
+}
+
+impl Peer {
+    /// Writes a packet of one message, which must fit, and returns its length.
+    #[inline(always)]
+    fn pack(&mut self, message: &Message<'_>, packet: SpanMut<'_>, window: u32) -> usize {
+        self.credits.spend();
+        self.address(packet, window);
+        HEADER + record::write_whole(message, packet.skip(HEADER))
+    }
+}
+
 impl Queue {
-    /// Posts the next request, with a completion. The caller then launches its flight.
+    /// Posts a request under the next id. The caller then launches its flight.
     ///
     /// # Safety
     /// As for [`QueuePair::post`](crate::verbs::device::QueuePair::post).
     #[inline(always)]
-    unsafe fn post_awaited(&mut self, verb: Verb, local: Segment, inline: bool) -> Result<()> {
-        let (id, to, signalled) =
-            (self.next_id(), Destination::default(), self.signals(1, true, 0));
+    unsafe fn post_next(&mut self, work: Work) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe {
-            self.pair.post(&[Work { id, verb, local, to, inline, signalled, solicited: false }])
-        }
+        unsafe { self.pair.post(&[Work { id: self.next_id(), ..work }]) }
     }
 }

@@ -316,14 +316,14 @@ impl Transport for Connected {
 
     #[inline]
     fn send(&mut self, conn: Conn, message: &Message<'_>) -> Sent {
-        if self.send_inline(conn, message) {
+        if self.send_alone(conn, message) {
             return Sent::Done;
         }
         self.peers.id_at(conn.0 as usize).map_or(Sent::Retry, |id| self.enqueue(id, *message))
     }
 
     fn send_now(&mut self, conn: Conn, kind: u8, word: u64, payload: Span<'_>) -> bool {
-        self.send_inline(conn, &Message::new(kind, word, &[], payload))
+        self.send_alone(conn, &Message::new(kind, word, &[], payload))
     }
 
     fn flush(&mut self) {

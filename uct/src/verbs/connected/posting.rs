@@ -12,7 +12,7 @@ use ucs::{Error, Result, Span, SpanMut, bail};
 use zerocopy::IntoBytes;
 
 /// Messages leave these buffers for accesses, which they may be queued behind.
-const RESERVED_BUFFERS: usize = 8;
+pub const RESERVED_BUFFERS: usize = 8;
 const _: () = assert!(crate::verbs::buffers::IDLE / super::PACKET > RESERVED_BUFFERS);
 const MAX_SPARE_BACKLOGS: usize = 64;
 
