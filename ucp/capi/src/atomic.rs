@@ -5,8 +5,9 @@ use crate::operation::{Operation, Params};
 use crate::status::{status, status_ptr};
 use crate::{abi::*, datatype, rma::access_and_wait};
 use std::ffi::c_void;
+use std::ptr::null_mut;
 use ucp::raw::{Action, Buffer, Started};
-use ucs::{Result, bail};
+use ucs::{Result, SpanMut, bail};
 use uct::AtomicOp::{self, Add, And, CompareSwap, Or, Swap, Xor};
 
 /// Reads a word of four or eight bytes.
@@ -37,7 +38,7 @@ unsafe fn start(
     (key, address): (ucp_rkey_h, u64),
     params: Params,
 ) -> Result<ucs_status_ptr_t> {
-    let (worker, reply) = (&*ep.worker.raw, params.reply_buffer());
+    let reply = params.reply_buffer();
     let op = match (opcode, reply) {
         (UCP_ATOMIC_OP_ADD, _) => Add(operand),
         (UCP_ATOMIC_OP_AND, _) => And(operand),
@@ -51,17 +52,33 @@ unsafe fn start(
         (UCP_ATOMIC_OP_CSWAP, None) => bail!(InvalidInput, "compare-swap needs a reply buffer"),
         _ => bail!(InvalidInput, "there is no atomic operation {opcode}"),
     };
-    let operation = Operation::send(worker, params);
-    let Some(reply) = reply else {
+    // SAFETY: the caller lends the reply buffer until the atomic completes.
+    let reply = reply.map_or(SpanMut::EMPTY, |reply| unsafe { SpanMut::new(reply.cast(), width) });
+    if !params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
+        && ep.worker.raw.atomic_now(ep.id, (&key, address), (op, width), reply).is_some()
+    {
+        return Ok(null_mut());
+    }
+    start_unmapped(ep, (op, width), (key, address), reply, params)
+}
+
+#[inline(never)]
+fn start_unmapped(
+    ep: ucp_ep_h,
+    (op, width): (AtomicOp, usize),
+    (key, address): (ucp_rkey_h, u64),
+    reply: SpanMut<'static>,
+    params: Params,
+) -> Result<ucs_status_ptr_t> {
+    let (worker, operation) = (&*ep.worker.raw, Operation::send(&ep.worker.raw, params));
+    if params.reply_buffer().is_none() {
         // OpenSHMEM neither waits for such a request nor frees it.
         post(ep, op, width, (key, address))?;
         return operation.conclude(Started::Done(0));
-    };
-    // SAFETY: the caller lends the reply buffer until the atomic completes.
-    let reply = unsafe { Buffer::new(reply.cast(), width) };
+    }
     let action = Action::Atomic { op, width, fetch: true };
-    operation
-        .conclude_on(&ep, worker.access(ep.id, action, (&key, address), reply, operation.prepare()))
+    let started = worker.access(ep.id, action, (&key, address), reply.into(), operation.prepare());
+    operation.conclude_on(&ep, started)
 }
 
 unsafe fn fetch_and_wait<T>(

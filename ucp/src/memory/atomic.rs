@@ -4,10 +4,15 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 use ucs::{Result, Span, SpanMut, bail};
 use uct::AtomicOp;
 
-/// Checks that a word of `width` bytes at `address` can be changed atomically.
+/// Whether `width` bytes at `address` can be changed atomically.
+#[inline(always)]
+pub fn is_word(address: u64, width: usize) -> bool {
+    matches!(width, 4 | 8) && address & (width as u64 - 1) == 0
+}
+
 #[inline(always)]
 pub fn check(address: u64, width: usize) -> Result<()> {
-    if !matches!(width, 4 | 8) || address & (width as u64 - 1) != 0 {
+    if !is_word(address, width) {
         bail!(InvalidInput, "an atomic needs 4 or 8 aligned bytes, not {width} at {address:#x}");
     }
     Ok(())

@@ -5,9 +5,10 @@
 
 use super::{Action, Buffer, Class, Id, Label, Request, Started, Worker};
 use crate::RemoteKey;
+use crate::memory::atomic;
 use std::ptr::NonNull;
 use ucs::{Result, Span, SpanMut, seldom};
-use uct::{Access, LineSent};
+use uct::{Access, AtomicOp, LineSent};
 
 impl Worker {
     /// Sends a message that fits one cache line. Its caller need save no registers.
@@ -109,6 +110,26 @@ impl Worker {
         true
     }
 
+    /// Changes a word through our own mapping of the peer's region, and returns the old value.
+    /// `old_value` takes that too, unless it is empty.
+    #[inline(always)]
+    pub fn atomic_now(
+        &self,
+        endpoint: Id,
+        (key, address): (&RemoteKey, u64),
+        (op, width): (AtomicOp, usize),
+        old_value: SpanMut<'_>,
+    ) -> Option<u64> {
+        let word = key.accessible(address, width, Access::ReadWrite)?;
+        let action = Action::Atomic { op, width, fetch: true };
+        let is_allowed = !key.has_device_atomics()
+            && atomic::is_word(word.as_ptr() as u64, width)
+            && self.glance()?.engine.may_access_directly(endpoint, action, key);
+        let old = is_allowed.then(|| atomic::apply(word, op).ok())??;
+        atomic::store_result(old_value, old);
+        Some(old)
+    }
+
     #[inline(always)]
     fn mapped_now<'a>(
         &self,
@@ -171,13 +192,18 @@ impl Worker {
         at: (&RemoteKey, u64),
         buffer: Buffer,
     ) -> Result<Started> {
-        let is_done = match (action, buffer.borrowed()) {
-            (Action::Put { .. }, Some(bytes)) => self.put_now(endpoint, at, bytes.as_span()),
-            (Action::Get, Some(bytes)) => self.get_now(endpoint, at, bytes),
-            _ => false,
+        let done = match (action, buffer.borrowed()) {
+            (Action::Put { .. }, Some(bytes)) => {
+                self.put_now(endpoint, at, bytes.as_span()).then_some(0)
+            }
+            (Action::Get, Some(bytes)) => self.get_now(endpoint, at, bytes).then_some(0),
+            (Action::Atomic { op, width, .. }, Some(bytes)) => {
+                self.atomic_now(endpoint, at, (op, width), bytes)
+            }
+            (_, None) => None,
         };
-        if is_done {
-            return Ok(Started::Done(0));
+        if let Some(old) = done {
+            return Ok(Started::Done(old));
         }
         out_of_line(move || self.access(endpoint, action, at, buffer, || self.request()))
     }
