@@ -31,12 +31,8 @@ pub fn to_write(address: *const u8) {
 #[cfg(target_arch = "x86_64")]
 pub fn leaves_shared_lines() -> bool {
     static IS_ZEN_4: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
-        #[allow(unused_unsafe, reason = "it is safe from Rust 1.94 on")]
-        // SAFETY: every x86-64 processor has this leaf.
-        let version = unsafe { std::arch::x86_64::__cpuid(1) }.eax;
-        let family = (version >> 8 & 0xf) + (version >> 20 & 0xff);
         // Zen 3 is of the same family, but has no AVX-512.
-        crate::copy::is_amd() && family == 0x19 && is_x86_feature_detected!("avx512f")
+        crate::copy::amd_family() == Some(0x19) && is_x86_feature_detected!("avx512f")
     });
     *IS_ZEN_4
 }

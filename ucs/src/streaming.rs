@@ -56,6 +56,15 @@ impl Distance {
     }
 }
 
+/// Like [`Span::copy_to`], for a long run of lines that a near reader may still hold.
+#[inline(always)]
+pub fn overwrite(source: Span<'_>, target: SpanMut<'_>) {
+    // SAFETY: both spans are valid for that many bytes.
+    unsafe {
+        crate::copy::overwrite(source.as_ptr(), target.as_ptr(), source.len().min(target.len()))
+    };
+}
+
 /// Like [`Span::copy_to`], but the whole lines of `target` go to memory. They are there before any
 /// later store is seen.
 #[inline(never)]
@@ -89,7 +98,8 @@ mod processor {
             };
             pages.iter().chain(&pages).map(time).min().unwrap_or(0)
         };
-        let (cache, memory) = crate::copy::is_amd().then(|| (quickest(false), quickest(true)))?;
+        let (cache, memory) =
+            crate::copy::amd_family().map(|_| (quickest(false), quickest(true)))?;
         // An emulator takes as long for both.
         (memory > 2 * cache).then(|| cache + (memory - cache) * 3 / 4)
     });

@@ -113,6 +113,8 @@ impl<M: Memory> Writer<M> {
         let place = body.skip(message.header.len());
         if self.streams(size, self.in_burst) {
             streaming::copy(message.payload, place);
+        } else if size > MAX_LOOK_AHEAD && self.in_burst {
+            streaming::overwrite(message.payload, place);
         } else {
             message.payload.copy_to(place);
         }
