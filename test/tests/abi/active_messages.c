@@ -173,7 +173,7 @@ static void both_apis_share_one_order(void)
 /* Lengths on both sides of one cache line, and of the longest message that comes in passing. */
 static size_t length_of(int number)
 {
-    return number % 50 + (number % 7 == 0 ? 2020 : 0);
+    return number % 50 + (number % 7 == 0 ? 3040 : 0);
 }
 
 static ucs_status_t on_nesting(void *passed, const void *header, size_t header_length, void *data,
@@ -195,7 +195,7 @@ static ucs_status_t on_nesting(void *passed, const void *header, size_t header_l
 static void messages_in_passing(uint32_t flags)
 {
     int passed = 0;
-    char *out = patterned(2100, 1);
+    char *out = patterned(3100, 1);
     const ucp_am_handler_param_t param = {
         .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
                       UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
@@ -207,13 +207,26 @@ static void messages_in_passing(uint32_t flags)
     last.count = 0;
     for (int sent = 0; sent < 600;) {
         ucp_worker_progress(receiver);
-        for (int burst = 1 + sent % 4; burst--; sent++)
+        for (int burst = 1 + sent % 4 * 7; burst--; sent++)
             OK(await(ucp_am_send_nbx(ep, NUMBERED, &sent, sizeof sent, out, length_of(sent),
                                      FLAGGED(UCP_AM_SEND_FLAG_REPLY))));
         PROGRESS_UNTIL(last.count == sent);
     }
     CHECK(!passed || !(flags & UCP_AM_FLAG_PERSISTENT_DATA));
     free(out);
+}
+
+/* The old API's handlers may always keep their data, so one ends the passing of a whole burst. */
+static void a_keeper_amid_passing_messages_holds_its_place(void)
+{
+    for (int keeper = 0; keeper < 20; keeper++) {
+        handle(receiver, NEW, 0);
+        OK(ucp_worker_set_am_handler(receiver, NUMBERED, on_old_in_turn, &last.count, 0));
+        last.count = 0;
+        for (int i = 0; i < 20; i++)
+            OK(await(ucp_am_send_nbx(ep, i == keeper ? NUMBERED : NEW, NULL, 0, &i, sizeof i, &plain)));
+        PROGRESS_UNTIL(last.count == 20);
+    }
 }
 
 static void the_header_limit_is_exact(void)
@@ -267,6 +280,7 @@ int main(void)
     }
     replies();
     both_apis_share_one_order();
+    a_keeper_amid_passing_messages_holds_its_place();
     messages_in_passing(0);
     messages_in_passing(UCP_AM_FLAG_PERSISTENT_DATA);
     the_header_limit_is_exact();

@@ -6,7 +6,7 @@ use crate::status::{guard, status, status_ptr};
 use crate::{abi::*, endpoint};
 use std::ffi::{c_uint, c_void};
 use std::ptr::{NonNull, null, null_mut};
-use ucp::raw::{ActiveMessage, ActiveSend, Delivery, Envelope, FrontEnd, Id, Label, Passing};
+use ucp::raw::{ActiveMessage, ActiveSend, Delivery, Envelope, FrontEnd, Id, Label, Passer};
 use ucs::{Result, bail, error, log, seldom};
 
 /// At most one function of the caller's, and its first argument.
@@ -23,12 +23,12 @@ impl FrontEnd for ucp_worker_h {
     const TAKES_PASSING: bool = true;
 
     #[inline(always)]
-    fn passing_message(self, endpoint: Id, message: &mut Passing) -> bool {
-        let Envelope { id, flags, header_len } = message.envelope();
+    fn passing_message(self, Passer { endpoint, envelope, body }: Passer<'_>) -> bool {
+        let Envelope { id, flags, header_len } = envelope;
         let Some((function, arg)) = self.handler(id, |it| Some((it.for_passing?, it.arg))) else {
             return false;
         };
-        let (body, param) = (message.body(), parameters(self, 0, flags, endpoint));
+        let param = parameters(self, 0, flags, endpoint);
         let header = if header_len > 0 { body.as_ptr().cast_const().cast() } else { null() };
         let data = body.skip(header_len);
         // SAFETY: the caller's handler, with no lock held. The message outlives the call.
@@ -112,6 +112,7 @@ fn checked_id(id: c_uint) -> Result<u16> {
 }
 
 fn set_handler(worker: ucp_worker_h, id: u16, handler: Handler) -> Result<()> {
+    worker.raw.resume_passing();
     let (handlers, index) = (&mut worker.audience().handlers, usize::from(id));
     handlers.resize(handlers.len().max(index + 1), Handler::default());
     handlers[index] = handler;

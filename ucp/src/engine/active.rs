@@ -5,7 +5,7 @@ use super::budget::charge;
 use super::buffer::{Buffer, reserve};
 use super::hub::{Event, Hub, Outcome, Waiter};
 use super::link::{Inflow, Link};
-use super::passing::Passing;
+use super::passing::Passer;
 use super::rendezvous::fit;
 use super::wire::{self, Envelope, MAX_ACTIVE_HEADER, Offer, kind};
 use std::ptr::NonNull;
@@ -222,15 +222,19 @@ impl Link {
 }
 
 impl Engine {
-    /// Turns a passing message into one that can be kept, at the head of the events.
-    pub fn detain(&mut self, endpoint: Id, passing: &mut Passing) {
-        let (hub, word) = (&mut self.state.hub, passing.envelope().word());
-        if let Ok((mut message, data)) = hub.open_message(endpoint, word, passing.body().as_span())
-        {
+    /// Turns passing messages into ones that can be kept, at the head of the events.
+    pub fn detain<'a>(&mut self, passers: impl Iterator<Item = Passer<'a>>) {
+        let hub = &mut self.state.hub;
+        for (place, Passer { endpoint, envelope, body }) in passers.enumerate() {
+            let Ok((mut message, data)) =
+                hub.open_message(endpoint, envelope.word(), body.as_span())
+            else {
+                continue;
+            };
             data.append_to(&mut message.0.bytes);
             (message.0.len, message.0.charge) = (data.len(), charge(message.buffered_len()));
             hub.budget.used += message.0.charge;
-            hub.events.push_front(Event::Active(message));
+            hub.events.insert(place.min(hub.events.len()), Event::Active(message));
         }
     }
 

@@ -43,6 +43,17 @@ impl<'a> Arrivals<'a> {
         self.state.link(self.owner(conn)).filter(|(link, _)| link.inbound == route)
     }
 
+    /// Takes the active messages with which a run begins, if they may pass the queue.
+    #[inline(never)]
+    fn let_pass(&mut self, conn: Conn, run: &mut Run<'_>) -> usize {
+        let Some(passing) = self.passing.take() else { return 0 };
+        let receiver = self.receiver(conn).filter(|(_, hub)| hub.lets_pass());
+        let count = receiver.map_or(0, |(link, hub)| link.pass_active(hub, run, passing));
+        self.in_place &= count == 0;
+        self.passing = Some(passing);
+        count
+    }
+
     #[inline(never)]
     fn any_run(&mut self, conn: Conn, mut run: Run<'_>) -> usize {
         run.take(|Arrival { kind, word, body }| {
@@ -91,9 +102,9 @@ impl Sink for Arrivals<'_> {
             kind::TAG if hub.deliver_to_oldest(word, body, self.in_place) => {
                 return link.consumed(hub, body.len());
             }
-            kind::ACTIVE if hub.events.is_empty() => {
-                if let Some(passing) = self.passing.take()
-                    && passing.fill(owner, word, body)
+            kind::ACTIVE if hub.lets_pass() => {
+                if let Some(passing) = &mut self.passing
+                    && passing.push(owner, word, body)
                 {
                     self.in_place = false;
                     return link.consumed(hub, body.len());
@@ -109,6 +120,11 @@ impl Sink for Arrivals<'_> {
 
     #[inline(never)]
     fn run(&mut self, conn: Conn, mut run: Run<'_>) -> usize {
+        if run.kind() == kind::ACTIVE
+            && let count @ 1.. = self.let_pass(conn, &mut run)
+        {
+            return count;
+        }
         let in_place = self.in_place;
         if let Some((link, hub)) = self.receiver(conn)
             && let count @ 1.. = link.take_run(hub, &mut run, in_place)

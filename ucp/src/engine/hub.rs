@@ -62,6 +62,8 @@ pub enum Event {
     /// The first of a [`Chain`](crate::raw::Chain) of those, or `None` once its delivery has begun.
     Chain(Option<Request>),
     Active(ActiveMessage),
+    /// The place of [`Passing`](super::Passing) messages that an outer call of progress may still hold.
+    Passing,
     EndpointFailed(Id),
     ConnectionRequest(Id),
 }
@@ -133,6 +135,8 @@ pub struct Hub {
     pub groups: Slab<Group>,
     pub regions: RegionCache,
     pub spare_messages: Vec<ActiveMessage>,
+    /// A handler has needed a message that it can keep, for which passing is a wasted copy.
+    pub keeps_messages: bool,
     pub spare_bodies: Spares,
     pub clock: Arc<Clock>,
 }
@@ -161,6 +165,7 @@ impl Hub {
             groups: Slab::default(),
             regions,
             spare_messages: Vec::new(),
+            keeps_messages: false,
             spare_bodies: Spares::default(),
             clock,
         }
@@ -197,6 +202,12 @@ impl Hub {
             self.events
                 .push_back(Event::Completed(request, Outcome { error, ..Outcome::default() }));
         }
+    }
+
+    /// Whether an active message may pass the queue of events.
+    #[inline(always)]
+    pub fn lets_pass(&self) -> bool {
+        self.events.is_empty() && !self.keeps_messages
     }
 
     pub fn note_opened(&mut self, transport: usize) {

@@ -40,7 +40,7 @@ pub use clock::Clock;
 pub use hub::{Event, Outcome, Waiter};
 pub use link::Op;
 pub use listeners::ConnectionRequest;
-pub use passing::Passing;
+pub use passing::{Passer, Passing};
 pub use report::{EndpointInfo, Traffic, TransportInfo};
 pub use rma::{Access, Action, access_directly};
 pub use select::Protocol;
@@ -131,7 +131,7 @@ impl Engine {
     }
 
     /// With `in_place`, the caller is the worker's one thread and no task waits to be woken.
-    /// It may bring room for an active message, which it must then deliver before any event.
+    /// It may bring room for active messages, which it must then deliver before any event.
     #[inline(always)]
     pub fn poll_for(&mut self, in_place: bool, passing: Option<&mut Passing>) -> usize {
         let (polled, bit) = (self.polled(), self.transports.inlined_bit);

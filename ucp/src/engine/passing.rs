@@ -1,56 +1,111 @@
-//! A short active message on its way past every queue and pool, on the stack of a call of progress.
+//! Short active messages on their way past every queue and pool, on the stack of a call of progress.
 
 use super::wire::Envelope;
+use std::cell::{Cell, UnsafeCell};
 use std::mem::MaybeUninit;
-use ucs::{Span, slab::Id};
+use ucs::{Span, SpanMut, slab::Id};
 
 /// A stack frame of a page or more would have to be probed on every call.
-const ROOM: usize = 2048;
+const ROOM: usize = 3072;
+const MOST: usize = 16;
+const ALIGNMENT: usize = 16;
 
-/// An active message that lasts only as long as its handler runs.
+/// The active messages of one poll. Each lasts only as long as its handler runs.
 #[repr(C, align(16))]
 pub struct Passing {
-    /// The header, and then the data.
-    body: [MaybeUninit<u8>; ROOM],
-    len: usize,
+    bodies: UnsafeCell<[MaybeUninit<u8>; ROOM]>,
+    /// The first `count` are set.
+    entries: [MaybeUninit<Entry>; MOST],
+    count: usize,
+    used: usize,
+    /// How many have been handed out. A handler that calls progress takes the rest.
+    taken: Cell<usize>,
+}
+
+#[derive(Clone, Copy)]
+struct Entry {
+    endpoint: Id,
     word: u64,
-    /// `None` while there is no message.
-    endpoint: Option<Id>,
+    start: u32,
+    len: u32,
+}
+
+/// One of them.
+#[derive(Clone, Copy)]
+pub struct Passer<'a> {
+    /// It leads back to the sender.
+    pub endpoint: Id,
+    /// Which handler it is for, the sender's flags, and the length of the header.
+    pub envelope: Envelope,
+    /// The header, and then the data.
+    pub body: SpanMut<'a>,
 }
 
 impl Passing {
     #[inline(always)]
-    pub(crate) fn vacant() -> Self {
-        // Without the `const` block, the compiler zeroes the body along with the rest.
-        Self { body: [const { MaybeUninit::uninit() }; ROOM], len: 0, word: 0, endpoint: None }
+    pub fn vacant() -> Self {
+        // Without the `const` blocks, the compiler zeroes the arrays along with the rest.
+        let bodies = UnsafeCell::new([const { MaybeUninit::uninit() }; ROOM]);
+        let entries = [const { MaybeUninit::uninit() }; MOST];
+        Self { bodies, entries, count: 0, used: 0, taken: Cell::new(0) }
     }
 
-    /// Takes a message, if it is short and well formed.
     #[inline(always)]
-    pub(super) fn fill(&mut self, endpoint: Id, word: u64, body: Span<'_>) -> bool {
-        if body.len() > ROOM || Envelope::from_word(word).header_len > body.len() {
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    /// Takes a message, if it has room and that is well formed.
+    #[inline(always)]
+    pub(super) fn push(&mut self, endpoint: Id, word: u64, body: Span<'_>) -> bool {
+        let (start, len) = (self.used, body.len());
+        let room = self.bodies.get_mut().get_mut(start..start + len);
+        let (Some(room), Some(entry)) = (room, self.entries.get_mut(self.count)) else {
+            return false;
+        };
+        if Envelope::from_word(word).header_len > len {
             return false;
         }
-        (self.word, self.endpoint) = (word, Some(endpoint));
-        self.len = body.copy_to((&mut self.body[..]).into());
+        body.copy_to(room.into());
+        entry.write(Entry { endpoint, word, start: start as u32, len: len as u32 });
+        (self.count, self.used) =
+            (self.count + 1, (start + len + ALIGNMENT - 1) & !(ALIGNMENT - 1));
         true
     }
 
-    /// The endpoint that leads back to the sender, if there is a message.
+    /// Hands out the next.
     #[inline(always)]
-    pub fn endpoint(&self) -> Option<Id> {
-        self.endpoint
+    pub fn next(&self) -> Option<Passer<'_>> {
+        let index = Some(self.taken.get()).filter(|&index| index < self.count)?;
+        self.taken.set(index + 1);
+        // SAFETY: `push` has set the entry, and checked its bytes, which no other entry shares.
+        unsafe {
+            let Entry { endpoint, word, start, len } =
+                self.entries.get_unchecked(index).assume_init();
+            let body =
+                SpanMut::new(self.bodies.get().cast::<u8>().add(start as usize), len as usize);
+            Some(Passer { endpoint, envelope: Envelope::from_word(word), body })
+        }
     }
+}
 
-    /// Which handler it is for, the sender's flags, and the length of the header.
-    #[inline(always)]
-    pub fn envelope(&self) -> Envelope {
-        Envelope::from_word(self.word)
-    }
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-    /// The header, and then the data.
-    #[inline(always)]
-    pub fn body(&mut self) -> ucs::SpanMut<'_> {
-        ucs::SpanMut::from(&mut self.body[..]).take(self.len)
+    #[test]
+    fn what_is_taken_comes_back_whole_aligned_and_in_order() {
+        for len in [0, 1, 48, 191, 192, 193, 1537, ROOM, ROOM + 1] {
+            let (mut passing, body) = (Passing::vacant(), |nth| vec![nth as u8; len]);
+            let count =
+                (0..).take_while(|&nth| passing.push(Id(nth), 0, body(nth)[..].into())).count();
+            assert_eq!(count, MOST.min(ROOM / len.next_multiple_of(ALIGNMENT).max(1)));
+            for nth in 0..count as u64 {
+                let passer = passing.next().unwrap();
+                assert_eq!((passer.endpoint, passer.body.as_span().to_vec()), (Id(nth), body(nth)));
+                assert!(passer.body.as_ptr().addr().is_multiple_of(ALIGNMENT));
+            }
+            assert!(passing.next().is_none());
+        }
     }
 }

@@ -3,6 +3,7 @@
 use super::budget::charge;
 use super::hub::{Event, Hub, Waiter};
 use super::link::Link;
+use super::passing::Passing;
 use super::receives::Recent;
 use super::wire::kind;
 use crate::raw::{Chain, Request};
@@ -77,6 +78,27 @@ impl Link {
             },
         );
         self.count_buffered(hub, run, count, bytes)
+    }
+
+    #[inline(always)]
+    pub fn pass_active(
+        &mut self,
+        hub: &mut Hub,
+        run: &mut Run<'_>,
+        passing: &mut Passing,
+    ) -> usize {
+        let (id, mut bytes) = (self.id, 0);
+        let count = run.take(
+            #[inline(always)]
+            |Arrival { kind, word, body }| {
+                let passes = kind == kind::ACTIVE && passing.push(id, word, body);
+                if passes {
+                    bytes += body.len();
+                }
+                passes
+            },
+        );
+        self.count_arrivals(hub, count, bytes)
     }
 
     #[inline(never)]

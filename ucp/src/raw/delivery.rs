@@ -1,8 +1,8 @@
 //! Progress: polling under the lock, and delivering events outside it.
 
 use super::worker::Core;
-use super::{ActiveMessage, ConnectionRequest, Id, Passing, Worker};
-use crate::engine::Event;
+use super::{ActiveMessage, ConnectionRequest, Id, Passer, Worker};
+use crate::engine::{Event, Passing};
 use std::cell::RefCell;
 use std::sync::atomic::Ordering::Relaxed;
 use ucs::pacing::{self, Pacer, Rest, Yielded};
@@ -29,7 +29,7 @@ pub trait FrontEnd: Copy {
     const TAKES_PASSING: bool = false;
 
     /// Returns false, having done nothing, if it needs a message that can be kept.
-    fn passing_message(self, _endpoint: Id, _message: &mut Passing) -> bool {
+    fn passing_message(self, _message: Passer<'_>) -> bool {
         false
     }
 
@@ -78,12 +78,16 @@ impl Worker {
         }
         core.pacer.found_work();
         (core.has_news, core.is_armed, core.is_primed) = (false, false, false);
-        drop(core);
-        if let Some(endpoint) = passing.endpoint()
-            && !front_end.passing_message(endpoint, &mut passing)
-        {
-            self.detain(endpoint, &mut passing);
-            events += 1;
+        if passing.count() > 1 {
+            seldom();
+            events += self.deliver_passing(core, &passing, front_end);
+        } else {
+            drop(core);
+            if let Some(lone) = passing.next()
+                && !front_end.passing_message(lone)
+            {
+                events += self.detain_from(lone, &passing);
+            }
         }
         if events > 0 {
             self.deliver_alone(events, front_end);
@@ -91,12 +95,48 @@ impl Worker {
         count.max(1)
     }
 
+    /// Returns how many events it has added.
+    #[inline(never)]
+    fn deliver_passing(
+        &self,
+        mut core: Guard<'_, Core>,
+        passing: &Passing,
+        front_end: impl FrontEnd,
+    ) -> usize {
+        // A handler that calls progress meets this first, so that nothing overtakes the rest.
+        core.engine.state.hub.events.push_front(Event::Passing);
+        drop(core);
+        self.outer_passing.lend(passing, || {
+            let declined =
+                std::iter::from_fn(|| passing.next()).find(|&it| !front_end.passing_message(it));
+            1 + declined.map_or(0, |first| self.detain_from(first, passing))
+        })
+    }
+
+    /// Queues a message whose handler must be able to keep it, and the rest. Returns how many.
     #[cold]
     #[inline(never)]
-    fn detain(&self, endpoint: Id, passing: &mut Passing) {
+    fn detain_from(&self, first: Passer<'_>, rest: &Passing) -> usize {
+        let Ok(mut core) = self.enter() else { return 0 };
+        let before = core.engine.state.hub.events.len();
+        core.engine.state.hub.keeps_messages = true;
+        core.engine.detain([first].into_iter().chain(std::iter::from_fn(|| rest.next())));
+        core.engine.state.hub.events.len() - before
+    }
+
+    /// Offers messages in passing again, which stops when one is declined.
+    pub fn resume_passing(&self) {
         if let Ok(mut core) = self.enter() {
-            core.engine.detain(endpoint, passing);
+            core.engine.state.hub.keeps_messages = false;
         }
+    }
+
+    fn detain_outer(&self) {
+        self.outer_passing.visit(|rest| {
+            if let Ok(mut core) = self.enter() {
+                core.engine.detain(std::iter::from_fn(|| rest.next()));
+            }
+        });
     }
 
     /// Events that callbacks cause wait for the next call, so that this one ends. So does whatever
@@ -232,6 +272,7 @@ impl Worker {
             Event::Received(request, word, len) => unsafe { request.complete_plainly(word, len) },
             Event::Chain(_) => debug_assert!(false, "a chain is delivered where it stands"),
             Event::Active(message) => return self.handler.active_message(self, message),
+            Event::Passing => self.detain_outer(),
             Event::EndpointFailed(endpoint) => self.report_failure(endpoint),
             Event::ConnectionRequest(request) => self.announce_caller(request),
         }

@@ -8,6 +8,7 @@ mod delivery;
 mod deputy;
 mod ending;
 mod operations;
+mod outer;
 mod request;
 mod request_pool;
 mod short;
@@ -18,7 +19,7 @@ mod worker;
 
 pub use crate::engine::{
     Action, ActiveMessage, Buffer, Claimed, Class, ConnectionRequest, Delivery, EndpointInfo,
-    Envelope, Fill, Label, MAX_ACTIVE_HEADER, Outcome, Passing, Protocol, TransportInfo,
+    Envelope, Fill, Label, MAX_ACTIVE_HEADER, Outcome, Passer, Protocol, TransportInfo,
 };
 pub use crate::memory::Region;
 pub(crate) use chain::Chain;

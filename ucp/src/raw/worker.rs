@@ -2,6 +2,7 @@
 
 use super::chain::Cursor;
 use super::deputy::Deputy;
+use super::outer::Outer;
 use super::request_pool::RequestPool;
 use super::sleep::{Alarm, Reactor};
 use super::sleepers::Sleepers;
@@ -68,6 +69,7 @@ pub struct Worker {
     pub(super) core: AdaptiveLock<Core>,
     pub(super) requests: RequestPool,
     pub(super) chain: Cursor,
+    pub(super) outer_passing: Outer,
     pub(super) generation: Generation,
     is_shared: bool,
     /// A hint that `core.sleepers` is not empty.
@@ -140,6 +142,7 @@ impl Worker {
             },
             requests: RequestPool::new(options.client_area, options.is_shared),
             chain: Cursor::default(),
+            outer_passing: Outer::default(),
             generation: context.generation,
             is_shared: options.is_shared,
             has_sleepers: AtomicBool::new(false),
