@@ -106,7 +106,9 @@ impl<M: Threading> Worker<M> {
     pub fn probe(&self, filter: impl Into<Filter>) -> Next<'_, Received, M> {
         let Filter { tag, mask } = filter.into();
         Next::new(self, [tag, mask], |worker, [tag, mask]| {
-            worker.raw().probe(tag, mask).map(|(tag, len)| Received { tag, len })
+            let found = worker.raw().probe_now(tag, mask);
+            let (tag, len) = found.unwrap_or_else(|| worker.raw().probe(tag, mask))?;
+            Some(Received { tag, len })
         })
     }
 
