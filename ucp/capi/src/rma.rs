@@ -54,8 +54,7 @@ unsafe fn access_plainly<const IS_GET: bool>(
 ) -> ucs_status_ptr_t {
     // SAFETY: the caller passes parameters.
     let params = unsafe { Params::new(param) }.lacking(UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
-    let started = start(ep, if IS_GET { Action::Get } else { PUT }, bytes.into(), at, params);
-    status_ptr(|| started)
+    status_ptr(|| start(ep, if IS_GET { Action::Get } else { PUT }, bytes.into(), at, params))
 }
 
 #[inline(always)]
