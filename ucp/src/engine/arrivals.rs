@@ -188,11 +188,11 @@ impl Link {
             kind::PULL => return self.on_pull(hub, word, body),
             kind::REPLY => {
                 let old = body.array().map_or(0, u64::from_le_bytes);
-                if !self.end_awaited(hub, Id(word), old, in_place) {
-                    return self.on_reply(hub, word, Ok(old));
-                }
+                return self.on_reply(hub, word, Ok(old), in_place);
             }
-            kind::REFUSAL => return self.on_reply(hub, word, Err(wire::decode_refusal(body)?)),
+            kind::REFUSAL => {
+                return self.on_reply(hub, word, Err(wire::decode_refusal(body)?), in_place);
+            }
             kind::CANCEL => self.on_cancel(hub, word),
             kind::FLUSH => self.reply(hub, kind::REPLY, word, &[]),
             kind::CREDIT => self.credit = self.credit.saturating_add_unsigned(word),

@@ -300,22 +300,15 @@ impl Link {
         }
     }
 
-    /// The commonest case of [`on_reply`](Self::on_reply). False for any other.
-    #[inline(always)]
-    pub fn end_awaited(&mut self, hub: &mut Hub, id: Id, old: u64, in_place: bool) -> bool {
-        let Some(&Awaited::Reply { waiter, writes, old_value, .. }) = self.awaited.get(id) else {
-            return false;
-        };
-        atomic::store_result(old_value, old);
-        hub.succeed(waiter, (old, 0), in_place);
-        self.awaited.discard(id);
-        self.ordering.confirm(writes);
-        true
-    }
-
     /// Ends the operation that a reply or a refusal answers.
-    #[inline(never)]
-    pub fn on_reply(&mut self, hub: &mut Hub, id: u64, result: Result<u64>) -> Result<()> {
+    #[inline(always)]
+    pub fn on_reply(
+        &mut self,
+        hub: &mut Hub,
+        id: u64,
+        result: Result<u64>,
+        in_place: bool,
+    ) -> Result<()> {
         match self.awaited.get_mut(Id(id)) {
             Some(Awaited::Offered(offered)) if offered.answer.is_none() => {
                 offered.answer = Some(result.map(|_| None));
@@ -323,9 +316,15 @@ impl Link {
                 self.schedule(hub);
             }
             Some(&mut Awaited::Reply { waiter, writes, old_value, .. }) => {
-                self.awaited.remove(Id(id));
+                self.awaited.discard(Id(id));
                 self.ordering.confirm(writes);
-                hub.complete(waiter, super::rma::fetched(old_value, result));
+                match result {
+                    Ok(old) => {
+                        atomic::store_result(old_value, old);
+                        hub.succeed(waiter, (old, 0), in_place);
+                    }
+                    Err(refusal) => hub.complete(waiter, refusal.into()),
+                }
             }
             Some(Awaited::Transfer(transfer)) if transfer.is_get() && result.is_err() => {
                 self.end_transfer(hub, Id(id), result.err());

@@ -105,7 +105,7 @@ impl Ordering {
 }
 
 /// The outcome of an atomic, whose old value also goes to `target`.
-pub fn fetched(target: SpanMut<'_>, result: Result<u64>) -> Outcome {
+fn fetched(target: SpanMut<'_>, result: Result<u64>) -> Outcome {
     match result {
         Ok(old) => {
             atomic::store_result(target, old);
