@@ -11,7 +11,7 @@
 //!    the caller shows the key. The listener's `accepted` comes before the caller's `connected`.
 //! 5. A peer that dies or is cut off is noticed, in `progress` or `service`.
 
-use crate::{Identity, Run};
+use crate::{Identity, Lendable, Run};
 use std::any::Any;
 use std::task::Poll;
 use std::time::Instant;
@@ -179,6 +179,11 @@ pub trait Sink {
 
     /// A message has arrived. `body` is valid only during the call.
     fn message(&mut self, conn: Conn, kind: u8, word: u64, body: Span<'_>);
+
+    /// Like [`message`](Self::message), for a long one that may be borrowed where it lies.
+    fn lendable(&mut self, conn: Conn, kind: u8, word: u64, body: Lendable<'_>) {
+        self.message(conn, kind, word, body.bytes());
+    }
 
     /// Some may have arrived in a row. Returns how many it took. What it leaves is offered again,
     /// or comes through [`message`](Self::message).

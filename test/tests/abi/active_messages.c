@@ -170,7 +170,7 @@ static void both_apis_share_one_order(void)
     free(out);
 }
 
-/* Lengths on both sides of one cache line, and of the longest message that comes in passing. */
+/* Lengths on both sides of one cache line, and of the longest message that is copied in passing. */
 static size_t length_of(int number)
 {
     return number % 50 + (number % 7 == 0 ? 3040 : 0);
@@ -190,7 +190,7 @@ static ucs_status_t on_nesting(void *passed, const void *header, size_t header_l
     return UCS_OK;
 }
 
-/* A short message may come in passing, unless its handler has asked to keep them all. It must
+/* A message may come in passing, unless its handler has asked to keep them all. It must
  * hold its place in the order, and its bytes, while that handler calls progress. */
 static void messages_in_passing(uint32_t flags)
 {
@@ -213,6 +213,42 @@ static void messages_in_passing(uint32_t flags)
         PROGRESS_UNTIL(last.count == sent);
     }
     CHECK(!passed || !(flags & UCP_AM_FLAG_PERSISTENT_DATA));
+    free(out);
+}
+
+static ucs_status_t on_dawdling(void *out, const void *header, size_t header_length, void *data,
+                                size_t length, const ucp_am_recv_param_t *param)
+{
+    (void)header, (void)header_length, (void)param;
+    CHECK(matches(data, length, 1));
+    if (last.count++ > 0)
+        return UCS_OK;
+    memset(data, 7, length);
+    for (int sent = 1; sent < 300; sent++) {
+        OK(await(ucp_am_send_nbx(ep, NUMBERED, NULL, 0, out, length + sent, &plain)));
+        PROGRESS_UNTIL(last.count > sent);
+    }
+    for (size_t at = 0; at < length; at++)
+        CHECK(((char *)data)[at] == 7);
+    return UCS_OK;
+}
+
+/* Over shm the data lies in the ring, which must go round it. */
+static void a_handler_may_wait_for_any_amount_behind_its_message(void)
+{
+    char *out = patterned(6000, 1);
+    const ucp_am_handler_param_t param = {
+        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |
+                      UCP_AM_HANDLER_PARAM_FIELD_ARG,
+        .id = NUMBERED,
+        .cb = on_dawdling,
+        .arg = out};
+    OK(ucp_worker_set_am_recv_handler(receiver, &param));
+    for (int round = 0; round < 5; round++) {
+        last.count = 0;
+        OK(await(ucp_am_send_nbx(ep, NUMBERED, NULL, 0, out, 5000, &plain)));
+        PROGRESS_UNTIL(last.count == 300);
+    }
     free(out);
 }
 
@@ -283,6 +319,7 @@ int main(void)
     a_keeper_amid_passing_messages_holds_its_place();
     messages_in_passing(0);
     messages_in_passing(UCP_AM_FLAG_PERSISTENT_DATA);
+    a_handler_may_wait_for_any_amount_behind_its_message();
     the_header_limit_is_exact();
     data_is_aligned_on_request();
     return tear_down();

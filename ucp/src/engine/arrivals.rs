@@ -7,7 +7,7 @@ use super::passing::Passing;
 use super::stream;
 use super::wire::{self, kind};
 use ucs::{Error, Result, Span, SpanMut, seldom, slab::Id};
-use uct::{Arrival, Caller, Conn, Run, Sink};
+use uct::{Arrival, Caller, Conn, Lendable, Run, Sink};
 
 pub struct Arrivals<'a> {
     state: &'a mut State,
@@ -116,6 +116,25 @@ impl Sink for Arrivals<'_> {
         if let Err(error) = link.dispatch(hub, Arrival { kind, word, body }, self.in_place) {
             self.fail(conn, error);
         }
+    }
+
+    fn lendable(&mut self, conn: Conn, kind: u8, word: u64, body: Lendable<'_>) {
+        let (route, owner) = (Some(self.route(conn)), self.owner(conn));
+        if let Some((link, hub)) = self.state.link(owner).filter(|(link, _)| link.inbound == route)
+        {
+            if kind == kind::TAG && hub.may_borrow() {
+                link.received += 1;
+                return link.on_lendable_tag(hub, word, body, self.in_place);
+            }
+            if kind == kind::ACTIVE
+                && hub.lets_pass()
+                && self.passing.as_mut().is_some_and(|passing| passing.borrow(owner, word, body))
+            {
+                (link.received, self.in_place) = (link.received + 1, false);
+                return link.consumed(hub, body.bytes().len());
+            }
+        }
+        self.message(conn, kind, word, body.bytes());
     }
 
     #[inline(never)]

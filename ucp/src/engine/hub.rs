@@ -138,6 +138,8 @@ pub struct Hub {
     /// A handler has needed a message that it can keep, for which passing is a wasted copy.
     pub keeps_messages: bool,
     pub spare_bodies: Spares,
+    /// How many unexpected messages still lie in their rings.
+    pub loans: usize,
     pub clock: Arc<Clock>,
 }
 
@@ -167,6 +169,7 @@ impl Hub {
             spare_messages: Vec::new(),
             keeps_messages: false,
             spare_bodies: Spares::default(),
+            loans: 0,
             clock,
         }
     }

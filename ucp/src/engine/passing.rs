@@ -1,9 +1,10 @@
-//! Short active messages on their way past every queue and pool, on the stack of a call of progress.
+//! Active messages on their way past every queue and pool, on the stack of a call of progress.
 
-use super::wire::Envelope;
+use super::wire::{Envelope, MAX_ACTIVE_HEADER};
 use std::cell::{Cell, UnsafeCell};
 use std::mem::MaybeUninit;
-use ucs::{Span, SpanMut, slab::Id};
+use ucs::{Span, SpanMut, seldom, slab::Id};
+use uct::{Lendable, Loan};
 
 /// A stack frame of a page or more would have to be probed on every call.
 const ROOM: usize = 3072;
@@ -22,12 +23,15 @@ pub struct Passing {
     taken: Cell<usize>,
 }
 
-#[derive(Clone, Copy)]
 struct Entry {
     endpoint: Id,
     word: u64,
-    start: u32,
-    len: u32,
+    body: Body,
+}
+
+enum Body {
+    Copied { start: u32, len: u32 },
+    Borrowed(Loan),
 }
 
 /// One of them.
@@ -67,10 +71,35 @@ impl Passing {
             return false;
         }
         body.copy_to(room.into());
-        entry.write(Entry { endpoint, word, start: start as u32, len: len as u32 });
+        entry.write(Entry {
+            endpoint,
+            word,
+            body: Body::Copied { start: start as u32, len: len as u32 },
+        });
         (self.count, self.used) =
             (self.count + 1, (start + len + ALIGNMENT - 1) & !(ALIGNMENT - 1));
         true
+    }
+
+    /// The same, without a copy.
+    pub(super) fn borrow(&mut self, endpoint: Id, word: u64, body: Lendable<'_>) -> bool {
+        let Some(entry) = self.entries.get_mut(self.count) else { return false };
+        if Envelope::from_word(word).header_len > body.bytes().len().min(MAX_ACTIVE_HEADER) {
+            return false;
+        }
+        entry.write(Entry { endpoint, word, body: Body::Borrowed(body.borrow()) });
+        self.count += 1;
+        true
+    }
+
+    /// Gives back what was borrowed. That is not left to `drop`, which every idle poll would pay for.
+    #[inline(always)]
+    pub fn finish(&mut self) {
+        let count = std::mem::take(&mut self.count);
+        // SAFETY: that many are set, and no longer counted.
+        unsafe {
+            self.entries.get_unchecked_mut(..count).iter_mut().for_each(|it| it.assume_init_drop())
+        };
     }
 
     /// Hands out the next.
@@ -78,14 +107,19 @@ impl Passing {
     pub fn next(&self) -> Option<Passer<'_>> {
         let index = Some(self.taken.get()).filter(|&index| index < self.count)?;
         self.taken.set(index + 1);
-        // SAFETY: `push` has set the entry, and checked its bytes, which no other entry shares.
-        unsafe {
-            let Entry { endpoint, word, start, len } =
-                self.entries.get_unchecked(index).assume_init();
-            let body =
-                SpanMut::new(self.bodies.get().cast::<u8>().add(start as usize), len as usize);
-            Some(Passer { endpoint, envelope: Envelope::from_word(word), body })
-        }
+        // SAFETY: it is one of those that are set.
+        let entry = unsafe { self.entries.get_unchecked(index).assume_init_ref() };
+        let body = match entry.body {
+            // SAFETY: `push` has checked these bytes, which no other entry shares.
+            Body::Copied { start, len } => unsafe {
+                SpanMut::new(self.bodies.get().cast::<u8>().add(start as usize), len as usize)
+            },
+            Body::Borrowed(ref loan) => {
+                seldom();
+                loan.bytes()
+            }
+        };
+        Some(Passer { endpoint: entry.endpoint, envelope: Envelope::from_word(entry.word), body })
     }
 }
 

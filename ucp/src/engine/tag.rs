@@ -11,10 +11,13 @@ use super::rendezvous::{Origin, Transfer, fit};
 use super::wire::{self, Offer, kind};
 use crate::raw::Request;
 use ucs::{Result, Span, SpanMut, error, slab::Id};
+use uct::{Lendable, Loan};
 use zerocopy::little_endian::U64;
 
 /// Unexpected messages up to this long need no allocation.
 const INLINE: usize = 46;
+/// No more stay in their rings, since each keeps those in memory after its sender has gone.
+const MAX_LOANS: usize = 32;
 
 /// An unexpected message.
 #[derive(Default)]
@@ -26,6 +29,7 @@ pub struct Arrived {
 enum Body {
     Short(u8, [u8; INLINE]),
     Long(Vec<u8>),
+    Borrowed(Loan),
     /// Its sender waits to hear of the match.
     Synchronous(Box<(Sender, Vec<u8>)>),
     Offer(Box<(Sender, Offer)>),
@@ -58,6 +62,7 @@ impl Arrived {
         match &self.body {
             Body::Short(len, bytes) => Span::from(&bytes[..]).take((*len).into()),
             Body::Long(bytes) => bytes[..].into(),
+            Body::Borrowed(loan) => loan.bytes().as_span(),
             Body::Synchronous(message) => message.1[..].into(),
             Body::Offer(_) => Span::EMPTY,
         }
@@ -112,6 +117,11 @@ fn copy_of(bytes: Span<'_>) -> Result<Vec<u8>> {
 }
 
 impl Hub {
+    #[inline(always)]
+    pub fn may_borrow(&self) -> bool {
+        self.loans < MAX_LOANS
+    }
+
     /// Keeps a message, if it is short enough to need no allocation.
     #[inline(always)]
     pub fn keep_inline(&mut self, tag: u64, bytes: Span<'_>) -> bool {
@@ -163,7 +173,7 @@ impl Hub {
     #[inline(always)]
     fn take_long(&mut self, node: Node, target: SpanMut<'_>) -> Option<(u64, usize)> {
         let (tag, Arrived { body: Body::Long(bytes), .. }) = self.unexpected.get(node)? else {
-            return None;
+            return self.take_borrowed(node, target);
         };
         if bytes.len() > target.len() {
             return None;
@@ -174,6 +184,18 @@ impl Hub {
             self.spare_bodies.keep(std::mem::take(vector));
             std::mem::forget(std::mem::take(body));
         }
+        Some(taken)
+    }
+
+    #[inline(never)]
+    fn take_borrowed(&mut self, node: Node, target: SpanMut<'_>) -> Option<(u64, usize)> {
+        let (tag, Arrived { body: Body::Borrowed(loan), .. }) = self.unexpected.get(node)? else {
+            return None;
+        };
+        let bytes = Some(loan.bytes().as_span()).filter(|bytes| bytes.len() <= target.len())?;
+        let taken = (*tag, bytes.copy_to(target));
+        self.unexpected.remove(node).1.body = Body::default();
+        self.loans -= 1;
         Some(taken)
     }
 
@@ -194,6 +216,7 @@ impl Hub {
     fn take_unexpected(&mut self, node: Node) -> Claimed {
         let (tag, arrived) = std::mem::take(self.unexpected.remove(node));
         self.budget.refund(charge(arrived.bytes().len()));
+        self.loans -= usize::from(matches!(arrived.body, Body::Borrowed(_)));
         Claimed(tag, arrived)
     }
 }
@@ -218,6 +241,16 @@ impl Link {
             self.keep(hub, tag, Body::Long(copy_of(bytes)?));
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    pub fn on_lendable_tag(&mut self, hub: &mut Hub, tag: u64, body: Lendable<'_>, in_place: bool) {
+        let bytes = body.bytes();
+        if hub.deliver_to_oldest(tag, bytes, in_place) || hub.deliver(tag, bytes) {
+            return self.consumed(hub, bytes.len());
+        }
+        hub.loans += 1;
+        self.keep(hub, tag, Body::Borrowed(body.borrow()));
     }
 
     pub fn on_tag_sync(&mut self, hub: &mut Hub, tag: u64, body: Span<'_>) -> Result<()> {

@@ -81,12 +81,14 @@ impl Worker {
         if passing.count() > 1 {
             seldom();
             events += self.deliver_passing(core, &passing, front_end);
+            passing.finish();
         } else {
             drop(core);
-            if let Some(lone) = passing.next()
-                && !front_end.passing_message(lone)
-            {
-                events += self.detain_from(lone, &passing);
+            if let Some(lone) = passing.next() {
+                if !front_end.passing_message(lone) {
+                    events += self.detain_from(lone, &passing);
+                }
+                passing.finish();
             }
         }
         if events > 0 {

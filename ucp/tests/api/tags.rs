@@ -27,6 +27,31 @@ fn every_size_arrives_whole_expected_or_not_by_every_protocol() {
     }
 }
 
+/// Over shm they stay in the ring, which goes round several times meanwhile.
+#[test]
+fn unexpected_messages_outlast_the_traffic_behind_them_and_their_sender() {
+    each_transport(|context| {
+        let pair = pair(context);
+        let send = |tag, len| pair.finish(pair.to_bob.start_send(tag, payload(tag, len))).unwrap();
+        for tag in 0..3 {
+            send(tag, 3000 + tag as usize);
+        }
+        for tag in 3..200 {
+            send(tag, 7000);
+            pair.until(|| pair.bob.probe(tag).now().is_some());
+            let (_, bytes) = pair.finish(pair.bob.start_recv(tag, vec![0; 7000])).unwrap();
+            assert!(bytes == payload(tag, 7000));
+        }
+        let Pair { alice, bob, to_bob, to_alice } = pair;
+        drop((to_bob, to_alice, alice));
+        for tag in (0..3).rev() {
+            let len = 3000 + tag as usize;
+            let (_, bytes) = bob.start_recv(tag, vec![0; len]).wait_timeout(PATIENCE).unwrap();
+            assert!(bytes == payload(tag, len));
+        }
+    });
+}
+
 #[test]
 fn a_message_of_20_mib_arrives_while_its_sender_calls_nothing() {
     each_pair(|pair| {

@@ -1,10 +1,10 @@
 //! One established connection: two rings, the socket, and the large copies between them.
 
-use super::LineSent;
 use super::mapped::Mapped;
 use super::process::Process;
 use super::ring::{ASLEEP, Corrupt, Header, LINE, Memory, QUIET, Reader, Writer, control};
 use super::shared_copy::{Helper, INVITATION, Invitation, Key, PIECE, Puller, Turn};
+use super::{Lendable, LineSent};
 use crate::{Arrival, Conn, Message, Remote, Sink};
 use rustix::net::{self, RecvFlags, SendFlags};
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
@@ -256,13 +256,16 @@ impl Channel {
 
     #[inline(always)]
     fn deliver_one(&mut self, conn: Conn, sink: &mut dyn Sink) -> Result<bool, Corrupt> {
-        self.reader.read(|kind, word, body| match kind {
-            INVITATION => {
+        self.reader.read(|Arrival { kind, word, body }, lender| match (kind, lender) {
+            (INVITATION, _) => {
                 self.copies.invited(body, &mut self.writer);
                 self.copying = true;
             }
-            PIECE => self.copies.puller.land(word, body),
-            _ => sink.message(conn, kind, word, body),
+            (PIECE, _) => self.copies.puller.land(word, body),
+            (_, Some(Mapped { lease, .. })) => {
+                sink.lendable(conn, kind, word, Lendable { body, lease });
+            }
+            (_, None) => sink.message(conn, kind, word, body),
         })
     }
 

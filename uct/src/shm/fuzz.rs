@@ -3,7 +3,7 @@
 use super::mapped::{CAPACITIES, Mapped, segment_size};
 use super::ring::{LINE, Memory, Reader, Writer, control, max_body};
 use super::shared_copy::{Helper, Invitation, Key, Puller};
-use crate::{Message, Remote};
+use crate::{Arrival, Lendable, Message, Remote};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 use ucs::segment::{self, Segment};
@@ -24,6 +24,7 @@ pub fn ring(bytes: &[u8]) {
     let mut helper = Helper::default();
     let exposure = helper.exposed.insert(SOURCE[..].into());
     let (mut unread, mut is_intact) = (std::collections::VecDeque::new(), true);
+    let mut loan = None;
     for &step in bytes.as_chunks::<8>().0 {
         let (word, place) = (u64::from_le_bytes(step), usize::from(step[1]));
         let number = (word >> 16) as u16 as usize;
@@ -55,7 +56,12 @@ pub fn ring(bytes: &[u8]) {
                         true
                     });
                 }
-                let read = reader.read(|_, word, body| check(word, body));
+                let read = reader.read(|Arrival { word, body, .. }, lender| {
+                    check(word, body);
+                    if let Some(Mapped { lease, .. }) = lender.filter(|_| place % 3 == 0) {
+                        loan = loan.take().xor(Some(Lendable { body, lease }.borrow()));
+                    }
+                });
                 assert!(!is_intact || read == Ok(true) || unread.is_empty());
                 reader.release_room();
             }
@@ -68,7 +74,10 @@ pub fn ring(bytes: &[u8]) {
             }
             13 => {
                 let value = if place % 2 == 0 { word >> 32 } else { !(word >> 32) };
-                writer.memory.store(place / 2 % 8 * 128, value, Relaxed);
+                match place / 2 % 9 {
+                    8 => writer.memory.store(control::HOLE, word & 0x1_ffff_0001_ffff, Relaxed),
+                    line => writer.memory.store(line * 128, value, Relaxed),
+                }
                 is_intact = false;
             }
             14 => drop(reader.announce_sleep(place % 2 == 0)),

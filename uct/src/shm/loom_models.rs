@@ -14,6 +14,7 @@ type Body = [u64; LINE / 8 - 1];
 #[derive(Default)]
 struct Cells {
     consumed: AtomicU64,
+    hole: AtomicU64,
     attention: AtomicU64,
     headers: [AtomicU64; LINES],
     bodies: [UnsafeCell<Body>; LINES],
@@ -26,6 +27,7 @@ impl Model {
     fn word(&self, at: usize) -> &AtomicU64 {
         match at {
             control::CONSUMED => &self.0.consumed,
+            control::HOLE => &self.0.hole,
             control::ATTENTION => &self.0.attention,
             _ => &self.0.headers[(at - control::SIZE) / LINE],
         }
@@ -103,7 +105,7 @@ fn records_arrive_whole_and_in_order_across_a_wrap() {
         });
         for expected in 0..=LINES as u64 {
             while match expected {
-                1 => !reader.read(|_, word, _| assert_eq!(word, expected)).unwrap(),
+                1 => !reader.read(|it, _| assert_eq!(it.word, expected)).unwrap(),
                 0 => reader.read_small(1, |it| it.word == expected) == 0,
                 _ => reader.read_lines((1, 1), |word, _| word == expected) == 0,
             } {
@@ -131,7 +133,7 @@ fn a_reader_that_sleeps_has_seen_the_record_or_is_woken() {
                 reader.announce_sleep(true).issue();
                 let (seen, woken) = (reader.has_record(), sender.join().unwrap());
                 assert!(seen || woken.0, "a wake-up was lost");
-                assert_eq!(reader.read(|_, _, _| ()), Ok(true));
+                assert_eq!(reader.read(|_, _| ()), Ok(true));
                 writer = woken.1;
             }
         });

@@ -1,5 +1,6 @@
 //! A connection's segment, as two rings.
 
+use super::loan::Lease;
 use super::ring::{LINE, Line, Memory, control};
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -18,7 +19,7 @@ pub struct Mapped {
     bytes: SpanMut<'static>,
     /// Turns a position into the offset of its line among the records.
     mask: usize,
-    _segment: Arc<Segment>,
+    pub lease: Lease,
 }
 
 impl Mapped {
@@ -34,7 +35,7 @@ impl Mapped {
             // SAFETY: the span is kept beside its segment, and lent out for no longer.
             bytes: unsafe { segment.bytes().skip(start).take(half).detach() },
             mask: capacity - LINE,
-            _segment: segment.clone(),
+            lease: Lease::new(segment.clone()),
         }))
     }
 
@@ -80,6 +81,11 @@ impl Memory for Mapped {
     fn line(&self, position: u64) -> impl Line<'_> {
         let offset = control::SIZE + (position as usize & self.mask);
         MappedLine(self.bytes.as_ptr().wrapping_add(offset), PhantomData)
+    }
+
+    #[inline(always)]
+    fn has_loans(&self) -> bool {
+        self.lease.has_loans()
     }
 }
 
@@ -128,7 +134,7 @@ impl<'a> Line<'a> for MappedLine<'a> {
 mod tests {
     use super::super::ring::{Reader, Writer, body_offset, max_body, record_size};
     use super::*;
-    use crate::Message;
+    use crate::{Arrival, Lendable, Message};
 
     const CAPACITY: usize = *CAPACITIES.start();
 
@@ -166,7 +172,7 @@ mod tests {
                 got.push((it.word, it.body.to_vec()));
                 true
             });
-            while reader.read(|_, word, body| got.push((word, body.to_vec()))).unwrap() {}
+            while reader.read(|it, _| got.push((it.word, it.body.to_vec()))).unwrap() {}
             assert_eq!(got, [(word, body)]);
             reader.release_room();
         }
@@ -185,8 +191,8 @@ mod tests {
             while !writer.write_line(1, word, body[..].into())
                 && !writer.write(&Message::new(1, word, &[], body[..].into()))
             {
-                let check = |_, word, body: Span<'_>| {
-                    assert_eq!(Some((word, body.to_vec())), unread.pop_front());
+                let check = |it: Arrival<'_>, _: Option<&_>| {
+                    assert_eq!(Some((it.word, it.body.to_vec())), unread.pop_front());
                 };
                 assert!(reader.read(check).unwrap(), "a header was cleared");
                 reader.release_room();
@@ -194,6 +200,48 @@ mod tests {
             unread.push_back((word, body));
             writer.expect_answer(random.usize(..4));
             (0..random.u8(..4)).for_each(|_| writer.idle());
+        }
+    }
+
+    /// Loans last from no time to many laps, in a ring that is at times full and at times empty.
+    #[test]
+    fn loans_keep_their_bytes_and_never_stall_the_writer() {
+        for seed in 0..16 {
+            let (mut writer, mut reader) = ring();
+            writer.wins_by_store = seed % 2 == 0;
+            let mut random = fastrand::Rng::with_seed(seed);
+            let (mut unread, mut loans) = (std::collections::VecDeque::new(), Vec::new());
+            let (mut holes, mut lent) = (0, 0);
+            for word in 0..4000 {
+                let most = *random.choice(&[8, 3000, 8000, max_body(CAPACITY)]).unwrap();
+                let body = vec![word as u8 | 1; random.usize(most * 3 / 4..=most)];
+                let drains = random.u8(..) < 16;
+                let mut write = || {
+                    writer.write_line(1, word, body[..].into())
+                        || writer.write(&Message::new(1, word, &[], body[..].into()))
+                };
+                while (drains && !unread.is_empty()) || !write() {
+                    let take = |Arrival { word, body, .. }: Arrival<'_>,
+                                lender: Option<&Mapped>| {
+                        assert_eq!(Some((word, body.to_vec())), unread.pop_front());
+                        if let Some(Mapped { lease, .. }) = lender {
+                            loans.push((Lendable { body, lease }.borrow(), body.to_vec()));
+                            lent += 1;
+                        }
+                    };
+                    assert!(reader.read(take).unwrap(), "the ring is empty and has no room");
+                    reader.release_room();
+                }
+                unread.push_back((word, body));
+                writer.expect_answer(random.usize(..4));
+                writer.idle();
+                holes += u32::from(reader.memory.load(control::HOLE, Ordering::Relaxed) != 0);
+                loans.retain(|(loan, bytes)| {
+                    assert!(loan.bytes().as_span().to_vec() == *bytes, "a loan was overwritten");
+                    random.u8(..) > seed as u8 * 4 + 4
+                });
+            }
+            assert!(lent > 20 && holes > 20, "{lent} loans, {holes} holes");
         }
     }
 
@@ -205,7 +253,7 @@ mod tests {
             for len in lengths.iter().map(|&bits| u64::from(bits >> 8) >> (bits % 24)) {
                 let header = (position + 1) | (len << 40);
                 writer.memory.store(writer.memory.offset_of(position), header, Ordering::Relaxed);
-                let within = |_, _, body: Span<'_>| {
+                let within = |Arrival { body, .. }: Arrival<'_>, _: Option<&_>| {
                     assert_eq!(body.len() as u64, len);
                     assert!(body.as_ptr() as usize + body.len() <= start + control::SIZE + CAPACITY);
                 };

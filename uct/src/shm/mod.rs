@@ -8,6 +8,7 @@ mod channel;
 mod costs;
 #[cfg(all(any(test, fuzzing), not(loom)))]
 pub(crate) mod fuzz;
+mod loan;
 #[cfg(all(test, loom))]
 mod loom_models;
 mod mapped;
@@ -18,6 +19,7 @@ mod shared_copy;
 mod transport;
 
 pub use channel::Run;
+pub use loan::{Lendable, Loan};
 pub use transport::Shm;
 
 use crate::{Domain, Services, SharedMemory, Transport};

@@ -4,6 +4,9 @@
 //! The header is stored last and carries a stamp of its position, so the reader polls the very
 //! line that brings a short message, and writes nothing to it.
 //!
+//! A long body may stay on loan after it is read. If it still is when the reader has gone well
+//! past it, the reader names it a *hole*, which the writer pads over on every lap.
+//!
 //! Either side may be hostile or dead. Positions are private, and every word that is read from
 //! the ring is read once and checked.
 
@@ -23,13 +26,15 @@ const PREFIX: usize = 16;
 pub const SHORT: usize = LINE - PREFIX;
 /// The longest body for which the cost of a record outweighs that of its bytes.
 const SMALL: usize = 512 + SHORT;
-/// The kind of the record that fills the end of the ring when the next one would wrap.
+/// The kind of the record that fills the ring up to its end, or the end of a hole.
 const PADDING: u8 = 255;
 
-/// The words that stand before a ring's records. Each has a pair of cache lines to itself.
+/// The words that stand before a ring's records. Those of one purpose have a pair of cache lines.
 pub mod control {
     /// How far the reader has come, published a quarter of the ring at a time.
     pub const CONSUMED: usize = 0;
+    /// The offsets of the start and the end of the records that it still needs all the same.
+    pub const HOLE: usize = 8;
     /// What the reader wants the writer to do after a record.
     pub const ATTENTION: usize = 128;
     /// Non-zero once the writer has closed.
@@ -68,6 +73,11 @@ pub trait Memory {
 
     /// The line at `position`, which needs no bounds check.
     fn line(&self, position: u64) -> impl Line<'_>;
+
+    /// Whether any body is on loan.
+    fn has_loans(&self) -> bool {
+        false
+    }
 }
 
 /// One cache line among a ring's records.
@@ -107,4 +117,11 @@ pub fn record_size(len: usize) -> usize {
 /// The longest body that a ring of `capacity` takes without stalling on unpublished room.
 pub fn max_body(capacity: usize) -> usize {
     capacity / 4 - LINE
+}
+
+/// The longest hole, and the most room that stays unpublished beside one. That leaves the three
+/// quarters that a record needs if it just misses both the place before the hole and the ring's end.
+#[inline(always)]
+fn max_hole(capacity: usize) -> u64 {
+    capacity as u64 / 8
 }

@@ -2,9 +2,10 @@
 
 use super::{
     ASLEEP, FENCE, LINE, Line, Memory, PADDING, QUIET, SHORT, body_offset, control, header,
-    record_size, stamp,
+    max_hole, record_size, stamp,
 };
 use crate::Arrival;
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use ucs::sync::atomic::fence;
 use ucs::{Span, barrier, seldom};
@@ -14,7 +15,7 @@ const OFTEN: u64 = 256;
 /// Staying awake for this many takes the fence off again.
 const SELDOM: u64 = 2048;
 
-/// The longest body in a run. Room is given back only between runs.
+/// The longest body in a run. Room is given back only between runs. Only longer ones are lent.
 const IN_RUNS: usize = 2048;
 
 /// About as many misses as a core can have outstanding.
@@ -57,6 +58,8 @@ pub struct Reader<M> {
     pub memory: M,
     position: u64,
     publish_at: u64,
+    /// The positions between which all loans lie, if there are any.
+    lent: Range<u64>,
     /// The [`QUIET`] and [`FENCE`] bits that the writer has been given.
     attention: u64,
     records_since_sleep: u64,
@@ -72,6 +75,7 @@ impl<M: Memory> Reader<M> {
             memory,
             position: 0,
             publish_at,
+            lent: 0..0,
             attention: 0,
             records_since_sleep: 0,
             must_fence: false,
@@ -194,9 +198,10 @@ impl<M: Memory> Reader<M> {
         (2..count).for_each(|ahead| line.prefetch(ahead * LINE, false));
     }
 
-    /// Lends the next record to `deliver`, and says whether there was one.
+    /// Shows the next record to `deliver`, and says whether there was one. If its body may be
+    /// borrowed, the memory comes with it.
     #[inline(always)]
-    pub fn read(&mut self, deliver: impl FnOnce(u8, u64, Span<'_>)) -> Result<bool, Corrupt> {
+    pub fn read(&mut self, deliver: impl FnOnce(Arrival<'_>, Option<&M>)) -> Result<bool, Corrupt> {
         let (at, line) = (self.memory.offset_of(self.position), self.memory.line(self.position));
         let header = line.header(Acquire);
         if header as u32 != stamp(self.position) {
@@ -208,11 +213,25 @@ impl<M: Memory> Reader<M> {
         }
         if kind != PADDING {
             let word = u64::from_le_bytes(line.rest().array().ok_or(Corrupt)?);
-            deliver(kind, word, self.memory.readable(at + body_offset(len), len));
+            let may_lend = len > IN_RUNS && self.set_aside(record_size(len) as u64);
+            let body = self.memory.readable(at + body_offset(len), len);
+            deliver(Arrival { kind, word, body }, may_lend.then_some(&self.memory));
         }
         self.position += record_size(len) as u64;
         self.records_since_sleep += 1;
         Ok(true)
+    }
+
+    /// Counts the next record among the lent ones, if one hole could hold them all.
+    #[inline(always)]
+    fn set_aside(&mut self, size: u64) -> bool {
+        let start = if self.memory.has_loans() { self.lent.start } else { self.position };
+        let fits = self.position + size - start <= max_hole(self.memory.capacity())
+            && self.memory.offset_of(start) <= self.memory.offset_of(self.position);
+        if fits {
+            self.lent = start..self.position + size;
+        }
+        fits
     }
 
     #[inline(always)]
@@ -223,15 +242,32 @@ impl<M: Memory> Reader<M> {
     /// Gives room back once enough has been read. If it did, the writer has news.
     #[inline(always)]
     pub fn release_room(&mut self) -> bool {
-        if !self.has_room_to_release() {
-            return false;
+        let is_due = self.has_room_to_release();
+        if is_due {
+            self.publish();
         }
-        self.memory.store(control::CONSUMED, self.position, Release);
-        self.publish_at = self.position + self.memory.capacity() as u64 / 4;
+        is_due
+    }
+
+    #[inline(never)]
+    fn publish(&mut self) {
+        let (capacity, Range { start, end }) = (self.memory.capacity(), self.lent.clone());
+        let quarter = capacity as u64 / 4;
+        let (consumed, hole, stride) = match self.memory.has_loans() {
+            false => (self.position, 0, quarter),
+            // Most loans end soon, and then the writer need not hear of them.
+            true if self.position - start < quarter => (start, 0, quarter),
+            true => {
+                let offset = start % capacity as u64;
+                (self.position, offset | (offset + end - start) << 32, max_hole(capacity))
+            }
+        };
+        self.memory.store(control::HOLE, hole, Release);
+        self.memory.store(control::CONSUMED, consumed, Release);
+        self.publish_at = consumed + stride;
         if self.attention & FENCE != 0 && self.records_since_sleep > SELDOM && !self.must_fence {
             self.set_attention(self.attention & !FENCE);
         }
-        true
     }
 
     /// Says whether the ring is polled. The writer may miss the change, so a quiet ring must

@@ -5,6 +5,7 @@ use super::{
     record_size, stamp,
 };
 use crate::Message;
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use ucs::streaming::{self, Distance};
 use ucs::sync::atomic::fence;
@@ -31,11 +32,43 @@ struct Forecast {
     turns: u32,
 }
 
+/// The offsets of the records that the reader has on loan. They recur on every lap.
+struct Hole {
+    offsets: Range<u64>,
+    capacity: u64,
+}
+
+impl Hole {
+    /// Whatever the word, it is whole lines within the ring.
+    fn new(word: u64, capacity: usize) -> Self {
+        let capacity = capacity as u64;
+        let offset = |half: u64| u64::from(half as u32).min(capacity) & !(LINE as u64 - 1);
+        Self { offsets: offset(word)..offset(word >> 32), capacity }
+    }
+
+    /// Where it next stands, from `position` on.
+    fn next(&self, position: u64) -> Range<u64> {
+        if self.offsets.is_empty() {
+            return u64::MAX..u64::MAX;
+        }
+        let start = position + (self.offsets.start.wrapping_sub(position) & (self.capacity - 1));
+        start..start + self.offsets.end - self.offsets.start
+    }
+
+    /// The same, or the ring's end if that comes first.
+    fn or_end(&self, position: u64) -> Range<u64> {
+        let (next, end) = (self.next(position), (position | (self.capacity - 1)) + 1);
+        if next.start < end { next } else { end..end }
+    }
+}
+
 pub struct Writer<M> {
     pub memory: M,
     position: u64,
     /// Records may be written up to here without looking at the reader's progress.
     limit: u64,
+    /// That progress, as it was last seen.
+    consumed: u64,
     /// Up to here, a line may begin with old payload and not an old header.
     suspect_until: u64,
     /// [`FENCE`] if this process cannot be reached by the heavy barrier.
@@ -56,6 +89,7 @@ impl<M: Memory> Writer<M> {
             limit: memory.capacity() as u64,
             memory,
             position: 0,
+            consumed: 0,
             suspect_until: 0,
             own_attention,
             in_burst: false,
@@ -207,31 +241,36 @@ impl<M: Memory> Writer<M> {
         }
     }
 
+    /// Looks at the reader's progress, and pads up to the first place for `size`, if that is free.
     #[cold]
     fn make_room(&mut self, size: usize) -> bool {
-        let capacity = self.memory.capacity();
-        let at = self.memory.offset_of(self.position);
-        let until_end = control::SIZE + capacity - at;
-        let padding = if size > until_end { until_end as u64 } else { 0 };
         let load = || self.memory.load(control::CONSUMED, Acquire);
-        let consumed = match size > MAX_LOOK_AHEAD {
-            true => self.distance.watch(self.limit - capacity as u64, load),
+        self.consumed = match size > MAX_LOOK_AHEAD {
+            true => self.distance.watch(self.consumed, load),
             false => load(),
         };
-        self.limit = consumed.min(self.position) + capacity as u64;
-        if self.position + padding + size as u64 > self.limit {
-            return false;
+        let hole = Hole::new(self.memory.load(control::HOLE, Acquire), self.memory.capacity());
+        let free_until = self.consumed.min(self.position) + hole.capacity;
+        let mut place = self.position;
+        while let obstacle = hole.or_end(place)
+            && place + size as u64 > obstacle.start
+            && place < free_until
+        {
+            place = obstacle.end;
         }
-        if padding > 0 {
-            self.memory.store(
-                at,
-                header(self.position, PADDING, until_end - body_offset(until_end - PREFIX)),
-                Release,
-            );
-            self.position += padding;
-            self.suspect_until = self.position + capacity as u64;
+        let has_room = place + size as u64 <= free_until;
+        while has_room && self.position < place {
+            self.pad_to(hole.or_end(self.position).end);
         }
-        true
+        self.limit = free_until.min(hole.next(self.position).start);
+        has_room
+    }
+
+    fn pad_to(&mut self, end: u64) {
+        let size = (end - self.position) as usize;
+        let padding = header(self.position, PADDING, size - body_offset(size - PREFIX));
+        self.memory.line(self.position).set_header(padding, Release);
+        (self.position, self.suspect_until) = (end, end + self.memory.capacity() as u64);
     }
 
     /// If not, [`Self::attention`] would answer nothing.

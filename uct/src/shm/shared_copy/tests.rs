@@ -53,7 +53,7 @@ impl Transfer {
 
     /// Reads one record, which may be padding, and says whether there was one.
     fn land(&mut self) -> bool {
-        let has_read = self.reader.read(|_, word, piece| self.puller.land(word, piece)).unwrap();
+        let has_read = self.reader.read(|it, _| self.puller.land(it.word, it.body)).unwrap();
         self.reader.release_room();
         has_read
     }

@@ -1,0 +1,61 @@
+//! A message's bytes, borrowed where they lie in a ring.
+
+use std::sync::Arc;
+use std::sync::atomic::{Ordering::Acquire, fence};
+use ucs::{Span, SpanMut, segment::Segment};
+
+/// One ring's hold on its segment. Every loan shares it, which is how they are counted.
+pub struct Lease(Arc<Arc<Segment>>);
+
+impl Lease {
+    pub fn new(segment: Arc<Segment>) -> Self {
+        Self(Arc::new(segment))
+    }
+
+    /// If not, whatever the borrowers did has happened before.
+    #[inline(always)]
+    pub fn has_loans(&self) -> bool {
+        let count = Arc::strong_count(&self.0);
+        fence(Acquire);
+        count > 1
+    }
+}
+
+/// The body of a message that need not be copied out during the call that brings it.
+#[derive(Clone, Copy)]
+pub struct Lendable<'a> {
+    pub(super) body: Span<'a>,
+    pub(super) lease: &'a Lease,
+}
+
+impl<'a> Lendable<'a> {
+    /// The body, for the time of the call.
+    #[inline(always)]
+    pub fn bytes(self) -> Span<'a> {
+        self.body
+    }
+
+    /// The body, for any time.
+    #[inline(always)]
+    pub fn borrow(self) -> Loan {
+        let segment = self.lease.0.clone();
+        let start = self.body.as_ptr().addr() - segment.bytes().as_ptr().addr();
+        Loan { segment, start: start as u32, len: self.body.len() as u32 }
+    }
+}
+
+/// Bytes that the ring's writer goes round until this is dropped, so that nobody waits for it.
+/// It outlasts its connection, and keeps both rings in memory until then.
+pub struct Loan {
+    segment: Arc<Arc<Segment>>,
+    start: u32,
+    len: u32,
+}
+
+impl Loan {
+    /// The borrower may write them too.
+    #[inline(always)]
+    pub fn bytes(&self) -> SpanMut<'_> {
+        self.segment.bytes().skip(self.start as usize).take(self.len as usize)
+    }
+}
