@@ -3,7 +3,7 @@
 use super::wire::{Envelope, MAX_ACTIVE_HEADER};
 use std::cell::{Cell, UnsafeCell};
 use std::mem::MaybeUninit;
-use ucs::{Span, SpanMut, seldom, slab::Id};
+use ucs::{Span, SpanMut, slab::Id};
 use uct::{Lendable, Loan};
 
 /// A stack frame of a page or more would have to be probed on every call.
@@ -95,31 +95,44 @@ impl Passing {
     /// Gives back what was borrowed. That is not left to `drop`, which every idle poll would pay for.
     #[inline(always)]
     pub fn finish(&mut self) {
-        let count = std::mem::take(&mut self.count);
-        // SAFETY: that many are set, and no longer counted.
-        unsafe {
-            self.entries.get_unchecked_mut(..count).iter_mut().for_each(|it| it.assume_init_drop())
-        };
+        for entry in self.entries.iter_mut().take(std::mem::take(&mut self.count)) {
+            // SAFETY: it is set, and no longer counted.
+            unsafe { entry.assume_init_drop() };
+        }
+    }
+
+    /// Hands out the only message, unless that leaves something to [`finish`](Self::finish).
+    #[inline(always)]
+    pub fn lone_copy(&self) -> Option<Passer<'_>> {
+        let [entry @ Entry { body: Body::Copied { .. }, .. }] = self.entries() else { return None };
+        self.taken.set(1);
+        Some(self.passer(entry))
     }
 
     /// Hands out the next.
     #[inline(always)]
     pub fn next(&self) -> Option<Passer<'_>> {
-        let index = Some(self.taken.get()).filter(|&index| index < self.count)?;
-        self.taken.set(index + 1);
-        // SAFETY: it is one of those that are set.
-        let entry = unsafe { self.entries.get_unchecked(index).assume_init_ref() };
+        let entry = self.entries().get(self.taken.get())?;
+        self.taken.set(self.taken.get() + 1);
+        Some(self.passer(entry))
+    }
+
+    #[inline(always)]
+    fn entries(&self) -> &[Entry] {
+        // SAFETY: that many are set.
+        unsafe { std::slice::from_raw_parts(self.entries.as_ptr().cast(), self.count) }
+    }
+
+    #[inline(always)]
+    fn passer<'a>(&'a self, entry: &'a Entry) -> Passer<'a> {
         let body = match entry.body {
             // SAFETY: `push` has checked these bytes, which no other entry shares.
             Body::Copied { start, len } => unsafe {
                 SpanMut::new(self.bodies.get().cast::<u8>().add(start as usize), len as usize)
             },
-            Body::Borrowed(ref loan) => {
-                seldom();
-                loan.bytes()
-            }
+            Body::Borrowed(ref loan) => loan.bytes(),
         };
-        Some(Passer { endpoint: entry.endpoint, envelope: Envelope::from_word(entry.word), body })
+        Passer { endpoint: entry.endpoint, envelope: Envelope::from_word(entry.word), body }
     }
 }
 

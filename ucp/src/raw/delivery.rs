@@ -78,18 +78,16 @@ impl Worker {
         }
         core.pacer.found_work();
         (core.has_news, core.is_armed, core.is_primed) = (false, false, false);
-        if passing.count() > 1 {
-            seldom();
-            events += self.deliver_passing(core, &passing, front_end);
-            passing.finish();
-        } else {
+        if passing.count() == 0 {
             drop(core);
-            if let Some(lone) = passing.next() {
-                if !front_end.passing_message(lone) {
-                    events += self.detain_from(lone, &passing);
-                }
-                passing.finish();
+        } else if let Some(lone) = passing.lone_copy() {
+            drop(core);
+            if !front_end.passing_message(lone) {
+                events += self.detain_from(lone, &passing);
             }
+        } else {
+            seldom();
+            events += self.deliver_passing(core, &mut passing, front_end);
         }
         if events > 0 {
             self.deliver_alone(events, front_end);
@@ -102,17 +100,19 @@ impl Worker {
     fn deliver_passing(
         &self,
         mut core: Guard<'_, Core>,
-        passing: &Passing,
+        passing: &mut Passing,
         front_end: impl FrontEnd,
     ) -> usize {
         // A handler that calls progress meets this first, so that nothing overtakes the rest.
         core.engine.state.hub.events.push_front(Event::Passing);
         drop(core);
-        self.outer_passing.lend(passing, || {
+        let added = self.outer_passing.lend(passing, || {
             let declined =
                 std::iter::from_fn(|| passing.next()).find(|&it| !front_end.passing_message(it));
             1 + declined.map_or(0, |first| self.detain_from(first, passing))
-        })
+        });
+        passing.finish();
+        added
     }
 
     /// Queues a message whose handler must be able to keep it, and the rest. Returns how many.
