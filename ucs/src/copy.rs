@@ -1,5 +1,6 @@
 //! Copying bytes, by the quickest way for each length and processor.
 
+use crate::processor::Design;
 use std::{mem::MaybeUninit, ptr};
 
 /// From about here the C library may turn to a string instruction.
@@ -66,28 +67,14 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
 /// As for [`copy`].
 #[inline(never)]
 pub unsafe fn overwrite(from: *const u8, to: *mut u8, len: usize) {
-    #[cfg(target_arch = "x86_64")]
-    {
-        // From Zen 5 on, the C library's string instruction takes them without fetching them.
-        static IS_ZEN_5: std::sync::LazyLock<bool> =
-            std::sync::LazyLock::new(|| amd_family() >= Some(0x1a));
-        if *IS_ZEN_5 {
-            // SAFETY: the caller's promise.
-            return unsafe { ptr::copy(from, to, len) };
+    // SAFETY: the caller's promise.
+    unsafe {
+        match Design::here() {
+            // There the C library's string instruction takes them without fetching them.
+            Design::Zen5 => ptr::copy(from, to, len),
+            _ => copy(from, to, len),
         }
     }
-    // SAFETY: the caller's promise.
-    unsafe { copy(from, to, len) }
-}
-
-/// The processor's family, if it is AMD's.
-#[cfg(target_arch = "x86_64")]
-pub fn amd_family() -> Option<u32> {
-    use std::arch::x86_64::__cpuid;
-    #[allow(unused_unsafe, reason = "it is safe from Rust 1.94 on")]
-    // SAFETY: every x86-64 processor has these leaves.
-    let (vendor, version) = unsafe { (__cpuid(0).ebx, __cpuid(1).eax) };
-    (vendor.to_le_bytes() == *b"Auth").then_some((version >> 8 & 0xf) + (version >> 20 & 0xff))
 }
 
 /// On AMD's processors `rep movsb`, which older C libraries choose, is slow on lines that another
@@ -105,7 +92,7 @@ mod vectors {
 
     pub fn are_quicker(len: usize) -> bool {
         static SUIT_PROCESSOR: LazyLock<bool> =
-            LazyLock::new(|| super::amd_family().is_some() && is_x86_feature_detected!("avx2"));
+            LazyLock::new(|| super::Design::here().is_amd() && is_x86_feature_detected!("avx2"));
         len <= LONGEST && *SUIT_PROCESSOR
     }
 

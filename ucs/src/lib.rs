@@ -16,6 +16,7 @@ pub mod pacing;
 pub mod poller;
 pub mod pool;
 pub mod prefetch;
+pub mod processor;
 pub mod rcache;
 pub mod request_state;
 pub mod segment;

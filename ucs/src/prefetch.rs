@@ -26,19 +26,3 @@ pub fn to_read(address: *const u8) {
 pub fn to_write(address: *const u8) {
     prefetch!(address, x86_64: "prefetchw [{}]", aarch64: "prfm pstl1keep, [{}]");
 }
-
-/// Whether [`to_write`] leaves alone a line that both cores hold, as on AMD's Zen 4.
-#[cfg(target_arch = "x86_64")]
-pub fn leaves_shared_lines() -> bool {
-    static IS_ZEN_4: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
-        // Zen 3 is of the same family, but has no AVX-512.
-        crate::copy::amd_family() == Some(0x19) && is_x86_feature_detected!("avx512f")
-    });
-    *IS_ZEN_4
-}
-
-/// Whether [`to_write`] leaves alone a line that both cores hold.
-#[cfg(not(target_arch = "x86_64"))]
-pub fn leaves_shared_lines() -> bool {
-    false
-}

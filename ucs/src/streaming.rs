@@ -39,10 +39,11 @@ impl Distance {
         self.can_tell
     }
 
-    /// Reads a word that only the other core writes. Unless it is still `old`, it has had to cross.
-    pub fn watch(&mut self, old: u64, load: impl FnOnce() -> u64) -> u64 {
-        let (word, was_slow) = processor::judge(load);
-        if word != old {
+    /// Reads a word that only the other core writes, and if `is_timed` takes that as a sample.
+    /// Unless it is still `old`, it has had to cross.
+    pub fn watch(&mut self, old: u64, is_timed: bool, load: impl FnOnce() -> u64) -> u64 {
+        let (word, was_slow) = processor::judge(is_timed, load);
+        if let Some(was_slow) = was_slow.filter(|_| word != old) {
             self.record(was_slow);
         }
         word
@@ -81,6 +82,7 @@ pub fn copy(source: Span<'_>, target: SpanMut<'_>) {
 
 #[cfg(target_arch = "x86_64")]
 mod processor {
+    use crate::processor::Design;
     use std::arch::x86_64::{_mm_clflush, _mm_lfence, _mm_mfence, _rdtsc};
     use std::sync::LazyLock;
 
@@ -94,26 +96,30 @@ mod processor {
                 if is_flushed {
                     _mm_clflush(page.as_ptr().cast());
                 }
-                timed(|| page.as_ptr().read_volatile()).1
+                timed(true, || page.as_ptr().read_volatile()).1
             };
             pages.iter().chain(&pages).map(time).min().unwrap_or(0)
         };
-        let (cache, memory) =
-            crate::copy::amd_family().map(|_| (quickest(false), quickest(true)))?;
+        let (cache, memory) = Design::here().is_amd().then(|| (quickest(false), quickest(true)))?;
         // An emulator takes as long for both.
         (memory > 2 * cache).then(|| cache + (memory - cache) * 3 / 4)
     });
 
-    fn timed(load: impl FnOnce() -> u64) -> (u64, u64) {
+    /// The load stands once, behind a fence. A copy of it on an untimed branch would be run
+    /// speculatively, and have fetched the word before the clock starts.
+    fn timed(is_timed: bool, load: impl FnOnce() -> u64) -> (u64, u64) {
         // SAFETY: every x86-64 processor has these.
         unsafe {
-            _mm_mfence();
-            _mm_lfence();
-            let start = _rdtsc();
+            let now = || if is_timed { _rdtsc() } else { 0 };
+            if is_timed {
+                _mm_mfence();
+                _mm_lfence();
+            }
+            let start = now();
             _mm_lfence();
             let word = load();
             _mm_lfence();
-            (word, _rdtsc().wrapping_sub(start))
+            (word, now().wrapping_sub(start))
         }
     }
 
@@ -122,10 +128,10 @@ mod processor {
     }
 
     /// The word, and whether it took about as long as one from memory, or longer.
-    pub fn judge(load: impl FnOnce() -> u64) -> (u64, bool) {
-        let Some(slow) = *SLOW else { return (load(), false) };
-        let (word, ticks) = timed(load);
-        (word, ticks >= slow)
+    pub fn judge(is_timed: bool, load: impl FnOnce() -> u64) -> (u64, Option<bool>) {
+        let slow = SLOW.filter(|_| is_timed);
+        let (word, ticks) = timed(slow.is_some(), load);
+        (word, slow.map(|slow| ticks >= slow))
     }
 
     /// # Safety
@@ -159,8 +165,8 @@ mod processor {
         false
     }
 
-    pub fn judge(load: impl FnOnce() -> u64) -> (u64, bool) {
-        (load(), false)
+    pub fn judge(_is_timed: bool, load: impl FnOnce() -> u64) -> (u64, Option<bool>) {
+        (load(), None)
     }
 }
 

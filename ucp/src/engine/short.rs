@@ -45,18 +45,20 @@ impl Label {
 
 impl Engine {
     /// Sends what fits one cache line over the inlined transport. It calls nothing.
+    ///
+    /// The id comes back, so that no register is spent on keeping it for [`Self::rouse`].
     #[inline(always)]
-    pub fn send_line(&mut self, id: Id, Label { kind, word }: Label, bytes: Span<'_>) -> LineSent {
-        let Some((link, _)) = self.state.link(id) else { return LineSent::No };
+    pub fn send_line(&mut self, id: Id, label: Label, bytes: Span<'_>) -> (LineSent, Id) {
+        let Some((link, _)) = self.state.link(id) else { return (LineSent::No, id) };
         let Some(inlined) = self.transports.inlined.as_mut().filter(|_| link.may_send(bytes))
         else {
-            return LineSent::No;
+            return (LineSent::No, id);
         };
-        let sent = inlined.send_line(link.inlined, kind, word, bytes);
+        let sent = inlined.send_line(link.inlined, label.kind, label.word, bytes);
         if sent != LineSent::No {
             link.spend(bytes.len());
         }
-        sent
+        (sent, link.id)
     }
 
     /// Follows [`LineSent::Unnoticed`].

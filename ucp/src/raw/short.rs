@@ -18,7 +18,7 @@ impl Worker {
             return false;
         }
         let Some(mut core) = self.glance() else { return false };
-        let sent = core.engine.send_line(endpoint, label, bytes);
+        let (sent, endpoint) = core.engine.send_line(endpoint, label, bytes);
         drop(core);
         if sent == LineSent::Unnoticed {
             self.rouse_peer(endpoint);

@@ -1,8 +1,9 @@
 //! One established connection: two rings, the socket, and the large copies between them.
 
+use super::answering::Answering;
 use super::mapped::Mapped;
 use super::process::Process;
-use super::ring::{ASLEEP, Corrupt, Header, LINE, Memory, QUIET, Reader, Writer, control};
+use super::ring::{ASLEEP, Corrupt, Header, Memory, QUIET, Reader, Writer, control};
 use super::shared_copy::{Helper, INVITATION, Invitation, Key, PIECE, Puller, Turn};
 use super::{Lendable, LineSent};
 use crate::{Arrival, Conn, Message, Remote, Sink};
@@ -28,6 +29,7 @@ pub struct Channel {
     pub heard_at: u32,
     /// Whether `copies` has work.
     copying: bool,
+    answering: Answering,
     pub copies: Box<Copies>,
     pub socket: Fd,
     peer_doorbell: Segment,
@@ -105,6 +107,7 @@ impl Channel {
         Ok(Self {
             writer: Writer::new(outbound, light_barrier),
             reader: Reader::new(inbound),
+            answering: Answering::default(),
             heard_at: 0,
             copying: false,
             copies: Box::default(),
@@ -182,40 +185,63 @@ impl Channel {
             && !self.reader.has_room_to_release()
             && let Some(Arrival { kind, word, body }) = self.reader.read_line(header)
         {
+            self.writer.before_question(self.answering.way(), 1);
             sink.message(conn, kind, word, body);
-            // Any sooner, and a nearby reader would take the line back before it is written.
-            self.writer.expect_answer(1);
+            self.writer.after_question(self.answering.way(), 1);
+            self.answering.count(self.reader.position(), Instant::now);
             return Ok(1);
         }
         seldom();
-        self.poll_further((!is_streaming).then_some(header), conn, sink)
+        match is_streaming {
+            true => self.poll_batch(conn, sink),
+            false if header.is_short() => self.poll_short(conn, sink),
+            false => self.poll_long(header, conn, sink),
+        }
     }
 
-    /// Delivers the `lone` record, or else a batch.
+    /// Delivers a lone record of up to two lines.
     #[inline(never)]
-    fn poll_further(
+    fn poll_short(&mut self, conn: Conn, sink: &mut dyn Sink) -> Result<usize, Corrupt> {
+        self.writer.before_question(self.answering.way(), 2);
+        let deliver = |Arrival { kind, word, body }: Arrival<'_>| {
+            sink.message(conn, kind, word, body);
+            true
+        };
+        if self.reader.read_small(1, deliver) == 0 {
+            self.deliver_any(conn, sink)?;
+        }
+        self.writer.after_question(self.answering.way(), 2);
+        self.answering.count(self.reader.position(), Instant::now);
+        self.release_room();
+        Ok(1 + self.copy_if_any(conn, sink))
+    }
+
+    /// Delivers any other lone record.
+    #[inline(never)]
+    fn poll_long(
         &mut self,
-        lone: Option<Header>,
+        header: Header,
         conn: Conn,
         sink: &mut dyn Sink,
     ) -> Result<usize, Corrupt> {
-        let count = match lone {
-            Some(header) => {
-                self.reader.fetch_body(header);
-                let count = self.deliver_one(conn, sink)?.into();
-                self.writer.expect_answer((header.size() / LINE).min(2));
-                self.release_room();
-                count
-            }
-            None => {
-                // Intel's processors fetch ahead themselves, and more takes lines from the writer.
-                if self.writer.distance.can_tell() {
-                    self.reader.fetch_lines(BATCH);
-                }
-                self.deliver(BATCH, conn, sink)?
-            }
-        };
-        Ok(if self.copying { count + self.copy(conn, sink) } else { count })
+        self.reader.fetch_body(header);
+        self.deliver_one(conn, sink)?;
+        self.writer.after_question(self.writer.tactics.win(), 2);
+        self.release_room();
+        Ok(1 + self.copy_if_any(conn, sink))
+    }
+
+    #[inline(never)]
+    fn poll_batch(&mut self, conn: Conn, sink: &mut dyn Sink) -> Result<usize, Corrupt> {
+        if self.writer.tactics.fetches_runs {
+            self.reader.fetch_lines(BATCH);
+        }
+        Ok(self.deliver(BATCH, conn, sink)? + self.copy_if_any(conn, sink))
+    }
+
+    #[inline(always)]
+    fn copy_if_any(&mut self, conn: Conn, sink: &mut dyn Sink) -> usize {
+        if self.copying { self.copy(conn, sink) } else { 0 }
     }
 
     /// Delivers records until it has `enough`, or room to give back.
@@ -256,17 +282,20 @@ impl Channel {
 
     #[inline(always)]
     fn deliver_one(&mut self, conn: Conn, sink: &mut dyn Sink) -> Result<bool, Corrupt> {
-        self.reader.read(|Arrival { kind, word, body }, lender| match (kind, lender) {
-            (INVITATION, _) => {
-                self.copies.invited(body, &mut self.writer);
-                self.copying = true;
-            }
-            (PIECE, _) => self.copies.puller.land(word, body),
-            (_, Some(Mapped { lease, .. })) => {
-                sink.lendable(conn, kind, word, Lendable { body, lease });
-            }
-            (_, None) => sink.message(conn, kind, word, body),
-        })
+        self.reader.read(
+            #[inline(always)]
+            |Arrival { kind, word, body }, lender| match (kind, lender) {
+                (INVITATION, _) => {
+                    self.copies.invited(body, &mut self.writer);
+                    self.copying = true;
+                }
+                (PIECE, _) => self.copies.puller.land(word, body),
+                (_, Some(Mapped { lease, .. })) => {
+                    sink.lendable(conn, kind, word, Lendable { body, lease });
+                }
+                (_, None) => sink.message(conn, kind, word, body),
+            },
+        )
     }
 
     pub fn key(&self, exposure: Id) -> Key {

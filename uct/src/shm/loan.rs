@@ -5,11 +5,13 @@ use std::sync::atomic::{Ordering::Acquire, fence};
 use ucs::{Span, SpanMut, segment::Segment};
 
 /// One ring's hold on its segment. Every loan shares it, which is how they are counted.
-pub struct Lease(Arc<Arc<Segment>>);
+pub struct Lease(Arc<Hold>);
+
+struct Hold(Arc<Segment>);
 
 impl Lease {
     pub fn new(segment: Arc<Segment>) -> Self {
-        Self(Arc::new(segment))
+        Self(Arc::new(Hold(segment)))
     }
 
     /// If not, whatever the borrowers did has happened before.
@@ -38,16 +40,16 @@ impl<'a> Lendable<'a> {
     /// The body, for any time.
     #[inline(always)]
     pub fn borrow(self) -> Loan {
-        let segment = self.lease.0.clone();
-        let start = self.body.as_ptr().addr() - segment.bytes().as_ptr().addr();
-        Loan { segment, start: start as u32, len: self.body.len() as u32 }
+        let hold = self.lease.0.clone();
+        let start = self.body.as_ptr().addr() - hold.0.bytes().as_ptr().addr();
+        Loan { hold, start: start as u32, len: self.body.len() as u32 }
     }
 }
 
 /// Bytes that the ring's writer goes round until this is dropped, so that nobody waits for it.
 /// It outlasts its connection, and keeps both rings in memory until then.
 pub struct Loan {
-    segment: Arc<Arc<Segment>>,
+    hold: Arc<Hold>,
     start: u32,
     len: u32,
 }
@@ -56,6 +58,6 @@ impl Loan {
     /// The borrower may write them too.
     #[inline(always)]
     pub fn bytes(&self) -> SpanMut<'_> {
-        self.segment.bytes().skip(self.start as usize).take(self.len as usize)
+        self.hold.0.bytes().skip(self.start as usize).take(self.len as usize)
     }
 }

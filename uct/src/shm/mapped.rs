@@ -132,7 +132,7 @@ impl<'a> Line<'a> for MappedLine<'a> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::ring::{Reader, Writer, body_offset, max_body, record_size};
+    use super::super::ring::{Reader, Win, Writer, body_offset, max_body, record_size};
     use super::*;
     use crate::{Arrival, Lendable, Message};
 
@@ -182,7 +182,7 @@ mod tests {
     #[test]
     fn winning_lines_by_stores_spares_unread_records() {
         let (mut writer, mut reader) = ring();
-        writer.wins_by_store = true;
+        writer.tactics.wins_by_store = true;
         let mut random = fastrand::Rng::with_seed(1);
         let mut unread = std::collections::VecDeque::new();
         for word in 0..20_000 {
@@ -198,7 +198,7 @@ mod tests {
                 reader.release_room();
             }
             unread.push_back((word, body));
-            writer.expect_answer(random.usize(..4));
+            writer.after_question(Win::StoreAfter, random.usize(..4));
             (0..random.u8(..4)).for_each(|_| writer.idle());
         }
     }
@@ -208,7 +208,7 @@ mod tests {
     fn loans_keep_their_bytes_and_never_stall_the_writer() {
         for seed in 0..16 {
             let (mut writer, mut reader) = ring();
-            writer.wins_by_store = seed % 2 == 0;
+            writer.tactics.wins_by_store = seed % 2 == 0;
             let mut random = fastrand::Rng::with_seed(seed);
             let (mut unread, mut loans) = (std::collections::VecDeque::new(), Vec::new());
             let (mut holes, mut lent) = (0, 0);
@@ -233,7 +233,7 @@ mod tests {
                     reader.release_room();
                 }
                 unread.push_back((word, body));
-                writer.expect_answer(random.usize(..4));
+                writer.after_question(Win::StoreAfter, random.usize(..4));
                 writer.idle();
                 holes += u32::from(reader.memory.load(control::HOLE, Ordering::Relaxed) != 0);
                 loans.retain(|(loan, bytes)| {

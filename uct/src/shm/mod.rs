@@ -4,6 +4,7 @@
 //! death. A killed sender spoils only its own ring, and nothing has a name that could collide.
 
 mod allocation;
+mod answering;
 mod channel;
 mod costs;
 #[cfg(all(any(test, fuzzing), not(loom)))]

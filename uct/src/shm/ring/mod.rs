@@ -11,9 +11,11 @@
 //! the ring is read once and checked.
 
 mod reader;
+mod tactics;
 mod writer;
 
 pub use reader::{Corrupt, Header, Reader};
+pub use tactics::{Tactics, Win};
 pub use writer::Writer;
 
 use std::sync::atomic::Ordering;

@@ -36,6 +36,12 @@ impl Header {
         (self.0 >> 8) as usize
     }
 
+    /// Whether the record fills two lines at most.
+    #[inline(always)]
+    pub fn is_short(self) -> bool {
+        self.len() <= SHORT + LINE
+    }
+
     /// The size of the whole record.
     #[inline(always)]
     pub fn size(self) -> usize {
@@ -81,6 +87,12 @@ impl<M: Memory> Reader<M> {
             must_fence: false,
             announced: false,
         }
+    }
+
+    /// How many bytes have been read.
+    #[inline(always)]
+    pub fn position(&self) -> u64 {
+        self.position
     }
 
     /// The next record's header, if it has come.

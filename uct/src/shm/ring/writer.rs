@@ -1,20 +1,19 @@
 //! The end of a ring that publishes records.
 
 use super::{
-    ASLEEP, FENCE, LINE, Line, Memory, PADDING, PREFIX, QUIET, SHORT, body_offset, control, header,
-    record_size, stamp,
+    ASLEEP, FENCE, LINE, Line, Memory, PADDING, PREFIX, QUIET, SHORT, Tactics, Win, body_offset,
+    control, header, record_size, stamp,
 };
 use crate::Message;
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use ucs::processor::Design;
 use ucs::streaming::{self, Distance};
 use ucs::sync::atomic::fence;
 use ucs::{Span, barrier, seldom};
 
 /// Prefetching pays for records up to this size. Beyond it, a string copy does better alone.
 const MAX_LOOK_AHEAD: usize = 2048 + LINE;
-/// For a far reader, winning a lone record's lines beforehand beats streaming it up to this size.
-const MAX_FORECAST_FAR: usize = 8192 + LINE;
 /// A line this far after a record is soon needed, and its reader is not yet polling it.
 const BEYOND_POLLING: usize = 4 * LINE;
 /// Stores win this much together, so that their misses overlap.
@@ -27,8 +26,8 @@ const LINES_A_TURN: usize = 8;
 /// The record that is expected next, and how far the winning of its lines has come.
 #[derive(Clone, Copy, Default)]
 struct Forecast {
-    size: usize,
-    next: usize,
+    size: u32,
+    next: u32,
     turns: u32,
 }
 
@@ -76,8 +75,7 @@ pub struct Writer<M> {
     /// A record has been written since an answer was last expected.
     in_burst: bool,
     forecast: Forecast,
-    /// A line is won by a store, since this processor's hint would not do it.
-    pub wins_by_store: bool,
+    pub tactics: Tactics,
     /// To the reader, as its word on the room shows.
     pub distance: Distance,
 }
@@ -94,7 +92,7 @@ impl<M: Memory> Writer<M> {
             own_attention,
             in_burst: false,
             forecast: Forecast::default(),
-            wins_by_store: !cfg!(loom) && ucs::prefetch::leaves_shared_lines(),
+            tactics: Tactics::of(if cfg!(loom) { Design::Other } else { Design::here() }),
             distance: Distance::default(),
         }
     }
@@ -102,19 +100,19 @@ impl<M: Memory> Writer<M> {
     /// Like [`Self::write`], but only for a record of one line, and while room is known of.
     #[inline(always)]
     pub fn write_line(&mut self, kind: u8, word: u64, body: Span<'_>) -> bool {
-        let (position, next) = (self.position, self.position + LINE as u64);
-        if body.len() > SHORT || next > self.limit {
+        let position = self.position;
+        if body.len() > SHORT || position >= self.limit {
             seldom();
             return false;
         }
-        self.position = next;
-        self.disarm_old_payload(next);
         let line = self.memory.line(position);
         Span::from(&word.to_le_bytes()[..]).copy_to(line.rest_mut());
         body.copy_to(line.rest_mut().skip(8));
+        self.position = position + LINE as u64;
+        self.disarm_old_payload(self.position);
         line.set_header(header(position, kind, body.len()), Release);
         line.prefetch(BEYOND_POLLING, true);
-        if self.wins_by_store && position.is_multiple_of(GROUP as u64) {
+        if self.tactics.wins_by_store && position.is_multiple_of(GROUP as u64) {
             seldom();
             self.store_to(position + BEYOND_POLLING as u64, GROUP);
         }
@@ -164,7 +162,9 @@ impl<M: Memory> Writer<M> {
     /// Whether a record goes past the caches.
     #[inline(always)]
     fn streams(&self, size: usize, in_burst: bool) -> bool {
-        size > MAX_LOOK_AHEAD && self.distance.is_far() && (in_burst || size > MAX_FORECAST_FAR)
+        let Tactics { streams_above, streams_lone_above, .. } = self.tactics;
+        self.distance.is_far()
+            && size > if in_burst { streams_above } else { streams_lone_above }.into()
     }
 
     /// Sees to winning the lines of a later record of this size.
@@ -172,8 +172,8 @@ impl<M: Memory> Writer<M> {
     fn look_ahead(&mut self, size: usize) {
         if !std::mem::replace(&mut self.in_burst, true) {
             let turns = if size > 2 * LINE && !self.streams(size, false) { TURNS } else { 0 };
-            self.forecast = Forecast { size, next: 0, turns };
-        } else if size <= MAX_LOOK_AHEAD {
+            self.forecast = Forecast { size: size as u32, next: 0, turns };
+        } else if size <= MAX_LOOK_AHEAD && !self.streams(size, true) {
             self.prefetch(self.position + size as u64, size);
         }
     }
@@ -191,23 +191,31 @@ impl<M: Memory> Writer<M> {
 
     #[inline(never)]
     fn win_some(&mut self) {
-        let Forecast { size, next, turns } = self.forecast;
+        let (size, next) = (self.forecast.size as usize, self.forecast.next as usize);
         let start = if (2 * LINE..size).contains(&next) { next } else { 2 * LINE };
         let end = size.min(start + LINES_A_TURN * LINE);
-        self.win(self.position + start as u64, end - start);
-        self.forecast = Forecast { size, next: end, turns: turns - 1 };
+        self.win(self.tactics.wins_by_store, self.position + start as u64, end - start);
+        (self.forecast.next, self.forecast.turns) = (end as u32, self.forecast.turns - 1);
     }
 
-    /// Starts to win the first lines of an answer, while the application makes it.
+    /// These two stand around the delivery of a lone message. They start to win the first lines of
+    /// an answer, while the application makes it.
     #[inline(always)]
-    pub fn expect_answer(&mut self, lines: usize) {
+    pub fn before_question(&self, way: Win, lines: usize) {
+        if way == Win::StoreBefore {
+            self.store_to(self.position, lines * LINE);
+        }
+    }
+
+    #[inline(always)]
+    pub fn after_question(&mut self, way: Win, lines: usize) {
         self.in_burst = false;
-        self.win(self.position, lines * LINE);
+        self.win(way == Win::StoreAfter, self.position, lines * LINE);
     }
 
     #[inline(always)]
-    fn win(&self, position: u64, size: usize) {
-        match self.wins_by_store {
+    fn win(&self, by_store: bool, position: u64, size: usize) {
+        match by_store {
             true => self.store_to(position, size),
             false => self.prefetch(position, size),
         }
@@ -245,12 +253,10 @@ impl<M: Memory> Writer<M> {
     #[cold]
     fn make_room(&mut self, size: usize) -> bool {
         let load = || self.memory.load(control::CONSUMED, Acquire);
-        self.consumed = match size > MAX_LOOK_AHEAD {
-            true => self.distance.watch(self.consumed, load),
-            false => load(),
-        };
+        let is_timed = size > self.tactics.streams_above.into();
+        self.consumed = self.distance.watch(self.consumed, is_timed, load);
         let hole = Hole::new(self.memory.load(control::HOLE, Acquire), self.memory.capacity());
-        let free_until = self.consumed.min(self.position) + hole.capacity;
+        let free_until = (self.consumed.min(self.position) & !(LINE as u64 - 1)) + hole.capacity;
         let mut place = self.position;
         while let obstacle = hole.or_end(place)
             && place + size as u64 > obstacle.start

@@ -30,7 +30,7 @@ impl Helper {
     pub fn key(&self, exposure: Id, ring: &Writer<Mapped>) -> Key {
         let pieces_pay = match ring.distance.is_far() {
             true => self.exposed.len() == 1,
-            false => ring.distance.can_tell() && !ring.wins_by_store,
+            false => ring.distance.can_tell() && !ring.tactics.wins_by_store,
         };
         let fits = self.exposed.get(exposure).is_some_and(|it| it.len() <= MAX_IN_PIECES);
         Key { exposure: exposure.0, offers_pieces: pieces_pay && fits }
@@ -40,7 +40,7 @@ impl Helper {
         if self.is_idle() {
             // The receiver has just written this word, and there may be no other traffic to judge by.
             let slot = Slot::of(&ring.memory, invitation.slot());
-            ring.distance.watch(0, || slot.unclaimed.load(Relaxed));
+            ring.distance.watch(0, true, || slot.unclaimed.load(Relaxed));
         }
         self.invitations.retain(|older| older.slot() != invitation.slot());
         self.invitations.push_back(invitation);

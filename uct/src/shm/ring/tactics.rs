@@ -1,0 +1,55 @@
+//! How each design of processor best moves a ring's lines. None of it changes what a ring carries.
+
+use super::LINE;
+use ucs::processor::Design;
+
+/// How and when the lines for the answer to a lone message are won.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Win {
+    /// By a prefetch, once the message is delivered.
+    HintAfter,
+    /// By a store, which holds up all later ones.
+    StoreAfter,
+    /// By a store, before it is delivered.
+    StoreBefore,
+}
+
+/// Each is taken where it was measured to pay.
+#[derive(Clone, Copy)]
+pub struct Tactics {
+    /// Lines are won by stores, since the hint leaves alone one that both cores hold.
+    pub wins_by_store: bool,
+    /// The reader fetches a run's lines together. Elsewhere that takes them from the writer.
+    pub fetches_runs: bool,
+    /// To a far reader, larger records than this go past the caches in a burst.
+    pub streams_above: u16,
+    /// The same for a lone record, whose lines can be won beforehand.
+    pub streams_lone_above: u16,
+}
+
+impl Tactics {
+    pub fn of(design: Design) -> Self {
+        const fn record_of(len: usize) -> u16 {
+            (LINE + len) as u16
+        }
+        let usual = Self {
+            wins_by_store: false,
+            fetches_runs: design.is_amd(),
+            streams_above: record_of(2048),
+            streams_lone_above: record_of(8192),
+        };
+        match design {
+            Design::EarlyZen => {
+                Self { streams_above: record_of(768), streams_lone_above: record_of(768), ..usual }
+            }
+            Design::Zen4 => Self { wins_by_store: true, ..usual },
+            Design::Zen3 | Design::Zen5 | Design::Other => usual,
+        }
+    }
+
+    /// The way for a long answer, which no trial decides.
+    #[inline(always)]
+    pub fn win(self) -> Win {
+        if self.wins_by_store { Win::StoreAfter } else { Win::HintAfter }
+    }
+}
