@@ -119,6 +119,15 @@ pub struct Remote<'a> {
     pub key: &'a [u8],
 }
 
+/// A word in a peer that has a known value for exactly as long as some memory there may be read.
+#[derive(Clone, Copy, Debug)]
+pub struct Witness {
+    /// Its address in the peer. Not trusted.
+    pub address: u64,
+    /// That value, which is too random to be there by chance.
+    pub value: u64,
+}
+
 /// A buffer that one peer may read, for one rendezvous.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Exposure(pub u64);
@@ -284,6 +293,12 @@ pub trait Transport: Any + Send {
         _token: u64,
     ) -> Result<()> {
         bail!(Unsupported, "this transport cannot read a peer's memory")
+    }
+
+    /// Fills `target` from an address in the peer, here and now and with no key, if that is quicker
+    /// than asking for it and the witness still stands afterwards. If not, `target` may be spoilt.
+    fn get_now(&mut self, _conn: Conn, _target: SpanMut<'_>, _from: u64, _: Witness) -> bool {
+        false
     }
 
     /// Like [`get`](Self::get), in the other direction. It is unordered with sends.

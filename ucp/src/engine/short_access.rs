@@ -160,6 +160,30 @@ impl Engine {
         true
     }
 
+    /// Does a get without the target's help, if nothing else is under way. Its completion waits for
+    /// progress, which is how the rest of a window is told from it: those are quicker by message.
+    #[inline(never)]
+    pub fn get_alone(
+        &mut self,
+        id: Id,
+        (key, address): (&RemoteKey, u64),
+        bytes: SpanMut<'_>,
+        waiter: Waiter,
+    ) -> bool {
+        let Some((link, hub)) = self.state.link(id) else { return false };
+        let is_alone =
+            hub.events.is_empty() && link.backlog.is_empty() && link.ordering.is_settled();
+        let Some(route) = link.lane.filter(|_| is_alone && link.peer_context == key.owner()) else {
+            return false;
+        };
+        let is_done =
+            self.transports[route.transport].get_now(route.conn, bytes, address, key.witness());
+        if is_done {
+            hub.succeed(waiter, (0, bytes.len()), false);
+        }
+        is_done
+    }
+
     /// Sends it at once, or else puts it in the queue where it would have been.
     #[inline(always)]
     pub(super) fn send_answer(&mut self, Answer { endpoint, id, content }: Answer) {

@@ -6,7 +6,7 @@ use crate::checksum::{is_sealed, seal};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Acquire};
 use ucs::{Result, Span, SpanMut, bail, error};
-use uct::{Access, SharedMemory, WIRE_VERSION};
+use uct::{Access, SharedMemory, WIRE_VERSION, Witness};
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -28,6 +28,7 @@ struct Header {
     host: U64,
     address: U64,
     len: U64,
+    witness: U64,
 }
 
 /// What a key says of its region.
@@ -38,6 +39,8 @@ pub(super) struct Description {
     pub host: u64,
     pub bounds: Bounds,
     pub device_atomics: bool,
+    /// The address of a word that holds the complement of `region` until that is unmapped.
+    pub witness: u64,
 }
 
 impl Description {
@@ -55,6 +58,7 @@ impl Description {
             host: self.host.into(),
             address: self.bounds.address.into(),
             len: self.bounds.len.into(),
+            witness: self.witness.into(),
         };
         let mut packed = [header.as_bytes(), &keys, &[0; CHECKSUM]].concat();
         seal(&mut packed);
@@ -110,6 +114,7 @@ impl RemoteKey {
             host: header.host.get(),
             bounds: Bounds { address: header.address.get(), len: header.len.get(), access },
             device_atomics: header.flags & DEVICE_ATOMICS != 0,
+            witness: header.witness.get(),
         };
         let memory = entries(keys).find_map(|(id, key)| attach(description.host, id, key));
         let memory = memory.filter(|memory| memory.bytes().len() as u64 >= description.bounds.len);
@@ -152,6 +157,10 @@ impl RemoteKey {
     #[inline(always)]
     pub fn region(&self) -> u64 {
         self.0.description.region
+    }
+
+    pub(crate) fn witness(&self) -> Witness {
+        Witness { address: self.0.description.witness, value: !self.region() }
     }
 
     #[inline(always)]
@@ -235,7 +244,7 @@ mod tests {
 
     fn packed() -> Vec<u8> {
         let bounds = Bounds { address: 4096, len: 100, access: Access::Read };
-        Description { owner: 1, region: 1, host: 2, bounds, device_atomics: false }
+        Description { owner: 1, region: 1, host: 2, bounds, device_atomics: false, witness: 8 }
             .pack([(3, &b"key"[..])].into_iter())
     }
 

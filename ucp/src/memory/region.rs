@@ -10,6 +10,7 @@ use crate::raw::Context;
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst, fence};
 use ucs::segment::Pages;
 use ucs::{Result, SpanMut, error, log};
 use uct::{Access, Registration, SharedMemory};
@@ -86,6 +87,8 @@ impl RegionCache {
 /// Memory that peers can access until this is dropped.
 pub struct Region {
     id: u64,
+    /// For peers to read: the id's complement, which nothing else holds, until the region ends.
+    witness: Box<AtomicU64>,
     view: View,
     // Dropped in this order: devices let go of the memory before it is freed.
     registrations: Vec<(u8, Box<dyn Registration>)>,
@@ -117,7 +120,16 @@ impl Region {
         let bounds = Bounds { address: bytes.as_ptr() as u64, len: bytes.len() as u64, access };
         let (id, view) = (ucs::random()?, View { bytes, bounds });
         context.regions.0.lock().insert(id, (view, false));
-        Ok(Self { id, view, registrations, shared: None, _private: None, context: context.clone() })
+        let witness = Box::new(AtomicU64::new(!id));
+        Ok(Self {
+            id,
+            witness,
+            view,
+            registrations,
+            shared: None,
+            _private: None,
+            context: context.clone(),
+        })
     }
 
     /// Allocates zeroed memory, which peers on this host can map if shm is in use.
@@ -171,6 +183,7 @@ impl Region {
             host: self.context.host,
             bounds: self.view.bounds,
             device_atomics,
+            witness: self.witness.as_ptr() as u64,
         };
         let shared = self.shared.iter().map(|(id, memory)| (*id, memory.key()));
         description.pack(shared.chain(self.registrations.iter().map(|(id, it)| (*id, it.key()))))
@@ -179,6 +192,10 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
+        // Volatile, since no thread of this process reads it before it is freed.
+        // SAFETY: the word is ours.
+        unsafe { self.witness.as_ptr().write_volatile(0) };
+        fence(SeqCst);
         if !self.context.generation.is_current() {
             return std::mem::forget(std::mem::take(&mut self.registrations));
         }

@@ -10,9 +10,13 @@ use super::{
 use crate::RemoteKey;
 use crate::engine::{Access, Engine, Envelope, Op, Outgoing, Short, Waiter, access_directly, kind};
 use crate::memory::atomic;
-use std::sync::atomic::{Ordering::SeqCst, fence};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::fence;
 use ucs::{Result, Span, SpanMut, bail, error};
 use uct::Message;
+
+/// A shorter get is always quicker by message.
+const MIN_GET_ALONE: usize = 2048;
 
 /// What became of a call that starts an operation.
 #[must_use]
@@ -317,7 +321,13 @@ impl Worker {
         let Ok(mut core) = self.enter() else { return false };
         core.is_primed = false;
         request.set_place(endpoint.0);
-        core.engine.start_short(endpoint, action, at, bytes, Waiter::Request(request))
+        let waiter = Waiter::Request(request);
+        // No descriptor would tell a sleeper of that completion.
+        let may_get_alone = matches!(action, Action::Get)
+            && bytes.len() >= MIN_GET_ALONE
+            && !(core.is_armed || self.has_sleepers.load(Relaxed));
+        (may_get_alone && core.engine.get_alone(endpoint, at, bytes, waiter))
+            || core.engine.start_short(endpoint, action, at, bytes, waiter)
     }
 
     #[inline(never)]

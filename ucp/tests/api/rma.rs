@@ -27,6 +27,21 @@ fn puts_and_gets_of_every_size_need_no_progress_at_the_target() {
     });
 }
 
+/// Over shm, the first of a window is read directly, and the rest are served.
+#[test]
+fn a_get_sees_the_put_before_it_alone_or_in_a_window() {
+    each_pair(|pair| {
+        let [_, (_memory, key)] = regions(&pair.bob.context(), 60_000, Access::ReadWrite);
+        for (seed, window) in [(1, 1), (2, 1), (3, 5)] {
+            pair.to_bob.put(&key, 0, &payload(seed, 60_000)).unwrap();
+            let gets = (0..window).map(|at| pair.to_bob.start_get(&key, at, vec![0; 50_000]));
+            for (at, get) in gets.collect::<Vec<_>>().into_iter().enumerate() {
+                assert!(pair.finish(get).unwrap() == payload(seed, 60_000)[at..at + 50_000]);
+            }
+        }
+    });
+}
+
 #[test]
 fn atomics_of_both_widths_return_the_old_value() {
     each_pair(|pair| {
@@ -128,7 +143,7 @@ fn a_stale_key_fails_alone() {
                 pair.to_bob.flush().unwrap();
                 continue;
             }
-            for len in [8, 1 << 20] {
+            for len in [8, 50_000, 1 << 20] {
                 assert_eq!(
                     pair.to_bob.put(&key, 0, &vec![1; len]).unwrap_err().kind(),
                     ErrorKind::InvalidKey

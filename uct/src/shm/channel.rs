@@ -6,7 +6,7 @@ use super::process::Process;
 use super::ring::{ASLEEP, Corrupt, Header, Memory, QUIET, Reader, Writer, control};
 use super::shared_copy::{Helper, INVITATION, Invitation, Key, PIECE, Puller, Turn};
 use super::{Lendable, LineSent};
-use crate::{Arrival, Conn, Message, Remote, Sink};
+use crate::{Arrival, Conn, Message, Remote, Sink, Witness};
 use rustix::net::{self, RecvFlags, SendFlags};
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
@@ -313,6 +313,11 @@ impl Channel {
         self.copying = true;
         self.invite();
         Ok(())
+    }
+
+    pub fn get_now(&mut self, target: SpanMut<'_>, from: u64, witness: Witness) -> bool {
+        let peer = probed(&mut self.copies.process, &self.socket, &self.reader.memory);
+        peer.is_ok_and(|peer| peer.read_witnessed(from, target, witness))
     }
 
     fn invite(&mut self) {

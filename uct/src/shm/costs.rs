@@ -6,6 +6,7 @@
 use super::process::Process;
 use crate::Cost;
 use std::hint::black_box;
+use std::ops::RangeInclusive;
 use std::sync::LazyLock;
 use std::time::Instant;
 
@@ -16,12 +17,16 @@ const CROSSING: Cost = Cost { fixed: 250.0, per_byte: 0.05 };
 /// the caches and predictors that they leave cold, they cost about this many of the measured one.
 const CALLS: f64 = 6.5;
 
-#[derive(Clone, Copy)]
+/// Beyond this, two cores that copy through the ring in turn beat one that reads.
+const MAX_GET_NOW: usize = 96 << 10;
+
 pub struct Costs {
     /// Through the ring, where the sender's copy overlaps the receiver's.
     pub send: Cost,
     /// By cross-memory attach, with each side copying half.
     pub get: Cost,
+    /// The lengths that one call reads sooner than a request and its answer bring them.
+    pub get_now: RangeInclusive<usize>,
 }
 
 pub static COSTS: LazyLock<Costs> = LazyLock::new(|| {
@@ -30,9 +35,12 @@ pub static COSTS: LazyLock<Costs> = LazyLock::new(|| {
     // If the call is refused it looks cheap, and the first use falls back on messages.
     let [call, attach] = [1, SAMPLE]
         .map(|len| quickest(|| drop(me.read(source.as_ptr() as u64, (&mut target[..len]).into()))));
+    let send = Cost { per_byte: CROSSING.per_byte + copy / SAMPLE as f64, ..CROSSING };
     Costs {
-        send: Cost { per_byte: CROSSING.per_byte + copy / SAMPLE as f64, ..CROSSING },
+        send,
         get: Cost { fixed: CALLS * call, per_byte: (attach - call).max(0.0) / (2 * SAMPLE) as f64 },
+        // The copies of a lone record do not overlap, and its lines cross one by one.
+        get_now: (call / (4.0 * send.per_byte)) as usize..=MAX_GET_NOW,
     }
 });
 

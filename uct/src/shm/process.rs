@@ -2,6 +2,7 @@
 
 use super::mapped::Mapped;
 use super::ring::control;
+use crate::Witness;
 use crate::handshake::socket::peer_credentials;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
@@ -53,6 +54,18 @@ impl Process {
 
     pub fn read(&self, from: u64, target: SpanMut<'_>) -> Result<()> {
         self.copy(libc::process_vm_readv, target.as_span(), from).context("read the peer's memory")
+    }
+
+    /// Reads the witness last, in the same call. It also proves that the pid names the peer.
+    pub fn read_witnessed(&self, from: u64, target: SpanMut<'_>, witness: Witness) -> bool {
+        let mut word = [0; 8];
+        let run = |address: u64, iov_len| libc::iovec { iov_base: address as *mut _, iov_len };
+        let here = [run(target.as_ptr() as u64, target.len()), run(word.as_mut_ptr() as u64, 8)];
+        let there = [run(from, target.len()), run(witness.address, 8)];
+        let pid = self.pid.as_raw_nonzero().get();
+        // SAFETY: both local runs are writable. The kernel checks the remote ones.
+        let copied = unsafe { libc::process_vm_readv(pid, here.as_ptr(), 2, there.as_ptr(), 2, 0) };
+        copied == target.len() as isize + 8 && u64::from_ne_bytes(word) == witness.value
     }
 
     pub fn write(&self, source: Span<'_>, to: u64) -> Result<()> {

@@ -8,7 +8,7 @@ use super::{Config, LineSent, places, ring};
 use crate::handshake::{Answer, Call, Event, Knock, Lobby};
 use crate::{
     Caller, Capabilities, Conn, Ending, Exposure, Message, Remote, Sent, Services, Sink, Target,
-    Transport,
+    Transport, Witness,
 };
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -396,6 +396,12 @@ impl Transport for Shm {
         let channel = open_channel(&mut self.connections, conn).ok_or_else(closed)?;
         make_busy(&mut self.busy, conn, channel);
         channel.start_get(target, from, token)
+    }
+
+    fn get_now(&mut self, conn: Conn, target: SpanMut<'_>, from: u64, witness: Witness) -> bool {
+        COSTS.get_now.contains(&target.len())
+            && open_channel(&mut self.connections, conn)
+                .is_some_and(|channel| channel.get_now(target, from, witness))
     }
 }
 
