@@ -9,28 +9,48 @@
 use super::list::{Links, List, Node};
 use foldhash::quality::RandomState;
 use std::hash::BuildHasher;
-use std::num::NonZeroU64;
 
 pub struct Index {
     /// Each node's place in its ring, and then each bucket's head.
     links: Vec<Links>,
     nodes: usize,
-    buckets: NonZeroU64,
+    buckets: Divisor,
     /// The low bits that the keys had in common. Without them, neighbours share a cache line.
     idle_bits: u32,
 }
 
 impl Default for Index {
     fn default() -> Self {
-        Self { links: Vec::new(), nodes: 0, buckets: NonZeroU64::MIN, idle_bits: 0 }
+        Self { links: Vec::new(), nodes: 0, buckets: Divisor::new(1), idle_bits: 0 }
+    }
+}
+
+/// Takes remainders by Barrett's two multiplications, since a division can outlast a whole search.
+#[derive(Clone, Copy)]
+struct Divisor {
+    value: u64,
+    reciprocal: u64,
+}
+
+impl Divisor {
+    fn new(value: u64) -> Self {
+        Self { value, reciprocal: u64::MAX / value }
+    }
+
+    #[inline(always)]
+    fn remainder(self, of: u64) -> u64 {
+        // This quotient is right, or one too small.
+        let quotient = ((u128::from(of) * u128::from(self.reciprocal)) >> 64) as u64;
+        let rest = of - quotient * self.value;
+        rest.min(rest.wrapping_sub(self.value))
     }
 }
 
 /// A random prime that is somewhat above `least`.
-fn prime_above(least: u64) -> NonZeroU64 {
+fn prime_above(least: u64) -> u64 {
     let start = least + 2 + RandomState::default().hash_one(least) % (least / 4 + 1);
     let is_prime = |number: &u64| (2..=number.isqrt()).all(|by| !number.is_multiple_of(by));
-    (start..).find(is_prime).and_then(NonZeroU64::new).unwrap_or(NonZeroU64::MIN)
+    (start..).find(is_prime).unwrap_or(start)
 }
 
 impl Index {
@@ -49,8 +69,8 @@ impl Index {
         let highest = list.iter().map(|(node, _)| node as usize).max().unwrap_or(0);
         if highest >= self.nodes {
             self.nodes = (highest + 1).next_power_of_two();
-            self.buckets = prime_above(self.nodes as u64);
-            let places = 0..(self.nodes as u64 + self.buckets.get()) as Node;
+            self.buckets = Divisor::new(prime_above(self.nodes as u64));
+            let places = 0..(self.nodes as u64 + self.buckets.value) as Node;
             self.links = places.map(|own| Links { previous: own, next: own }).collect();
         }
         debug_assert!((self.nodes..self.links.len()).all(|at| self.links[at].next as usize == at));
@@ -62,7 +82,7 @@ impl Index {
 
     #[inline(always)]
     fn head(&self, key: u64) -> usize {
-        self.nodes + (key.rotate_right(self.idle_bits) % self.buckets) as usize
+        self.nodes + self.buckets.remainder(key.rotate_right(self.idle_bits)) as usize
     }
 
     /// The nodes that may have `key`, oldest first.
@@ -96,6 +116,17 @@ impl Index {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn remainders_are_exact() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for by in (0..1000).map(|nth| 1 + (random.u64(..) >> (31 + nth % 33))).collect::<Vec<_>>() {
+            let highest = u64::MAX / by * by;
+            for of in [0, by - 1, by, highest - 1, highest, u64::MAX, random.u64(..)] {
+                assert_eq!(Divisor::new(by).remainder(of), of % by, "{of} by {by}");
+            }
+        }
+    }
 
     #[test]
     fn tags_that_count_up_have_a_bucket_each() {
