@@ -54,6 +54,15 @@ impl Inbox {
         self.batch[index]
     }
 
+    /// Keeps those of the `count` that `keep` wants, in order, and returns how many.
+    pub fn retain(&mut self, count: usize, mut keep: impl FnMut(Completion) -> bool) -> usize {
+        let mut kept = 0;
+        for completion in self.batch.into_iter().take(count).filter(|&it| keep(it)) {
+            (self.batch[kept], kept) = (completion, kept + 1);
+        }
+        kept
+    }
+
     pub fn arm(&mut self) {
         self.note_progress();
         if self.station.take_events() || self.owner != Owner::Asleep {

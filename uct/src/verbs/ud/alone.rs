@@ -54,7 +54,7 @@ impl Datagrams {
     pub(super) fn receive_alone(&mut self, sink: &mut dyn Sink) -> bool {
         let completion = self.inbox.completion(0);
         let is_receive = completion.status == Status::Done && completion.id & RECEIVE != 0;
-        if !is_receive || self.options.loss_percent > 0 {
+        if !is_receive {
             return false;
         }
         // SAFETY: the packet is not used after this call.

@@ -118,8 +118,10 @@ impl Datagrams {
         // The receives that the last poll used: an answer has not had to wait for them.
         self.refill(self.inbox.polls_to_drain.min(16));
         let count = self.inbox.poll();
-        if count > 1 || (count == 1 && !self.receive_alone(sink)) {
-            self.handle_batch(count, sink);
+        let kept =
+            if count > 0 && self.options.loss_percent > 0 { self.lose_some(count) } else { count };
+        if kept > 1 || (kept == 1 && !self.receive_alone(sink)) {
+            self.handle_batch(kept, sink);
         }
         count
     }
@@ -137,9 +139,7 @@ impl Datagrams {
                 self.outbox.tally.receive_completions += 1;
                 // SAFETY: the packet is not used after this loop.
                 let packet = unsafe { self.receives.consume(completion.id, completion.len) };
-                if !self.loses_on_purpose() {
-                    self.receive(packet.skip(ROUTING_HEADER), now, sink);
-                }
+                self.receive(packet.skip(ROUTING_HEADER), now, sink);
             }
         }
         self.outbox.ring();
@@ -158,12 +158,20 @@ impl Datagrams {
         }
     }
 
-    #[inline]
-    fn loses_on_purpose(&mut self) -> bool {
-        self.options.loss_percent > 0 && {
+    /// Drops packets of the batch as `FERRULE_UD_LOSS_PERCENT` asks, ahead of every path that they
+    /// could take. Returns how many completions are left.
+    #[cold]
+    fn lose_some(&mut self, count: usize) -> usize {
+        self.inbox.retain(count, |completion| {
             self.random = self.random.wrapping_mul(0xd134_2543_de82_ef95).wrapping_add(1);
-            (self.random >> 32) % 100 < self.options.loss_percent.into()
-        }
+            let is_lost = completion.status == Status::Done
+                && completion.id & RECEIVE != 0
+                && (self.random >> 32) % 100 < self.options.loss_percent.into();
+            if is_lost {
+                self.receives.release(completion.id);
+            }
+            !is_lost
+        })
     }
 
     #[inline(always)]
