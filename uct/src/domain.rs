@@ -40,6 +40,9 @@ pub trait Domain: Send + Sync {
         Ok(None)
     }
 
+    /// Says that a [`Witness`](crate::Witness) has been spoilt, before its memory is given back.
+    fn note_unmap(&self) {}
+
     /// Allocates zeroed memory that peers can [`attach`](Self::attach), if this transport can.
     ///
     /// # Safety

@@ -295,9 +295,15 @@ pub trait Transport: Any + Send {
         bail!(Unsupported, "this transport cannot read a peer's memory")
     }
 
-    /// Fills `target` from an address in the peer, here and now and with no key, if that is quicker
-    /// than asking for it and the witness still stands afterwards. If not, `target` may be spoilt.
-    fn get_now(&mut self, _conn: Conn, _target: SpanMut<'_>, _from: u64, _: Witness) -> bool {
+    /// A [`get`](Self::get) from an address that has a witness and no key, which either is through
+    /// with `target` or declines. It spoils that only if the witness falls during the call.
+    fn get_now(
+        &mut self,
+        _: Conn,
+        _target: SpanMut<'_>,
+        _from: (u64, Witness),
+        _token: u64,
+    ) -> bool {
         false
     }
 

@@ -160,26 +160,26 @@ impl Engine {
         true
     }
 
-    /// Does a get without the target's help, if nothing else is under way. Its completion waits for
-    /// progress, which is how the rest of a window is told from it: those are quicker by message.
+    /// Does a get without the target's help, if no other access is under way. It counts as one until
+    /// the next poll, so the rest of a window goes by message, which is quicker for those.
     #[inline(never)]
     pub fn get_alone(
         &mut self,
         id: Id,
         (key, address): (&RemoteKey, u64),
-        bytes: SpanMut<'_>,
+        bytes: SpanMut<'static>,
         waiter: Waiter,
     ) -> bool {
         let Some((link, hub)) = self.state.link(id) else { return false };
-        let is_alone =
-            hub.events.is_empty() && link.backlog.is_empty() && link.ordering.is_settled();
+        let is_alone = link.backlog.is_empty() && link.ordering.is_settled();
         let Some(route) = link.lane.filter(|_| is_alone && link.peer_context == key.owner()) else {
             return false;
         };
-        let is_done =
-            self.transports[route.transport].get_now(route.conn, bytes, address, key.witness());
+        let (from, token) = ((address, key.witness()), link.awaited.next_id().0);
+        let is_done = self.transports[route.transport].get_now(route.conn, bytes, from, token);
         if is_done {
-            hub.succeed(waiter, (0, bytes.len()), false);
+            link.await_device(waiter, bytes.into(), None);
+            link.unsettle(hub);
         }
         is_done
     }

@@ -421,7 +421,14 @@ impl Engine {
 
     pub fn claim(&mut self, tag: u64, mask: u64) -> Option<Claimed> {
         let node = self.state.hub.unexpected.find(tag, mask)?;
-        Some(self.state.hub.take_unexpected(node))
+        let mut message = self.state.hub.take_unexpected(node);
+        // It may be kept for long, and no longer counts among the loans.
+        if let Body::Borrowed(loan) = &message.1.body
+            && let Ok(copy) = copy_of(loan.bytes().as_span())
+        {
+            message.1.body = Body::Long(copy);
+        }
+        Some(message)
     }
 
     /// Withdraws a receive that no message has matched.

@@ -29,13 +29,16 @@ fn puts_and_gets_of_every_size_need_no_progress_at_the_target() {
 
 /// Over shm, the first of a window is read directly, and the rest are served.
 #[test]
-fn a_get_sees_the_put_before_it_alone_or_in_a_window() {
+fn a_get_sees_the_put_before_it_and_ends_before_the_flush_after_it() {
     each_pair(|pair| {
         let [_, (_memory, key)] = regions(&pair.bob.context(), 60_000, Access::ReadWrite);
         for (seed, window) in [(1, 1), (2, 1), (3, 5)] {
             pair.to_bob.put(&key, 0, &payload(seed, 60_000)).unwrap();
             let gets = (0..window).map(|at| pair.to_bob.start_get(&key, at, vec![0; 50_000]));
-            for (at, get) in gets.collect::<Vec<_>>().into_iter().enumerate() {
+            let gets: Vec<_> = gets.collect();
+            pair.to_bob.flush().unwrap();
+            for (at, get) in gets.into_iter().enumerate() {
+                assert!(get.is_complete());
                 assert!(pair.finish(get).unwrap() == payload(seed, 60_000)[at..at + 50_000]);
             }
         }
@@ -133,6 +136,7 @@ fn a_stale_key_fails_alone() {
         let pair = &pair(context);
         for (memory, key) in regions(&pair.bob.context(), 1 << 20, Access::ReadWrite) {
             pair.to_bob.put(&key, 0, b"fresh").unwrap();
+            pair.to_bob.get(&key, 0, &mut vec![1; 50_000]).unwrap();
             drop(memory);
             if is_served_by_device(pair) {
                 // A device may refuse by breaking the connection, which must harm no other peer.
@@ -148,10 +152,10 @@ fn a_stale_key_fails_alone() {
                     pair.to_bob.put(&key, 0, &vec![1; len]).unwrap_err().kind(),
                     ErrorKind::InvalidKey
                 );
-                assert_eq!(
-                    pair.to_bob.get(&key, 0, &mut vec![1; len]).unwrap_err().kind(),
-                    ErrorKind::InvalidKey
-                );
+                let mut untouched = vec![1; len];
+                let refusal = pair.to_bob.get(&key, 0, &mut untouched).unwrap_err();
+                assert_eq!(refusal.kind(), ErrorKind::InvalidKey);
+                assert!(untouched == vec![1; len]);
             }
             let posted =
                 pair.finish(pair.to_bob.post_put(&key, 0, b"stale")).map(drop).map_err(Into::into);

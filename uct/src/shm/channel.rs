@@ -5,6 +5,7 @@ use super::mapped::Mapped;
 use super::process::Process;
 use super::ring::{ASLEEP, Corrupt, Header, Memory, QUIET, Reader, Writer, control};
 use super::shared_copy::{Helper, INVITATION, Invitation, Key, PIECE, Puller, Turn};
+use super::unmaps::Standing;
 use super::{Lendable, LineSent};
 use crate::{Arrival, Conn, Message, Remote, Sink, Witness};
 use rustix::net::{self, RecvFlags, SendFlags};
@@ -40,6 +41,9 @@ pub struct Channel {
 pub struct Copies {
     /// Probed on first use.
     process: Option<Result<Process>>,
+    standing: Standing,
+    /// The token of a get that was done at once, for the next poll to report.
+    got: Option<u64>,
     puller: Puller,
     pub helper: Helper,
     ended: Vec<(u64, Result<u64>)>,
@@ -315,9 +319,25 @@ impl Channel {
         Ok(())
     }
 
-    pub fn get_now(&mut self, target: SpanMut<'_>, from: u64, witness: Witness) -> bool {
-        let peer = probed(&mut self.copies.process, &self.socket, &self.reader.memory);
-        peer.is_ok_and(|peer| peer.read_witnessed(from, target, witness))
+    pub fn get_now(
+        &mut self,
+        target: SpanMut<'_>,
+        (from, witness): (u64, Witness),
+        token: u64,
+    ) -> bool {
+        // Until the peer has written a record, it may not have set its cookie.
+        if self.reader.position() == 0 || self.copying {
+            return false;
+        }
+        let Copies { process, standing, got, .. } = &mut *self.copies;
+        let Ok(peer) = probed(process, &self.socket, &self.reader.memory) else { return false };
+        let read = |target| peer.read_witnessed(from, target, witness);
+        let is_done =
+            standing.check(witness, &self.peer_doorbell, || read(SpanMut::EMPTY)) && read(target);
+        if is_done {
+            (*got, self.copying) = (Some(token), true);
+        }
+        is_done
     }
 
     fn invite(&mut self) {
@@ -335,7 +355,15 @@ impl Channel {
 
     #[inline(never)]
     fn copy(&mut self, conn: Conn, sink: &mut dyn Sink) -> usize {
-        let Copies { process, puller, helper, ended, is_in_doubt } = &mut *self.copies;
+        let Some(token) = self.copies.got.take() else { return self.copy_chunks(conn, sink) };
+        sink.completed(conn, token, Ok(0));
+        self.copying = !self.copies.helper.is_idle() || !self.copies.puller.is_idle();
+        1
+    }
+
+    #[inline(never)]
+    fn copy_chunks(&mut self, conn: Conn, sink: &mut dyn Sink) -> usize {
+        let Copies { process, puller, helper, ended, is_in_doubt, .. } = &mut *self.copies;
         let (inbound, socket) = (&self.reader.memory, &self.socket);
         let wrote = helper.write_chunk(&mut self.writer, |chunk, to| {
             let peer = probed(process, socket, inbound);

@@ -18,6 +18,7 @@ mod process;
 mod ring;
 mod shared_copy;
 mod transport;
+mod unmaps;
 
 pub use channel::Run;
 pub use loan::{Lendable, Loan};
@@ -28,6 +29,7 @@ use allocation::Allocation;
 use std::{path::PathBuf, sync::Arc};
 use ucs::settings::{Size, Value, Values};
 use ucs::{Result, bail, barrier, log};
+use unmaps::Unmaps;
 
 /// What became of a message of one cache line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,6 +53,7 @@ struct Config {
     directory: Option<PathBuf>,
     /// Whether a sleeping peer's heavy barrier reaches this process.
     light_barrier: bool,
+    unmaps: Unmaps,
 }
 
 pub(crate) fn open(settings: &Values) -> Result<Arc<dyn Domain>> {
@@ -65,7 +68,7 @@ pub(crate) fn open(settings: &Values) -> Result<Arc<dyn Domain>> {
     }
     let directory =
         Some(&settings.shm_directory).filter(|path| !path.is_empty()).map(PathBuf::from);
-    Ok(Arc::new(Config { ring_capacity, directory, light_barrier }))
+    Ok(Arc::new(Config { ring_capacity, directory, light_barrier, unmaps: Unmaps::default() }))
 }
 
 impl Domain for Config {
@@ -81,6 +84,10 @@ impl Domain for Config {
 
     fn open(&self, services: &Arc<Services>) -> Result<Box<dyn Transport>> {
         Ok(Box::new(Shm::new(self.clone(), services)?))
+    }
+
+    fn note_unmap(&self) {
+        self.unmaps.count();
     }
 
     unsafe fn allocate(

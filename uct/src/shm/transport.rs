@@ -38,6 +38,8 @@ pub struct Shm {
     /// The rings that every progress polls.
     busy: Vec<Conn>,
     doorbell: Segment,
+    /// Another mapping of that, which any thread may reach through [`Config::unmaps`].
+    _published: Arc<Segment>,
     polls: u32,
     next_patrolled: usize,
     ending: Vec<Conn>,
@@ -95,10 +97,13 @@ impl Shm {
         services.control.add(&hangups, 0, Interest::IN)?;
         services.data.add(&wakeups, 0, Interest::IN)?;
         let doorbell_file = segment::create(ring::LINE)?;
+        let published = Arc::new(Segment::map(&doorbell_file)?);
+        config.unmaps.publish_in(&published);
         Ok(Self {
             connections: Slab::default(),
             busy: Vec::new(),
             doorbell: Segment::map(&doorbell_file)?,
+            _published: published,
             polls: 0,
             next_patrolled: 0,
             ending: Vec::new(),
@@ -398,10 +403,16 @@ impl Transport for Shm {
         channel.start_get(target, from, token)
     }
 
-    fn get_now(&mut self, conn: Conn, target: SpanMut<'_>, from: u64, witness: Witness) -> bool {
-        COSTS.get_now.contains(&target.len())
-            && open_channel(&mut self.connections, conn)
-                .is_some_and(|channel| channel.get_now(target, from, witness))
+    fn get_now(
+        &mut self,
+        conn: Conn,
+        target: SpanMut<'_>,
+        from: (u64, Witness),
+        token: u64,
+    ) -> bool {
+        let Some(channel) = open_channel(&mut self.connections, conn) else { return false };
+        make_busy(&mut self.busy, conn, channel);
+        COSTS.get_now.contains(&target.len()) && channel.get_now(target, from, token)
     }
 }
 
