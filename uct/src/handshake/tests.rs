@@ -53,8 +53,8 @@ fn a_wrong_key_is_rejected() {
 
 #[test]
 fn the_key_is_not_shown_to_another_version_or_worker() {
-    let other_version = (b"ferrule\x63\x07\0\0\0\0\0\0\0", "version 99 and this one version 1");
-    let other_worker = (b"ferrule\x01\x06\0\0\0\0\0\0\0", "another worker");
+    let other_version = (b"ferrule\x63\x07\0\0\0\0\0\0\0", "version 99 and this one version 2");
+    let other_worker = (b"ferrule\x02\x06\0\0\0\0\0\0\0", "another worker");
     for (greeting, complaint) in [other_version, other_worker] {
         let impostor = TcpListener::bind("127.0.0.1:0").unwrap();
         let address = impostor.local_addr().unwrap();
@@ -72,7 +72,7 @@ fn the_key_is_not_shown_to_another_version_or_worker() {
 #[test]
 fn strangers_are_bounded_and_do_not_keep_a_peer_out() {
     let (mut lobby, address) = lobby();
-    let openings: [&[u8]; 4] = [b"", b"ferr", b"GET / HTTP/1.0\r\n\r\n", b"ferrule\x01\x01"];
+    let openings: [&[u8]; 4] = [b"", b"ferr", b"GET / HTTP/1.0\r\n\r\n", b"ferrule\x02\x01"];
     let mut strangers = std::collections::VecDeque::new();
     for opening in openings.iter().cycle().take(2 * MAX_UNPROVEN) {
         let mut stranger = TcpStream::connect(address).unwrap();
