@@ -3,8 +3,8 @@
 use crate::processor::Design;
 use std::{mem::MaybeUninit, ptr};
 
-/// From about here the C library may turn to a string instruction.
-const LONG: usize = 2048;
+/// From here on, the C library's copy may not be the quickest.
+const LONG: usize = 640;
 
 /// The widest word that stays in registers. An array of bytes would pass through the stack.
 #[cfg(target_arch = "x86_64")]
@@ -81,6 +81,7 @@ pub unsafe fn overwrite(from: *const u8, to: *mut u8, len: usize) {
 /// core holds, and ten times slower at some distances between source and target.
 #[cfg(target_arch = "x86_64")]
 mod vectors {
+    use super::Design;
     use std::arch::x86_64::__m256i;
     use std::{mem::MaybeUninit, sync::LazyLock};
 
@@ -91,9 +92,15 @@ mod vectors {
     const LONGEST: usize = 8 << 20;
 
     pub fn are_quicker(len: usize) -> bool {
-        static SUIT_PROCESSOR: LazyLock<bool> =
-            LazyLock::new(|| super::Design::here().is_amd() && is_x86_feature_detected!("avx2"));
-        len <= LONGEST && *SUIT_PROCESSOR
+        static SHORTEST: LazyLock<usize> = LazyLock::new(|| match Design::here() {
+            _ if !is_x86_feature_detected!("avx2") => usize::MAX,
+            Design::Other => usize::MAX,
+            // There the library's own loop is slow too, on lines that another core holds.
+            Design::EarlyZen => super::LONG,
+            // From about here the library may turn to the string instruction.
+            _ => 2048,
+        });
+        (*SHORTEST..=LONGEST).contains(&len)
     }
 
     /// # Safety
@@ -126,10 +133,10 @@ mod tests {
 
     #[test]
     fn every_length_and_alignment_copies_exactly() {
-        let pattern: Vec<u8> = (0..3 * LONG).map(|at| (at % 251) as u8).collect();
-        for len in (0..=80).chain(LONG - 1..LONG + 130) {
+        let pattern: Vec<u8> = (0..8192).map(|at| (at % 251) as u8).collect();
+        for len in (0..=80).chain(LONG - 1..LONG + 130).chain(2047..2178) {
             // Apart at every alignment, and overlapping either way.
-            for (from, to) in (0..33).map(|shift| (1, LONG + 200 + shift)).chain([(0, 7), (7, 0)]) {
+            for (from, to) in (0..33).map(|shift| (1, 2300 + shift)).chain([(0, 7), (7, 0)]) {
                 let (mut bytes, mut expected) = (pattern.clone(), pattern.clone());
                 expected.copy_within(from..from + len, to);
                 let start = bytes.as_mut_ptr();

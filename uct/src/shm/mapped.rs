@@ -132,9 +132,10 @@ impl<'a> Line<'a> for MappedLine<'a> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::ring::{Reader, Win, Writer, body_offset, max_body, record_size};
+    use super::super::ring::{Reader, Tactics, Win, Writer, body_offset, max_body, record_size};
     use super::*;
     use crate::{Arrival, Lendable, Message};
+    use ucs::processor::Design;
 
     const CAPACITY: usize = *CAPACITIES.start();
 
@@ -182,7 +183,7 @@ mod tests {
     #[test]
     fn winning_lines_by_stores_spares_unread_records() {
         let (mut writer, mut reader) = ring();
-        writer.tactics.wins_by_store = true;
+        writer.tactics = Tactics::of(Design::Zen4);
         let mut random = fastrand::Rng::with_seed(1);
         let mut unread = std::collections::VecDeque::new();
         for word in 0..20_000 {
@@ -208,7 +209,7 @@ mod tests {
     fn loans_keep_their_bytes_and_never_stall_the_writer() {
         for seed in 0..16 {
             let (mut writer, mut reader) = ring();
-            writer.tactics.wins_by_store = seed % 2 == 0;
+            writer.tactics = Tactics::of([Design::Zen4, Design::Other][seed as usize % 2]);
             let mut random = fastrand::Rng::with_seed(seed);
             let (mut unread, mut loans) = (std::collections::VecDeque::new(), Vec::new());
             let (mut holes, mut lent) = (0, 0);

@@ -19,8 +19,12 @@ pub enum Win {
 pub struct Tactics {
     /// Lines are won by stores, since the hint leaves alone one that both cores hold.
     pub wins_by_store: bool,
+    /// The lines for a lone record that is larger than this are won by stores.
+    pub forecasts_by_store_above: u16,
     /// The reader fetches a run's lines together. Elsewhere that takes them from the writer.
     pub fetches_runs: bool,
+    /// To a near reader, the writer's part of a shared copy is quicker through the ring.
+    pub sends_pieces_near: bool,
     /// To a far reader, larger records than this go past the caches in a burst.
     pub streams_above: u16,
     /// The same for a lone record, whose lines can be won beforehand.
@@ -34,15 +38,26 @@ impl Tactics {
         }
         let usual = Self {
             wins_by_store: false,
+            forecasts_by_store_above: u16::MAX,
             fetches_runs: design.is_amd(),
+            sends_pieces_near: true,
             streams_above: record_of(2048),
             streams_lone_above: record_of(8192),
         };
         match design {
-            Design::EarlyZen => {
-                Self { streams_above: record_of(768), streams_lone_above: record_of(768), ..usual }
-            }
-            Design::Zen4 => Self { wins_by_store: true, ..usual },
+            Design::EarlyZen => Self {
+                forecasts_by_store_above: record_of(2560),
+                sends_pieces_near: false,
+                streams_above: record_of(768),
+                streams_lone_above: record_of(768),
+                ..usual
+            },
+            Design::Zen4 => Self {
+                wins_by_store: true,
+                forecasts_by_store_above: 0,
+                sends_pieces_near: false,
+                ..usual
+            },
             Design::Zen3 | Design::Zen5 | Design::Other => usual,
         }
     }

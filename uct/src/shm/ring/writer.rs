@@ -194,7 +194,8 @@ impl<M: Memory> Writer<M> {
         let (size, next) = (self.forecast.size as usize, self.forecast.next as usize);
         let start = if (2 * LINE..size).contains(&next) { next } else { 2 * LINE };
         let end = size.min(start + LINES_A_TURN * LINE);
-        self.win(self.tactics.wins_by_store, self.position + start as u64, end - start);
+        let by_store = size > self.tactics.forecasts_by_store_above.into();
+        self.win(by_store, self.position + start as u64, end - start);
         (self.forecast.next, self.forecast.turns) = (end as u32, self.forecast.turns - 1);
     }
 

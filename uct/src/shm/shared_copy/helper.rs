@@ -25,12 +25,12 @@ impl Helper {
     }
 
     /// Between far cores, pieces are quicker only for a lone buffer. Of several, each core copies
-    /// whole ones, and no line has to cross. Between near ones they are quicker wherever a hint
-    /// wins the ring's lines. At an unknown distance none are offered.
+    /// whole ones, and no line has to cross. Between near ones that depends on the
+    /// processor. At an unknown distance none are offered.
     pub fn key(&self, exposure: Id, ring: &Writer<Mapped>) -> Key {
         let pieces_pay = match ring.distance.is_far() {
             true => self.exposed.len() == 1,
-            false => ring.distance.can_tell() && !ring.tactics.wins_by_store,
+            false => ring.distance.can_tell() && ring.tactics.sends_pieces_near,
         };
         let fits = self.exposed.get(exposure).is_some_and(|it| it.len() <= MAX_IN_PIECES);
         Key { exposure: exposure.0, offers_pieces: pieces_pay && fits }
