@@ -19,8 +19,8 @@ pub enum Win {
 pub struct Tactics {
     /// Lines are won by stores, since the hint leaves alone one that both cores hold.
     pub wins_by_store: bool,
-    /// The lines for a lone record that is larger than this are won by stores.
-    pub forecasts_by_store_above: u16,
+    /// That holds only for the lines of a long record, which the reader has run ahead into.
+    pub wins_long_by_store: bool,
     /// The reader fetches a run's lines together. Elsewhere that takes them from the writer.
     pub fetches_runs: bool,
     /// To a near reader, the writer's part of a shared copy is quicker through the ring.
@@ -38,7 +38,7 @@ impl Tactics {
         }
         let usual = Self {
             wins_by_store: false,
-            forecasts_by_store_above: u16::MAX,
+            wins_long_by_store: false,
             fetches_runs: design.is_amd(),
             sends_pieces_near: true,
             streams_above: record_of(2048),
@@ -46,18 +46,13 @@ impl Tactics {
         };
         match design {
             Design::EarlyZen => Self {
-                forecasts_by_store_above: record_of(2560),
+                wins_long_by_store: true,
                 sends_pieces_near: false,
                 streams_above: record_of(768),
                 streams_lone_above: record_of(768),
                 ..usual
             },
-            Design::Zen4 => Self {
-                wins_by_store: true,
-                forecasts_by_store_above: 0,
-                sends_pieces_near: false,
-                ..usual
-            },
+            Design::Zen4 => Self { wins_by_store: true, sends_pieces_near: false, ..usual },
             Design::Zen3 | Design::Zen5 | Design::Other => usual,
         }
     }

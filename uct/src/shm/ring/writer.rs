@@ -14,6 +14,8 @@ use ucs::{Span, barrier, seldom};
 
 /// Prefetching pays for records up to this size. Beyond it, a string copy does better alone.
 const MAX_LOOK_AHEAD: usize = 2048 + LINE;
+/// See [`Tactics::wins_long_by_store`].
+const LONG: usize = 2560 + LINE;
 /// A line this far after a record is soon needed, and its reader is not yet polling it.
 const BEYOND_POLLING: usize = 4 * LINE;
 /// Stores win this much together, so that their misses overlap.
@@ -194,7 +196,8 @@ impl<M: Memory> Writer<M> {
         let (size, next) = (self.forecast.size as usize, self.forecast.next as usize);
         let start = if (2 * LINE..size).contains(&next) { next } else { 2 * LINE };
         let end = size.min(start + LINES_A_TURN * LINE);
-        let by_store = size > self.tactics.forecasts_by_store_above.into();
+        let Tactics { wins_by_store, wins_long_by_store, .. } = self.tactics;
+        let by_store = wins_by_store || (wins_long_by_store && size > LONG);
         self.win(by_store, self.position + start as u64, end - start);
         (self.forecast.next, self.forecast.turns) = (end as u32, self.forecast.turns - 1);
     }
