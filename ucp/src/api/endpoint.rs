@@ -45,7 +45,7 @@ impl<M: Threading> Endpoint<M> {
         })
     }
 
-    /// Waits until earlier puts and atomics have taken effect, gets have landed, and messages are
+    /// Waits until earlier puts and atomics have taken effect, gets are complete, and messages are
     /// on their way. It fails if the target refused one that nobody was waiting for.
     pub fn flush(&self) -> Result<()> {
         self.worker.block_on(|raw| raw.flush(self.id, || raw.request())).map(drop)

@@ -53,6 +53,15 @@ fn this_thread() -> usize {
     MARK.with(|mark| std::ptr::from_ref(mark).addr())
 }
 
+impl Core {
+    /// Whether no event waits, and no other thread is in the middle of one.
+    #[inline(always)]
+    pub(super) fn has_delivered_all(&self) -> bool {
+        self.engine.state.hub.events.is_empty()
+            && (self.deliverer == 0 || self.deliverer == this_thread())
+    }
+}
+
 impl Worker {
     /// Moves data and delivers events. Returns zero exactly if there was nothing to do.
     #[inline(always)]

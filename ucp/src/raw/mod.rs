@@ -2,11 +2,13 @@
 //!
 //! It serves Ferrule's own front ends and tests, and may change in any release.
 
+mod access;
 mod chain;
 mod context;
 mod delivery;
 mod deputy;
 mod ending;
+mod flushing;
 mod operations;
 mod outer;
 mod request;

@@ -4,19 +4,12 @@
 //! No call delivers anything: a request that ends inside one comes back as [`Started::Finished`].
 
 use super::{
-    Action, ActiveMessage, Buffer, Claimed, Class, Delivery, Fill, Id, MAX_ACTIVE_HEADER, Outcome,
-    Request, Worker,
+    ActiveMessage, Buffer, Claimed, Class, Delivery, Fill, Id, MAX_ACTIVE_HEADER, Outcome, Request,
+    Worker,
 };
-use crate::RemoteKey;
-use crate::engine::{Access, Engine, Envelope, Op, Outgoing, Short, Waiter, access_directly, kind};
-use crate::memory::atomic;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::fence;
-use ucs::{Result, Span, SpanMut, bail, error};
+use crate::engine::{Engine, Envelope, Op, Outgoing, Short, Waiter, kind};
+use ucs::{Result, bail, error};
 use uct::Message;
-
-/// A shorter get is always quicker by message.
-const MIN_GET_ALONE: usize = 2048;
 
 /// What became of a call that starts an operation.
 #[must_use]
@@ -61,7 +54,7 @@ impl<F: FnOnce() -> Result<Request>> Prepare for F {}
 impl Worker {
     /// Queues an operation by `submit`, and takes it as far as it goes.
     #[inline(never)]
-    fn start(
+    pub(super) fn start(
         &self,
         endpoint: Id,
         request: Request,
@@ -83,7 +76,7 @@ impl Worker {
 
     /// Follows up on a try at the short path.
     #[inline(always)]
-    fn conclude(
+    pub(super) fn conclude(
         &self,
         endpoint: Id,
         short: Short,
@@ -249,167 +242,6 @@ impl Worker {
     /// An endpoint whose stream has got bytes since it was last returned.
     pub fn next_readable(&self) -> Option<Id> {
         self.enter().ok()?.engine.next_readable()
-    }
-
-    /// Checks an access, and tries it directly or by the short path. Returns an atomic's old value too.
-    #[inline(always)]
-    fn try_access(
-        &self,
-        endpoint: Id,
-        action: Action,
-        key: &RemoteKey,
-        address: u64,
-        buffer: &Buffer,
-    ) -> Result<(Short, u64)> {
-        let ((len, needed), is_atomic) =
-            (action.extent(buffer), matches!(action, Action::Atomic { .. }));
-        if is_atomic {
-            atomic::check(address, len)?;
-        } else if len == 0 {
-            return Ok((Short::Done, 0));
-        }
-        key.check(address, len, needed)?;
-        Ok(match (key.mapped(address, len, is_atomic).transpose()?, buffer.borrowed()) {
-            (Some(mapped), _)
-                if self.enter()?.engine.may_access_directly(endpoint, action, key) =>
-            {
-                let outcome = access_directly(action, mapped, buffer);
-                (outcome.error.map_or(Ok(Short::Done), Err)?, outcome.word)
-            }
-            (None, Some(bytes)) if action.wants_no_answer() => {
-                let bytes = if is_atomic { Span::EMPTY } else { bytes.as_span() };
-                (self.enter()?.engine.write_short(endpoint, action, (key, address), bytes), 0)
-            }
-            _ => (Short::Declined, 0),
-        })
-    }
-
-    /// Starts a put, a get or an atomic.
-    #[inline(always)]
-    pub fn access(
-        &self,
-        endpoint: Id,
-        action: Action,
-        (key, address): (&RemoteKey, u64),
-        buffer: Buffer,
-        prepare: impl Prepare,
-    ) -> Result<Started> {
-        let (short, old) = self.try_access(endpoint, action, key, address, &buffer)?;
-        let at = (key, address);
-        match (short, buffer.borrowed().filter(|_| !key.is_mapped())) {
-            (Short::Done, _) => Ok(Started::Done(old)),
-            (Short::Declined, Some(bytes)) => {
-                let request = prepare()?;
-                if self.start_short(endpoint, action, at, bytes, request) {
-                    return Ok(Started::Pending(request));
-                }
-                self.queue_access(endpoint, short, action, at, bytes.into(), || Ok(request))
-            }
-            _ => self.queue_access(endpoint, short, action, at, buffer, prepare),
-        }
-    }
-
-    #[inline(always)]
-    fn start_short(
-        &self,
-        endpoint: Id,
-        action: Action,
-        at: (&RemoteKey, u64),
-        bytes: SpanMut<'static>,
-        request: Request,
-    ) -> bool {
-        let Ok(mut core) = self.enter() else { return false };
-        core.is_primed = false;
-        request.set_place(endpoint.0);
-        let waiter = Waiter::Request(request);
-        // No descriptor would tell a sleeper of that completion.
-        let may_get_alone = matches!(action, Action::Get)
-            && bytes.len() >= MIN_GET_ALONE
-            && !(core.is_armed || self.has_sleepers.load(Relaxed));
-        (may_get_alone && core.engine.get_alone(endpoint, at, bytes, waiter))
-            || core.engine.start_short(endpoint, action, at, bytes, waiter)
-    }
-
-    #[inline(never)]
-    fn queue_access(
-        &self,
-        endpoint: Id,
-        short: Short,
-        action: Action,
-        (key, address): (&RemoteKey, u64),
-        buffer: Buffer,
-        prepare: impl Prepare,
-    ) -> Result<Started> {
-        self.conclude(endpoint, short, prepare, move |waiter| {
-            Op::Access(Access { action, key: key.clone(), address, buffer, waiter, flowing: None })
-        })
-    }
-
-    /// Like [`access`](Self::access), but only a flush tells of its end and its failure.
-    /// Returns whether it is through with the buffer already.
-    #[inline(always)]
-    pub fn access_detached(
-        &self,
-        endpoint: Id,
-        action: Action,
-        (key, address): (&RemoteKey, u64),
-        buffer: Buffer,
-    ) -> Result<bool> {
-        if self.try_access(endpoint, action, key, address, &buffer)?.0 != Short::Declined {
-            return Ok(true);
-        }
-        let access = Access {
-            action,
-            key: key.clone(),
-            address,
-            buffer,
-            waiter: Waiter::Nobody,
-            flowing: None,
-        };
-        self.change(|engine| engine.submit(endpoint, Op::Access(access)))?.map(|()| false)
-    }
-
-    /// Completes once the endpoint's earlier accesses are complete at the target and its earlier
-    /// sends have left. If the endpoint is connecting, that waits for the connection.
-    #[inline]
-    pub fn flush(&self, endpoint: Id, prepare: impl Prepare) -> Result<Started> {
-        fence(SeqCst);
-        let short =
-            if self.enter()?.engine.is_flushed(endpoint) { Short::Done } else { Short::Declined };
-        self.conclude(endpoint, short, prepare, Op::Flush)
-    }
-
-    /// Flushes every endpoint.
-    #[inline]
-    pub fn flush_all(&self, prepare: impl Prepare) -> Result<Started> {
-        fence(SeqCst);
-        if !self.enter()?.engine.has_unsettled() {
-            return Ok(Started::Done(0));
-        }
-        let request = prepare()?;
-        Ok(self.start(Id(0), request, |engine, _| {
-            engine.flush_all(request);
-            Ok(())
-        }))
-    }
-
-    /// Holds each endpoint's later operations until its earlier accesses are complete.
-    pub fn fence(&self) -> Result<()> {
-        fence(SeqCst);
-        self.change(Engine::fence)
-    }
-
-    /// Closes an endpoint, after flushing it or by `force`. Its id is void afterwards.
-    pub fn close(&self, endpoint: Id, force: bool, request: Request) -> Started {
-        self.start(endpoint, request, |engine, waiter| {
-            engine.state.release(endpoint, force, waiter);
-            Ok(())
-        })
-    }
-
-    /// Closes an endpoint in the background.
-    pub fn close_detached(&self, endpoint: Id) {
-        let _ = self.change(|engine| engine.state.release(endpoint, false, Waiter::Nobody));
     }
 
     /// Completes a tag receive as cancelled, here and now, if no message has matched it.

@@ -1,5 +1,6 @@
 use crate::rig::*;
-use ucp::{Access, Atomic, Context, ErrorKind, Memory, RemoteKey, Transfer};
+use std::time::Instant;
+use ucp::{Access, Atomic, Context, Endpoint, ErrorKind, Memory, RemoteKey, Transfer, Worker};
 
 /// Memory of both kinds: allocated, which a peer on this host maps, and the user's own.
 fn regions(context: &Context, len: usize, access: Access) -> [(Memory, RemoteKey); 2] {
@@ -41,6 +42,32 @@ fn a_get_sees_the_put_before_it_and_ends_before_the_flush_after_it() {
                 assert!(get.is_complete());
                 assert!(pair.finish(get).unwrap() == payload(seed, 60_000)[at..at + 50_000]);
             }
+        }
+    });
+}
+
+#[test]
+fn no_flush_or_close_overtakes_a_get_that_the_async_thread_has_finished() {
+    let barriers: [fn(&Worker, Endpoint) -> ucp::Result<()>; 4] = [
+        |_, endpoint| endpoint.flush(),
+        |worker, _endpoint| worker.flush(),
+        |_, endpoint| endpoint.close(),
+        |worker, _endpoint| {
+            let unused = worker.connect(worker.address())?;
+            unused.flush().inspect(|()| assert_eq!(unused.transport(), None, "it has connected"))
+        },
+    ];
+    each_transport(|context| {
+        for barrier in barriers {
+            let Pair { alice, bob, to_bob, to_alice: _to_alice } = pair(context);
+            let [_, (_memory, key)] = regions(&bob.context(), 8, Access::ReadWrite);
+            let (get, start) = (to_bob.start_get(&key, 0, vec![0; 8]), Instant::now());
+            while !alice.dump().contains("; 1 events wait") {
+                assert!(start.elapsed() < PATIENCE, "{}", alice.dump());
+                std::thread::yield_now();
+            }
+            barrier(&alice, to_bob).unwrap();
+            assert!(get.is_complete());
         }
     });
 }

@@ -1,0 +1,131 @@
+//! Starting puts, gets and atomics: through a mapping, by the short path, or from the queue.
+
+use super::{Action, Buffer, Id, Prepare, Request, Started, Worker};
+use crate::RemoteKey;
+use crate::engine::{Access, Op, Short, Waiter, access_directly};
+use crate::memory::atomic;
+use std::sync::atomic::Ordering::Relaxed;
+use ucs::{Result, Span, SpanMut};
+
+/// A shorter get is always quicker by message.
+const MIN_GET_ALONE: usize = 2048;
+
+impl Worker {
+    /// Checks an access, and tries it directly or by the short path. Returns an atomic's old value too.
+    #[inline(always)]
+    fn try_access(
+        &self,
+        endpoint: Id,
+        action: Action,
+        key: &RemoteKey,
+        address: u64,
+        buffer: &Buffer,
+    ) -> Result<(Short, u64)> {
+        let ((len, needed), is_atomic) =
+            (action.extent(buffer), matches!(action, Action::Atomic { .. }));
+        if is_atomic {
+            atomic::check(address, len)?;
+        } else if len == 0 {
+            return Ok((Short::Done, 0));
+        }
+        key.check(address, len, needed)?;
+        Ok(match (key.mapped(address, len, is_atomic).transpose()?, buffer.borrowed()) {
+            (Some(mapped), _)
+                if self.enter()?.engine.may_access_directly(endpoint, action, key) =>
+            {
+                let outcome = access_directly(action, mapped, buffer);
+                (outcome.error.map_or(Ok(Short::Done), Err)?, outcome.word)
+            }
+            (None, Some(bytes)) if action.wants_no_answer() => {
+                let bytes = if is_atomic { Span::EMPTY } else { bytes.as_span() };
+                (self.enter()?.engine.write_short(endpoint, action, (key, address), bytes), 0)
+            }
+            _ => (Short::Declined, 0),
+        })
+    }
+
+    /// Starts a put, a get or an atomic.
+    #[inline(always)]
+    pub fn access(
+        &self,
+        endpoint: Id,
+        action: Action,
+        (key, address): (&RemoteKey, u64),
+        buffer: Buffer,
+        prepare: impl Prepare,
+    ) -> Result<Started> {
+        let (short, old) = self.try_access(endpoint, action, key, address, &buffer)?;
+        let at = (key, address);
+        match (short, buffer.borrowed().filter(|_| !key.is_mapped())) {
+            (Short::Done, _) => Ok(Started::Done(old)),
+            (Short::Declined, Some(bytes)) => {
+                let request = prepare()?;
+                if self.start_short(endpoint, action, at, bytes, request) {
+                    return Ok(Started::Pending(request));
+                }
+                self.queue_access(endpoint, short, action, at, bytes.into(), || Ok(request))
+            }
+            _ => self.queue_access(endpoint, short, action, at, buffer, prepare),
+        }
+    }
+
+    #[inline(always)]
+    fn start_short(
+        &self,
+        endpoint: Id,
+        action: Action,
+        at: (&RemoteKey, u64),
+        bytes: SpanMut<'static>,
+        request: Request,
+    ) -> bool {
+        let Ok(mut core) = self.enter() else { return false };
+        core.is_primed = false;
+        request.set_place(endpoint.0);
+        let waiter = Waiter::Request(request);
+        // No descriptor would tell a sleeper of that completion.
+        let may_get_alone = matches!(action, Action::Get)
+            && bytes.len() >= MIN_GET_ALONE
+            && !(core.is_armed || self.has_sleepers.load(Relaxed));
+        (may_get_alone && core.engine.get_alone(endpoint, at, bytes, waiter))
+            || core.engine.start_short(endpoint, action, at, bytes, waiter)
+    }
+
+    #[inline(never)]
+    fn queue_access(
+        &self,
+        endpoint: Id,
+        short: Short,
+        action: Action,
+        (key, address): (&RemoteKey, u64),
+        buffer: Buffer,
+        prepare: impl Prepare,
+    ) -> Result<Started> {
+        self.conclude(endpoint, short, prepare, move |waiter| {
+            Op::Access(Access { action, key: key.clone(), address, buffer, waiter, flowing: None })
+        })
+    }
+
+    /// Like [`access`](Self::access), but only a flush tells of its end and its failure.
+    /// Returns whether it is through with the buffer already.
+    #[inline(always)]
+    pub fn access_detached(
+        &self,
+        endpoint: Id,
+        action: Action,
+        (key, address): (&RemoteKey, u64),
+        buffer: Buffer,
+    ) -> Result<bool> {
+        if self.try_access(endpoint, action, key, address, &buffer)?.0 != Short::Declined {
+            return Ok(true);
+        }
+        let access = Access {
+            action,
+            key: key.clone(),
+            address,
+            buffer,
+            waiter: Waiter::Nobody,
+            flowing: None,
+        };
+        self.change(|engine| engine.submit(endpoint, Op::Access(access)))?.map(|()| false)
+    }
+}

@@ -1,0 +1,84 @@
+//! Flushes, fences and closes.
+//!
+//! A flush or a close vouches for the operations before it, so it must not be seen to end before
+//! they are. The engine may be through with them while their completions still wait to be
+//! delivered, as after a turn of the async thread.
+
+use super::{Id, Outcome, Prepare, Request, Started, Worker};
+use crate::engine::{Engine, Op, Waiter};
+use std::sync::atomic::{Ordering::SeqCst, fence};
+use ucs::Result;
+
+impl Worker {
+    /// Completes once the endpoint's earlier accesses are complete at the target and its earlier
+    /// sends have left. If the endpoint is connecting, that waits for the connection.
+    #[inline]
+    pub fn flush(&self, endpoint: Id, prepare: impl Prepare) -> Result<Started> {
+        let submit = |engine: &mut Engine, waiter| engine.submit(endpoint, Op::Flush(waiter));
+        let start = |request| self.start(endpoint, request, submit);
+        self.flush_unless(|engine| engine.is_flushed(endpoint), prepare, start)
+    }
+
+    /// Flushes every endpoint.
+    #[inline]
+    pub fn flush_all(&self, prepare: impl Prepare) -> Result<Started> {
+        self.flush_unless(
+            |engine| !engine.has_unsettled(),
+            prepare,
+            |request| {
+                self.start(Id(0), request, |engine, _| {
+                    engine.flush_all(request);
+                    Ok(())
+                })
+            },
+        )
+    }
+
+    /// Holds each endpoint's later operations until its earlier accesses are complete.
+    pub fn fence(&self) -> Result<()> {
+        fence(SeqCst);
+        self.change(Engine::fence)
+    }
+
+    /// Closes an endpoint, after flushing it or by `force`. Its id is void afterwards.
+    pub fn close(&self, endpoint: Id, force: bool, request: Request) -> Started {
+        self.in_turn(self.start(endpoint, request, |engine, waiter| {
+            engine.state.release(endpoint, force, waiter);
+            Ok(())
+        }))
+    }
+
+    /// Closes an endpoint in the background.
+    pub fn close_detached(&self, endpoint: Id) {
+        let _ = self.change(|engine| engine.state.release(endpoint, false, Waiter::Nobody));
+    }
+
+    #[inline(always)]
+    fn flush_unless(
+        &self,
+        is_settled: impl FnOnce(&mut Engine) -> bool,
+        prepare: impl Prepare,
+        start: impl FnOnce(Request) -> Started,
+    ) -> Result<Started> {
+        fence(SeqCst);
+        let mut core = self.enter()?;
+        let (is_settled, has_delivered) = (is_settled(&mut core.engine), core.has_delivered_all());
+        drop(core);
+        Ok(match (is_settled, has_delivered) {
+            (true, true) => Started::Done(0),
+            (true, false) => self.complete_later(prepare()?, Outcome::default()),
+            (false, _) => self.in_turn(start(prepare()?)),
+        })
+    }
+
+    /// Puts an end that has come at once behind the events that are yet to be delivered.
+    fn in_turn(&self, started: Started) -> Started {
+        let must_wait = || self.enter().is_ok_and(|core| !core.has_delivered_all());
+        match started {
+            Started::Finished(request, outcome) if must_wait() => {
+                self.complete_later(request, outcome)
+            }
+            _ => started,
+        }
+    }
+}
