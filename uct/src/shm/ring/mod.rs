@@ -10,6 +10,7 @@
 //! Either side may be hostile or dead. Positions are private, and every word that is read from
 //! the ring is read once and checked.
 
+mod hole;
 mod reader;
 mod tactics;
 mod writer;

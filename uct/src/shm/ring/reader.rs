@@ -1,5 +1,6 @@
 //! The end of a ring that takes records, and announces its sleep.
 
+use super::hole::Hole;
 use super::{
     ASLEEP, FENCE, LINE, Line, Memory, PADDING, QUIET, SHORT, body_offset, control, header,
     max_hole, record_size, stamp,
@@ -263,16 +264,13 @@ impl<M: Memory> Reader<M> {
 
     #[inline(never)]
     fn publish(&mut self) {
-        let (capacity, Range { start, end }) = (self.memory.capacity(), self.lent.clone());
+        let (capacity, lent) = (self.memory.capacity(), self.lent.clone());
         let quarter = capacity as u64 / 4;
         let (consumed, hole, stride) = match self.memory.has_loans() {
-            false => (self.position, 0, quarter),
+            false => (self.position, Hole::NONE, quarter),
             // Most loans end soon, and then the writer need not hear of them.
-            true if self.position - start < quarter => (start, 0, quarter),
-            true => {
-                let offset = start % capacity as u64;
-                (self.position, offset | (offset + end - start) << 32, max_hole(capacity))
-            }
+            true if self.position - lent.start < quarter => (lent.start, Hole::NONE, quarter),
+            true => (self.position, Hole::word(lent, capacity as u64), max_hole(capacity)),
         };
         self.memory.store(control::HOLE, hole, Release);
         self.memory.store(control::CONSUMED, consumed, Release);

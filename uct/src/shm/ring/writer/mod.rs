@@ -1,67 +1,22 @@
 //! The end of a ring that publishes records.
 
+mod winning;
+
+use super::hole::Hole;
 use super::{
-    ASLEEP, FENCE, LINE, Line, Memory, PADDING, PREFIX, QUIET, SHORT, Tactics, Win, body_offset,
+    ASLEEP, FENCE, LINE, Line, Memory, PADDING, PREFIX, QUIET, SHORT, Tactics, body_offset,
     control, header, record_size, stamp,
 };
 use crate::Message;
-use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use ucs::processor::Design;
 use ucs::streaming::{self, Distance};
 use ucs::sync::atomic::fence;
 use ucs::{Span, barrier, seldom};
+use winning::Forecast;
 
 /// Prefetching pays for records up to this size. Beyond it, a string copy does better alone.
 const MAX_LOOK_AHEAD: usize = 2048 + LINE;
-/// See [`Tactics::wins_long_by_store`].
-const LONG: usize = 2560 + LINE;
-/// A line this far after a record is soon needed, and its reader is not yet polling it.
-const BEYOND_POLLING: usize = 4 * LINE;
-/// Stores win this much together, so that their misses overlap.
-const GROUP: usize = 8 * LINE;
-
-/// How many idle polls after a lone record are spent on the next one, and how many lines in each.
-const TURNS: u32 = 128;
-const LINES_A_TURN: usize = 8;
-
-/// The record that is expected next, and how far the winning of its lines has come.
-#[derive(Clone, Copy, Default)]
-struct Forecast {
-    size: u32,
-    next: u32,
-    turns: u32,
-}
-
-/// The offsets of the records that the reader has on loan. They recur on every lap.
-struct Hole {
-    offsets: Range<u64>,
-    capacity: u64,
-}
-
-impl Hole {
-    /// Whatever the word, it is whole lines within the ring.
-    fn new(word: u64, capacity: usize) -> Self {
-        let capacity = capacity as u64;
-        let offset = |half: u64| u64::from(half as u32).min(capacity) & !(LINE as u64 - 1);
-        Self { offsets: offset(word)..offset(word >> 32), capacity }
-    }
-
-    /// Where it next stands, from `position` on.
-    fn next(&self, position: u64) -> Range<u64> {
-        if self.offsets.is_empty() {
-            return u64::MAX..u64::MAX;
-        }
-        let start = position + (self.offsets.start.wrapping_sub(position) & (self.capacity - 1));
-        start..start + self.offsets.end - self.offsets.start
-    }
-
-    /// The same, or the ring's end if that comes first.
-    fn or_end(&self, position: u64) -> Range<u64> {
-        let (next, end) = (self.next(position), (position | (self.capacity - 1)) + 1);
-        if next.start < end { next } else { end..end }
-    }
-}
 
 pub struct Writer<M> {
     pub memory: M,
@@ -113,11 +68,7 @@ impl<M: Memory> Writer<M> {
         self.position = position + LINE as u64;
         self.disarm_old_payload(self.position);
         line.set_header(header(position, kind, body.len()), Release);
-        line.prefetch(BEYOND_POLLING, true);
-        if self.tactics.wins_by_store && position.is_multiple_of(GROUP as u64) {
-            seldom();
-            self.store_to(position + BEYOND_POLLING as u64, GROUP);
-        }
+        self.look_past_line(position);
         true
     }
 
@@ -169,79 +120,6 @@ impl<M: Memory> Writer<M> {
             && size > if in_burst { streams_above } else { streams_lone_above }.into()
     }
 
-    /// Sees to winning the lines of a later record of this size.
-    #[inline(always)]
-    fn look_ahead(&mut self, size: usize) {
-        if !std::mem::replace(&mut self.in_burst, true) {
-            let turns = if size > 2 * LINE && !self.streams(size, false) { TURNS } else { 0 };
-            self.forecast = Forecast { size: size as u32, next: 0, turns };
-        } else if size <= MAX_LOOK_AHEAD && !self.streams(size, true) {
-            self.prefetch(self.position + size as u64, size);
-        }
-    }
-
-    /// Spends an idle poll on winning a few lines for a record like the last lone one.
-    ///
-    /// It goes round them again and again, since the reader's own prefetcher takes them back for
-    /// as long as it is reading the record before. The two that the reader polls are left alone.
-    #[inline(always)]
-    pub fn idle(&mut self) {
-        if self.forecast.turns > 0 {
-            self.win_some();
-        }
-    }
-
-    #[inline(never)]
-    fn win_some(&mut self) {
-        let (size, next) = (self.forecast.size as usize, self.forecast.next as usize);
-        let start = if (2 * LINE..size).contains(&next) { next } else { 2 * LINE };
-        let end = size.min(start + LINES_A_TURN * LINE);
-        let Tactics { wins_by_store, wins_long_by_store, .. } = self.tactics;
-        let by_store = wins_by_store || (wins_long_by_store && size > LONG);
-        self.win(by_store, self.position + start as u64, end - start);
-        (self.forecast.next, self.forecast.turns) = (end as u32, self.forecast.turns - 1);
-    }
-
-    /// These two stand around the delivery of a lone message. They start to win the first lines of
-    /// an answer, while the application makes it.
-    #[inline(always)]
-    pub fn before_question(&self, way: Win, lines: usize) {
-        if way == Win::StoreBefore {
-            self.store_to(self.position, lines * LINE);
-        }
-    }
-
-    #[inline(always)]
-    pub fn after_question(&mut self, way: Win, lines: usize) {
-        self.in_burst = false;
-        self.win(way == Win::StoreAfter, self.position, lines * LINE);
-    }
-
-    #[inline(always)]
-    fn win(&self, by_store: bool, position: u64, size: usize) {
-        match by_store {
-            true => self.store_to(position, size),
-            false => self.prefetch(position, size),
-        }
-    }
-
-    /// Clears the header's place in those of these unwritten lines that the reader has given back.
-    #[inline(always)]
-    fn store_to(&self, position: u64, size: usize) {
-        for nth in 0..size / LINE {
-            let position = position + (nth * LINE) as u64;
-            if position < self.limit {
-                self.memory.line(position).set_header(0, Relaxed);
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn prefetch(&self, position: u64, size: usize) {
-        let line = self.memory.line(position);
-        (0..size / LINE).for_each(|ahead| line.prefetch(ahead * LINE, true));
-    }
-
     /// Keeps last lap's payload from passing for the header that the reader polls next.
     #[inline(always)]
     fn disarm_old_payload(&self, next: u64) {
@@ -259,8 +137,9 @@ impl<M: Memory> Writer<M> {
         let load = || self.memory.load(control::CONSUMED, Acquire);
         let is_timed = size > self.tactics.streams_above.into();
         self.consumed = self.distance.watch(self.consumed, is_timed, load);
-        let hole = Hole::new(self.memory.load(control::HOLE, Acquire), self.memory.capacity());
-        let free_until = (self.consumed.min(self.position) & !(LINE as u64 - 1)) + hole.capacity;
+        let capacity = self.memory.capacity() as u64;
+        let hole = Hole::from_word(self.memory.load(control::HOLE, Acquire), capacity);
+        let free_until = (self.consumed.min(self.position) & !(LINE as u64 - 1)) + capacity;
         let mut place = self.position;
         while let obstacle = hole.or_end(place)
             && place + size as u64 > obstacle.start

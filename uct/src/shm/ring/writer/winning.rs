@@ -1,0 +1,110 @@
+//! Winning the lines of later records from the reader, before they are written.
+
+use super::{MAX_LOOK_AHEAD, Writer};
+use crate::shm::ring::{LINE, Line, Memory, Tactics, Win};
+use std::sync::atomic::Ordering::Relaxed;
+use ucs::seldom;
+
+/// See [`Tactics::wins_long_by_store`].
+const LONG: usize = 2560 + LINE;
+/// A line this far after a record is soon needed, and its reader is not yet polling it.
+const BEYOND_POLLING: usize = 4 * LINE;
+/// Stores win this much together, so that their misses overlap.
+const GROUP: usize = 8 * LINE;
+
+/// How many idle polls after a lone record are spent on the next one, and how many lines in each.
+const TURNS: u32 = 128;
+const LINES_A_TURN: usize = 8;
+
+/// The record that is expected next, and how far the winning of its lines has come.
+#[derive(Clone, Copy, Default)]
+pub struct Forecast {
+    size: u32,
+    next: u32,
+    turns: u32,
+}
+
+impl<M: Memory> Writer<M> {
+    /// Follows a record of one line at `position`, which may be one of many.
+    #[inline(always)]
+    pub(super) fn look_past_line(&self, position: u64) {
+        self.memory.line(position).prefetch(BEYOND_POLLING, true);
+        if self.tactics.wins_by_store && position.is_multiple_of(GROUP as u64) {
+            seldom();
+            self.store_to(position + BEYOND_POLLING as u64, GROUP);
+        }
+    }
+
+    /// Sees to winning the lines of a later record of this size.
+    #[inline(always)]
+    pub(super) fn look_ahead(&mut self, size: usize) {
+        if !std::mem::replace(&mut self.in_burst, true) {
+            let turns = if size > 2 * LINE && !self.streams(size, false) { TURNS } else { 0 };
+            self.forecast = Forecast { size: size as u32, next: 0, turns };
+        } else if size <= MAX_LOOK_AHEAD && !self.streams(size, true) {
+            self.prefetch(self.position + size as u64, size);
+        }
+    }
+
+    /// Spends an idle poll on winning a few lines for a record like the last lone one.
+    ///
+    /// It goes round them again and again, since the reader's own prefetcher takes them back for
+    /// as long as it is reading the record before. The two that the reader polls are left alone.
+    #[inline(always)]
+    pub fn idle(&mut self) {
+        if self.forecast.turns > 0 {
+            self.win_some();
+        }
+    }
+
+    #[inline(never)]
+    fn win_some(&mut self) {
+        let (size, next) = (self.forecast.size as usize, self.forecast.next as usize);
+        let start = if (2 * LINE..size).contains(&next) { next } else { 2 * LINE };
+        let end = size.min(start + LINES_A_TURN * LINE);
+        let Tactics { wins_by_store, wins_long_by_store, .. } = self.tactics;
+        let by_store = wins_by_store || (wins_long_by_store && size > LONG);
+        self.win(by_store, self.position + start as u64, end - start);
+        (self.forecast.next, self.forecast.turns) = (end as u32, self.forecast.turns - 1);
+    }
+
+    /// These two stand around the delivery of a lone message. They start to win the first lines of
+    /// an answer, while the application makes it.
+    #[inline(always)]
+    pub fn before_question(&self, way: Win, lines: usize) {
+        if way == Win::StoreBefore {
+            self.store_to(self.position, lines * LINE);
+        }
+    }
+
+    #[inline(always)]
+    pub fn after_question(&mut self, way: Win, lines: usize) {
+        self.in_burst = false;
+        self.win(way == Win::StoreAfter, self.position, lines * LINE);
+    }
+
+    #[inline(always)]
+    fn win(&self, by_store: bool, position: u64, size: usize) {
+        match by_store {
+            true => self.store_to(position, size),
+            false => self.prefetch(position, size),
+        }
+    }
+
+    /// Clears the header's place in those of these unwritten lines that the reader has given back.
+    #[inline(always)]
+    fn store_to(&self, position: u64, size: usize) {
+        for nth in 0..size / LINE {
+            let position = position + (nth * LINE) as u64;
+            if position < self.limit {
+                self.memory.line(position).set_header(0, Relaxed);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, position: u64, size: usize) {
+        let line = self.memory.line(position);
+        (0..size / LINE).for_each(|ahead| line.prefetch(ahead * LINE, true));
+    }
+}
