@@ -5,11 +5,12 @@ use super::budget::charge;
 use super::buffer::{Buffer, reserve};
 use super::hub::{Event, Hub, Outcome, Waiter};
 use super::link::{Inflow, Link};
-use super::passing::Passer;
+use super::passing::{Passer, Passing};
 use super::rendezvous::fit;
 use super::wire::{self, Envelope, MAX_ACTIVE_HEADER, Offer, kind};
 use std::ptr::NonNull;
 use ucs::{Result, Span, slab::Id};
+use uct::Lendable;
 use zerocopy::little_endian::U64;
 
 /// Room before the data for a pointer back to the message. It keeps the data aligned.
@@ -186,6 +187,22 @@ impl Link {
         *len = data.len();
         self.announce(hub, message);
         Ok(())
+    }
+
+    /// Returns false, having done nothing, unless it may pass the queue.
+    #[inline(always)]
+    pub fn on_lendable_active(
+        &mut self,
+        hub: &mut Hub,
+        word: u64,
+        body: Lendable<'_>,
+        passing: &mut Passing,
+    ) -> bool {
+        let passes = hub.lets_pass() && passing.borrow(self.id, word, body);
+        if passes {
+            self.consumed(hub, body.bytes().len());
+        }
+        passes
     }
 
     pub fn on_active_start(&mut self, hub: &mut Hub, word: u64, body: Span<'_>) -> Result<()> {

@@ -119,22 +119,21 @@ impl Sink for Arrivals<'_> {
     }
 
     fn lendable(&mut self, conn: Conn, kind: u8, word: u64, body: Lendable<'_>) {
-        let (route, owner) = (Some(self.route(conn)), self.owner(conn));
-        if let Some((link, hub)) = self.state.link(owner).filter(|(link, _)| link.inbound == route)
-        {
-            if kind == kind::TAG && hub.may_borrow() {
-                link.received += 1;
-                return link.on_lendable_tag(hub, word, body, self.in_place);
-            }
-            if kind == kind::ACTIVE
-                && hub.lets_pass()
-                && self.passing.as_mut().is_some_and(|passing| passing.borrow(owner, word, body))
-            {
-                (link.received, self.in_place) = (link.received + 1, false);
-                return link.consumed(hub, body.bytes().len());
-            }
+        let (in_place, mut passing) = (self.in_place, self.passing.take());
+        let is_taken = self.receiver(conn).is_some_and(|(link, hub)| {
+            let is_taken = match (kind, &mut passing) {
+                (kind::TAG, _) => link.on_lendable_tag(hub, word, body, in_place),
+                (kind::ACTIVE, Some(passing)) => link.on_lendable_active(hub, word, body, passing),
+                _ => false,
+            };
+            link.received += u64::from(is_taken);
+            is_taken
+        });
+        self.in_place &= !(is_taken && kind == kind::ACTIVE);
+        self.passing = passing;
+        if !is_taken {
+            self.message(conn, kind, word, body.bytes());
         }
-        self.message(conn, kind, word, body.bytes());
     }
 
     #[inline(never)]

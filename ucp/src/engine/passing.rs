@@ -45,6 +45,18 @@ pub struct Passer<'a> {
     pub body: SpanMut<'a>,
 }
 
+/// The entry for a message of `len` bytes, if one is left and the message is well formed.
+#[inline(always)]
+fn vacancy(
+    entries: &mut [MaybeUninit<Entry>; MOST],
+    count: usize,
+    word: u64,
+    len: usize,
+) -> Option<&mut MaybeUninit<Entry>> {
+    let is_well_formed = Envelope::from_word(word).header_len <= len.min(MAX_ACTIVE_HEADER);
+    entries.get_mut(count).filter(|_| is_well_formed)
+}
+
 impl Passing {
     #[inline(always)]
     pub fn vacant() -> Self {
@@ -64,12 +76,8 @@ impl Passing {
     pub(super) fn push(&mut self, endpoint: Id, word: u64, body: Span<'_>) -> bool {
         let (start, len) = (self.used, body.len());
         let room = self.bodies.get_mut().get_mut(start..start + len);
-        let (Some(room), Some(entry)) = (room, self.entries.get_mut(self.count)) else {
-            return false;
-        };
-        if Envelope::from_word(word).header_len > len {
-            return false;
-        }
+        let entry = vacancy(&mut self.entries, self.count, word, len);
+        let (Some(room), Some(entry)) = (room, entry) else { return false };
         body.copy_to(room.into());
         entry.write(Entry {
             endpoint,
@@ -83,10 +91,9 @@ impl Passing {
 
     /// The same, without a copy.
     pub(super) fn borrow(&mut self, endpoint: Id, word: u64, body: Lendable<'_>) -> bool {
-        let Some(entry) = self.entries.get_mut(self.count) else { return false };
-        if Envelope::from_word(word).header_len > body.bytes().len().min(MAX_ACTIVE_HEADER) {
+        let Some(entry) = vacancy(&mut self.entries, self.count, word, body.bytes().len()) else {
             return false;
-        }
+        };
         entry.write(Entry { endpoint, word, body: Body::Borrowed(body.borrow()) });
         self.count += 1;
         true

@@ -117,11 +117,6 @@ fn copy_of(bytes: Span<'_>) -> Result<Vec<u8>> {
 }
 
 impl Hub {
-    #[inline(always)]
-    pub fn may_borrow(&self) -> bool {
-        self.loans < MAX_LOANS
-    }
-
     /// Keeps a message, if it is short enough to need no allocation.
     #[inline(always)]
     pub fn keep_inline(&mut self, tag: u64, bytes: Span<'_>) -> bool {
@@ -243,14 +238,25 @@ impl Link {
         Ok(())
     }
 
+    /// Returns false, having done nothing, if no more may be borrowed.
     #[inline(always)]
-    pub fn on_lendable_tag(&mut self, hub: &mut Hub, tag: u64, body: Lendable<'_>, in_place: bool) {
+    pub fn on_lendable_tag(
+        &mut self,
+        hub: &mut Hub,
+        tag: u64,
+        body: Lendable<'_>,
+        in_place: bool,
+    ) -> bool {
         let bytes = body.bytes();
-        if hub.deliver_to_oldest(tag, bytes, in_place) || hub.deliver(tag, bytes) {
-            return self.consumed(hub, bytes.len());
+        if hub.loans == MAX_LOANS {
+            return false;
+        } else if hub.deliver_to_oldest(tag, bytes, in_place) || hub.deliver(tag, bytes) {
+            self.consumed(hub, bytes.len());
+        } else {
+            hub.loans += 1;
+            self.keep(hub, tag, Body::Borrowed(body.borrow()));
         }
-        hub.loans += 1;
-        self.keep(hub, tag, Body::Borrowed(body.borrow()));
+        true
     }
 
     pub fn on_tag_sync(&mut self, hub: &mut Hub, tag: u64, body: Span<'_>) -> Result<()> {

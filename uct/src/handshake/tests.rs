@@ -1,6 +1,7 @@
 use super::socket::Place;
 use super::*;
 use crate::Identity;
+use crate::WIRE_VERSION;
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 
@@ -51,16 +52,22 @@ fn a_wrong_key_is_rejected() {
     assert_eq!(error.kind(), ucs::ErrorKind::Rejected);
 }
 
+fn opening(version: u8) -> Vec<u8> {
+    [&b"ferrule"[..], &[version]].concat()
+}
+
 #[test]
 fn the_key_is_not_shown_to_another_version_or_worker() {
-    let other_version = (b"ferrule\x63\x07\0\0\0\0\0\0\0", "version 99 and this one version 2");
-    let other_worker = (b"ferrule\x02\x06\0\0\0\0\0\0\0", "another worker");
+    let greeting = |version, worker: u64| [opening(version), worker.to_le_bytes().into()].concat();
+    let other_version =
+        (greeting(99, 7), &*format!("version 99 and this one version {WIRE_VERSION}"));
+    let other_worker = (greeting(WIRE_VERSION, 6), "another worker");
     for (greeting, complaint) in [other_version, other_worker] {
         let impostor = TcpListener::bind("127.0.0.1:0").unwrap();
         let address = impostor.local_addr().unwrap();
         let heard = std::thread::spawn(move || {
             let (mut socket, _) = impostor.accept().unwrap();
-            socket.write_all(greeting).unwrap();
+            socket.write_all(&greeting).unwrap();
             socket.read(&mut [0; 64]).unwrap_or(0)
         });
         let error = call(&mut lobby().0, &[address], KEY).err().unwrap().to_string();
@@ -72,7 +79,8 @@ fn the_key_is_not_shown_to_another_version_or_worker() {
 #[test]
 fn strangers_are_bounded_and_do_not_keep_a_peer_out() {
     let (mut lobby, address) = lobby();
-    let openings: [&[u8]; 4] = [b"", b"ferr", b"GET / HTTP/1.0\r\n\r\n", b"ferrule\x02\x01"];
+    let unfinished = [opening(WIRE_VERSION), vec![1]].concat();
+    let openings: [&[u8]; 4] = [b"", b"ferr", b"GET / HTTP/1.0\r\n\r\n", &unfinished];
     let mut strangers = std::collections::VecDeque::new();
     for opening in openings.iter().cycle().take(2 * MAX_UNPROVEN) {
         let mut stranger = TcpStream::connect(address).unwrap();
