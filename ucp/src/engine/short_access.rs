@@ -50,7 +50,8 @@ impl Engine {
         bytes: Span<'_>,
     ) -> Option<Way<'a>> {
         let (link, hub) = self.state.link(id)?;
-        let route = link.lane.filter(|_| link.is_clear_for(bytes))?;
+        let payload = if matches!(action, Action::Put { .. }) { bytes } else { Span::EMPTY };
+        let route = link.lane.filter(|_| link.is_clear_for(payload))?;
         let device_key = || key.device_key(self.carriers[route.transport].kind.id);
         let device_key = match action {
             Action::Atomic { .. } if key.has_device_atomics() => Some(device_key()?),
@@ -105,6 +106,10 @@ impl Engine {
     }
 
     /// The short path of an access that `waiter` is to hear the end of.
+    ///
+    /// If the worker `is_polled`, a get may be done here and now while no other access is under way.
+    /// It counts as one until the next poll, so the rest of a window goes by message, which is
+    /// quicker for those.
     #[inline(always)]
     pub fn start_short(
         &mut self,
@@ -112,7 +117,7 @@ impl Engine {
         action: Action,
         (key, address): (&RemoteKey, u64),
         bytes: SpanMut<'static>,
-        waiter: Waiter,
+        (waiter, is_polled): (Waiter, bool),
     ) -> bool {
         let Some(Way { link, hub, transport, conn, by_device }) =
             self.way(id, action, (key, address), bytes.as_span())
@@ -120,6 +125,11 @@ impl Engine {
             return false;
         };
         let token = link.awaited.next_id().0;
+        let is_got = matches!(action, Action::Get)
+            && by_device.is_none()
+            && is_polled
+            && link.ordering.is_settled()
+            && transport.get_now(conn, bytes, (address, key.witness()), token);
         let mut send = |kind, header: &[u8]| {
             let message = Message::new(kind, key.region(), header, Span::EMPTY);
             link.send_past(hub, transport, conn, &message) != Short::Declined
@@ -132,6 +142,7 @@ impl Engine {
                 }
                 link.await_device(waiter, bytes.into(), action.old_value(bytes));
             }
+            (Action::Get, None) if is_got => drop(link.await_device(waiter, bytes.into(), None)),
             (Action::Get, None)
                 if send(kind::GET, Extent::new(token, address, bytes.len()).as_bytes()) =>
             {
@@ -158,30 +169,6 @@ impl Engine {
         }
         link.unsettle(hub);
         true
-    }
-
-    /// Does a get without the target's help, if no other access is under way. It counts as one until
-    /// the next poll, so the rest of a window goes by message, which is quicker for those.
-    #[inline(never)]
-    pub fn get_alone(
-        &mut self,
-        id: Id,
-        (key, address): (&RemoteKey, u64),
-        bytes: SpanMut<'static>,
-        waiter: Waiter,
-    ) -> bool {
-        let Some((link, hub)) = self.state.link(id) else { return false };
-        let is_alone = link.backlog.is_empty() && link.ordering.is_settled();
-        let Some(route) = link.lane.filter(|_| is_alone && link.peer_context == key.owner()) else {
-            return false;
-        };
-        let (from, token) = ((address, key.witness()), link.awaited.next_id().0);
-        let is_done = self.transports[route.transport].get_now(route.conn, bytes, from, token);
-        if is_done {
-            link.await_device(waiter, bytes.into(), None);
-            link.unsettle(hub);
-        }
-        is_done
     }
 
     /// Sends it at once, or else puts it in the queue where it would have been.

@@ -7,9 +7,6 @@ use crate::memory::atomic;
 use std::sync::atomic::Ordering::Relaxed;
 use ucs::{Result, Span, SpanMut};
 
-/// A shorter get is always quicker by message.
-const MIN_GET_ALONE: usize = 2048;
-
 impl Worker {
     /// Checks an access, and tries it directly or by the short path. Returns an atomic's old value too.
     #[inline(always)]
@@ -81,13 +78,9 @@ impl Worker {
         let Ok(mut core) = self.enter() else { return false };
         core.is_primed = false;
         request.set_place(endpoint.0);
-        let waiter = Waiter::Request(request);
-        // No descriptor would tell a sleeper of that completion.
-        let may_get_alone = matches!(action, Action::Get)
-            && bytes.len() >= MIN_GET_ALONE
-            && !(core.is_armed || self.has_sleepers.load(Relaxed));
-        (may_get_alone && core.engine.get_alone(endpoint, at, bytes, waiter))
-            || core.engine.start_short(endpoint, action, at, bytes, waiter)
+        // No descriptor would tell a sleeper of a get that is done at once.
+        let is_polled = !(core.is_armed || self.has_sleepers.load(Relaxed));
+        core.engine.start_short(endpoint, action, at, bytes, (Waiter::Request(request), is_polled))
     }
 
     #[inline(never)]

@@ -17,6 +17,8 @@ const CROSSING: Cost = Cost { fixed: 250.0, per_byte: 0.05 };
 /// the caches and predictors that they leave cold, they cost about this many of the measured one.
 const CALLS: f64 = 6.5;
 
+/// A shorter get is always quicker by message.
+const MIN_GET_NOW: usize = 2048;
 /// Beyond this, two cores that copy through the ring in turn beat one that reads.
 const MAX_GET_NOW: usize = 96 << 10;
 
@@ -40,7 +42,7 @@ pub static COSTS: LazyLock<Costs> = LazyLock::new(|| {
         send,
         get: Cost { fixed: CALLS * call, per_byte: (attach - call).max(0.0) / (2 * SAMPLE) as f64 },
         // The copies of a lone record do not overlap, and its lines cross one by one.
-        get_now: (call / (4.0 * send.per_byte)) as usize..=MAX_GET_NOW,
+        get_now: MIN_GET_NOW.max((call / (4.0 * send.per_byte)) as usize)..=MAX_GET_NOW,
     }
 });
 

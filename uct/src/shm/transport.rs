@@ -37,9 +37,8 @@ pub struct Shm {
     connections: Slab<Connection>,
     /// The rings that every progress polls.
     busy: Vec<Conn>,
-    doorbell: Segment,
-    /// Another mapping of that, which any thread may reach through [`Config::unmaps`].
-    _published: Arc<Segment>,
+    /// Any thread may reach it through [`Config::unmaps`].
+    doorbell: Arc<Segment>,
     polls: u32,
     next_patrolled: usize,
     ending: Vec<Conn>,
@@ -97,13 +96,12 @@ impl Shm {
         services.control.add(&hangups, 0, Interest::IN)?;
         services.data.add(&wakeups, 0, Interest::IN)?;
         let doorbell_file = segment::create(ring::LINE)?;
-        let published = Arc::new(Segment::map(&doorbell_file)?);
-        config.unmaps.publish_in(&published);
+        let doorbell = Arc::new(Segment::map(&doorbell_file)?);
+        config.unmaps.publish_in(&doorbell);
         Ok(Self {
             connections: Slab::default(),
             busy: Vec::new(),
-            doorbell: Segment::map(&doorbell_file)?,
-            _published: published,
+            doorbell,
             polls: 0,
             next_patrolled: 0,
             ending: Vec::new(),
@@ -410,9 +408,11 @@ impl Transport for Shm {
         from: (u64, Witness),
         token: u64,
     ) -> bool {
-        let Some(channel) = open_channel(&mut self.connections, conn) else { return false };
-        make_busy(&mut self.busy, conn, channel);
-        COSTS.get_now.contains(&target.len()) && channel.get_now(target, from, token)
+        COSTS.get_now.contains(&target.len())
+            && open_channel(&mut self.connections, conn).is_some_and(|channel| {
+                make_busy(&mut self.busy, conn, channel);
+                channel.get_now(target, from, token)
+            })
     }
 }
 
