@@ -66,8 +66,8 @@ settings! {
     KEEPALIVE_TIMEOUT => keepalive_timeout: Time = "60s";
     /// A secret that clients must share with a listener, and ranks with `MASTER_ADDR`, in order to connect.
     LISTENER_SECRET => listener_secret: Secret = "";
-    /// The size of the shared-memory ring in each direction between two endpoints.
-    SHM_RING_SIZE => shm_ring_size: Size = "256K";
+    /// The size of the shared-memory ring in each direction between two endpoints; `auto` is 256K, or on Zen 1 and 2, 512K while a worker has few peers.
+    SHM_RING_SIZE => shm_ring_size: Auto<Size> = "auto";
     /// A directory through which processes in separate network namespaces find each other's shared memory.
     SHM_DIR => shm_directory: String = "";
     /// How many endpoints a worker connects over `rc` before it prefers `ud`.

@@ -16,6 +16,7 @@ mod mapped;
 mod places;
 mod process;
 mod ring;
+mod ring_sizes;
 mod shared_copy;
 mod transport;
 mod unmaps;
@@ -26,9 +27,9 @@ pub use transport::Shm;
 
 use crate::{Domain, Services, SharedMemory, Transport};
 use allocation::Allocation;
+use ring_sizes::RingSizes;
 use std::{path::PathBuf, sync::Arc};
-use ucs::settings::{Size, Value, Values};
-use ucs::{Result, bail, barrier, log};
+use ucs::{Result, barrier, log, processor::Design, settings::Values};
 use unmaps::Unmaps;
 
 /// What became of a message of one cache line.
@@ -49,7 +50,7 @@ impl LineSent {
 
 #[derive(Clone)]
 struct Config {
-    ring_capacity: usize,
+    ring_sizes: RingSizes,
     directory: Option<PathBuf>,
     /// Whether a sleeping peer's heavy barrier reaches this process.
     light_barrier: bool,
@@ -57,18 +58,14 @@ struct Config {
 }
 
 pub(crate) fn open(settings: &Values) -> Result<Arc<dyn Domain>> {
-    let Size(ring_capacity) = settings.shm_ring_size;
-    if !ring_capacity.is_power_of_two() || !mapped::CAPACITIES.contains(&ring_capacity) {
-        let size = settings.shm_ring_size.show();
-        bail!(InvalidInput, "FERRULE_SHM_RING_SIZE={size} is not a power of two from 64K to 16M");
-    }
+    let ring_sizes = RingSizes::new(settings.shm_ring_size.0, Design::here())?;
     let light_barrier = barrier::register(barrier::Scope::Host);
     if !light_barrier {
         log!(Info, "membarrier is refused, so each shared-memory send pays for a fence");
     }
     let directory =
         Some(&settings.shm_directory).filter(|path| !path.is_empty()).map(PathBuf::from);
-    Ok(Arc::new(Config { ring_capacity, directory, light_barrier, unmaps: Unmaps::default() }))
+    Ok(Arc::new(Config { ring_sizes, directory, light_barrier, unmaps: Unmaps::default() }))
 }
 
 impl Domain for Config {
@@ -77,7 +74,7 @@ impl Domain for Config {
     }
 
     fn details(&self) -> Vec<String> {
-        let ring = format!("a ring of {} KiB each way for each peer", self.ring_capacity >> 10);
+        let ring = self.ring_sizes.to_string();
         let fence = "membarrier is refused, so each send pays for a fence";
         [ring].into_iter().chain((!self.light_barrier).then(|| fence.into())).collect()
     }

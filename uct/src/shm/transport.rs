@@ -119,7 +119,8 @@ impl Shm {
 
     fn admit(&mut self, conn: Conn, knock: Knock) -> Result<()> {
         let [peer_doorbell] = &knock.files[..] else { bail!(Protocol, "it passed no doorbell") };
-        let file = segment::create(mapped::segment_size(self.config.ring_capacity))?;
+        let capacity = self.config.ring_sizes.among(self.connections.len());
+        let file = segment::create(mapped::segment_size(capacity))?;
         let [outbound, inbound] = Mapped::pair(Segment::map(&file)?)?;
         let peer_doorbell = Segment::map(peer_doorbell)?;
         knock.admit(&conn.0.to_le_bytes(), &[file.as_fd(), self.doorbell_file.as_fd()])?;
