@@ -4,9 +4,9 @@
 //! then, and leaves it with the worker if it is dropped sooner.
 
 use super::buffers::{borrow, borrow_mut};
-use crate::raw::{self, Buffer, Outcome, Started};
+use crate::raw::{self, Buffer, Started};
 use crate::{
-    Buf, Failed, Received, Receiving, RecvBuf, Request, Result, Sending, Threading, Worker,
+    Buf, Error, Failed, Received, Receiving, RecvBuf, Request, Result, Sending, Threading, Worker,
 };
 
 /// Starts an operation on the worker that it is given, with a request from the pool.
@@ -94,11 +94,12 @@ impl<M: Threading> Worker<M> {
 }
 
 #[inline(always)]
-fn received<B: RecvBuf>(mut buffer: B, mut outcome: Outcome) -> Result<(Received, B), Failed<B>> {
-    // SAFETY: the operation has ended, and its outcome says how much it wrote.
-    if let Err(error) = unsafe { buffer.filled(outcome.len, outcome.error.is_none()) } {
-        outcome.error = Some(error);
-    }
-    let received = Received { tag: outcome.word, len: outcome.len };
-    Failed::check(buffer, outcome).map(|buffer| (received, buffer))
+fn received<B: RecvBuf>(
+    mut buffer: B,
+    received: Received,
+    error: Option<Error>,
+) -> Result<(Received, B), Failed<B>> {
+    // SAFETY: the operation has ended, and has said how much it wrote.
+    let error = unsafe { buffer.filled(received.len, error.is_none()) }.err().or(error);
+    Failed::check(buffer, received, error).map(|buffer| (received, buffer))
 }

@@ -44,7 +44,8 @@ pub type Sending<B, M = Single> = Request<B, B, M>;
 /// A receive, which hands its buffer back with what it holds.
 pub type Receiving<B, M = Single> = Request<(Received, B), B, M>;
 
-pub(super) type Conclude<T, B> = fn(B, Outcome) -> Result<T, Failed<B>>;
+/// Takes the buffer and the parts of an [`Outcome`], which all fit in registers.
+pub(super) type Conclude<T, B> = fn(B, Received, Option<Error>) -> Result<T, Failed<B>>;
 
 enum Stage<M: Threading> {
     Pending(raw::Request, Worker<M>),
@@ -59,14 +60,15 @@ impl<M: Threading> Stage<M> {
 
     #[inline(always)]
     fn finish<T, B>(self, buffer: Option<B>, conclude: Conclude<T, B>) -> Result<T, Failed<B>> {
-        let outcome = match self {
+        let Outcome { error, word, len } = match self {
             // SAFETY: the request was the stage's, which is consumed.
             Self::Pending(request, worker) => unsafe {
                 worker.raw().finish(Started::Pending(request))
             },
             Self::Ended(outcome) => outcome,
         };
-        conclude(buffer.expect("a request is not polled after it has completed"), outcome)
+        let buffer = buffer.expect("a request is not polled after it has completed");
+        conclude(buffer, Received { tag: word, len }, error)
     }
 }
 
@@ -82,11 +84,10 @@ pub struct Failed<B = ()> {
 }
 
 impl<B> Failed<B> {
-    /// Gives the buffer back, as it is or with the outcome's error.
+    /// Gives the buffer back, as it is or with the error.
     #[inline(always)]
-    pub(super) fn check(buffer: B, outcome: Outcome) -> Result<B, Self> {
-        let Some(error) = outcome.error else { return Ok(buffer) };
-        let received = Received { tag: outcome.word, len: outcome.len };
+    pub(super) fn check(buffer: B, received: Received, error: Option<Error>) -> Result<B, Self> {
+        let Some(error) = error else { return Ok(buffer) };
         Err(Self {
             received: (error.kind() == ErrorKind::Truncated).then_some(received),
             error,

@@ -2,7 +2,9 @@
 
 use super::lending::Start;
 use crate::raw::{Action, Buffer, Id};
-use crate::{Buf, BufMut, Endpoint, Failed, RemoteKey, Request, Result, Sending, Threading};
+use crate::{
+    Buf, BufMut, Endpoint, Failed, Received, RemoteKey, Request, Result, Sending, Threading,
+};
 use uct::AtomicOp;
 
 /// `u32` or `u64`.
@@ -134,10 +136,8 @@ impl<M: Threading> Endpoint<M> {
         atomic: Atomic<W>,
     ) -> Request<W, (), M> {
         let start = access(self.id, atomic.action(true), key, offset);
-        let old_value = |(), outcome: crate::raw::Outcome| {
-            let old = W::truncate(outcome.word);
-            Failed::check((), outcome).map(|()| old)
-        };
+        let old_value =
+            |(), old: Received, error| Failed::check((), old, error).map(|()| W::truncate(old.tag));
         Request::start(self.worker(), (), old_value, |raw, ()| start(raw, Buffer::EMPTY))
     }
 

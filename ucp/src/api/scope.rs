@@ -4,7 +4,7 @@ use super::buffers::{borrow, borrow_mut};
 use super::lending::Start;
 use super::request::timed_out;
 use super::{rma, tags};
-use crate::raw::{Action, Buffer, Class, Outcome};
+use crate::raw::{Action, Buffer, Class};
 use crate::{
     Endpoint, Failed, Filter, Received, RemoteKey, Request, Result, Single, Threading, Worker,
 };
@@ -28,6 +28,7 @@ super::opaque_debug!(Scope<'env, M: Threading>);
 struct Loan<M: Threading>(Request<Received, (), M>);
 
 impl<M: Threading> Loan<M> {
+    #[inline(always)]
     fn wait(mut self) -> Result<Received> {
         Ok(self.0.take()?)
     }
@@ -94,25 +95,28 @@ impl<M: Threading> Worker<M> {
 }
 
 impl<'env, M: Threading> Scope<'env, M> {
-    #[inline]
+    #[inline(always)]
     fn start(&self, worker: &Worker<M>, buffer: Buffer, start: impl Start) -> Ticket {
-        let conclude = |(), outcome: Outcome| {
-            let received = Received { tag: outcome.word, len: outcome.len };
-            Failed::check((), outcome).map(|()| received)
-        };
+        let conclude = |(), received, error| Failed::check((), received, error).map(|()| received);
         let mut operations = self.operations.borrow_mut();
-        let request = Request::start(worker, (), conclude, |raw, ()| start(raw, buffer));
+        let request = Request::start(
+            worker,
+            (),
+            conclude,
+            #[inline(always)]
+            |raw, ()| start(raw, buffer),
+        );
         operations.push(Some(Loan(request)));
         Ticket(operations.len() - 1)
     }
 
-    #[inline]
+    #[inline(always)]
     fn write_from(&self, endpoint: &Endpoint<M>, bytes: &'env [u8], start: impl Start) -> Ticket {
         // SAFETY: the scope, which its user cannot forget, ends its operations within `'env`.
         self.start(endpoint.worker(), unsafe { borrow(bytes) }, start)
     }
 
-    #[inline]
+    #[inline(always)]
     fn read_into(&self, worker: &Worker<M>, bytes: &'env mut [u8], start: impl Start) -> Ticket {
         // SAFETY: as above.
         self.start(worker, unsafe { borrow_mut(bytes) }, start)

@@ -65,7 +65,7 @@ impl<M: Threading> Endpoint<M> {
     }
 
     /// Starts a [`send`](Self::send).
-    #[inline]
+    #[inline(always)]
     pub fn start_send<B: Buf>(&self, tag: u64, buffer: B) -> Sending<B, M> {
         self.worker().start_writing(buffer, send(self.id, Class::Tag, tag))
     }
@@ -91,7 +91,7 @@ impl<M: Threading> Worker<M> {
     }
 
     /// Starts a [`recv`](Self::recv).
-    #[inline]
+    #[inline(always)]
     pub fn start_recv<B: RecvBuf>(&self, filter: impl Into<Filter>, buffer: B) -> Receiving<B, M> {
         self.start_reading(buffer, filter.into().receive())
     }
