@@ -52,7 +52,8 @@ fn pools(criterion: &mut Criterion) {
     group.bench_function("pool", |bench| {
         bench.iter(|| {
             let block = black_box(&mut pool).take().expect("every block was returned");
-            pool.put(black_box(block));
+            // SAFETY: it has just been taken.
+            unsafe { pool.put(black_box(block)) };
         })
     });
     let mut slab = Slab::default();

@@ -4,6 +4,12 @@ use crate::{Result, error};
 use std::alloc::{self, Layout};
 use std::ptr::NonNull;
 
+/// Where in a free block the next free one is named. Unlike a stack beside the blocks, that lets the
+/// processor know early where a return will store, so the loads that follow need not wait for it.
+pub const LINK: usize = 8;
+
+type Link = Option<NonNull<u8>>;
+
 /// A run of zeroed blocks, allocated apart from its [`Pool`] so that they can be prepared
 /// while the pool is unlocked.
 pub struct Chunk {
@@ -16,7 +22,7 @@ impl Chunk {
     /// Allocates `count` blocks of `size` bytes, each starting a cache line.
     pub fn new(size: usize, count: usize) -> Result<Self> {
         let exhausted = || error!(OutOfMemory, "cannot allocate {count} blocks of {size} bytes");
-        let stride = size.max(1).checked_next_multiple_of(64).ok_or_else(exhausted)?;
+        let stride = size.max(LINK + size_of::<Link>()).checked_next_multiple_of(64).ok_or_else(exhausted)?;
         let layout = Layout::from_size_align(stride.saturating_mul(count.max(1)), 64)
             .map_err(|_| exhausted())?;
         // SAFETY: the layout is not empty.
@@ -38,38 +44,38 @@ impl Drop for Chunk {
     }
 }
 
-/// Blocks that keep their contents between uses. The warmest is reused first.
+/// Blocks that keep their contents between uses, but for the word at [`LINK`]. The warmest is reused first.
 #[derive(Default)]
 pub struct Pool {
-    free: Vec<NonNull<u8>>,
+    free: Link,
     chunks: Vec<Chunk>,
-    blocks: usize,
 }
 
-// SAFETY: the pool owns its chunks and never looks inside a block.
+// SAFETY: the pool owns its chunks and touches only the free blocks.
 unsafe impl Send for Pool {}
 
 impl Pool {
     /// A free block, or `None` if the pool must [`grow`](Self::grow).
     #[inline(always)]
     pub fn take(&mut self) -> Option<NonNull<u8>> {
-        self.free.pop()
+        // SAFETY: `put` has written the link of every free block.
+        self.free.inspect(|block| self.free = unsafe { block.add(LINK).cast().read() })
     }
 
-    /// Returns a block that was taken from this pool.
+    /// Returns a block.
+    ///
+    /// # Safety
+    /// It must have been taken from this pool, and not be returned twice.
     #[inline(always)]
-    pub fn put(&mut self, block: NonNull<u8>) {
-        // There is room for every block, and saying so keeps the allocator off this path.
-        if self.free.len() < self.free.capacity() {
-            self.free.push(block);
-        }
+    pub unsafe fn put(&mut self, block: NonNull<u8>) {
+        // SAFETY: the block is ours again, and has room for the link.
+        unsafe { block.add(LINK).cast().write(self.free.replace(block)) };
     }
 
     /// Adds the blocks of `chunk`.
     pub fn grow(&mut self, chunk: Chunk) {
-        self.blocks += chunk.blocks().count();
-        self.free.reserve(self.blocks - self.free.len());
-        self.free.extend(chunk.blocks().rev());
+        // SAFETY: they are new, and the pool keeps them from here on.
+        chunk.blocks().rev().for_each(|block| unsafe { self.put(block) });
         self.chunks.push(chunk);
     }
 

@@ -7,8 +7,9 @@
 //!    caller's storage, which the library does not touch after marking it complete.
 
 use super::{Outcome, Worker};
+use std::mem::offset_of;
 use std::ptr::NonNull;
-use ucs::{Error, ErrorKind, request_state::RequestState};
+use ucs::{Error, ErrorKind, pool::LINK, request_state::RequestState};
 
 /// How a request ended, without the text of its error.
 #[derive(Clone, Copy, Debug, Default)]
@@ -55,6 +56,9 @@ struct Header {
     error: Option<Error>,
     remains: Option<Box<Box<dyn Send>>>,
 }
+
+// The pool's link must not spoil a clean header.
+const _: () = assert!(Request::OFFSET - size_of::<Header>() + offset_of!(Header, word) == LINK);
 
 /// A pointer to a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

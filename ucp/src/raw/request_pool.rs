@@ -79,7 +79,7 @@ impl RequestPool {
     #[inline(always)]
     pub unsafe fn put(&self, handle: NonNull<u8>) {
         // SAFETY: the caller's promise.
-        self.with(|pool| pool.put(unsafe { handle.sub(Request::OFFSET) }));
+        self.with(|pool| unsafe { pool.put(handle.sub(Request::OFFSET)) });
     }
 
     /// # Safety
