@@ -22,7 +22,10 @@ impl Chunk {
     /// Allocates `count` blocks of `size` bytes, each starting a cache line.
     pub fn new(size: usize, count: usize) -> Result<Self> {
         let exhausted = || error!(OutOfMemory, "cannot allocate {count} blocks of {size} bytes");
-        let stride = size.max(LINK + size_of::<Link>()).checked_next_multiple_of(64).ok_or_else(exhausted)?;
+        let stride = size
+            .max(LINK + size_of::<Link>())
+            .checked_next_multiple_of(64)
+            .ok_or_else(exhausted)?;
         let layout = Layout::from_size_align(stride.saturating_mul(count.max(1)), 64)
             .map_err(|_| exhausted())?;
         // SAFETY: the layout is not empty.

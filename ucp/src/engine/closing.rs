@@ -7,7 +7,7 @@
 use super::Engine;
 use super::endpoints::{CLIENT_SERVER, State};
 use super::hub::{Event, Hub, Route, Waiter};
-use super::link::{Awaited, Inflow, Link, Op, Push, Source};
+use super::link::{Awaited, Inflow, Link, Op};
 use super::stream;
 use super::wire::kind;
 use std::time::{Duration, Instant};
@@ -128,11 +128,10 @@ impl Link {
     }
 
     fn has_operation(&self, waiter: Waiter) -> bool {
-        let is_pushed = |push: &Push| matches!(push.source, Source::Message(_, it) if it == waiter);
         self.backlog.iter().any(|op| op.waiter() == waiter)
             || self.awaited.iter().any(|(_, awaited)| awaited.waiter() == waiter)
             || self.waiting_for_posted.iter().any(|&(_, it)| it == waiter)
-            || self.pushes.iter().any(is_pushed)
+            || self.pushes.iter().any(|push| push.waiter() == waiter)
             || matches!(&self.inflow, Inflow::Receive(transfer) if transfer.waiter == waiter)
     }
 
@@ -154,10 +153,7 @@ impl Link {
             }
         }
         let posted = self.waiting_for_posted.drain(..).map(|(_, waiter)| waiter);
-        let pushed = self.pushes.drain(..).filter_map(|push| match push.source {
-            Source::Message(_, waiter) => Some(waiter),
-            Source::Region { .. } => None,
-        });
+        let pushed = self.pushes.drain(..).map(|push| push.waiter());
         posted.chain(pushed).for_each(|waiter| hub.complete(waiter, error.clone().into()));
         // A close has got what it wanted if it was forced, or the peer has left in good order.
         let is_orderly = self.closing.heard_goodbye

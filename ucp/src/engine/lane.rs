@@ -2,7 +2,7 @@
 
 use super::buffer::Buffer;
 use super::hub::Hub;
-use super::link::{Link, Op, Push, Source};
+use super::link::{Awaited, Link, Op, Push, Source};
 use super::select::Thresholds;
 use super::wire::kind;
 use ucs::{Span, log};
@@ -43,6 +43,10 @@ fn next_piece(left: usize, most: usize) -> usize {
     if left <= most { left } else { most.min((left / 2).next_multiple_of(MIN_RUN)) }
 }
 
+fn data_for(id: u64) -> Message<'static> {
+    Message { divisible: true, ..Message::new(kind::DATA, id, &[], Span::EMPTY) }
+}
+
 impl Link {
     /// Sends one message, or stalls if the transport has no room or the turn is over.
     pub fn emit(&mut self, lane: &mut Lane<'_>, message: &Message<'_>) -> Step {
@@ -76,7 +80,8 @@ impl Link {
         scratch.clear();
         scratch.extend_from_slice(prefix);
         buffer.gather(range.start, range.len(), &mut scratch);
-        let step = self.emit(lane, &Message { payload: scratch[..].into(), ..message });
+        let step =
+            self.emit(lane, &Message { payload: scratch[..].into(), in_place: false, ..message });
         *lane.scratch = scratch;
         step
     }
@@ -90,7 +95,17 @@ impl Link {
         sent: &mut usize,
         len: usize,
     ) -> Step {
-        let message = Message { divisible: true, ..Message::new(kind::DATA, id, &[], Span::EMPTY) };
+        self.emit_pieces(lane, data_for(id), buffer, sent, len)
+    }
+
+    fn emit_pieces(
+        &mut self,
+        lane: &mut Lane<'_>,
+        message: Message<'_>,
+        buffer: &Buffer,
+        sent: &mut usize,
+        len: usize,
+    ) -> Step {
         let Capabilities { max_divisible, max_message, .. } = lane.carrier.capabilities;
         while *sent < len {
             let piece = match buffer.run(*sent).len() {
@@ -164,13 +179,30 @@ impl Link {
 
     fn run_pushes(&mut self, hub: &mut Hub, lane: &mut Lane<'_>) -> Step {
         while let Some(mut push) = self.pushes.pop_front() {
-            self.push(hub, lane, &mut push).inspect_err(|_| self.pushes.push_front(push))?;
+            if self.push(hub, lane, &mut push).is_err() {
+                self.pushes.push_front(push);
+                return Err(Stalled);
+            } else if std::mem::take(&mut push.in_place) {
+                let id = self.awaited.insert(Awaited::Receipt(push));
+                self.reply(hub, kind::FLUSH, id.0, &[]);
+                self.send_replies(lane)?;
+            }
         }
         Ok(())
     }
 
     fn push(&mut self, hub: &mut Hub, lane: &mut Lane<'_>, push: &mut Push) -> Step {
         match push.source {
+            Source::Message(ref buffer, _) if push.in_place => {
+                let message = Message { in_place: true, ..data_for(push.id) };
+                self.emit_pieces(
+                    lane,
+                    message,
+                    buffer,
+                    &mut push.sent,
+                    push.len.saturating_sub(1),
+                )?;
+            }
             Source::Message(ref buffer, waiter) => {
                 self.emit_data(lane, push.id, buffer, &mut push.sent, push.len)?;
                 self.complete_when_sent(hub, waiter);

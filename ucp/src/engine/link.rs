@@ -61,6 +61,18 @@ pub struct Push {
     pub source: Source,
     pub sent: usize,
     pub len: usize,
+    /// All but the last byte go uncopied, and that one only when the peer has the rest. So if the
+    /// send is given up and its buffer reused, the receive cannot complete.
+    pub in_place: bool,
+}
+
+impl Push {
+    pub fn waiter(&self) -> Waiter {
+        match self.source {
+            Source::Message(_, waiter) => waiter,
+            Source::Region { .. } => Waiter::Nobody,
+        }
+    }
 }
 
 pub enum Source {
@@ -84,6 +96,8 @@ pub enum Awaited {
         send: Option<(u64, u32, u32)>,
     },
     Transfer(Transfer),
+    /// The reply that lets a push [in place](Push::in_place) send its last byte.
+    Receipt(Push),
     /// A put, get or atomic by the transport.
     Device {
         waiter: Waiter,
@@ -97,6 +111,7 @@ impl Awaited {
         match self {
             Self::Offered(offered) => offered.waiter,
             Self::Transfer(transfer) => transfer.waiter,
+            Self::Receipt(push) => push.waiter(),
             Self::Reply { waiter, .. } | Self::Device { waiter, .. } => *waiter,
         }
     }
@@ -328,6 +343,12 @@ impl Link {
             }
             Some(Awaited::Transfer(transfer)) if transfer.is_get() && result.is_err() => {
                 self.end_transfer(hub, Id(id), result.err());
+            }
+            Some(Awaited::Receipt(_)) if result.is_ok() => {
+                if let Some(Awaited::Receipt(push)) = self.awaited.remove(Id(id)) {
+                    self.pushes.push_front(push);
+                    self.schedule(hub);
+                }
             }
             None if id == 0 => {
                 self.ordering.unreported = self.ordering.unreported.take().or(result.err())

@@ -1,4 +1,5 @@
 use crate::rig::*;
+use std::time::Instant;
 use ucp::{Context, ErrorKind};
 
 #[test]
@@ -105,6 +106,25 @@ fn what_a_worker_sent_outlives_it() {
         }
         assert!(to_alice.send(1, b"late").is_err());
     });
+}
+
+#[test]
+fn a_buffer_that_is_reused_after_an_abort_never_completes_its_receive() {
+    let settings = settings(&[("TLS", "tcp"), ("NET_DEVICES", "lo"), ("ASYNC_PROGRESS", "n")]);
+    let Pair { alice, bob, to_bob, to_alice: _to_alice } =
+        pair(&Context::with_settings(&settings).unwrap());
+    let (len, start) = (16 << 20, Instant::now());
+    let (sending, receiving) =
+        (to_bob.start_send(1, payload(1, len)), bob.start_recv(1, vec![0; len]));
+    while !alice.dump().contains("sent in place") {
+        assert!(start.elapsed() < PATIENCE, "{}", alice.dump());
+        bob.progress();
+        alice.progress();
+    }
+    to_bob.abort();
+    let mut buffer = sending.wait().unwrap_err().buffer;
+    buffer.fill(0);
+    assert_eq!(receiving.wait_timeout(PATIENCE).unwrap_err().kind(), ErrorKind::Disconnected);
 }
 
 #[test]

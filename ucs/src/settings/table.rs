@@ -64,6 +64,8 @@ settings! {
     CLOSE_TIMEOUT => close_timeout: Time = "10s";
     /// How long a peer on another host may be silent before it counts as dead, or `inf`.
     KEEPALIVE_TIMEOUT => keepalive_timeout: Time = "60s";
+    /// Whether `tcp` sends large messages from the sender's own pages, with `vmsplice`.
+    TCP_ZERO_COPY => tcp_zero_copy: bool = "y";
     /// A secret that clients must share with a listener, and ranks with `MASTER_ADDR`, in order to connect.
     LISTENER_SECRET => listener_secret: Secret = "";
     /// The size of the shared-memory ring in each direction between two endpoints; `auto` is 256K, or on Zen 1 and 2, 512K while a worker has few peers.

@@ -162,9 +162,14 @@ impl Transport for Sim {
         Ok(conn_of(near))
     }
 
+    /// It copies all the same, but the protocols take their steps for it.
+    fn is_quicker_in_place(&mut self, _conn: Conn, _len: usize) -> bool {
+        self.network.0.lock().happens(0.5)
+    }
+
     fn send(&mut self, conn: Conn, message: &Message<'_>) -> Sent {
         let capabilities = self.capabilities();
-        let Message { kind, word, header, payload, divisible } = *message;
+        let Message { kind, word, header, payload, divisible, .. } = *message;
         let most = if divisible { capabilities.max_divisible } else { capabilities.max_message };
         assert!(message.body_len() <= most && header.len() <= crate::MAX_HEADER && kind < 128);
         let world = &mut *self.network.0.lock();

@@ -5,6 +5,7 @@ mod frames;
 pub(crate) mod fuzz;
 mod interfaces;
 mod socket;
+mod splice;
 mod stream;
 mod transport;
 
@@ -18,11 +19,13 @@ use ucs::settings::{Time, Values};
 struct Config {
     interfaces: Interfaces,
     keepalive: Time,
+    zero_copy: bool,
 }
 
 pub(crate) fn open(settings: &Values) -> Result<Arc<dyn Domain>> {
     let interfaces = Interfaces::find(&settings.net_devices)?;
-    Ok(Arc::new(Config { interfaces, keepalive: settings.keepalive_timeout }))
+    let (keepalive, zero_copy) = (settings.keepalive_timeout, settings.tcp_zero_copy);
+    Ok(Arc::new(Config { interfaces, keepalive, zero_copy }))
 }
 
 impl Domain for Config {

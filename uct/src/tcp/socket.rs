@@ -29,24 +29,34 @@ pub fn probe_period(keepalive: Time) -> Duration {
     (keepalive.0 / 4).clamp(Duration::from_secs(1), Duration::from_secs(3600))
 }
 
+/// What the kernel does not know stays zero.
+fn info(socket: &Fd) -> libc::tcp_info {
+    let (socket, mut len) = (socket.as_fd().as_raw_fd(), size_of::<libc::tcp_info>() as _);
+    // SAFETY: it is plain data, of which the call writes at most `len` bytes.
+    unsafe {
+        let mut info: libc::tcp_info = std::mem::zeroed();
+        libc::getsockopt(socket, libc::SOL_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut len);
+        info
+    }
+}
+
+pub fn least_round_trip(socket: &Fd) -> Option<Duration> {
+    let micros = info(socket).tcpi_min_rtt;
+    (micros > 0).then(|| Duration::from_micros(micros.into()))
+}
+
 /// Whether the peer's kernel owes an answer, and has been silent for `keepalive`.
 ///
 /// `TCP_USER_TIMEOUT` would also give up on a peer whose window stays shut, as a stopped one's does.
 pub fn is_cut(socket: &Fd, keepalive: Time) -> bool {
-    let (socket, mut len) = (socket.as_fd().as_raw_fd(), size_of::<libc::tcp_info>() as _);
-    // SAFETY: it is plain data, of which the call writes at most `len` bytes.
-    let info = unsafe {
-        let mut info: libc::tcp_info = std::mem::zeroed();
-        libc::getsockopt(socket, libc::SOL_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut len);
-        info
-    };
+    let info = info(socket);
     let silence =
         Duration::from_millis(info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv).into());
     // The answer to one probe may be on its way.
     silence >= keepalive.0 && (info.tcpi_retransmits > 0 || info.tcpi_probes > 1)
 }
 
-fn vector(span: Span<'_>) -> libc::iovec {
+pub fn vector(span: Span<'_>) -> libc::iovec {
     libc::iovec { iov_base: span.as_ptr().cast_mut().cast(), iov_len: span.len() }
 }
 
@@ -58,7 +68,7 @@ fn message(vectors: &mut [libc::iovec]) -> libc::msghdr {
 }
 
 /// `None` if the call would block.
-fn outcome(returned: libc::c_long) -> Result<Option<usize>, Errno> {
+pub fn outcome(returned: libc::c_long) -> Result<Option<usize>, Errno> {
     if returned >= 0 {
         return Ok(Some(returned as usize));
     }
@@ -73,7 +83,17 @@ fn outcome(returned: libc::c_long) -> Result<Option<usize>, Errno> {
 
 /// Writes what the socket takes of `first` and then `second`.
 pub fn write(socket: &Fd, first: Span<'_>, second: Span<'_>) -> Result<usize, Errno> {
-    let (socket, flags) = (socket.as_fd().as_raw_fd(), libc::MSG_NOSIGNAL);
+    write_with(socket, first, second, 0)
+}
+
+/// The same, for bytes that are to share a packet with the next.
+pub fn write_prefix(socket: &Fd, bytes: Span<'_>) -> Result<usize, Errno> {
+    write_with(socket, bytes, Span::EMPTY, libc::MSG_MORE)
+}
+
+#[inline(always)]
+fn write_with(socket: &Fd, first: Span<'_>, second: Span<'_>, flags: i32) -> Result<usize, Errno> {
+    let (socket, flags) = (socket.as_fd().as_raw_fd(), flags | libc::MSG_NOSIGNAL);
     let vectors = &mut [vector(first), vector(second)];
     // SAFETY: the spans are readable.
     let returned = unsafe {

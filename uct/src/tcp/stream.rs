@@ -1,7 +1,7 @@
 //! One established connection: coalescing on the way out, landing in place on the way in.
 
 use super::frames::{HEADER, Header, Parser};
-use super::socket;
+use super::{socket, splice};
 use crate::{Conn, Message, Sent, Sink};
 use rustix::event::PollFlags;
 use std::time::Duration;
@@ -79,7 +79,7 @@ impl Stream {
             std::mem::replace(&mut uncopied, Span::EMPTY).append_to(&mut self.outbox);
         }
         if !(may_wait && uncopied.is_empty() && self.outbox.len() < MAX_BURST) {
-            self.write(uncopied);
+            self.write(uncopied, message.in_place && !is_copied);
             if self.is_flushed() && !self.broken {
                 return Sent::Done;
             }
@@ -89,9 +89,10 @@ impl Stream {
     }
 
     /// Writes the outbox and then `more`, and keeps what the kernel does not take.
-    fn write(&mut self, more: Span<'_>) {
+    fn write(&mut self, more: Span<'_>, in_place: bool) {
+        let write = if in_place { splice::write } else { socket::write };
         let waiting = &self.outbox[self.written..];
-        let Ok(taken) = socket::write(&self.socket, waiting.into(), more) else {
+        let Ok(taken) = write(&self.socket, waiting.into(), more) else {
             (self.broken, self.blocked, self.written) = (true, false, 0);
             return self.outbox.clear();
         };
@@ -113,7 +114,7 @@ impl Stream {
         let writable = || wait_for(&self.socket, PollFlags::OUT, Some(Duration::ZERO));
         let ready = !self.is_flushed() && (!self.blocked || writable());
         if ready {
-            self.write(Span::EMPTY);
+            self.write(Span::EMPTY, false);
         }
         ready
     }

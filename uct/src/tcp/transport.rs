@@ -1,7 +1,7 @@
 //! A worker's TCP connections: making them, polling them and ending them.
 
 use super::stream::Stream;
-use super::{Config, frames, socket};
+use super::{Config, frames, socket, splice};
 use crate::handshake::{Call, Event, Lobby};
 use crate::{
     Caller, Capabilities, Conn, Cost, Ending, Message, Sent, Services, Sink, Target, Transport,
@@ -315,6 +315,13 @@ impl Transport for Tcp {
             self.sending.push(conn);
         }
         open.stream.send(message)
+    }
+
+    fn is_quicker_in_place(&mut self, conn: Conn, len: usize) -> bool {
+        self.config.zero_copy
+            && open(&mut self.connections, conn)
+                .and_then(|open| socket::least_round_trip(&open.stream.socket))
+                .is_some_and(|round_trip| splice::pays(len, round_trip))
     }
 
     fn flush(&mut self) {
