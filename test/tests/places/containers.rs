@@ -100,6 +100,16 @@ fn system_calls_refused_from_the_start_or_midway() {
 }
 
 #[test]
+fn tcp_copies_where_splicing_is_refused() {
+    let host = Host::boot();
+    for call in [libc::SYS_vmsplice, libc::SYS_splice] {
+        let wrapper = [&format!("REFUSE_FIRST={call}"), "FERRULE_TLS=tcp"];
+        let [server, client] = [serve, exercise].map(|role| play(&host, &wrapper, role));
+        assert_eq!(transport_between(server, client), "tcp");
+    }
+}
+
+#[test]
 fn an_unprivileged_user_shares_memory_only_with_itself() {
     let host = Host::boot();
     let between =

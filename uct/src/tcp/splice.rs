@@ -38,6 +38,7 @@ pub fn write(socket: &Fd, prefix: Span<'_>, payload: Span<'_>) -> Result<usize, 
         while spliced < piped {
             match pipe.drain(socket, piped - spliced, piped < payload.len()) {
                 Ok(0) | Err(Errno::AGAIN | Errno::INTR) => break,
+                Err(why) if is_refusal(why) => break,
                 count => spliced += count?,
             }
             if spliced == piped && piped < payload.len() {
@@ -46,6 +47,15 @@ pub fn write(socket: &Fd, prefix: Span<'_>, payload: Span<'_>) -> Result<usize, 
         }
         Ok(written + spliced)
     })
+}
+
+/// Whether the call is forbidden or missing, which is then remembered.
+fn is_refusal(why: Errno) -> bool {
+    let is_refusal = matches!(why, Errno::PERM | Errno::NOSYS | Errno::INVAL);
+    if is_refusal && !IS_REFUSED.swap(true, Relaxed) {
+        log!(Info, "large messages over TCP will be copied, since splicing is refused: {why}");
+    }
+    is_refusal
 }
 
 /// It lasts for one write, so no connection holds its descriptors, and what is left in it is void.
@@ -67,13 +77,7 @@ impl Pipe {
         let returned = unsafe {
             libc::syscall(libc::SYS_vmsplice, inlet, &socket::vector(bytes), 1usize, flags)
         };
-        let outcome = socket::outcome(returned);
-        if let Err(why @ (Errno::NOSYS | Errno::PERM)) = outcome
-            && !IS_REFUSED.swap(true, Relaxed)
-        {
-            log!(Info, "large messages over TCP will be copied, since vmsplice is refused: {why}");
-        }
-        outcome.ok()?
+        socket::outcome(returned).inspect_err(|&why| _ = is_refusal(why)).ok()?
     }
 
     fn drain(&self, socket: &Fd, len: usize, has_more: bool) -> Result<usize, Errno> {
