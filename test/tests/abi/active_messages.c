@@ -252,6 +252,39 @@ static void a_handler_may_wait_for_any_amount_behind_its_message(void)
     free(out);
 }
 
+static ucs_status_t on_flushing(void *depth, const void *header, size_t header_length, void *data,
+                                size_t length, const ucp_am_recv_param_t *param)
+{
+    (void)header, (void)header_length, (void)data, (void)length, (void)param;
+    CHECK(++*(int *)depth == 1);
+    OK(ucp_worker_flush(receiver));
+    --*(int *)depth;
+    last.count++;
+    return UCS_OK;
+}
+
+static void a_flush_with_nothing_to_do_runs_no_handler_inside_another(uint32_t flags)
+{
+    enum { BURST = 100 };
+    int depth = 0;
+    const ucp_am_handler_param_t param = {
+        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
+                      UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
+        .id = NUMBERED,
+        .flags = flags,
+        .cb = on_flushing,
+        .arg = &depth};
+    OK(ucp_worker_set_am_recv_handler(receiver, &param));
+    OK(await(ucp_worker_flush_nbx(receiver, &plain)));
+    last.count = 0;
+    void *sends[BURST];
+    for (int nth = 0; nth < BURST; nth++)
+        sends[nth] = ucp_am_send_nbx(ep, NUMBERED, NULL, 0, "x", 1, &plain);
+    PROGRESS_UNTIL(last.count == BURST);
+    for (int nth = 0; nth < BURST; nth++)
+        OK(await(sends[nth]));
+}
+
 /* The old API's handlers may always keep their data, so one ends the passing of a whole burst. */
 static void a_keeper_amid_passing_messages_holds_its_place(void)
 {
@@ -320,6 +353,8 @@ int main(void)
     messages_in_passing(0);
     messages_in_passing(UCP_AM_FLAG_PERSISTENT_DATA);
     a_handler_may_wait_for_any_amount_behind_its_message();
+    a_flush_with_nothing_to_do_runs_no_handler_inside_another(0);
+    a_flush_with_nothing_to_do_runs_no_handler_inside_another(UCP_AM_FLAG_PERSISTENT_DATA);
     the_header_limit_is_exact();
     data_is_aligned_on_request();
     return tear_down();

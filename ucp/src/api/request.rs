@@ -187,7 +187,7 @@ impl<T, B: Send + 'static, M: Threading> Request<T, B, M> {
     }
 
     /// Fails its endpoint with `error`, if it is still pending.
-    pub(super) fn abort(&self, error: &Error) {
+    pub(crate) fn abort(&self, error: &Error) {
         if let Stage::Pending(request, worker) = &self.stage {
             worker.raw().abort_for(*request, error);
         }

@@ -32,6 +32,17 @@ impl Engine {
         Ok(())
     }
 
+    pub fn flush(&mut self, id: Id, waiter: Waiter) -> Result<()> {
+        match self.state.link(id) {
+            // It fails behind the others, once the transport has let go of their buffers.
+            Some((link, hub)) if link.closing.failure.is_some() && !link.closing.is_over => {
+                link.enqueue(hub, Op::Flush(waiter));
+                Ok(())
+            }
+            _ => self.submit(id, Op::Flush(waiter)),
+        }
+    }
+
     /// Whether a flush of the endpoint would have nothing to wait for.
     #[inline]
     pub fn is_flushed(&self, id: Id) -> bool {

@@ -53,15 +53,6 @@ fn this_thread() -> usize {
     MARK.with(|mark| std::ptr::from_ref(mark).addr())
 }
 
-impl Core {
-    /// Whether no event waits, and no other thread is in the middle of one.
-    #[inline(always)]
-    pub(super) fn has_delivered_all(&self) -> bool {
-        self.engine.state.hub.events.is_empty()
-            && (self.deliverer == 0 || self.deliverer == this_thread())
-    }
-}
-
 impl Worker {
     /// Moves data and delivers events. Returns zero exactly if there was nothing to do.
     #[inline(always)]
@@ -87,6 +78,11 @@ impl Worker {
         }
         core.pacer.found_work();
         (core.has_news, core.is_armed, core.is_primed) = (false, false, false);
+        if passing.count() + events == 0 {
+            return count.max(1);
+        }
+        let is_nested = self.is_delivering_alone.load(Relaxed);
+        self.is_delivering_alone.store(true, Relaxed);
         if passing.count() == 0 {
             drop(core);
         } else if let Some(lone) = passing.lone_copy() {
@@ -101,7 +97,16 @@ impl Worker {
         if events > 0 {
             self.deliver_alone(events, front_end);
         }
+        self.is_delivering_alone.store(is_nested, Relaxed);
         count.max(1)
+    }
+
+    /// Whether an end that this thread is told of now would overtake an earlier one. In a callback
+    /// none counts as such, since waiting there would run the next callback one level deeper.
+    #[inline(always)]
+    pub(super) fn would_overtake(&self, core: &Core) -> bool {
+        let is_behind = !core.engine.state.hub.events.is_empty() || core.deliverer != 0;
+        is_behind && !self.is_delivering_alone.load(Relaxed) && core.deliverer != this_thread()
     }
 
     /// Returns how many events it has added.

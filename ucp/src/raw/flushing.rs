@@ -5,7 +5,7 @@
 //! delivered, as after a turn of the async thread.
 
 use super::{Id, Outcome, Prepare, Request, Started, Worker};
-use crate::engine::{Engine, Op, Waiter};
+use crate::engine::{Engine, Waiter};
 use std::sync::atomic::{Ordering::SeqCst, fence};
 use ucs::Result;
 
@@ -14,7 +14,7 @@ impl Worker {
     /// sends have left. If the endpoint is connecting, that waits for the connection.
     #[inline]
     pub fn flush(&self, endpoint: Id, prepare: impl Prepare) -> Result<Started> {
-        let submit = |engine: &mut Engine, waiter| engine.submit(endpoint, Op::Flush(waiter));
+        let submit = |engine: &mut Engine, waiter| engine.flush(endpoint, waiter);
         let start = |request| self.start(endpoint, request, submit);
         self.flush_unless(|engine| engine.is_flushed(endpoint), prepare, start)
     }
@@ -62,18 +62,18 @@ impl Worker {
     ) -> Result<Started> {
         fence(SeqCst);
         let mut core = self.enter()?;
-        let (is_settled, has_delivered) = (is_settled(&mut core.engine), core.has_delivered_all());
+        let (is_settled, must_wait) = (is_settled(&mut core.engine), self.would_overtake(&core));
         drop(core);
-        Ok(match (is_settled, has_delivered) {
-            (true, true) => Started::Done(0),
-            (true, false) => self.complete_later(prepare()?, Outcome::default()),
+        Ok(match (is_settled, must_wait) {
+            (true, false) => Started::Done(0),
+            (true, true) => self.complete_later(prepare()?, Outcome::default()),
             (false, _) => self.in_turn(start(prepare()?)),
         })
     }
 
     /// Puts an end that has come at once behind the events that are yet to be delivered.
     fn in_turn(&self, started: Started) -> Started {
-        let must_wait = || self.enter().is_ok_and(|core| !core.has_delivered_all());
+        let must_wait = || self.enter().is_ok_and(|core| self.would_overtake(&core));
         match started {
             Started::Finished(request, outcome) if must_wait() => {
                 self.complete_later(request, outcome)

@@ -74,6 +74,8 @@ pub struct Worker {
     is_shared: bool,
     /// A hint that `core.sleepers` is not empty.
     pub(super) has_sleepers: AtomicBool,
+    /// The worker's one thread is delivering, and has not set `core.deliverer`.
+    pub(super) is_delivering_alone: AtomicBool,
     pub(super) deputy: Deputy,
     pub(super) alarm: Alarm,
     pub(super) reactor: OnceLock<Box<dyn Reactor>>,
@@ -146,6 +148,7 @@ impl Worker {
             generation: context.generation,
             is_shared: options.is_shared,
             has_sleepers: AtomicBool::new(false),
+            is_delivering_alone: AtomicBool::new(false),
             deputy,
             alarm: Alarm::new(&services)?,
             reactor: OnceLock::new(),

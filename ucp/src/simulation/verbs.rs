@@ -265,3 +265,17 @@ fn a_flush_reports_a_lone_put_that_was_refused_or_lost() {
         }
     });
 }
+
+#[test]
+fn a_flush_of_a_failing_endpoint_waits_until_the_device_has_let_go() {
+    on_each::<2>(&[], |cluster| {
+        let (peer, context) = (cluster.connect(0, 1), cluster.workers[1].context());
+        let memory = context.register(vec![0; MAX_LEN], Access::ReadWrite).unwrap();
+        let key = peer.worker().context().unpack_key(&memory.pack_key()).unwrap();
+        peer.put(&key, 0, b"connected").unwrap();
+        cluster.fabric.unplug(2);
+        let get = peer.start_get(&key, 0, vec![0; MAX_LEN]);
+        get.abort(&ucs::error!(Protocol, "as if the peer had sent nonsense"));
+        assert!(peer.flush().is_err() && get.is_complete());
+    });
+}
