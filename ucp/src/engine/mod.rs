@@ -292,7 +292,9 @@ impl Engine {
             self.state.endpoints.iter().filter_map(|(_, endpoint)| endpoint.link.as_ref());
         links.any(|link| {
             let is_wanted = |op: &Op| !matches!(op, Op::Notice(_));
-            let has_queued = link.backlog.iter().any(is_wanted) || !link.pushes.is_empty();
+            let has_queued = link.backlog.iter().any(is_wanted)
+                || !link.pushes.is_empty()
+                || link.awaited.iter().any(|(_, it)| matches!(it, link::Awaited::Receipt(_)));
             link.closing.failure.is_none() && (!link.replies.is_empty() || (queued && has_queued))
         })
     }

@@ -1,6 +1,9 @@
 use crate::rig::*;
 use std::time::Instant;
-use ucp::{Context, ErrorKind};
+use ucp::{Context, ErrorKind, Receiving, Sending};
+
+/// Enough to be sent in place, however slow loopback is.
+const IN_PLACE: usize = 16 << 20;
 
 #[test]
 fn one_side_alone_can_connect() {
@@ -108,23 +111,37 @@ fn what_a_worker_sent_outlives_it() {
     });
 }
 
+/// A message over TCP that lacks only its last byte, from a worker that moves only when it is called.
+fn sent_in_place(bob_has_help: &str) -> (Pair, Sending<Vec<u8>>, Receiving<Vec<u8>>) {
+    let [alice, bob] = ["n", bob_has_help].map(|help| {
+        let settings = settings(&[("TLS", "tcp"), ("NET_DEVICES", "lo"), ("ASYNC_PROGRESS", help)]);
+        Context::with_settings(&settings).unwrap().worker().unwrap()
+    });
+    let (pair, start) = (Pair::of(alice, bob), Instant::now());
+    let sending = pair.to_bob.start_send(1, payload(1, IN_PLACE));
+    let receiving = pair.bob.start_recv(1, vec![0; IN_PLACE]);
+    while !pair.alice.dump().contains("sent in place") {
+        assert!(start.elapsed() < PATIENCE, "{}", pair.alice.dump());
+        pair.bob.progress();
+        pair.alice.progress();
+    }
+    (pair, sending, receiving)
+}
+
 #[test]
 fn a_buffer_that_is_reused_after_an_abort_never_completes_its_receive() {
-    let settings = settings(&[("TLS", "tcp"), ("NET_DEVICES", "lo"), ("ASYNC_PROGRESS", "n")]);
-    let Pair { alice, bob, to_bob, to_alice: _to_alice } =
-        pair(&Context::with_settings(&settings).unwrap());
-    let (len, start) = (16 << 20, Instant::now());
-    let (sending, receiving) =
-        (to_bob.start_send(1, payload(1, len)), bob.start_recv(1, vec![0; len]));
-    while !alice.dump().contains("sent in place") {
-        assert!(start.elapsed() < PATIENCE, "{}", alice.dump());
-        bob.progress();
-        alice.progress();
-    }
-    to_bob.abort();
+    let (pair, sending, receiving) = sent_in_place("n");
+    pair.to_bob.abort();
     let mut buffer = sending.wait().unwrap_err().buffer;
     buffer.fill(0);
     assert_eq!(receiving.wait_timeout(PATIENCE).unwrap_err().kind(), ErrorKind::Disconnected);
+}
+
+#[test]
+fn a_worker_that_is_dropped_finishes_what_it_has_sent_in_place() {
+    let (pair, sending, receiving) = sent_in_place("y");
+    drop((sending, pair.to_bob, pair.alice));
+    assert!(receiving.wait_timeout(PATIENCE).unwrap().1 == payload(1, IN_PLACE));
 }
 
 #[test]
