@@ -100,8 +100,9 @@ impl Drop for Fd {
         if self.generation.is_current() {
             let mut all = OPEN.lock();
             all.remove(&self.descriptor.as_raw_fd());
-            // SAFETY: dropped once, here, and no fork has closed it.
-            unsafe { ManuallyDrop::drop(&mut self.descriptor) };
+            // SAFETY: closed once, here, and no fork has closed it. The C library's `close` would be
+            // a cancellation point under the lock.
+            unsafe { rustix::io::close(self.descriptor.as_raw_fd()) };
         }
     }
 }

@@ -110,6 +110,21 @@ fn tcp_copies_where_splicing_is_refused() {
 }
 
 #[test]
+fn a_write_that_is_refused_on_a_healthy_socket_fails_the_endpoint() {
+    let (host, refusal) = (Host::boot(), format!("REFUSE_LATER={}", libc::SYS_sendmsg));
+    let server = play(&host, &["FERRULE_TLS=tcp"], || echo(&meet()));
+    let client = play(&host, &["FERRULE_TLS=tcp", &refusal], || {
+        let peer = meet();
+        converse(&peer);
+        confine("LATER");
+        let failure = peer.start_send(1, vec![0; 20_000]).wait_timeout(PATIENCE).unwrap_err();
+        assert_eq!(failure.kind(), ErrorKind::Disconnected);
+    });
+    acquaint(&server, &client);
+    client.wait().succeeded();
+}
+
+#[test]
 fn an_unprivileged_user_shares_memory_only_with_itself() {
     let host = Host::boot();
     let between =

@@ -34,28 +34,28 @@ pub fn write(socket: &Fd, prefix: Span<'_>, payload: Span<'_>) -> Result<usize, 
         return Ok(written);
     }
     let mut spliced = 0;
-    without_sigpipe(|| {
-        while spliced < piped {
-            match pipe.drain(socket, piped - spliced, piped < payload.len()) {
-                Ok(0) | Err(Errno::AGAIN | Errno::INTR) => break,
-                Err(why) if is_refusal(why) => break,
-                count => spliced += count?,
-            }
+    let outcome = without_sigpipe(|| {
+        while spliced < piped
+            && let count @ 1.. = pipe.drain(socket, piped - spliced, piped < payload.len())?
+        {
+            spliced += count;
             if spliced == piped && piped < payload.len() {
                 piped += pipe.fill(payload.skip(piped)).unwrap_or(0);
             }
         }
-        Ok(written + spliced)
-    })
+        Ok(())
+    });
+    // The rest is copied, and that write tells whether it is the socket that has failed.
+    outcome.unwrap_or_else(note_refusal);
+    Ok(written + spliced)
 }
 
-/// Whether the call is forbidden or missing, which is then remembered.
-fn is_refusal(why: Errno) -> bool {
-    let is_refusal = matches!(why, Errno::PERM | Errno::NOSYS | Errno::INVAL);
-    if is_refusal && !IS_REFUSED.swap(true, Relaxed) {
+fn note_refusal(why: Errno) {
+    if matches!(why, Errno::PERM | Errno::ACCESS | Errno::NOSYS | Errno::OPNOTSUPP | Errno::INVAL)
+        && !IS_REFUSED.swap(true, Relaxed)
+    {
         log!(Info, "large messages over TCP will be copied, since splicing is refused: {why}");
     }
-    is_refusal
 }
 
 /// It lasts for one write, so no connection holds its descriptors, and what is left in it is void.
@@ -77,7 +77,7 @@ impl Pipe {
         let returned = unsafe {
             libc::syscall(libc::SYS_vmsplice, inlet, &socket::vector(bytes), 1usize, flags)
         };
-        socket::outcome(returned).inspect_err(|&why| _ = is_refusal(why)).ok()?
+        socket::outcome(returned).inspect_err(|&why| note_refusal(why)).ok()?
     }
 
     fn drain(&self, socket: &Fd, len: usize, has_more: bool) -> Result<usize, Errno> {
@@ -97,7 +97,7 @@ fn without_sigpipe<T>(write: impl FnOnce() -> Result<T, Errno>) -> Result<T, Err
         libc::sigpending(&mut pending);
         let result = write();
         // One that was pending already is the program's own.
-        if result.is_err() && libc::sigismember(&pending, libc::SIGPIPE) == 0 {
+        if matches!(result, Err(Errno::PIPE)) && libc::sigismember(&pending, libc::SIGPIPE) == 0 {
             let (no_wait, set_size) = (mem::zeroed::<libc::timespec>(), 8usize);
             libc::syscall(libc::SYS_rt_sigtimedwait, &sigpipe, 0usize, &no_wait, set_size);
         }

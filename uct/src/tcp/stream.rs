@@ -93,6 +93,8 @@ impl Stream {
         let write = if in_place { splice::write } else { socket::write };
         let waiting = &self.outbox[self.written..];
         let Ok(taken) = write(&self.socket, waiting.into(), more) else {
+            // The fault may be ours alone, and then only the peer's hanging up ends the reading.
+            let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Write);
             (self.broken, self.blocked, self.written) = (true, false, 0);
             return self.outbox.clear();
         };
