@@ -4,7 +4,7 @@ use super::worker::Core;
 use super::{ActiveMessage, ConnectionRequest, Id, Passer, Worker};
 use crate::engine::{Event, Passing};
 use std::cell::RefCell;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use ucs::pacing::{self, Pacer, Rest, Yielded};
 use ucs::{Error, error, lock::Guard, seldom};
 
@@ -53,6 +53,30 @@ fn this_thread() -> usize {
     MARK.with(|mark| std::ptr::from_ref(mark).addr())
 }
 
+/// Marks the time in which a worker's one thread runs callbacks. A lone passing message is spared
+/// that: whatever its handler waits for is delivered under the mark, and so nests no deeper.
+struct Delivering<'a> {
+    mark: &'a AtomicBool,
+    is_nested: bool,
+}
+
+impl<'a> Delivering<'a> {
+    #[inline(always)]
+    fn begin(worker: &'a Worker) -> Self {
+        let mark = &worker.is_delivering_alone;
+        let is_nested = mark.load(Relaxed);
+        mark.store(true, Relaxed);
+        Self { mark, is_nested }
+    }
+}
+
+impl Drop for Delivering<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.mark.store(self.is_nested, Relaxed);
+    }
+}
+
 impl Worker {
     /// Moves data and delivers events. Returns zero exactly if there was nothing to do.
     #[inline(always)]
@@ -78,11 +102,6 @@ impl Worker {
         }
         core.pacer.found_work();
         (core.has_news, core.is_armed, core.is_primed) = (false, false, false);
-        if passing.count() + events == 0 {
-            return count.max(1);
-        }
-        let is_nested = self.is_delivering_alone.load(Relaxed);
-        self.is_delivering_alone.store(true, Relaxed);
         if passing.count() == 0 {
             drop(core);
         } else if let Some(lone) = passing.lone_copy() {
@@ -97,7 +116,6 @@ impl Worker {
         if events > 0 {
             self.deliver_alone(events, front_end);
         }
-        self.is_delivering_alone.store(is_nested, Relaxed);
         count.max(1)
     }
 
@@ -117,6 +135,7 @@ impl Worker {
         passing: &mut Passing,
         front_end: impl FrontEnd,
     ) -> usize {
+        let _delivering = Delivering::begin(self);
         // A handler that calls progress meets this first, so that nothing overtakes the rest.
         core.engine.state.hub.events.push_front(Event::Passing);
         drop(core);
@@ -160,6 +179,7 @@ impl Worker {
     #[inline(never)]
     fn deliver_alone(&self, events: usize, front_end: impl FrontEnd) {
         let Some(mut core) = self.glance() else { return };
+        let _delivering = Delivering::begin(self);
         for _ in 0..events {
             let queue = &mut core.engine.state.hub.events;
             let (mut spent, is_chain) = (None, self.chain.take_up(queue));
