@@ -42,16 +42,22 @@ static ucs_status_t on_new(void *worker, const void *header, size_t header_lengt
     return UCS_OK;
 }
 
-static void handle(ucp_worker_h worker, unsigned id, uint32_t flags)
+static void handle_by(ucp_worker_h worker, unsigned id, uint32_t flags,
+                      ucp_am_recv_callback_t handler, void *arg)
 {
     const ucp_am_handler_param_t param = {
         .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
                       UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
         .id = id,
         .flags = flags,
-        .cb = on_new,
-        .arg = worker};
+        .cb = handler,
+        .arg = arg};
     OK(ucp_worker_set_am_recv_handler(worker, &param));
+}
+
+static void handle(ucp_worker_h worker, unsigned id, uint32_t flags)
+{
+    handle_by(worker, id, flags, on_new, worker);
 }
 
 static void *deliver(const void *data, size_t size, uint32_t flags)
@@ -196,14 +202,7 @@ static void messages_in_passing(uint32_t flags)
 {
     int passed = 0;
     char *out = patterned(3100, 1);
-    const ucp_am_handler_param_t param = {
-        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
-                      UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
-        .id = NUMBERED,
-        .flags = flags,
-        .cb = on_nesting,
-        .arg = &passed};
-    OK(ucp_worker_set_am_recv_handler(receiver, &param));
+    handle_by(receiver, NUMBERED, flags, on_nesting, &passed);
     last.count = 0;
     for (int sent = 0; sent < 600;) {
         ucp_worker_progress(receiver);
@@ -237,13 +236,7 @@ static ucs_status_t on_dawdling(void *out, const void *header, size_t header_len
 static void a_handler_may_wait_for_any_amount_behind_its_message(void)
 {
     char *out = patterned(6000, 1);
-    const ucp_am_handler_param_t param = {
-        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |
-                      UCP_AM_HANDLER_PARAM_FIELD_ARG,
-        .id = NUMBERED,
-        .cb = on_dawdling,
-        .arg = out};
-    OK(ucp_worker_set_am_recv_handler(receiver, &param));
+    handle_by(receiver, NUMBERED, 0, on_dawdling, out);
     for (int round = 0; round < 5; round++) {
         last.count = 0;
         OK(await(ucp_am_send_nbx(ep, NUMBERED, NULL, 0, out, 5000, &plain)));
@@ -267,14 +260,7 @@ static void handlers_that_flush_do_not_pile_up(uint32_t flags)
 {
     enum { BURST = 100 };
     int depth = 0;
-    const ucp_am_handler_param_t param = {
-        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
-                      UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
-        .id = NUMBERED,
-        .flags = flags,
-        .cb = on_flushing,
-        .arg = &depth};
-    OK(ucp_worker_set_am_recv_handler(receiver, &param));
+    handle_by(receiver, NUMBERED, flags, on_flushing, &depth);
     OK(await(ucp_worker_flush_nbx(receiver, &plain)));
     last.count = 0;
     void *sends[BURST];

@@ -195,13 +195,8 @@ impl Link {
         match push.source {
             Source::Message(ref buffer, _) if push.in_place => {
                 let message = Message { in_place: true, ..data_for(push.id) };
-                self.emit_pieces(
-                    lane,
-                    message,
-                    buffer,
-                    &mut push.sent,
-                    push.len.saturating_sub(1),
-                )?;
+                let all_but_one = push.len.saturating_sub(1);
+                self.emit_pieces(lane, message, buffer, &mut push.sent, all_but_one)?;
             }
             Source::Message(ref buffer, waiter) => {
                 self.emit_data(lane, push.id, buffer, &mut push.sent, push.len)?;

@@ -1,6 +1,6 @@
 //! Writing a payload's own pages to a socket, by way of a pipe.
 //!
-//! That spares the sender its copy. `MSG_ZEROCOPY` would too, but on loopback and veth it copies
+//! That spares the sender its copy. `MSG_ZEROCOPY` would too, but on loopback it copies
 //! after all, more slowly, and its pages count against `ulimit -l`.
 
 use super::socket;
