@@ -55,7 +55,8 @@ mod open_mpi {
             let finished =
                 Process::spawn(&mut job).within(Duration::from_secs(600)).wait().succeeded();
             // UCX passes 1,976 of these, and hangs in the 78 of `test_util_sync`.
-            for summary in ["Ran 2054 tests", "OK (skipped=90)"] {
+            // The ranks' lines may mix, but each of these is one write.
+            for summary in ["Ran 2054 tests", " (skipped=90)"] {
                 assert_eq!(finished.stderr.matches(summary).count(), 2, "{finished}");
             }
             assert_carried(&finished, 2, transport, 10_000);
