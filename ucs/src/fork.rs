@@ -73,11 +73,18 @@ impl Fd {
 
     /// Like [`Fd::open`], for callers that look at the error number.
     pub fn try_open<E>(open: impl FnOnce() -> Result<OwnedFd, E>) -> Result<Self, E> {
+        Self::try_open_all(|| Ok([open()?])).map(|[only]| only)
+    }
+
+    /// The same, for a call that opens several.
+    pub fn try_open_all<E, const N: usize>(
+        open: impl FnOnce() -> Result<[OwnedFd; N], E>,
+    ) -> Result<[Self; N], E> {
         let generation = Generation::current();
         let mut all = OPEN.lock();
-        let descriptor = ManuallyDrop::new(open()?);
-        all.insert(descriptor.as_raw_fd());
-        Ok(Self { descriptor, generation })
+        let descriptors = open()?;
+        all.extend(descriptors.iter().map(AsRawFd::as_raw_fd));
+        Ok(descriptors.map(|it| Self { descriptor: ManuallyDrop::new(it), generation }))
     }
 }
 

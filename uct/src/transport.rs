@@ -57,21 +57,21 @@ pub struct Message<'a> {
     pub word: u64,
     /// At most [`MAX_HEADER`] bytes, and usually none.
     pub header: &'a [u8],
-    /// Not used after `send` returns, unless it is sent `in_place`.
+    /// Not used after `send` returns, except with `zero_copy`.
     pub payload: Span<'a>,
     /// The message has no header, and may arrive as several with the same kind and word.
     /// It may then be as long as [`Capabilities::max_divisible`].
     pub divisible: bool,
     /// The transport may hand the payload's pages on uncopied. The peer then gets whatever they
     /// hold at any time until it has the message, even after [`Sink::closed`]. They may be freed.
-    pub in_place: bool,
+    pub zero_copy: bool,
 }
 
 impl<'a> Message<'a> {
     /// A message that arrives whole.
     #[inline(always)]
     pub fn new(kind: u8, word: u64, header: &'a [u8], payload: Span<'a>) -> Self {
-        Self { kind, word, header, payload, divisible: false, in_place: false }
+        Self { kind, word, header, payload, divisible: false, zero_copy: false }
     }
 
     /// The bytes of header and payload.
@@ -247,9 +247,9 @@ pub trait Transport: Any + Send {
         false
     }
 
-    /// Whether sending `len` bytes [in place](Message::in_place) saves more than the round trip
+    /// Whether sending `len` bytes [uncopied](Message::zero_copy) saves more than the round trip
     /// that it takes to hear that the peer has them.
-    fn is_quicker_in_place(&mut self, _conn: Conn, _len: usize) -> bool {
+    fn prefers_zero_copy(&mut self, _conn: Conn, _len: usize) -> bool {
         false
     }
 

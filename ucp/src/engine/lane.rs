@@ -80,8 +80,8 @@ impl Link {
         scratch.clear();
         scratch.extend_from_slice(prefix);
         buffer.gather(range.start, range.len(), &mut scratch);
-        let step =
-            self.emit(lane, &Message { payload: scratch[..].into(), in_place: false, ..message });
+        debug_assert!(!message.zero_copy, "the scratch buffer is reused at once");
+        let step = self.emit(lane, &Message { payload: scratch[..].into(), ..message });
         *lane.scratch = scratch;
         step
     }
@@ -182,7 +182,7 @@ impl Link {
             if self.push(hub, lane, &mut push).is_err() {
                 self.pushes.push_front(push);
                 return Err(Stalled);
-            } else if std::mem::take(&mut push.in_place) {
+            } else if std::mem::take(&mut push.zero_copy) {
                 let id = self.awaited.insert(Awaited::Receipt(push));
                 self.reply(hub, kind::FLUSH, id.0, &[]);
                 self.send_replies(lane)?;
@@ -193,8 +193,8 @@ impl Link {
 
     fn push(&mut self, hub: &mut Hub, lane: &mut Lane<'_>, push: &mut Push) -> Step {
         match push.source {
-            Source::Message(ref buffer, _) if push.in_place => {
-                let message = Message { in_place: true, ..data_for(push.id) };
+            Source::Message(ref buffer, _) if push.zero_copy => {
+                let message = Message { zero_copy: true, ..data_for(push.id) };
                 let all_but_one = push.len.saturating_sub(1);
                 self.emit_pieces(lane, message, buffer, &mut push.sent, all_but_one)?;
             }

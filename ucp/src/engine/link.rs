@@ -63,7 +63,7 @@ pub struct Push {
     pub len: usize,
     /// All but the last byte go uncopied, and that one only when the peer has the rest. So if the
     /// send is given up and its buffer reused, the receive cannot complete.
-    pub in_place: bool,
+    pub zero_copy: bool,
 }
 
 impl Push {
@@ -96,7 +96,7 @@ pub enum Awaited {
         send: Option<(u64, u32, u32)>,
     },
     Transfer(Transfer),
-    /// The reply that lets a push [in place](Push::in_place) send its last byte.
+    /// The reply that lets a [zero-copy](Push::zero_copy) push send its last byte.
     Receipt(Push),
     /// A put, get or atomic by the transport.
     Device {

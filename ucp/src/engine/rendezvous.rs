@@ -138,10 +138,10 @@ impl Link {
             match offered.answer.unwrap_or(Ok(None)) {
                 Ok(Some(Pull { id, len })) => {
                     let len = len.get() as usize;
-                    let in_place = offered.buffer.contiguous().is_some()
-                        && lane.transport.is_quicker_in_place(lane.conn, len);
+                    let zero_copy = offered.buffer.contiguous().is_some()
+                        && lane.transport.prefers_zero_copy(lane.conn, len);
                     let source = Source::Message(offered.buffer, offered.waiter);
-                    self.pushes.push_back(Push { id: id.get(), source, sent: 0, len, in_place });
+                    self.pushes.push_back(Push { id: id.get(), source, sent: 0, len, zero_copy });
                 }
                 result => hub.complete(offered.waiter, result.map(drop).into()),
             }

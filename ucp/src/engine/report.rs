@@ -193,7 +193,7 @@ impl Engine {
                 self.age(it.since)
             ),
             Awaited::Transfer(it) => self.describe(it),
-            Awaited::Receipt(it) => format!("payload, {} B, sent in place and unread", it.len),
+            Awaited::Receipt(it) => format!("payload, {} B, sent uncopied and unread", it.len),
             Awaited::Reply { send: Some((tag, len, since)), .. } => {
                 format!("synchronous send, tag {tag:#x}, {len} B, unmatched {}", self.age(*since))
             }

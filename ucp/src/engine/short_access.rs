@@ -212,7 +212,7 @@ impl Link {
             Content::Bytes { region, address, len } => {
                 let place = if is_first { 0 } else { self.pushes.len() };
                 let source = Source::Region { region, address };
-                self.pushes.insert(place, Push { id, source, sent: 0, len, in_place: false });
+                self.pushes.insert(place, Push { id, source, sent: 0, len, zero_copy: false });
             }
         }
         self.schedule(hub);

@@ -5,7 +5,7 @@ use crate::RemoteKey;
 use crate::engine::{Access, Op, Short, Waiter, access_directly};
 use crate::memory::atomic;
 use std::sync::atomic::Ordering::Relaxed;
-use ucs::{Result, Span, SpanMut};
+use ucs::{Result, SpanMut};
 
 impl Worker {
     /// Checks an access, and tries it directly or by the short path. Returns an atomic's old value too.
@@ -34,8 +34,8 @@ impl Worker {
                 (outcome.error.map_or(Ok(Short::Done), Err)?, outcome.word)
             }
             (None, Some(bytes)) if action.wants_no_answer() => {
-                let bytes = if is_atomic { Span::EMPTY } else { bytes.as_span() };
-                (self.enter()?.engine.write_short(endpoint, action, (key, address), bytes), 0)
+                let at = (key, address);
+                (self.enter()?.engine.write_short(endpoint, action, at, bytes.as_span()), 0)
             }
             _ => (Short::Declined, 0),
         })

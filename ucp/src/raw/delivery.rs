@@ -4,7 +4,7 @@ use super::worker::Core;
 use super::{ActiveMessage, ConnectionRequest, Id, Passer, Worker};
 use crate::engine::{Event, Passing};
 use std::cell::RefCell;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use ucs::pacing::{self, Pacer, Rest, Yielded};
 use ucs::{Error, error, lock::Guard, seldom};
 
@@ -48,32 +48,31 @@ thread_local! {
     static PACER: RefCell<Pacer> = const { RefCell::new(Pacer::NEW) };
 }
 
-fn this_thread() -> usize {
-    thread_local!(static MARK: u8 = const { 0 });
-    MARK.with(|mark| std::ptr::from_ref(mark).addr())
-}
+/// Values of [`Worker::deliverer`]. Any other is the mark of one of a shared worker's threads.
+const NOBODY: usize = 0;
+const OWNER: usize = 1;
 
 /// Marks the time in which a worker's one thread runs callbacks. A lone passing message is spared
 /// that: whatever its handler waits for is delivered under the mark, and so nests no deeper.
 struct Delivering<'a> {
-    mark: &'a AtomicBool,
-    is_nested: bool,
+    mark: &'a AtomicUsize,
+    outer: usize,
 }
 
 impl<'a> Delivering<'a> {
     #[inline(always)]
     fn begin(worker: &'a Worker) -> Self {
-        let mark = &worker.is_delivering_alone;
-        let is_nested = mark.load(Relaxed);
-        mark.store(true, Relaxed);
-        Self { mark, is_nested }
+        let mark = &worker.deliverer;
+        let outer = mark.load(Relaxed);
+        mark.store(OWNER, Relaxed);
+        Self { mark, outer }
     }
 }
 
 impl Drop for Delivering<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.mark.store(self.is_nested, Relaxed);
+        self.mark.store(self.outer, Relaxed);
     }
 }
 
@@ -123,8 +122,15 @@ impl Worker {
     /// none counts as such, since waiting there would run the next callback one level deeper.
     #[inline(always)]
     pub(super) fn would_overtake(&self, core: &Core) -> bool {
-        let is_behind = !core.engine.state.hub.events.is_empty() || core.deliverer != 0;
-        is_behind && !self.is_delivering_alone.load(Relaxed) && core.deliverer != this_thread()
+        match self.deliverer.load(Relaxed) {
+            NOBODY => !core.engine.state.hub.events.is_empty(),
+            deliverer => deliverer != self.this_thread(),
+        }
+    }
+
+    fn this_thread(&self) -> usize {
+        thread_local!(static MARK: u8 = const { 0 });
+        if self.is_shared() { MARK.with(|mark| std::ptr::from_ref(mark).addr()) } else { OWNER }
     }
 
     /// Returns how many events it has added.
@@ -271,20 +277,20 @@ impl Worker {
         if std::mem::take(&mut core.is_armed) && self.is_shared() {
             self.alarm.raise();
         }
-        let (outer, mut wakers) = (core.deliverer, Vec::new());
-        let is_our_turn = !self.is_shared() || [0, this_thread()].contains(&outer);
+        let (outer, mut wakers) = (self.deliverer.load(Relaxed), Vec::new());
+        let is_our_turn = [NOBODY, self.this_thread()].contains(&outer);
         let events = if is_our_turn { core.engine.state.hub.events.len() } else { 0 };
         for _ in 0..events {
             let Some(event) = self.chain.next_event(&mut core.engine.state.hub.events) else {
                 break;
             };
             let completed = event.request();
-            core.deliverer = this_thread();
+            self.deliverer.store(self.this_thread(), Relaxed);
             drop(core);
             self.deliver(event).into_iter().for_each(|message| self.release_active(message));
             let Ok(again) = self.enter() else { return events };
             core = again;
-            core.deliverer = outer;
+            self.deliverer.store(outer, Relaxed);
             wakers.extend(completed.and_then(|request| core.sleepers.remove(request)));
         }
         core.sleepers.take_curious(&mut wakers);

@@ -14,7 +14,7 @@ use crate::engine::{Engine, Traffic};
 use crate::{Address, memory::RegionCache};
 use std::net::SocketAddr;
 use std::ptr::NonNull;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 use ucs::async_thread::Handle;
 use ucs::barrier::{self, Scope};
@@ -48,8 +48,6 @@ pub(super) struct Core {
     /// The transports are armed, and nothing has happened since.
     pub is_primed: bool,
     pub has_ended: bool,
-    /// The thread that is delivering a shared worker's events, or zero.
-    pub deliverer: usize,
     pub sleepers: Sleepers,
 }
 
@@ -74,8 +72,8 @@ pub struct Worker {
     is_shared: bool,
     /// A hint that `core.sleepers` is not empty.
     pub(super) has_sleepers: AtomicBool,
-    /// The worker's one thread is delivering, and has not set `core.deliverer`.
-    pub(super) is_delivering_alone: AtomicBool,
+    /// The thread that is running a callback, or zero. A shared worker's changes only under the lock.
+    pub(super) deliverer: AtomicUsize,
     pub(super) deputy: Deputy,
     pub(super) alarm: Alarm,
     pub(super) reactor: OnceLock<Box<dyn Reactor>>,
@@ -133,7 +131,6 @@ impl Worker {
             is_armed: false,
             is_primed: false,
             has_ended: false,
-            deliverer: 0,
             sleepers: Sleepers::default(),
         };
         let worker = Arc::new(Self {
@@ -148,7 +145,7 @@ impl Worker {
             generation: context.generation,
             is_shared: options.is_shared,
             has_sleepers: AtomicBool::new(false),
-            is_delivering_alone: AtomicBool::new(false),
+            deliverer: AtomicUsize::new(0),
             deputy,
             alarm: Alarm::new(&services)?,
             reactor: OnceLock::new(),

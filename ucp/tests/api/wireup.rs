@@ -2,8 +2,8 @@ use crate::rig::*;
 use std::time::Instant;
 use ucp::{Context, ErrorKind, Receiving, Sending};
 
-/// Enough to be sent in place, however slow loopback is.
-const IN_PLACE: usize = 16 << 20;
+/// Enough to be sent uncopied, however slow loopback is.
+const UNCOPIED: usize = 16 << 20;
 
 #[test]
 fn one_side_alone_can_connect() {
@@ -112,15 +112,15 @@ fn what_a_worker_sent_outlives_it() {
 }
 
 /// A message over TCP that lacks only its last byte, from a worker that moves only when it is called.
-fn sent_in_place(bob_has_help: &str) -> (Pair, Sending<Vec<u8>>, Receiving<Vec<u8>>) {
+fn sent_uncopied(bob_has_help: &str) -> (Pair, Sending<Vec<u8>>, Receiving<Vec<u8>>) {
     let [alice, bob] = ["n", bob_has_help].map(|help| {
         let settings = settings(&[("TLS", "tcp"), ("NET_DEVICES", "lo"), ("ASYNC_PROGRESS", help)]);
         Context::with_settings(&settings).unwrap().worker().unwrap()
     });
     let (pair, start) = (Pair::of(alice, bob), Instant::now());
-    let sending = pair.to_bob.start_send(1, payload(1, IN_PLACE));
-    let receiving = pair.bob.start_recv(1, vec![0; IN_PLACE]);
-    while !pair.alice.dump().contains("sent in place") {
+    let sending = pair.to_bob.start_send(1, payload(1, UNCOPIED));
+    let receiving = pair.bob.start_recv(1, vec![0; UNCOPIED]);
+    while !pair.alice.dump().contains("sent uncopied") {
         assert!(start.elapsed() < PATIENCE, "{}", pair.alice.dump());
         pair.bob.progress();
         pair.alice.progress();
@@ -130,7 +130,7 @@ fn sent_in_place(bob_has_help: &str) -> (Pair, Sending<Vec<u8>>, Receiving<Vec<u
 
 #[test]
 fn a_buffer_that_is_reused_after_an_abort_never_completes_its_receive() {
-    let (pair, sending, receiving) = sent_in_place("n");
+    let (pair, sending, receiving) = sent_uncopied("n");
     pair.to_bob.abort();
     let mut buffer = sending.wait().unwrap_err().buffer;
     buffer.fill(0);
@@ -138,10 +138,10 @@ fn a_buffer_that_is_reused_after_an_abort_never_completes_its_receive() {
 }
 
 #[test]
-fn a_worker_that_is_dropped_finishes_what_it_has_sent_in_place() {
-    let (pair, sending, receiving) = sent_in_place("y");
+fn a_worker_that_is_dropped_finishes_what_it_has_sent_uncopied() {
+    let (pair, sending, receiving) = sent_uncopied("y");
     drop((sending, pair.to_bob, pair.alice));
-    assert!(receiving.wait_timeout(PATIENCE).unwrap().1 == payload(1, IN_PLACE));
+    assert!(receiving.wait_timeout(PATIENCE).unwrap().1 == payload(1, UNCOPIED));
 }
 
 #[test]

@@ -71,8 +71,8 @@ pub fn divisible_messages_reassemble(fixture: &Fixture) {
     let (near, _) = rig.connect(0);
     let most = rig.near().transport.capabilities().max_divisible;
     let whole = pattern(1, 3 * most + 5);
-    for (piece, in_place) in whole.chunks(most).zip([false, true, true, true]) {
-        rig.send(near, &Message { divisible: true, in_place, ..plain(7, piece) });
+    for (piece, zero_copy) in whole.chunks(most).zip([false, true, true, true]) {
+        rig.send(near, &Message { divisible: true, zero_copy, ..plain(7, piece) });
     }
     rig.send(near, &plain(8, b"end"));
     rig.until("the end", |rig| rig.far().sink.messages.last().is_some_and(|got| got.word == 8));

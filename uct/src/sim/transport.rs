@@ -163,7 +163,7 @@ impl Transport for Sim {
     }
 
     /// It copies all the same, but the protocols take their steps for it.
-    fn is_quicker_in_place(&mut self, _conn: Conn, _len: usize) -> bool {
+    fn prefers_zero_copy(&mut self, _conn: Conn, _len: usize) -> bool {
         self.network.0.lock().happens(0.5)
     }
 

@@ -66,8 +66,9 @@ struct Pipe {
 
 impl Pipe {
     fn new() -> Option<Self> {
-        let (outlet, inlet) = pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).ok()?;
-        Some(Self { outlet: outlet.into(), inlet: inlet.into() })
+        let open = || pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).map(Into::into);
+        let [outlet, inlet] = Fd::try_open_all(open).ok()?;
+        Some(Self { outlet, inlet })
     }
 
     /// Puts the first pages of `bytes` in, and returns how many bytes those hold.

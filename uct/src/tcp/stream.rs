@@ -79,7 +79,7 @@ impl Stream {
             std::mem::replace(&mut uncopied, Span::EMPTY).append_to(&mut self.outbox);
         }
         if !(may_wait && uncopied.is_empty() && self.outbox.len() < MAX_BURST) {
-            self.write(uncopied, message.in_place && !is_copied);
+            self.write(uncopied, message.zero_copy && !is_copied);
             if self.is_flushed() && !self.broken {
                 return Sent::Done;
             }
@@ -89,8 +89,8 @@ impl Stream {
     }
 
     /// Writes the outbox and then `more`, and keeps what the kernel does not take.
-    fn write(&mut self, more: Span<'_>, in_place: bool) {
-        let write = if in_place { splice::write } else { socket::write };
+    fn write(&mut self, more: Span<'_>, zero_copy: bool) {
+        let write = if zero_copy { splice::write } else { socket::write };
         let waiting = &self.outbox[self.written..];
         let Ok(taken) = write(&self.socket, waiting.into(), more) else {
             // The fault may be ours alone, and then only the peer's hanging up ends the reading.

@@ -317,7 +317,7 @@ impl Transport for Tcp {
         open.stream.send(message)
     }
 
-    fn is_quicker_in_place(&mut self, conn: Conn, len: usize) -> bool {
+    fn prefers_zero_copy(&mut self, conn: Conn, len: usize) -> bool {
         self.config.zero_copy
             && open(&mut self.connections, conn)
                 .and_then(|open| socket::least_round_trip(&open.stream.socket))
