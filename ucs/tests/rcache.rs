@@ -10,7 +10,7 @@ fn registrations_last_until_unmapped_evicted_or_unwatched() {
     let page = rustix::param::page_size();
     let bytes = |pages: Range<usize>| pages.start * page..pages.end * page;
     let cache = Cache::new(8 * page);
-    let acquire = |pages| cache.acquire(bytes(pages), Ok).unwrap();
+    let acquire = |pages| cache.acquire(bytes(pages), Ok, || true).unwrap();
     let holds = |pages| cache.lookup(bytes(pages)).is_some();
 
     acquire(1..3);
@@ -18,7 +18,7 @@ fn registrations_last_until_unmapped_evicted_or_unwatched() {
 
     set_external_reports(true);
     let first = acquire(1..3);
-    assert!(Arc::ptr_eq(&first, &cache.acquire(page + 1..2 * page + 1, Ok).unwrap()));
+    assert!(Arc::ptr_eq(&first, &cache.acquire(page + 1..2 * page + 1, Ok, || true).unwrap()));
     acquire(2..5);
     assert!(holds(1..3) && holds(2..5) && !holds(1..5), "overlapping regions coexist");
 
@@ -26,6 +26,9 @@ fn registrations_last_until_unmapped_evicted_or_unwatched() {
     assert!(!holds(1..3) && holds(2..5) && cache.has_garbage());
     cache.collect();
     assert_eq!(Arc::strong_count(&first), 1);
+
+    cache.acquire(bytes(7..8), Ok, || false).unwrap();
+    assert!(!holds(7..8), "what is abandoned may have been unmapped while it was registered");
 
     acquire(10..14);
     assert!(holds(2..5));

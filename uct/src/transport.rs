@@ -285,7 +285,8 @@ pub trait Transport: Any + Send {
         Poll::Ready(Ok(&[]))
     }
 
-    /// Ends an exposure. [`Sink::closed`] ends all those of its connection.
+    /// Ends an exposure. [`Sink::closed`] ends all those of its connection, and no get that reads
+    /// one after that may succeed.
     fn conceal(&mut self, _conn: Conn, _exposure: Exposure) {}
 
     /// Starts to fill `target`, of any length but zero, from the peer's memory. The transport

@@ -1,6 +1,7 @@
 //! The registration cache. It keeps a registration only while something reports unmaps: the
 //! program, through [`report_unmap`], or else userfaultfd.
 
+mod mappings;
 mod unmaps;
 mod userfault;
 
@@ -72,11 +73,12 @@ impl<R> Cache<R> {
     }
 
     /// Like [`lookup`](Self::lookup), but on a miss calls `register` with the pages of `range`,
-    /// which must stay mapped during the call.
+    /// which must stay mapped for as long as `is_wanted` holds.
     pub fn acquire(
         &self,
         range: Range<usize>,
         register: impl Fn(Range<usize>) -> Result<R>,
+        is_wanted: impl FnOnce() -> bool,
     ) -> Result<Arc<R>> {
         if let Some(hit) = self.lookup(range.clone()) {
             return Ok(hit);
@@ -91,7 +93,13 @@ impl<R> Cache<R> {
             register(pages.clone())
         })?);
         if keep {
-            self.regions.lock().insert(pages, registration.clone(), self.max_bytes);
+            let mut regions = self.regions.lock();
+            // In this order, no report that is passed over can be about these pages.
+            regions.forget_unmapped();
+            if is_wanted() {
+                regions.insert(pages, registration.clone(), self.max_bytes);
+            }
+            drop(regions);
             self.collect();
         }
         Ok(registration)
@@ -124,7 +132,6 @@ fn is_watched(pages: &Range<usize>) -> bool {
 
 impl<R> Regions<R> {
     fn insert(&mut self, pages: Range<usize>, registration: Arc<R>, max_bytes: usize) {
-        self.forget_unmapped();
         let before = self.by_start.range(..=pages.start).next_back();
         if before.is_some_and(|(_, region)| region.end >= pages.end) {
             return;

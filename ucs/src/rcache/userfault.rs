@@ -4,7 +4,7 @@
 //! Whoever unmaps one waits until the monitor has read the event, perhaps with the allocator
 //! locked: the monitor's thread must never allocate, free or take a lock.
 
-use super::report_unmap;
+use super::{mappings, report_unmap};
 use crate::fork::{Fd, Generation};
 use crate::{OsContext, Result, async_thread::spawn_without_signals, log, poller};
 use rustix::event::PollFlags;
@@ -79,10 +79,15 @@ impl Monitor {
         }
     }
 
-    /// False for memory that the kernel cannot watch, such as a mapped file.
+    /// False for memory that cannot be watched, such as a mapped file.
+    ///
+    /// It watches whole mappings. Watching a part would split one for good: the program could no
+    /// longer `mremap` it, and might run out of mappings.
     pub fn watch(&self, pages: &Range<usize>) -> bool {
-        let request = [pages.start as u64, pages.len() as u64, MODE_WRITE_PROTECT, 0];
-        self.control(REGISTER, request).is_ok()
+        mappings::private_around(pages).is_some_and(|whole| {
+            let request = [whole.start as u64, whole.len() as u64, MODE_WRITE_PROTECT, 0];
+            self.control(REGISTER, request).is_ok()
+        })
     }
 
     /// Whether every unmap so far has been reported.

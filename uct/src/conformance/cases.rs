@@ -2,10 +2,12 @@
 
 pub use super::nic::*;
 use super::rig::{Fixture, Node, Rig};
-use crate::{Access, Conn, Ending, MAX_EXPOSURE_KEY, MAX_HEADER, MIN_MESSAGE, Message, Remote};
+use crate::{
+    Access, Conn, Ending, Exposure, MAX_EXPOSURE_KEY, MAX_HEADER, MIN_MESSAGE, Message, Remote,
+};
 use rustix::event::PollFlags;
 use std::task::Poll;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use ucs::{ErrorKind, Span, SpanMut, poller::wait_for};
 
 fn pattern(seed: usize, len: usize) -> Vec<u8> {
@@ -213,20 +215,55 @@ pub fn a_sleeper_wakes_for_data_and_for_room(fixture: &Fixture) {
     });
 }
 
+/// An exposure and its key, unless the transport has no get, and says so.
+fn expose(rig: &mut Rig, conn: Conn, source: &[u8]) -> Option<(Exposure, Vec<u8>)> {
+    // SAFETY: each case keeps `source` for as long as the exposure lasts.
+    let exposure = unsafe { rig.near().transport.expose(conn, Span::from(source).detach()) };
+    if rig.near().transport.capabilities().get.is_none() {
+        assert_eq!(exposure.unwrap_err().kind(), ErrorKind::Unsupported);
+        return None;
+    }
+    let (exposure, mut key) = (exposure.unwrap(), Vec::new());
+    rig.until("the key", |rig| match rig.near().transport.exposure_key(conn, exposure) {
+        Poll::Ready(ready) => ready.map(|ready| key = ready.to_vec()).map(|()| true).unwrap(),
+        Poll::Pending => false,
+    });
+    Some((exposure, key))
+}
+
+pub fn a_buffer_that_is_reused_after_an_abort_is_not_read(fixture: &Fixture) {
+    for len in [100, 1 << 20] {
+        let (mut source, mut target) = (vec![1; len], vec![0; len]);
+        let mut rig = Rig::new(fixture);
+        let (near, far) = rig.connect(0);
+        let Some((_, key)) = expose(&mut rig, near, &source) else { return };
+        rig.near().transport.close(near, Ending::Abort);
+        // The reader is kept from hearing of it, unless the abort waits for that.
+        let grace = Instant::now() + Duration::from_millis(200);
+        rig.until_by("the abort", |rig| {
+            let driven = if Instant::now() < grace { 1 } else { rig.nodes.len() };
+            rig.nodes[..driven].iter_mut().for_each(Node::step);
+            rig.near().sink.closed.iter().any(|&(conn, _)| conn == near)
+        });
+        source.fill(2);
+        let from =
+            Remote { address: source.as_ptr() as u64, base: source.as_ptr() as u64, key: &key };
+        // SAFETY: `target` outlives the rig.
+        let _ = unsafe {
+            rig.far().transport.get(far, SpanMut::from(&mut target[..]).detach(), from, 0)
+        };
+        rig.until("the reader's end", |rig| {
+            rig.far().sink.closed.iter().any(|&(conn, _)| conn == far)
+        });
+        assert!(rig.far().sink.completed.iter().all(|(_, result)| result.is_err()), "{len} bytes");
+    }
+}
+
 pub fn exposed_buffers_can_be_read(fixture: &Fixture) {
     let mut rig = Rig::new(fixture);
     let (near, far) = rig.connect(0);
     let source = pattern(3, 9 << 20);
-    // SAFETY: `source` outlives the exposure.
-    let exposure = unsafe { rig.near().transport.expose(near, Span::from(&source[..]).detach()) };
-    if rig.near().transport.capabilities().get.is_none() {
-        return assert_eq!(exposure.unwrap_err().kind(), ErrorKind::Unsupported);
-    }
-    let (exposure, mut key) = (exposure.unwrap(), Vec::new());
-    rig.until("the key", |rig| match rig.near().transport.exposure_key(near, exposure) {
-        Poll::Ready(ready) => ready.map(|ready| key = ready.to_vec()).map(|()| true).unwrap(),
-        Poll::Pending => false,
-    });
+    let Some((exposure, key)) = expose(&mut rig, near, &source) else { return };
     assert!(key.len() <= MAX_EXPOSURE_KEY);
     let sizes = [1, 4096, 65_537, source.len() - 3].into_iter().chain([100_000; 40]);
     let mut targets: Vec<_> = sizes.map(|size| vec![0; size]).collect();

@@ -26,6 +26,7 @@ macro_rules! conformance_tests {
             an_end_may_go_with_messages_unread
             a_sleeper_wakes_for_data_and_for_room
             exposed_buffers_can_be_read
+            a_buffer_that_is_reused_after_an_abort_is_not_read
             registered_memory_takes_puts_and_gets
         );
     };

@@ -130,6 +130,11 @@ impl Node {
         due
     }
 
+    pub fn step(&mut self) {
+        self.service_if_due();
+        self.progress();
+    }
+
     /// Says whether the message was taken.
     pub fn try_send(&mut self, conn: Conn, message: &Message<'_>) -> bool {
         // Some messages try a cheap way first, which must keep their place in the order.
@@ -194,10 +199,7 @@ impl Rig {
     }
 
     pub fn step(&mut self) {
-        for node in &mut self.nodes {
-            node.service_if_due();
-            node.progress();
-        }
+        self.nodes.iter_mut().for_each(Node::step);
     }
 
     pub fn until(&mut self, what: &str, mut reached: impl FnMut(&mut Self) -> bool) {

@@ -63,8 +63,8 @@ impl Registrar {
             };
             let abandoned = shared.abandoned.lock();
             if !*abandoned {
-                let _ =
-                    shared.region.set(registrar.caches[usage as usize].acquire(range, register));
+                let cache = &registrar.caches[usage as usize];
+                let _ = shared.region.set(cache.acquire(range, register, || true));
             }
         });
         pinning

@@ -5,7 +5,7 @@ use super::jobs::Jobs;
 use crate::Services;
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use std::sync::Arc;
-use ucs::{OsContext, Result, Span, SpanMut, log};
+use ucs::{Error, OsContext, Result, Span, SpanMut, log};
 
 /// Buffers of one size, in one region.
 pub struct Chunk {
@@ -77,6 +77,8 @@ pub struct Pool {
     device: Arc<dyn Device>,
     growth: Jobs<Result<Chunk>>,
     may_grow: bool,
+    /// Why it cannot grow.
+    refusal: Option<Error>,
 }
 
 impl Pool {
@@ -96,6 +98,7 @@ impl Pool {
             device: device.clone(),
             growth: Jobs::new(services),
             may_grow: true,
+            refusal: None,
         })
     }
 
@@ -129,6 +132,10 @@ impl Pool {
         self.free.pop()
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.free.is_empty()
+    }
+
     pub fn take_all(&mut self) -> Vec<Buffer> {
         std::mem::take(&mut self.free)
     }
@@ -139,11 +146,16 @@ impl Pool {
     }
 
     #[inline]
-    pub fn is_half_used(&self) -> bool {
-        2 * self.free.len() < self.total
+    pub fn runs_low(&self, reserved: usize) -> bool {
+        self.free.len() <= reserved || 2 * self.free.len() < self.total
     }
 
-    /// Takes delivery of what was ordered, and says whether anything came.
+    /// Why it will never have `count` buffers, if that is so.
+    pub fn lacks_for_good(&self, count: usize) -> Option<&Error> {
+        self.refusal.as_ref().filter(|_| count > self.total)
+    }
+
+    /// Takes delivery of what was ordered, and says whether that has come or been refused.
     pub fn restock(&mut self) -> bool {
         match self.growth.take_finished().pop() {
             Some(Ok(chunk)) => {
@@ -151,12 +163,14 @@ impl Pool {
                 self.chunks.push(chunk);
                 self.total += self.per_chunk;
                 self.may_grow = true;
-                return true;
             }
-            Some(Err(why)) => log!(Warn, "RDMA sends will wait for buffers: {why}"),
-            None => {}
+            Some(Err(why)) => {
+                log!(Warn, "RDMA sends will wait for buffers: {why}");
+                self.refusal = Some(why);
+            }
+            None => return false,
         }
-        false
+        true
     }
 }
 

@@ -102,8 +102,14 @@ pub enum Verb {
     Send,
     Write(Far),
     Read(Far),
+    /// It begins only when the reads before it have ended.
+    FencedRead(Far),
     Add(Far, u64),
-    CompareSwap { at: Far, expected: u64, new: u64 },
+    CompareSwap {
+        at: Far,
+        expected: u64,
+        new: u64,
+    },
 }
 
 /// Where work goes, for a queue pair that is not connected.

@@ -5,7 +5,7 @@ use crate::Services;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::task::Poll;
-use ucs::rcache::{self, Cache};
+use ucs::rcache::Cache;
 use ucs::{Result, Span};
 
 /// The registrations of one device.
@@ -67,11 +67,8 @@ impl Memory {
         let pin = Pin::Ordered(order.clone());
         services.run_unlocked(move || {
             let register = |pages| memory.register(pages, rights);
-            order.get_or_init(|| memory.cache(rights).acquire(bytes.clone(), register));
-            // An abandoned buffer may have been on its way out while it was being registered.
-            if Arc::strong_count(&order) == 1 {
-                rcache::report_unmap(bytes.start, bytes.len());
-            }
+            let is_wanted = || Arc::strong_count(&order) > 1;
+            order.get_or_init(|| memory.cache(rights).acquire(bytes, register, is_wanted));
         });
         pin
     }

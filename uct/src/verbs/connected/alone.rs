@@ -125,7 +125,7 @@ fn send_buffered(
     let buffer = fits.then(|| buffers.take())??;
     let local = buffer.segment(peer.pack(&message, buffer.bytes(), window));
     // Only a completion gives back buffers that run low.
-    let signalled = queue.signals(1, buffers.is_half_used(), depth);
+    let signalled = queue.signals(1, buffers.runs_low(RESERVED_BUFFERS), depth);
     // SAFETY: the flight keeps the buffer until it lands or the queue pair is halted.
     let posted = unsafe { queue.post_next(Work { signalled, ..work(Verb::Send, local) }) };
     queue.launch(Flight::of_packet(buffer, false));

@@ -164,14 +164,16 @@ impl Flight {
     fn report(&self, conn: Conn, result: Result<()>, sink: &mut dyn Sink) {
         let Some(access) = &self.access else { return };
         let landed = self.buffer.as_ref().map_or(Span::EMPTY, |buffer| buffer.bytes().as_span());
-        let old_value = result.map(|()| match access.operation {
-            Operation::Put => 0,
-            Operation::Get => {
-                landed.copy_to(access.local);
-                0
-            }
-            _ => landed.array().map_or(0, u64::from_ne_bytes),
-        });
+        if let (Operation::Get | Operation::WitnessedGet(_), Ok(())) = (access.operation, &result) {
+            landed.copy_to(access.local);
+        }
+        let old_value = match (result, access.operation) {
+            (Err(why), _) => Err(why),
+            (_, Operation::Put | Operation::Get) => Ok(0),
+            (_, Operation::WitnessedGet(_)) => return,
+            (_, Operation::Check(witness)) => witness.judge(landed.array()),
+            _ => Ok(landed.array().map_or(0, u64::from_ne_bytes)),
+        };
         sink.completed(conn, access.token, old_value);
     }
 

@@ -12,6 +12,7 @@ mod initiators;
 mod posting;
 mod queue;
 mod teardown;
+mod witness;
 
 use super::Options;
 use super::buffers::{Buffer, Chunk, Pool, Receives, while_idle};
@@ -35,6 +36,7 @@ use std::time::Instant;
 use ucs::fork::Generation;
 use ucs::slab::{Id, Slab};
 use ucs::{Error, Result, Span, SpanMut, bail, error};
+use witness::{Witness, Witnesses};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -106,9 +108,15 @@ enum Item {
 #[derive(Clone, Copy, PartialEq)]
 enum Operation {
     Get,
+    /// A get that a `Check` follows, and ends.
+    WitnessedGet(Witness),
+    Check(Witness),
     Put,
     Add(u64),
-    CompareSwap { expected: u64, new: u64 },
+    CompareSwap {
+        expected: u64,
+        new: u64,
+    },
 }
 
 /// A get, put or atomic.
@@ -125,7 +133,7 @@ struct Access {
 struct Exposed {
     peer: Id,
     pin: Pin,
-    key: [u8; 4],
+    key: [u8; 4 + size_of::<Witness>()],
 }
 
 enum Finished {
@@ -146,6 +154,7 @@ struct Dynamic {
     target: Arc<dyn QueuePair>,
     key: u64,
     initiators: Initiators<Id, Id>,
+    witnesses: Witnesses,
 }
 
 pub struct Connected {
@@ -217,7 +226,8 @@ impl Connected {
             };
             let initiators =
                 Initiators::new((0..initiators).map(initiator).collect::<Result<_>>()?);
-            dynamic = Some(Dynamic { target, key, initiators });
+            dynamic =
+                Some(Dynamic { target, key, initiators, witnesses: Witnesses::new(&**device)? });
         }
         Ok(Self {
             queues,
@@ -377,15 +387,17 @@ impl Transport for Connected {
     unsafe fn expose(&mut self, conn: Conn, source: Span<'static>) -> Result<Exposure> {
         let peer = self.open_peer(conn)?;
         let pin = self.memory.pin(source, Rights::Source, &self.services);
-        Ok(Exposure(self.exposures.insert(Exposed { peer, pin, key: [0; 4] }).0))
+        Ok(Exposure(self.exposures.insert(Exposed { peer, pin, key: [0; _] }).0))
     }
 
     fn exposure_key(&mut self, _conn: Conn, exposure: Exposure) -> Poll<Result<&[u8]>> {
-        let Some(Exposed { pin, key, .. }) = self.exposures.get_mut(Id(exposure.0)) else {
+        let Some(Exposed { peer, pin, key }) = self.exposures.get_mut(Id(exposure.0)) else {
             return Poll::Ready(Err(error!(Disconnected, "the connection is not open")));
         };
         pin.region().map_ok(|region| {
-            *key = region.remote_key.to_le_bytes();
+            key[..4].copy_from_slice(&region.remote_key.to_le_bytes());
+            let Some(dynamic) = &self.dynamic else { return &key[..4] };
+            key[4..].copy_from_slice(dynamic.witnesses.of(*peer).as_bytes());
             &key[..]
         })
     }
@@ -403,6 +415,9 @@ impl Transport for Connected {
         from: Remote<'_>,
         token: u64,
     ) -> Result<()> {
+        if from.key.len() > 4 {
+            return self.get_witnessed(conn, target, from, token);
+        }
         self.access(conn, Operation::Get, target, from, token)
     }
 

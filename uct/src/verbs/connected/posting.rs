@@ -1,6 +1,7 @@
 //! From the caller to a backlog, and from there to the device.
 
 use super::queue::{Flight, Queue};
+use super::witness::Witness;
 use super::{Access, Connected, HEADER, Header, Item, Operation, PACKET, Peer, State, conn};
 use crate::verbs::buffers::{Buffer, Pool};
 use crate::verbs::device::{BATCH, Far, Rights, Segment, Verb, Work};
@@ -8,8 +9,8 @@ use crate::verbs::record;
 use crate::{Conn, Message, Remote, Sent, Sink};
 use std::task::Poll;
 use ucs::slab::Id;
-use ucs::{Error, Result, Span, SpanMut, bail};
-use zerocopy::IntoBytes;
+use ucs::{Error, Result, Span, SpanMut, error};
+use zerocopy::{FromBytes, IntoBytes};
 
 /// Messages leave these buffers for accesses, which they may be queued behind.
 pub const RESERVED_BUFFERS: usize = 8;
@@ -84,14 +85,26 @@ impl Connected {
         remote: Remote<'_>,
         token: u64,
     ) -> Result<()> {
-        let Some(far) = far(remote) else {
-            bail!(InvalidKey, "the RDMA part of the key is damaged");
-        };
+        let far = far(remote).ok_or_else(damaged_key)?;
         let access = || Access { operation, local, far, token, pin: None };
         if local.len() <= PACKET && self.access_buffered(conn, access()) {
             return Ok(());
         }
         self.enqueue_access(conn, access())
+    }
+
+    #[inline(never)]
+    pub(super) fn get_witnessed(
+        &mut self,
+        conn: Conn,
+        local: SpanMut<'static>,
+        remote: Remote<'_>,
+        token: u64,
+    ) -> Result<()> {
+        let (key, witness) = Witness::read_from_suffix(remote.key).map_err(|_| damaged_key())?;
+        let far = far(Remote { key, ..remote }).ok_or_else(damaged_key)?;
+        let operation = Operation::WitnessedGet(witness);
+        self.enqueue_access(conn, Access { operation, local, far, token, pin: None })
     }
 
     #[inline(never)]
@@ -170,7 +183,8 @@ impl Connected {
             let goes_on = may_post && !is_stalled;
             if self.chain.work.len() == BATCH || (!goes_on && !self.chain.work.is_empty()) {
                 // Only a completion gives back an initiator, or buffers and budget that run low.
-                let is_short = self.buffers.is_half_used() || 2 * self.budget < self.full_budget;
+                let is_short =
+                    self.buffers.runs_low(RESERVED_BUFFERS) || 2 * self.budget < self.full_budget;
                 self.chain.is_awaited |= is_short || self.dynamic.is_some();
                 self.tally.requests += self.chain.work.len() as u64;
                 self.tally.doorbells += 1;
@@ -307,6 +321,21 @@ impl Peer {
         Step::Stall
     }
 
+    /// The step that posts the last of an access.
+    fn finish(
+        &mut self,
+        access: Access,
+        (verb, local): (Verb, Segment),
+        via: Option<Buffer>,
+    ) -> Step {
+        if let Operation::WitnessedGet(witness) = access.operation {
+            let (operation, far) = (Operation::Check(witness), witness.place());
+            let check = Access { operation, local: SpanMut::EMPTY, far, pin: None, ..access };
+            self.backlog.push_front(Item::Access(check));
+        }
+        Step::Post(verb, local, Flight::of(access, via))
+    }
+
     fn step_access(&mut self, mut access: Access, buffers: &mut Pool) -> Step {
         let key = match access.pin.as_ref().map(|pin| pin.region()) {
             Some(Poll::Ready(Ok(region))) => region.local_key,
@@ -315,14 +344,14 @@ impl Peer {
             None => {
                 let Some(buffer) = buffers.take() else { return self.stall(Item::Access(access)) };
                 let (verb, local) = access.through(&buffer);
-                return Step::Post(verb, local, Flight::of(access, Some(buffer)));
+                return self.finish(access, (verb, local), Some(buffer));
             }
         };
         let (verb, len) = access.verb();
         let piece = len.min(self.max_transfer as usize);
         let local = Segment { address: access.local.as_ptr() as u64, len: piece as u32, key };
         if piece == len {
-            return Step::Post(verb, local, Flight::of(access, None));
+            return self.finish(access, (verb, local), None);
         }
         access.local = access.local.skip(piece);
         access.far.address = access.far.address.wrapping_add(piece as u64);
@@ -336,7 +365,8 @@ impl Access {
     #[inline(always)]
     fn verb(&self) -> (Verb, usize) {
         match self.operation {
-            Operation::Get => (Verb::Read(self.far), self.local.len()),
+            Operation::Get | Operation::WitnessedGet(_) => (Verb::Read(self.far), self.local.len()),
+            Operation::Check(_) => (Verb::FencedRead(self.far), Witness::LEN),
             Operation::Put => (Verb::Write(self.far), self.local.len()),
             Operation::Add(addend) => (Verb::Add(self.far, addend), 8),
             Operation::CompareSwap { expected, new } => {
@@ -359,4 +389,9 @@ impl Access {
 #[inline(always)]
 pub(super) fn far(Remote { address, key, .. }: Remote<'_>) -> Option<Far> {
     Some(Far { address, key: u32::from_le_bytes(key.try_into().ok()?) })
+}
+
+#[cold]
+fn damaged_key() -> Error {
+    error!(InvalidKey, "the RDMA part of the key is damaged")
 }

@@ -160,7 +160,9 @@ impl Initiator {
                 match work.verb {
                     Verb::Send => ibv_wr_send(verbs),
                     Verb::Write(to) => ibv_wr_rdma_write(verbs, to.key, to.address),
-                    Verb::Read(from) => ibv_wr_rdma_read(verbs, from.key, from.address),
+                    Verb::Read(from) | Verb::FencedRead(from) => {
+                        ibv_wr_rdma_read(verbs, from.key, from.address)
+                    }
                     Verb::Add(at, addend) => {
                         ibv_wr_atomic_fetch_add(verbs, at.key, at.address, addend)
                     }

@@ -150,7 +150,7 @@ impl Pair {
         (request.opcode, request.wr) = match work.verb {
             Verb::Send => (IBV_WR_SEND, wr_t { ud }),
             Verb::Write(to) => (IBV_WR_RDMA_WRITE, rdma(to)),
-            Verb::Read(from) => (IBV_WR_RDMA_READ, rdma(from)),
+            Verb::Read(from) | Verb::FencedRead(from) => (IBV_WR_RDMA_READ, rdma(from)),
             Verb::Add(at, addend) => (IBV_WR_ATOMIC_FETCH_AND_ADD, atomic(at, addend, 0)),
             Verb::CompareSwap { at, expected, new } => {
                 (IBV_WR_ATOMIC_CMP_AND_SWP, atomic(at, expected, new))
@@ -204,6 +204,7 @@ pub(super) fn flags(work: &Work) -> u32 {
     flag(work.signalled, ibv_send_flags::IBV_SEND_SIGNALED)
         | flag(work.solicited, ibv_send_flags::IBV_SEND_SOLICITED)
         | flag(work.inline, ibv_send_flags::IBV_SEND_INLINE)
+        | flag(matches!(work.verb, Verb::FencedRead(_)), ibv_send_flags::IBV_SEND_FENCE)
 }
 
 impl QueuePair for Pair {

@@ -21,6 +21,9 @@ pub struct Engine {
     pub stations: HashMap<u32, Queues>,
     pub pairs: HashMap<u32, Pair>,
     pub disorder: Option<Disorder>,
+    /// Longer datagrams are lost.
+    pub path_mtu: Option<u32>,
+    pub refuses_memory: bool,
     ports: Vec<Model>,
     unplugged: BTreeSet<u16>,
     /// The queue pairs whose next request waits for a receive.
@@ -324,6 +327,7 @@ impl Engine {
         let accepts = match (pair.role, other.role, pair.partner.zip(other.partner)) {
             (Role::Datagram, Role::Datagram, _) => {
                 work.local.len <= self.model_of(queue).mtu.into()
+                    && self.path_mtu.is_none_or(|mtu| work.local.len <= mtu)
             }
             (Role::Initiator, Role::Target { key }, _) => {
                 key == work.to.key && self.model_of(number).mtu == self.model_of(queue).mtu
@@ -373,7 +377,7 @@ impl Engine {
             Verb::Send if is_datagram => return self.scatter(other, source(), work.solicited),
             Verb::Send => return self.deliver(other, source(), work.solicited),
             Verb::Write(to) => far(to, &[Shared]).map(|to| source().copy_to(to)),
-            Verb::Read(from) => far(from, &[Source, Shared])
+            Verb::Read(from) | Verb::FencedRead(from) => far(from, &[Source, Shared])
                 .map(|from| from.as_span().copy_to(local(&[Local, Shared]))),
             Verb::Add(at, addend) => atomic(at, &|old| old.wrapping_add(addend)),
             Verb::CompareSwap { at, expected, new } => {

@@ -87,6 +87,16 @@ impl Fabric {
         self.0.lock().disorder = Some(disorder::Disorder::new(seed));
     }
 
+    /// From now on longer datagrams are lost, as at a switch with that MTU.
+    pub fn narrow(&self, mtu: u32) {
+        self.0.lock().path_mtu = Some(mtu);
+    }
+
+    /// From now on no memory can be registered.
+    pub fn refuse_memory(&self) {
+        self.0.lock().refuses_memory = true;
+    }
+
     /// From now on nothing reaches the port, or leaves it.
     pub fn unplug(&self, port: u16) {
         self.0.lock().unplug(port);
@@ -143,6 +153,9 @@ impl Device for Nic {
 
     fn register(&self, bytes: Range<usize>, rights: Rights) -> Result<Region> {
         let mut engine = self.fabric.0.lock();
+        if engine.refuses_memory {
+            bail!(LimitExceeded, "the fabric takes no more memory");
+        }
         let number = engine.next_number();
         engine.regions.insert(number, (self.port.address.lid, bytes, rights));
         let owner = Box::new(Handle { fabric: self.fabric.clone(), number });

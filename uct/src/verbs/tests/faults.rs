@@ -70,6 +70,46 @@ fn a_datagram_queue_that_stops_without_a_word_is_reset() {
 }
 
 #[test]
+fn a_path_that_loses_only_long_datagrams_fails_its_connection() {
+    let lab = Lab::new(Service::Ud, &[("KEEPALIVE_TIMEOUT", "2s")]);
+    let mut rig = lab.rig(&[Model::RICH; 2]);
+    lab.fabric.narrow(1024);
+    let (near, _) = rig.connect(0);
+    rig.send(near, &numbered(0, &[0; 8000]));
+    rig.until("the failure", |rig| !rig.near().sink.closed.is_empty());
+    let why = rig.near().sink.closed[0].1.clone().unwrap_err();
+    assert!(why.to_string().contains("MTU"), "{why}");
+}
+
+#[test]
+fn messages_flow_with_only_the_buffers_of_an_idle_transport() {
+    for service in SERVICES {
+        let lab = Lab::new(service, &[]);
+        let mut rig = lab.rig(&[Model::RICH; 2]);
+        lab.fabric.refuse_memory();
+        let (near, _) = rig.connect(0);
+        for word in 0..200 {
+            rig.send(near, &numbered(word, &[0; 5000]));
+            (0..word % 3).for_each(|_| rig.step());
+        }
+        rig.until("every message", |rig| has_in_order(rig.far(), 200));
+    }
+}
+
+#[test]
+fn a_message_that_can_never_have_its_buffers_fails_its_connection() {
+    let lab = Lab::new(Service::Ud, &[]);
+    let mut rig = lab.rig(&[Model::RICH, Model::POOR]);
+    lab.fabric.refuse_memory();
+    let (near, _) = rig.connect(0);
+    rig.until("the failure", |rig| {
+        assert!(!rig.near().try_send(near, &numbered(0, &[0; 16_000])));
+        !rig.near().sink.closed.is_empty()
+    });
+    assert_eq!(rig.near().sink.closed[0].1.clone().unwrap_err().kind(), ErrorKind::LimitExceeded);
+}
+
+#[test]
 fn unlike_devices_agree_on_the_smaller_limits() {
     for service in [Service::Rc, Service::Ud] {
         let mut rig = Lab::new(service, &[]).rig(&[Model::RICH, Model::POOR]);

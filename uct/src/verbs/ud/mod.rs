@@ -90,10 +90,14 @@ struct Peer {
     /// Sends that were answered [`Sent::Posted`].
     posted: u32,
     mtu: u16,
+    /// Timeouts in a row through which the peer was heard from, and yet took no packet.
+    unheeded: u16,
     tries: u8,
     state: State,
     is_dirty: bool,
     is_timed: bool,
+    /// One of its messages needs more buffers than there will ever be.
+    is_starved: bool,
 }
 
 impl Peer {
@@ -112,10 +116,12 @@ impl Peer {
             process: 0,
             posted: 0,
             mtu: mtu.min(contact.mtu),
+            unheeded: 0,
             tries: 0,
             state,
             is_dirty: false,
             is_timed: false,
+            is_starved: false,
         }
     }
 

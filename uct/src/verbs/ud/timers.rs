@@ -23,6 +23,8 @@ const GRAIN: Micros = 200;
 const SWEEP_STEP: usize = 256;
 /// A process that was stopped must ask before it takes its peers for dead.
 const MIN_PROBES: u8 = 4;
+/// No mere loss takes the same packet this often, and spares the answers to probes.
+const MIN_UNHEEDED: u16 = 16;
 pub const MAX_BYES: u8 = 10;
 
 pub(super) struct Timers {
@@ -117,6 +119,17 @@ impl Peer {
         }
     }
 
+    /// Returns about how long the peer has been answering while one packet never reaches it.
+    fn note_timeout(&mut self) -> Micros {
+        let timeouts = self.sender.timeouts();
+        self.unheeded = match timeouts {
+            0 => 0,
+            _ => self.unheeded.saturating_add((self.chase == NEVER).into()),
+        };
+        let is_chance = self.unheeded < MIN_UNHEEDED;
+        if is_chance { 0 } else { Micros::from(self.unheeded) * self.sender.timeout(timeouts) }
+    }
+
     #[inline]
     pub(super) fn note_life(&mut self, now: Micros) {
         (self.heard, self.chase, self.tries) = (now, NEVER, 0);
@@ -209,6 +222,19 @@ impl Datagrams {
             return false;
         };
         if peer.is_established() {
+            if peer.sender.deadline() <= now
+                && self.outbox.has_room()
+                && peer.note_timeout() >= keepalive
+            {
+                let why = error!(
+                    Disconnected,
+                    "the peer answers, but a packet for it never arrives; is the MTU of a switch \
+                     on the way less than the ports' {} bytes?",
+                    peer.mtu
+                );
+                self.leave(id, Err(why), now, sink);
+                return true;
+            }
             peer.sender.expire(now);
             // Only a probe can be answered by a peer that has forgotten the connection.
             if peer.sender.timeouts() >= 2 && peer.chase == NEVER {

@@ -34,6 +34,11 @@ impl Datagrams {
                 fills_a_packet = tail.is_some() || count > 1;
                 let queued = peer.sender.queued();
                 if queued >= WINDOW || !self.buffers.reserve(count, queued == 0) {
+                    if self.buffers.lacks_for_good(count).is_some() {
+                        peer.is_starved = true;
+                        self.mark_dirty(id);
+                        self.services.service_soon();
+                    }
                     return Sent::Retry;
                 }
                 for buffer in (0..count).filter_map(|_| self.buffers.take()) {
@@ -102,6 +107,10 @@ impl Datagrams {
             let drained = peer.state == State::Draining && peer.sender.queued() == 0;
             if drained || peer.state == State::Aborted {
                 self.leave(id, Ok(()), now, sink);
+                reports += 1;
+            } else if std::mem::take(&mut peer.is_starved) {
+                let why = self.buffers.lacks_for_good(usize::MAX).cloned();
+                self.leave(id, why.map_or(Ok(()), Err), now, sink);
                 reports += 1;
             }
             self.transmit(id, now);

@@ -1,0 +1,63 @@
+//! Which mappings hold some pages, and whether anything but this process can replace those.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::ops::Range;
+
+/// The extent of the whole mappings that hold `pages`, if they are all private and anonymous.
+/// The pages of a file, a memfd too, can be replaced with no unmap, as by `ftruncate`.
+pub fn private_around(pages: &Range<usize>) -> Option<Range<usize>> {
+    let maps = BufReader::new(File::open("/proc/thread-self/maps").ok()?);
+    // A file's name need not be UTF-8.
+    let lines = maps.split(b'\n').map_while(Result::ok);
+    extent(lines.filter_map(|line| parse(&String::from_utf8_lossy(&line))), pages)
+}
+
+/// A mapping's addresses, and whether it is private and anonymous.
+fn parse(line: &str) -> Option<(Range<usize>, bool)> {
+    let mut fields = line.split_ascii_whitespace();
+    let (start, end) = fields.next()?.split_once('-')?;
+    let (rights, inode, name) = (fields.next()?, fields.nth(2)?, fields.next());
+    let is_anonymous = inode == "0" || name == Some("/anon_hugepage");
+    let address = |digits| usize::from_str_radix(digits, 16).ok();
+    Some((address(start)?..address(end)?, is_anonymous && rights.ends_with('p')))
+}
+
+fn extent(
+    mappings: impl Iterator<Item = (Range<usize>, bool)>,
+    pages: &Range<usize>,
+) -> Option<Range<usize>> {
+    let mut found = pages.start..pages.start;
+    for (mapping, is_private) in mappings.skip_while(|(mapping, _)| mapping.end <= pages.start) {
+        if !is_private || mapping.start > found.end {
+            break;
+        }
+        found = found.start.min(mapping.start)..mapping.end;
+        if found.end >= pages.end {
+            return Some(found);
+        }
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_unbroken_private_memory_has_an_extent() {
+        let maps = "10-20 rw-p 00000000 00:00 0                [heap]
+                    20-30 rw-p 00000000 00:00 0
+                    30-40 rw-s 00000000 00:01 77               /memfd:x (deleted)
+                    40-50 rw-p 00000000 00:0f 78               /anon_hugepage (deleted)
+                    60-70 rw-p 00000000 00:00 0
+                    70-80 rw-p 00001000 00:19 79               /dev/shm/a b";
+        let around = |pages| extent(maps.lines().filter_map(parse), &pages);
+        assert_eq!(around(0x14..0x18), Some(0x10..0x20));
+        assert_eq!(around(0x14..0x30), Some(0x10..0x30));
+        assert_eq!(around(0x40..0x44), Some(0x40..0x50));
+        for pages in [0x8..0x14, 0x28..0x34, 0x30..0x34, 0x48..0x64, 0x70..0x74, 0x90..0x94] {
+            assert_eq!(around(pages.clone()), None, "{pages:x?}");
+        }
+    }
+}
