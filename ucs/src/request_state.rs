@@ -7,6 +7,8 @@ use crate::sync::atomic::{
     Ordering::{AcqRel, Acquire, Relaxed, Release},
 };
 
+use crate::sync::yield_now;
+
 const COMPLETE: u8 = 1;
 const LIBRARY_LEFT: u8 = 2;
 const USER_LEFT: u8 = 4;
@@ -79,6 +81,25 @@ impl RequestState {
         is_there
     }
 
+    /// Whether other threads may be about.
+    #[inline(always)]
+    pub fn is_threaded(&self) -> bool {
+        self.flags.load(Relaxed) & THREADED != 0
+    }
+
+    /// Gives up the callback, and waits for it if that is too late.
+    pub fn silence(&self) {
+        if !self.has_library_left() && self.set(MUTED) & COMPLETE != 0 {
+            while !self.has_library_left() {
+                yield_now();
+            }
+        }
+    }
+
+    fn has_library_left(&self) -> bool {
+        self.flags.load(Acquire) & LIBRARY_LEFT != 0
+    }
+
     /// The user lets go, and with `mute` gives up the callback. Returns whether to recycle.
     /// A second release changes nothing.
     #[inline]
@@ -118,6 +139,25 @@ mod loom_models {
             }
             let user_recycled = recycle_if(request.0.release(false), &request.1);
             assert_ne!(user_recycled, library.join().unwrap());
+        });
+    }
+
+    #[test]
+    fn no_callback_outlasts_silence() {
+        loom::model(|| {
+            let request = Arc::new((RequestState::new(true), UnsafeCell::new(())));
+            let library = thread::spawn({
+                let request = request.clone();
+                move || {
+                    if request.0.complete() {
+                        request.1.with_mut(|_| ());
+                    }
+                    request.0.finish();
+                }
+            });
+            request.0.silence();
+            request.1.with_mut(|_| ());
+            library.join().unwrap();
         });
     }
 }

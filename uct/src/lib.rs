@@ -40,4 +40,4 @@ pub use transport::{
 };
 
 /// Changes whenever two builds could not understand each other.
-pub const WIRE_VERSION: u8 = 2;
+pub const WIRE_VERSION: u8 = 3;

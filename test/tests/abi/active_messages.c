@@ -10,6 +10,7 @@ static struct {
     void *data, *copy, *request;
     size_t header_length, length;
     uint64_t attributes;
+    ucs_status_t answer;
     ucp_ep_h reply_ep;
 } last;
 
@@ -39,7 +40,7 @@ static ucs_status_t on_new(void *worker, const void *header, size_t header_lengt
         memcpy(last.copy, data, length);
     else if (last.fetch)
         last.request = ucp_am_recv_data_nbx(worker, data, last.copy, length, &plain);
-    return UCS_OK;
+    return last.answer;
 }
 
 static void handle_by(ucp_worker_h worker, unsigned id, uint32_t flags,
@@ -131,6 +132,15 @@ static void declined_data_ends_the_send(const char *out, size_t size)
             ucp_am_data_release(receiver, last.data);
         OK(await(send));
     }
+    void *send = deliver(out, size, UCP_AM_SEND_FLAG_RNDV), *in = zeroed(size);
+    const ucp_request_param_t on_a_device = {.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+                                             .memory_type = UCS_MEMORY_TYPE_CUDA};
+    CHECK(await(ucp_am_recv_data_nbx(receiver, last.data, in, size, &on_a_device)) == UCS_ERR_UNSUPPORTED);
+    CHECK(await(send) == UCS_ERR_REJECTED);
+    free(in);
+    last.keep = 0, last.answer = UCS_ERR_NO_MEMORY;
+    CHECK(await(deliver(out, size, UCP_AM_SEND_FLAG_RNDV)) == UCS_ERR_REJECTED);
+    last.answer = UCS_OK;
 }
 
 static void replies(void)

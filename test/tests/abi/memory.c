@@ -271,6 +271,14 @@ static void a_callback_may_access_memory(struct region r)
     OK(ucp_ep_flush(ep));
 }
 
+static void an_empty_access_needs_no_key(void)
+{
+    OK(await(ucp_put_nbx(ep, NULL, 0, 0, NULL, &plain)));
+    OK(await(ucp_get_nbx(ep, NULL, 0, 0, NULL, TYPED(BYTES))));
+    OK(ucp_put_nbi(ep, NULL, 0, 0, NULL));
+    OK(ucp_get(ep, NULL, 0, 0, NULL));
+}
+
 int main(void)
 {
     set_up(UCS_THREAD_MODE_SINGLE);
@@ -281,6 +289,7 @@ int main(void)
     const struct region regions[] = {
         expose(own, LENGTH, 0, 0), expose(NULL, LENGTH, UCP_MEM_MAP_ALLOCATE, 0),
         expose(reserved, LENGTH, UCP_MEM_MAP_ALLOCATE | UCP_MEM_MAP_FIXED, 0)};
+    an_empty_access_needs_no_key();
     order_holds_across_keys(regions[0], regions[1]);
     order_holds_across_keys(regions[1], regions[0]);
     for (size_t r = 0; r < COUNT(regions); r++) {

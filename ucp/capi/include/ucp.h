@@ -867,7 +867,7 @@ ucs_status_ptr_t ucp_am_send_nb(ucp_ep_h ep,
                                 unsigned int flags);
 
 // Receives the data that a handler was given, in the handler or after keeping it, and releases
-// it. A rendezvous always returns a request, unless it fails.
+// it even if that fails. A rendezvous always returns a request, unless it fails.
 ucs_status_ptr_t ucp_am_recv_data_nbx(ucp_worker_h worker,
                                       void *data_desc,
                                       void *buffer,
@@ -1132,6 +1132,7 @@ ucs_status_t ucp_stream_recv_request_test(void *request, size_t *length_p);
 void ucp_request_cancel(ucp_worker_h worker, void *request);
 
 // Lets go of a request. If it is pending, its operation goes on but its callback will not run.
+// If another thread is in that callback, this waits for it.
 void ucp_request_free(void *request);
 
 // Deprecated: like `ucp_request_free`, but the callback still runs.

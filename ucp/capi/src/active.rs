@@ -2,7 +2,7 @@
 
 use crate::handle::{Handle, ucp_ep_h, ucp_worker_h};
 use crate::operation::{Operation, Params};
-use crate::status::{guard, status, status_ptr};
+use crate::status::{guard, status, status_of, status_ptr};
 use crate::{abi::*, endpoint};
 use std::ffi::{c_uint, c_void};
 use std::ptr::{NonNull, null, null_mut};
@@ -74,15 +74,27 @@ pub fn deliver(worker: ucp_worker_h, message: ActiveMessage) -> Option<ActiveMes
     let param = parameters(worker, kind, message.flags(), message.endpoint());
     let (len, header_len) = (message.data_len(), message.header().len());
     let header = if header_len > 0 { message.header().as_ptr().cast() } else { null() };
+    let mut answer = UCS_OK;
     // SAFETY: the caller's handler, with no lock held. The message outlives the call.
-    worker.descriptors.lend(
+    let mut spent = worker.descriptors.lend(
         &worker.raw,
         message,
         #[inline(always)]
         |data| unsafe {
-            function(arg, header, header_len, data.cast(), len, &param) == UCS_INPROGRESS
+            answer = function(arg, header, header_len, data.cast(), len, &param);
+            answer == UCS_INPROGRESS
         },
-    )
+    )?;
+    if answer < UCS_OK {
+        refuse(worker, &mut spent, answer);
+    }
+    Some(spent)
+}
+
+#[cold]
+fn refuse(worker: ucp_worker_h, message: &mut ActiveMessage, status: ucs_status_t) {
+    let why = error!(Rejected, "the receiver has refused an active message, with status {status}");
+    worker.raw.refuse_active(message, &why);
 }
 
 #[inline(never)]
@@ -263,7 +275,7 @@ pub unsafe extern "C" fn ucp_am_send_nb(
 }
 
 /// Receives the data that a handler was given, in the handler or after keeping it, and releases
-/// it. A rendezvous always returns a request, unless it fails.
+/// it even if that fails. A rendezvous always returns a request, unless it fails.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_am_recv_data_nbx(
     worker: ucp_worker_h,
@@ -279,7 +291,11 @@ pub unsafe extern "C" fn ucp_am_recv_data_nbx(
         };
         let (raw, params) = (&*worker.raw, Params::new(param));
         let operation = Operation::receive(raw, params);
-        let (buffer, request) = operation.landing(params.data(buffer, count)?)?;
+        let landing = params.data(buffer, count).and_then(|data| operation.landing(data));
+        let (buffer, request) = landing.inspect_err(|error| {
+            let status = status_of(error.kind());
+            worker.descriptors.give_up(raw, descriptor, |message| refuse(worker, message, status));
+        })?;
         let read = |message: &mut _| raw.read_active(message, buffer, request);
         operation.conclude_with(worker.descriptors.give_up(raw, descriptor, read), |outcome| {
             if let Some(length) = params.recv_info().map(|it| it.length).filter(|it| !it.is_null())

@@ -116,7 +116,12 @@ pub unsafe extern "C" fn ucp_ep_modify_nb(
 /// Frees the handle, and returns what it stood for.
 fn give_up(ep: ucp_ep_h) -> (ucp_worker_h, Id) {
     let (worker, id) = (ep.worker, ep.id);
-    worker.audience().endpoints.free(id);
+    let endpoints = &mut worker.audience().endpoints;
+    if worker.raw.is_shared() {
+        endpoints.retire(id)
+    } else {
+        endpoints.free(id)
+    };
     (worker, id)
 }
 

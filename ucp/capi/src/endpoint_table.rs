@@ -11,8 +11,9 @@ use std::hash::BuildHasher;
 use std::sync::atomic::AtomicPtr;
 use ucp::raw::Id;
 
-/// How many reply endpoints outlive their peers. The caller is not told when one ends, so a late
-/// reply should get an error rather than freed memory.
+/// How many handles outlive their endpoints, so that a late use gets an error rather than freed
+/// memory. The caller is not told when a reply endpoint's peer ends, and a handler may still hold
+/// an endpoint that another thread closes.
 const MAX_RETIRED: usize = 4096;
 
 pub struct Endpoint {
@@ -93,16 +94,20 @@ impl Table {
         self.take(id);
     }
 
+    pub fn retire(&mut self, id: Id) {
+        let owned = self.take(id);
+        self.retired.extend(owned);
+        if self.retired.len() > MAX_RETIRED {
+            self.retired.pop_front();
+        }
+    }
+
     /// Notes that an endpoint has failed, and returns whom to tell.
     pub fn fail(&mut self, id: Id) -> Option<(ucp_ep_h, ucp_err_handler_t)> {
         let (handle, extras) = (self.find(id)?, self.extras.get_mut(&id)?);
         let handler = extras.on_failure.take();
         if extras.is_lent {
-            let owned = self.take(id);
-            self.retired.extend(owned);
-            if self.retired.len() > MAX_RETIRED {
-                self.retired.pop_front();
-            }
+            self.retire(id);
         }
         Some((handle, handler?))
     }

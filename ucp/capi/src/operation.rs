@@ -260,7 +260,10 @@ impl<'a> Operation<'a> {
         // SAFETY: the request is this call's until the handle is returned.
         unsafe {
             let (request, outcome) = match started {
-                Started::Pending(request) => return Ok(request.handle().as_ptr().cast()),
+                Started::Pending(request) => {
+                    // Another thread's callback may have freed the caller's storage by now.
+                    return Ok(self.storage().unwrap_or_else(|| request.handle()).as_ptr().cast());
+                }
                 Started::Done(_) if !wants_request => return Ok(null_mut()),
                 Started::Done(_) => (self.request()?, Outcome::default()),
                 Started::Finished(request, outcome) => (request, outcome),

@@ -91,12 +91,16 @@ pub unsafe extern "C" fn ucp_request_cancel(worker: ucp_worker_h, request: *mut 
 }
 
 /// Lets go of a request. If it is pending, its operation goes on but its callback will not run.
+/// If another thread is in that callback, this waits for it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_free(request: *mut c_void) {
     #[inline(never)]
     unsafe extern "C" fn in_general(request: *mut c_void) {
         // SAFETY: the caller gives it up.
-        guard((), || unsafe { behind(request).release(true) });
+        guard((), || unsafe {
+            behind(request).silence();
+            behind(request).release(true);
+        });
     }
     // SAFETY: the caller gives it up.
     unsafe {

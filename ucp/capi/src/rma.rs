@@ -7,7 +7,7 @@ use crate::status::{pointer_to, status, status_in, status_ptr};
 use std::ffi::{c_uint, c_void};
 use std::ptr::null_mut;
 use ucp::RemoteKey;
-use ucp::raw::{Action, Buffer};
+use ucp::raw::{Action, Buffer, Started};
 use ucs::{Result, SpanMut, bail};
 
 /// A put is complete when its buffer is free. The next flush reports the target's refusal.
@@ -35,7 +35,7 @@ unsafe fn access(
     unsafe {
         let bytes =
             Params::new(param).plain_bytes(data, REMOTE_LAYOUT | UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
-        match (bytes, action) {
+        match (bytes.filter(|bytes| !bytes.is_empty()), action) {
             (Some(bytes), _) if access_now(ep, action, bytes, (&key, address)) => null_mut(),
             (Some(bytes), Action::Get) => access_plainly::<true>(ep, bytes, (key, address), param),
             (Some(bytes), _) => access_plainly::<false>(ep, bytes, (key, address), param),
@@ -84,7 +84,12 @@ unsafe fn access_in_general(
         if params.has(REMOTE_LAYOUT) {
             bail!(Unsupported, "the remote side of a put or a get must be contiguous");
         }
-        start(ep, action, params.data(buffer, count)?.in_place()?, (key, address), params)
+        let buffer = params.data(buffer, count)?.in_place()?;
+        if buffer.len() == 0 {
+            // As on UCX, it needs no key.
+            return Operation::send(&ep.worker.raw, params).conclude(Started::Done(0));
+        }
+        start(ep, action, buffer, (key, address), params)
     })
 }
 
@@ -96,6 +101,9 @@ unsafe fn access_implicitly(
     (buffer, len): (*const c_void, usize),
     (key, address): (ucp_rkey_h, u64),
 ) -> ucs_status_t {
+    if len == 0 {
+        return UCS_OK;
+    }
     // SAFETY: the caller lends its buffer until it has flushed.
     let (bytes, at) = (unsafe { SpanMut::new(buffer.cast_mut().cast(), len) }, (&*key, address));
     status_in(status_ptr(|| {
@@ -111,6 +119,9 @@ pub unsafe fn access_and_wait(
     (buffer, len): (*const c_void, usize),
     (key, address): (ucp_rkey_h, u64),
 ) -> ucs_status_t {
+    if len == 0 {
+        return UCS_OK;
+    }
     // SAFETY: the caller's buffer outlasts the call.
     let (worker, buffer) = (&*ep.worker.raw, unsafe { Buffer::new(buffer.cast(), len) });
     let prepare = || worker.request();

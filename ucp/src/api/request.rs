@@ -146,10 +146,20 @@ impl<T, B: Send + 'static, M: Threading> Request<T, B, M> {
 
     /// Blocks until it is complete or `timeout` has passed, and says which. It goes on either way.
     pub fn completes_within(&self, timeout: Duration) -> bool {
+        // A request has room for one waker, and a task or another thread may have taken that.
+        self.block(|_| Interest::Anything, timeout)
+    }
+
+    /// The same for its only waiter, whom nothing else then wakes.
+    pub(super) fn ends_within(&mut self, timeout: Duration) -> bool {
+        self.block(Interest::Request, timeout)
+    }
+
+    fn block(&self, interest: fn(raw::Request) -> Interest, timeout: Duration) -> bool {
         let Stage::Pending(request, worker) = &self.stage else { return true };
         let is_complete = || self.is_complete().then_some(());
         !matches!(
-            worker.raw().block_until(Interest::Request(*request), Some(timeout), is_complete),
+            worker.raw().block_until(interest(*request), Some(timeout), is_complete),
             Ok(None)
         )
     }
@@ -176,11 +186,11 @@ impl<T, B: Send + 'static, M: Threading> Request<T, B, M> {
     /// with [`TimedOut`](ErrorKind::TimedOut). A send may then still arrive. To know, use
     /// [`completes_within`](Self::completes_within) and [`cancel`](Self::cancel).
     pub fn wait_timeout(mut self, timeout: Duration) -> Result<T> {
-        if self.completes_within(timeout) {
+        if self.ends_within(timeout) {
             return Ok(self.wait()?);
         }
         self.cancel();
-        match self.completes_within(Duration::ZERO).then(|| self.take()) {
+        match self.ends_within(Duration::ZERO).then(|| self.take()) {
             Some(Ok(value)) => Ok(value),
             _ => Err(timed_out(timeout)),
         }

@@ -12,6 +12,10 @@ use std::cell::{RefCell, RefMut};
 use std::marker::PhantomData;
 use std::time::{Duration, Instant};
 
+/// How long a scope waits for one operation before it looks at the others.
+const FIRST_LOOK: Duration = Duration::from_millis(5);
+const LONGEST_LOOK: Duration = Duration::from_millis(500);
+
 /// Starts operations whose buffers are borrowed for `'env`. See [`Worker::scope`].
 pub struct Scope<'env, M: Threading = Single> {
     worker: Worker<M>,
@@ -31,6 +35,20 @@ impl<M: Threading> Loan<M> {
     #[inline(always)]
     fn wait(mut self) -> Result<Received> {
         Ok(self.0.take()?)
+    }
+
+    /// Waits, unless one of the `others` fails first. That is looked for only now and then, which
+    /// costs a short wait nothing, and serves those on other workers too.
+    #[inline(always)]
+    fn wait_beside(mut self, others: &mut [Option<Self>]) -> Result<Received> {
+        let mut patience = FIRST_LOOK;
+        while !(self.0.is_complete() || others.is_empty() || self.0.ends_within(patience)) {
+            for other in &mut *others {
+                other.take_if(|it| it.0.ends_within(Duration::ZERO)).map(Self::wait).transpose()?;
+            }
+            patience = (2 * patience).min(LONGEST_LOOK);
+        }
+        self.wait()
     }
 }
 
@@ -87,8 +105,10 @@ impl<M: Threading> Worker<M> {
         let (operations, overdue) = Default::default();
         let scope = Scope { worker: self.clone(), operations, overdue, borrows: PhantomData };
         let value = start(&scope)?;
-        for operation in scope.operations.borrow_mut().iter_mut() {
-            operation.take().map(Loan::wait).transpose()?;
+        let mut operations = &mut scope.operations.borrow_mut()[..];
+        while let [first, later @ ..] = operations {
+            first.take().map(|loan| loan.wait_beside(later)).transpose()?;
+            operations = later;
         }
         Ok(value)
     }
@@ -170,12 +190,12 @@ impl<'env, M: Threading> Scope<'env, M> {
     /// that keeps one for a further `FERRULE_CLOSE_TIMEOUT` has its endpoint failed.
     pub fn wait_timeout(&self, ticket: Ticket, timeout: Duration) -> Result<Received> {
         let mut loan = self.redeem(ticket)?;
-        if loan.0.completes_within(timeout) {
+        if loan.0.ends_within(timeout) {
             return loan.wait();
         }
         loan.0.cancel();
         let mut overdue = RefMut::map(self.overdue.borrow_mut(), Option::get_or_insert_default);
-        if loan.0.completes_within(Duration::ZERO) {
+        if loan.0.ends_within(Duration::ZERO) {
             return loan.wait().map_err(|_| timed_out(timeout));
         }
         overdue.push(loan);

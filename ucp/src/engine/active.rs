@@ -9,7 +9,7 @@ use super::passing::{Passer, Passing};
 use super::rendezvous::fit;
 use super::wire::{self, Envelope, MAX_ACTIVE_HEADER, Offer, kind};
 use std::ptr::NonNull;
-use ucs::{Result, Span, slab::Id};
+use ucs::{Error, Result, Span, slab::Id};
 use uct::Lendable;
 use zerocopy::little_endian::U64;
 
@@ -259,17 +259,21 @@ impl Engine {
     #[inline(always)]
     pub fn release_active(&mut self, mut message: ActiveMessage) {
         if !message.is_eager() {
-            self.decline_offer(&mut message);
+            self.decline_offer(&mut message, None);
         }
         self.state.hub.recycle(message);
     }
 
+    /// Ends the send, if it still waits: with the `refusal`, or else as a success.
     #[inline(never)]
-    fn decline_offer(&mut self, message: &mut ActiveMessage) {
+    pub fn decline_offer(&mut self, message: &mut ActiveMessage, refusal: Option<&Error>) {
         if let Some(offer) = message.0.offer.take()
             && let Some((link, hub)) = self.state.link(message.endpoint())
         {
-            link.reply(hub, kind::REPLY, offer.id.get(), &[]);
+            match refusal {
+                Some(why) => link.refuse(hub, offer.id.get(), why),
+                None => link.reply(hub, kind::REPLY, offer.id.get(), &[]),
+            }
         }
     }
 

@@ -167,13 +167,14 @@ pub fn malformed() -> Error {
 }
 
 /// The errors that a peer can refuse an operation with, by their code.
-const REFUSALS: [ErrorKind; 6] = [
+const REFUSALS: [ErrorKind; 7] = [
     ErrorKind::InvalidInput,
     ErrorKind::Cancelled,
     ErrorKind::InvalidKey,
     ErrorKind::OutOfRange,
     ErrorKind::AccessDenied,
     ErrorKind::Unsupported,
+    ErrorKind::Rejected,
 ];
 
 pub fn encode_refusal(error: &Error) -> Vec<u8> {

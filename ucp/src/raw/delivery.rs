@@ -1,5 +1,6 @@
 //! Progress: polling under the lock, and delivering events outside it.
 
+use super::sleepers::Wakers;
 use super::worker::Core;
 use super::{ActiveMessage, ConnectionRequest, Id, Passer, Worker};
 use crate::engine::{Event, Passing};
@@ -52,7 +53,7 @@ thread_local! {
 const NOBODY: usize = 0;
 const OWNER: usize = 1;
 
-/// Marks the time in which a worker's one thread runs callbacks. A lone passing message is spared
+/// Marks the time in which a thread runs callbacks. A lone passing message is spared
 /// that: whatever its handler waits for is delivered under the mark, and so nests no deeper.
 struct Delivering<'a> {
     mark: &'a AtomicUsize,
@@ -61,10 +62,10 @@ struct Delivering<'a> {
 
 impl<'a> Delivering<'a> {
     #[inline(always)]
-    fn begin(worker: &'a Worker) -> Self {
+    fn begin(worker: &'a Worker, thread: usize) -> Self {
         let mark = &worker.deliverer;
         let outer = mark.load(Relaxed);
-        mark.store(OWNER, Relaxed);
+        mark.store(thread, Relaxed);
         Self { mark, outer }
     }
 }
@@ -141,7 +142,7 @@ impl Worker {
         passing: &mut Passing,
         front_end: impl FrontEnd,
     ) -> usize {
-        let _delivering = Delivering::begin(self);
+        let _delivering = Delivering::begin(self, OWNER);
         // A handler that calls progress meets this first, so that nothing overtakes the rest.
         core.engine.state.hub.events.push_front(Event::Passing);
         drop(core);
@@ -185,7 +186,7 @@ impl Worker {
     #[inline(never)]
     fn deliver_alone(&self, events: usize, front_end: impl FrontEnd) {
         let Some(mut core) = self.glance() else { return };
-        let _delivering = Delivering::begin(self);
+        let _delivering = Delivering::begin(self, OWNER);
         for _ in 0..events {
             let queue = &mut core.engine.state.hub.events;
             let (mut spent, is_chain) = (None, self.chain.take_up(queue));
@@ -271,32 +272,33 @@ impl Worker {
     }
 
     /// Delivers where other threads or tasks wait: one thread at a time, waking each that is served.
-    fn deliver_and_wake<'a>(&'a self, mut core: Guard<'a, Core>, count: usize) -> usize {
+    fn deliver_and_wake<'a>(&'a self, core: Guard<'a, Core>, count: usize) -> usize {
+        // In this order, the lock is left before anyone is woken, even by a panic.
+        let mut wakers = Wakers::default();
+        let mut core = core;
         let count = count + usize::from(std::mem::take(&mut core.has_news));
         core.is_primed = false;
         if std::mem::take(&mut core.is_armed) && self.is_shared() {
             self.alarm.raise();
         }
-        let (outer, mut wakers) = (self.deliverer.load(Relaxed), Vec::new());
-        let is_our_turn = [NOBODY, self.this_thread()].contains(&outer);
+        let is_our_turn = [NOBODY, self.this_thread()].contains(&self.deliverer.load(Relaxed));
         let events = if is_our_turn { core.engine.state.hub.events.len() } else { 0 };
         for _ in 0..events {
             let Some(event) = self.chain.next_event(&mut core.engine.state.hub.events) else {
                 break;
             };
             let completed = event.request();
-            self.deliverer.store(self.this_thread(), Relaxed);
+            let _delivering = Delivering::begin(self, self.this_thread());
             drop(core);
             self.deliver(event).into_iter().for_each(|message| self.release_active(message));
             let Ok(again) = self.enter() else { return events };
             core = again;
-            self.deliverer.store(outer, Relaxed);
-            wakers.extend(completed.and_then(|request| core.sleepers.remove(request)));
+            wakers.add(completed.and_then(|request| core.sleepers.remove(request)));
         }
         core.sleepers.take_curious(&mut wakers);
         self.has_sleepers.store(!core.sleepers.is_empty(), Relaxed);
         drop(core);
-        wakers.into_iter().for_each(std::task::Waker::wake);
+        drop(wakers);
         if count + events == 0 {
             // The thread that delivers may be waiting for this core.
             std::thread::yield_now();

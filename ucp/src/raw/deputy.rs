@@ -4,6 +4,7 @@
 //! it samples a counter that progress bumps, which takes no lock. It delivers nothing.
 
 use super::Worker;
+use super::sleepers::Wakers;
 use super::worker::Core;
 use crate::engine::Clock;
 use parking_lot::Mutex;
@@ -11,7 +12,6 @@ use rustix::time::{ClockId, clock_gettime};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::task::Waker;
 use std::time::{Duration, Instant};
 use ucs::Result;
 use ucs::async_thread::{Cause, Channel, Client};
@@ -82,7 +82,7 @@ impl Core {
         true
     }
 
-    pub fn concerned_sleepers(&mut self) -> Vec<Waker> {
+    pub fn concerned_sleepers(&mut self) -> Wakers {
         self.sleepers.take_concerned(&self.engine.state.hub.events)
     }
 }
@@ -163,7 +163,7 @@ impl Worker {
         let is_idle = !(is_away && may_drive) || core.drive();
 
         let has_news = core.has_news || !core.engine.state.hub.events.is_empty();
-        let wakers = if has_news { core.concerned_sleepers() } else { Vec::new() };
+        let wakers = if has_news { core.concerned_sleepers() } else { Wakers::default() };
         let must_signal = has_news && std::mem::take(&mut core.is_armed);
         if is_away {
             let mut vigil = self.deputy.vigil.lock();
@@ -178,7 +178,7 @@ impl Worker {
         if must_signal {
             self.alarm.raise();
         }
-        wakers.into_iter().for_each(Waker::wake);
+        drop(wakers);
     }
 }
 

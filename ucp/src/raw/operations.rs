@@ -213,6 +213,11 @@ impl Worker {
         )
     }
 
+    /// Fails the send of a message whose data is still with its sender. It is yet to be released.
+    pub fn refuse_active(&self, message: &mut ActiveMessage, why: &ucs::Error) {
+        let _ = self.change(|engine| engine.decline_offer(message, Some(why)));
+    }
+
     /// Drops an active message that this worker delivered.
     pub fn release_active(&self, message: ActiveMessage) {
         if let Ok(mut core) = self.enter() {
@@ -249,12 +254,16 @@ impl Worker {
     /// # Safety
     /// The request must have been started on this worker, and be the caller's.
     pub unsafe fn cancel_receive(&self, request: Request) -> bool {
-        let is_withdrawn = self.enter().is_ok_and(|mut core| core.engine.cancel_receive(request));
-        if is_withdrawn {
-            // SAFETY: the engine has just given it up.
-            unsafe { request.complete(error!(Cancelled, "the receive was cancelled").into()) };
+        let Ok(mut core) = self.enter() else { return false };
+        if !core.engine.cancel_receive(request) {
+            return false;
         }
-        is_withdrawn
+        let waker = core.sleepers.remove(request);
+        drop(core);
+        // SAFETY: the engine has just given it up.
+        unsafe { request.complete(error!(Cancelled, "the receive was cancelled").into()) };
+        waker.into_iter().for_each(std::task::Waker::wake);
+        true
     }
 
     /// Asks for any operation to be withdrawn. It then completes as cancelled, or as it would have.

@@ -7,6 +7,7 @@
 //!    caller's storage, which the library does not touch after marking it complete.
 
 use super::{Outcome, Worker};
+use std::cell::Cell;
 use std::mem::offset_of;
 use std::ptr::NonNull;
 use ucs::{Error, ErrorKind, pool::LINK, request_state::RequestState};
@@ -59,6 +60,18 @@ struct Header {
 
 // The pool's link must not spoil a clean header.
 const _: () = assert!(Request::OFFSET - size_of::<Header>() + offset_of!(Header, word) == LINK);
+
+thread_local! {
+    /// This thread is in a `notify` hook of a shared worker's.
+    static IS_NOTIFYING: Cell<bool> = const { Cell::new(false) };
+}
+
+#[inline(never)]
+fn among_threads(notify: impl FnOnce()) {
+    let outer = IS_NOTIFYING.replace(true);
+    notify();
+    IS_NOTIFYING.set(outer);
+}
 
 /// A pointer to a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -268,6 +281,17 @@ impl Request {
         }
     }
 
+    /// Once this returns, its `notify` hook is not running on another thread, and never will.
+    /// A hook does not wait, since it may be this one, or one that this one waits for.
+    pub unsafe fn silence(self) {
+        // SAFETY: the caller still holds it.
+        let (state, is_pooled) =
+            unsafe { (&(*self.0.as_ptr()).state, (*self.0.as_ptr()).is_pooled) };
+        if is_pooled && state.is_threaded() && !IS_NOTIFYING.get() {
+            state.silence();
+        }
+    }
+
     /// Lets go of a pooled request, and has `remains` dropped once it is complete.
     pub unsafe fn release_with(self, remains: Box<dyn Send>) {
         // SAFETY: the library reads this field only after it has seen the release.
@@ -317,14 +341,17 @@ impl Request {
             let is_pooled = (*header).is_pooled;
             if let Some(notify) = (*header).hooks.notify {
                 let (handle, [first, second, _]) = (self.handle(), (*header).hooks.words);
-                if (*header).state.complete() {
-                    notify(
-                        handle.as_ptr(),
-                        (first, second),
-                        status.failure,
-                        (status.word, status.len),
-                    );
-                }
+                let Status { failure, word, len } = status;
+                let notify = || {
+                    if (*header).state.complete() {
+                        notify(handle.as_ptr(), (first, second), failure, (word, len));
+                    }
+                };
+                if (*header).state.is_threaded() {
+                    among_threads(notify)
+                } else {
+                    notify()
+                };
                 if !is_pooled {
                     return;
                 }

@@ -3,6 +3,7 @@
 //! A worker's only thread sleeps on the descriptor. Tasks, and the threads of a shared worker,
 //! leave a waker, and the async thread or a [`Reactor`] watches the descriptor for them.
 
+use super::sleepers::Wakers;
 use super::task_yields::TaskYields;
 use super::worker::{Core, forked};
 use super::{Interest, Outcome, Request, Started, Worker};
@@ -64,6 +65,17 @@ impl Alarm {
 }
 
 struct Unpark(Thread);
+
+impl Unpark {
+    /// It is the same each time, so that waits which time out leave only one behind.
+    fn waker() -> Waker {
+        fn new() -> Waker {
+            Waker::from(Arc::new(Unpark(thread::current())))
+        }
+        thread_local!(static WAKER: Waker = new());
+        WAKER.try_with(Waker::clone).unwrap_or_else(|_| new())
+    }
+}
 
 impl Wake for Unpark {
     fn wake(self: Arc<Self>) {
@@ -231,8 +243,7 @@ impl Worker {
                     poller::wait_for(self.descriptor(), PollFlags::IN, left);
                 }
             } else {
-                let waker =
-                    waker.get_or_insert_with(|| Waker::from(Arc::new(Unpark(thread::current()))));
+                let waker = waker.get_or_insert_with(Unpark::waker);
                 let may_sleep = self.leave_waker(interest, waker, None)?;
                 if is_ready() {
                     break;
@@ -318,13 +329,16 @@ impl Worker {
             };
             let has_others = !core.sleepers.is_empty();
             worker.has_sleepers.store(has_others, Relaxed);
-            let wakers =
-                if has_others && !core.prime() { core.concerned_sleepers() } else { Vec::new() };
+            let wakers = if has_others && !core.prime() {
+                core.concerned_sleepers()
+            } else {
+                Wakers::default()
+            };
             drop((core, own));
             if has_others {
                 worker.hand_over();
             }
-            wakers.into_iter().for_each(Waker::wake);
+            drop(wakers);
             Ok(())
         }
         if self.has_sleepers.load(Relaxed) {

@@ -17,6 +17,33 @@ pub enum Interest {
     Anything,
 }
 
+/// They are woken when this is dropped, so that no panic in the application's code strands any.
+#[derive(Default)]
+pub struct Wakers(Vec<Waker>);
+
+impl Wakers {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn add(&mut self, waker: Option<Waker>) {
+        self.0.extend(waker);
+    }
+}
+
+impl Drop for Wakers {
+    fn drop(&mut self) {
+        struct Waking(Waker);
+        impl Drop for Waking {
+            fn drop(&mut self) {
+                self.0.wake_by_ref();
+            }
+        }
+        // A vector drops the rest of its elements even if one panics.
+        drop(Vec::from_iter(std::mem::take(&mut self.0).into_iter().map(Waking)));
+    }
+}
+
 #[derive(Default)]
 pub struct Sleepers {
     by_request: HashMap<Request, Waker>,
@@ -46,16 +73,16 @@ impl Sleepers {
         self.by_request.remove(&request)
     }
 
-    pub fn take_curious(&mut self, wakers: &mut Vec<Waker>) {
-        wakers.append(&mut self.curious);
+    pub fn take_curious(&mut self, wakers: &mut Wakers) {
+        wakers.0.append(&mut self.curious);
     }
 
     /// Takes all who will find something once `events` are delivered.
-    pub fn take_concerned(&mut self, events: &VecDeque<Event>) -> Vec<Waker> {
+    pub fn take_concerned(&mut self, events: &VecDeque<Event>) -> Wakers {
         let mut wakers = std::mem::take(&mut self.curious);
         if !self.by_request.is_empty() {
             wakers.extend(events.iter().filter_map(|event| self.remove(event.request()?)));
         }
-        wakers
+        Wakers(wakers)
     }
 }

@@ -72,7 +72,7 @@ pub struct Worker {
     is_shared: bool,
     /// A hint that `core.sleepers` is not empty.
     pub(super) has_sleepers: AtomicBool,
-    /// The thread that is running a callback, or zero. A shared worker's changes only under the lock.
+    /// The thread that is running a callback, or zero. A shared worker's is claimed under the lock.
     pub(super) deliverer: AtomicUsize,
     pub(super) deputy: Deputy,
     pub(super) alarm: Alarm,

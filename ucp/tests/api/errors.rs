@@ -61,3 +61,19 @@ fn an_oversized_header_is_refused() {
         );
     });
 }
+
+#[test]
+fn a_scope_ends_when_any_of_its_operations_fails() {
+    each_transport(|context| {
+        let (worker, gone) = (context.worker().unwrap(), context.worker().unwrap());
+        let to_nobody = worker.connect(gone.address()).unwrap();
+        drop(gone);
+        let mut answer = [0; 8];
+        let exchange = worker.scope(|scope| {
+            scope.recv(7, &mut answer);
+            scope.send(&to_nobody, 7, b"question");
+            Ok(())
+        });
+        assert_eq!(exchange.unwrap_err().kind(), ErrorKind::Unreachable);
+    });
+}

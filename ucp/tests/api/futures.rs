@@ -1,9 +1,11 @@
 use crate::rig::*;
 use bytes::{Bytes, BytesMut};
 use std::future::poll_fn;
-use std::pin::pin;
+use std::pin::{Pin, pin};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::runtime::Builder;
 use ucp::{Access, Multi};
@@ -41,6 +43,26 @@ fn any_executor_can_await_any_kind_of_buffer() {
             Ok::<_, ucp::Error>(bytes)
         };
         assert!(block_on(exchange).unwrap() == payload(1, 1 << 20));
+    });
+}
+
+#[test]
+fn a_task_is_woken_when_its_receive_is_cancelled_even_after_a_timed_wait() {
+    struct Flag(AtomicBool);
+    impl Wake for Flag {
+        fn wake(self: Arc<Self>) {
+            self.0.store(true, SeqCst);
+        }
+    }
+    each_pair(|pair| {
+        let (flag, mut receiving) = (Arc::new(Flag(true.into())), pair.bob.start_recv(1, vec![0]));
+        while flag.0.swap(false, SeqCst) {
+            let waker = Waker::from(flag.clone());
+            assert!(Pin::new(&mut receiving).poll(&mut Context::from_waker(&waker)).is_pending());
+        }
+        assert!(!receiving.completes_within(Duration::ZERO));
+        receiving.cancel();
+        assert!(flag.0.load(SeqCst) && receiving.is_complete());
     });
 }
 

@@ -67,3 +67,29 @@ fn a_single_worker_moves_between_threads_only_as_a_whole() {
         }
     });
 }
+
+#[test]
+fn a_panic_in_one_threads_progress_leaves_the_worker_to_the_others() {
+    struct Bomb;
+    impl ucp::Datatype for Bomb {
+        fn pack(&self, _: &mut Vec<u8>) {}
+        fn unpack(&mut self, _: &[u8]) -> ucp::Result<()> {
+            Ok(())
+        }
+    }
+    impl Drop for Bomb {
+        fn drop(&mut self) {
+            panic!("a buffer that cannot be dropped");
+        }
+    }
+    each_transport(|context| {
+        let pair = &Pair::of(context.shared_worker().unwrap(), context.shared_worker().unwrap());
+        drop(pair.to_bob.start_send_sync(1, ucp::Packed::new(Bomb)));
+        let _matching = pair.bob.start_recv(1, vec![0]);
+        let receiving = pair.alice.start_recv(2, vec![0]);
+        let panic = thread::scope(|threads| threads.spawn(|| pair.until(|| false)).join());
+        assert!(panic.unwrap_err().is::<&str>(), "it has stalled");
+        pair.to_alice.send(2, &[7]).unwrap();
+        assert_eq!(receiving.wait_timeout(PATIENCE).unwrap().1, [7]);
+    });
+}
