@@ -29,6 +29,12 @@ impl Pacer {
     /// One that has yet to yield.
     pub const NEW: Self = Self { empty_polls: 0, patience: MOST_PATIENCE, yields: 0 };
 
+    /// Whether the last poll was empty. After a yield it is not known.
+    #[inline(always)]
+    pub fn is_waiting(&self) -> bool {
+        self.empty_polls > 0
+    }
+
     /// Records a poll that was not empty.
     #[inline(always)]
     pub fn found_work(&mut self) -> Rest {

@@ -33,7 +33,7 @@ pub mod fuzz {
 
 pub use domain::{Access, Domain, Registration, SharedMemory};
 pub use services::{Identity, Services};
-pub use shm::{Lendable, LineSent, Loan, Run};
+pub use shm::{Lendable, LineSent, Loan, Run, Sighting};
 pub use transport::{
     Arrival, AtomicOp, Caller, Capabilities, Conn, Cost, Ending, Exposure, MAX_EXPOSURE_KEY,
     MAX_HEADER, MIN_MESSAGE, Message, Remote, Sent, Sink, Target, Transport, Witness,

@@ -187,7 +187,12 @@ impl Sink for Arrivals<'_> {
 
 impl Link {
     #[inline(never)]
-    fn dispatch(&mut self, hub: &mut Hub, arrival: Arrival<'_>, in_place: bool) -> Result<()> {
+    pub(super) fn dispatch(
+        &mut self,
+        hub: &mut Hub,
+        arrival: Arrival<'_>,
+        in_place: bool,
+    ) -> Result<()> {
         let Arrival { kind, word, body } = arrival;
         match kind {
             kind::TAG => return self.on_tag(hub, word, body),

@@ -31,6 +31,7 @@ mod spares;
 mod stream;
 mod tag;
 mod transports;
+mod watching;
 mod wire;
 mod wireup;
 
@@ -40,7 +41,7 @@ pub use clock::Clock;
 pub use hub::{Event, Outcome, Waiter};
 pub use link::Op;
 pub use listeners::ConnectionRequest;
-pub use passing::{Passer, Passing};
+pub use passing::{LonePasser, Passer, Passing};
 pub use report::{EndpointInfo, Traffic, TransportInfo};
 pub use rma::{Access, Action, access_directly};
 pub use select::Protocol;
@@ -146,11 +147,16 @@ impl Engine {
             sink.passing = passing;
             count += inlined.progress(&mut sink);
         }
+        count + self.do_any_chores()
+    }
+
+    #[inline(always)]
+    fn do_any_chores(&mut self) -> usize {
         if self.state.hub.has_chores() {
             seldom();
-            count += self.do_chores(true);
+            return self.do_chores(true);
         }
-        count
+        0
     }
 
     /// A bit for each transport that progress polls.

@@ -4,7 +4,7 @@ use super::wire::{Envelope, MAX_ACTIVE_HEADER};
 use std::cell::{Cell, UnsafeCell};
 use std::mem::MaybeUninit;
 use ucs::{Span, SpanMut, slab::Id};
-use uct::{Lendable, Loan};
+use uct::{Lendable, Loan, Sighting};
 
 /// A stack frame of a page or more would have to be probed on every call.
 const ROOM: usize = 3072;
@@ -43,6 +43,43 @@ pub struct Passer<'a> {
     pub envelope: Envelope,
     /// The header, and then the data.
     pub body: SpanMut<'a>,
+}
+
+/// The same for a lone short message, which needs far less.
+#[repr(C, align(16))]
+pub struct LonePasser {
+    body: [MaybeUninit<u8>; Sighting::LONGEST],
+    /// Its endpoint, its word and its length.
+    entry: Option<(Id, u64, usize)>,
+}
+
+impl LonePasser {
+    #[inline(always)]
+    pub fn vacant() -> Self {
+        Self { body: [const { MaybeUninit::uninit() }; _], entry: None }
+    }
+
+    /// Takes a message that a watch delivers, if that is well formed.
+    #[inline(always)]
+    pub(super) fn fill(&mut self, endpoint: Id, word: u64, body: Span<'_>) -> bool {
+        let is_well_formed =
+            (Envelope::from_word(word).header_len..=self.body.len()).contains(&body.len());
+        if is_well_formed {
+            self.entry = Some((endpoint, word, body.copy_to((&mut self.body[..]).into())));
+        }
+        is_well_formed
+    }
+
+    #[inline(always)]
+    pub fn get(&mut self) -> Option<Passer<'_>> {
+        let (endpoint, word, len) = self.entry?;
+        // SAFETY: `fill` has copied that many, and found them no fewer than the header's.
+        let body = unsafe {
+            std::hint::assert_unchecked(Envelope::from_word(word).header_len <= len);
+            SpanMut::new(self.body.as_mut_ptr().cast(), len)
+        };
+        Some(Passer { endpoint, envelope: Envelope::from_word(word), body })
+    }
 }
 
 /// The entry for a message of `len` bytes, if one is left and the message is well formed.

@@ -3,11 +3,12 @@
 use super::sleepers::Wakers;
 use super::worker::Core;
 use super::{ActiveMessage, ConnectionRequest, Id, Passer, Worker};
-use crate::engine::{Event, Passing};
+use crate::engine::{Event, LonePasser, Passing};
 use std::cell::RefCell;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use ucs::pacing::{self, Pacer, Rest, Yielded};
 use ucs::{Error, error, lock::Guard, seldom};
+use uct::{Conn, Sighting};
 
 /// A front end's ear for the events that are not completions. It is called by progress, in
 /// order, with no lock held, and may call the worker.
@@ -77,6 +78,15 @@ impl Drop for Delivering<'_> {
     }
 }
 
+impl Core {
+    /// Follows a poll by the worker's one thread that was not empty.
+    #[inline(always)]
+    fn note_work(&mut self) {
+        self.pacer.found_work();
+        (self.has_news, self.is_armed, self.is_primed) = (false, false, false);
+    }
+}
+
 impl Worker {
     /// Moves data and delivers events. Returns zero exactly if there was nothing to do.
     #[inline(always)]
@@ -93,21 +103,59 @@ impl Worker {
         }
         let Some(mut core) = self.enter_now() else { return self.progress_in_company() };
         self.deputy.note_activity();
+        if !core.pacer.is_waiting() || core.has_news {
+            return self.poll_and_deliver(core, None, front_end);
+        }
+        let mut passer = LonePasser::vacant();
+        match core.engine.watch(F::TAKES_PASSING.then_some(&mut passer)) {
+            Sighting::Nothing => {
+                let rest = core.pacer.found_nothing();
+                return self.idle(core, rest);
+            }
+            Sighting::Message(conn) => return self.poll_and_deliver(core, Some(conn), front_end),
+            Sighting::Much => return self.poll_and_deliver(core, None, front_end),
+            Sighting::Done => core.note_work(),
+        }
+        let mut events = core.engine.state.hub.events.len();
+        drop(core);
+        if let Some(lone) = passer.get()
+            && !front_end.passing_message(lone)
+        {
+            seldom();
+            events += passer.get().map_or(0, |passer| self.detain_from(passer, None));
+        }
+        if events > 0 {
+            self.deliver_alone(events, front_end);
+        }
+        1
+    }
+
+    /// Polls everything, or only the connection on which a message has been `sighted`.
+    #[inline(never)]
+    fn poll_and_deliver<F: FrontEnd>(
+        &self,
+        mut core: Guard<'_, Core>,
+        sighted: Option<Conn>,
+        front_end: F,
+    ) -> usize {
         let mut passing = Passing::vacant();
-        let count = core.engine.poll_for(true, F::TAKES_PASSING.then_some(&mut passing));
+        let room = F::TAKES_PASSING.then_some(&mut passing);
+        let count = match sighted {
+            Some(conn) => core.engine.poll_sighted(conn, room),
+            None => core.engine.poll_for(true, room),
+        };
         let mut events = core.engine.state.hub.events.len();
         if count + events == 0 && !core.has_news {
             let rest = core.pacer.found_nothing();
             return self.idle(core, rest);
         }
-        core.pacer.found_work();
-        (core.has_news, core.is_armed, core.is_primed) = (false, false, false);
+        core.note_work();
         if passing.count() == 0 {
             drop(core);
         } else if let Some(lone) = passing.lone_copy() {
             drop(core);
             if !front_end.passing_message(lone) {
-                events += self.detain_from(lone, &passing);
+                events += self.detain_from(lone, None);
             }
         } else {
             seldom();
@@ -149,7 +197,7 @@ impl Worker {
         let added = self.outer_passing.lend(passing, || {
             let declined =
                 std::iter::from_fn(|| passing.next()).find(|&it| !front_end.passing_message(it));
-            1 + declined.map_or(0, |first| self.detain_from(first, passing))
+            1 + declined.map_or(0, |first| self.detain_from(first, Some(passing)))
         });
         passing.finish();
         added
@@ -158,11 +206,11 @@ impl Worker {
     /// Queues a message whose handler must be able to keep it, and the rest. Returns how many.
     #[cold]
     #[inline(never)]
-    fn detain_from(&self, first: Passer<'_>, rest: &Passing) -> usize {
+    fn detain_from(&self, first: Passer<'_>, rest: Option<&Passing>) -> usize {
         let Ok(mut core) = self.enter() else { return 0 };
         let before = core.engine.state.hub.events.len();
         core.engine.state.hub.keeps_messages = true;
-        core.engine.detain([first].into_iter().chain(std::iter::from_fn(|| rest.next())));
+        core.engine.detain([first].into_iter().chain(std::iter::from_fn(|| rest?.next())));
         core.engine.state.hub.events.len() - before
     }
 

@@ -3,7 +3,7 @@
 use super::answering::Answering;
 use super::mapped::Mapped;
 use super::process::Process;
-use super::ring::{ASLEEP, Corrupt, Header, Memory, QUIET, Reader, Writer, control};
+use super::ring::{ASLEEP, Corrupt, Header, LINE, Memory, QUIET, Reader, SHORT, Writer, control};
 use super::shared_copy::{Helper, INVITATION, Invitation, Key, PIECE, Puller, Turn};
 use super::unmaps::Standing;
 use super::{Lendable, LineSent};
@@ -176,37 +176,60 @@ impl Channel {
     #[inline(always)]
     pub fn poll(&mut self, poll: u32, conn: Conn, sink: &mut dyn Sink) -> Result<usize, Corrupt> {
         let Some(header) = self.reader.peek() else {
-            if self.copying {
-                seldom();
-                self.heard_at = poll;
-                return Ok(self.copy(conn, sink));
+            if self.idle() {
+                return Ok(0);
             }
-            self.writer.idle();
-            return Ok(0);
+            self.heard_at = poll;
+            return Ok(self.copy(conn, sink));
         };
         let is_streaming = poll.wrapping_sub(std::mem::replace(&mut self.heard_at, poll)) == 1;
-        if !is_streaming
-            && !self.reader.has_room_to_release()
-            && let Some(Arrival { kind, word, body }) = self.reader.read_line(header)
-        {
-            self.writer.before_question(self.answering.way(), 1);
-            sink.message(conn, kind, word, body);
-            self.writer.after_question(self.answering.way(), 1);
-            self.answering.count(self.reader.position(), Instant::now);
-            return Ok(1);
-        }
-        seldom();
         match is_streaming {
             true => self.poll_batch(conn, sink),
-            false if header.is_short() => self.poll_short(conn, sink),
+            false if header.is_short() => self.poll_short(header.size() > LINE, conn, sink),
             false => self.poll_long(header, conn, sink),
         }
     }
 
+    /// Spends a poll that found no record. Returns false, having done nothing, if copies need it.
+    #[inline(always)]
+    pub fn idle(&mut self) -> bool {
+        if self.copying {
+            seldom();
+            return false;
+        }
+        self.writer.idle();
+        true
+    }
+
+    /// Shows `deliver` the lone record that a poll has found, unless that is long or calls for more.
+    #[inline(always)]
+    pub fn take_short(
+        &mut self,
+        (poll, header): (u32, Header),
+        deliver: impl FnOnce(Arrival<'_>),
+    ) -> bool {
+        let Some(arrival) = self.reader.read_short(header) else {
+            self.reader.fetch_body(header);
+            return false;
+        };
+        let is_wide = arrival.body.len() > SHORT;
+        self.writer.before_question(self.answering.way(), is_wide);
+        deliver(arrival);
+        self.heard_at = poll;
+        self.writer.after_question(self.answering.way(), is_wide);
+        self.answering.count(self.reader.position(), Instant::now);
+        true
+    }
+
     /// Delivers a lone record of up to two lines.
     #[inline(never)]
-    fn poll_short(&mut self, conn: Conn, sink: &mut dyn Sink) -> Result<usize, Corrupt> {
-        self.writer.before_question(self.answering.way(), 2);
+    fn poll_short(
+        &mut self,
+        is_wide: bool,
+        conn: Conn,
+        sink: &mut dyn Sink,
+    ) -> Result<usize, Corrupt> {
+        self.writer.before_question(self.answering.way(), is_wide);
         let deliver = |Arrival { kind, word, body }: Arrival<'_>| {
             sink.message(conn, kind, word, body);
             true
@@ -214,7 +237,7 @@ impl Channel {
         if self.reader.read_small(1, deliver) == 0 {
             self.deliver_any(conn, sink)?;
         }
-        self.writer.after_question(self.answering.way(), 2);
+        self.writer.after_question(self.answering.way(), is_wide);
         self.answering.count(self.reader.position(), Instant::now);
         self.release_room();
         Ok(1 + self.copy_if_any(conn, sink))
@@ -230,7 +253,7 @@ impl Channel {
     ) -> Result<usize, Corrupt> {
         self.reader.fetch_body(header);
         self.deliver_one(conn, sink)?;
-        self.writer.after_question(self.writer.tactics.win(), 2);
+        self.writer.after_question(self.writer.tactics.win(), true);
         self.release_room();
         Ok(1 + self.copy_if_any(conn, sink))
     }

@@ -199,7 +199,7 @@ mod tests {
                 reader.release_room();
             }
             unread.push_back((word, body));
-            writer.after_question(Win::StoreAfter, random.usize(..4));
+            writer.after_question(Win::StoreAfter, random.bool());
             (0..random.u8(..4)).for_each(|_| writer.idle());
         }
     }
@@ -234,7 +234,7 @@ mod tests {
                     reader.release_room();
                 }
                 unread.push_back((word, body));
-                writer.after_question(Win::StoreAfter, random.usize(..4));
+                writer.after_question(Win::StoreAfter, random.bool());
                 writer.idle();
                 holes += u32::from(reader.memory.load(control::HOLE, Ordering::Relaxed) != 0);
                 loans.retain(|(loan, bytes)| {

@@ -25,7 +25,7 @@ pub use channel::Run;
 pub use loan::{Lendable, Loan};
 pub use transport::Shm;
 
-use crate::{Domain, Services, SharedMemory, Transport};
+use crate::{Conn, Domain, Services, SharedMemory, Transport};
 use allocation::Allocation;
 use ring_sizes::RingSizes;
 use std::{path::PathBuf, sync::Arc};
@@ -46,6 +46,24 @@ pub enum LineSent {
 impl LineSent {
     /// The most bytes in such a message.
     pub const LONGEST: usize = ring::SHORT;
+}
+
+/// What a [watch](Shm::watch) has found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sighting {
+    /// There was nothing to do.
+    Nothing,
+    /// There was a little, which has been done.
+    Done,
+    /// A message that was not taken, for [`Shm::poll_sighted`].
+    Message(Conn),
+    /// It takes a call of progress.
+    Much,
+}
+
+impl Sighting {
+    /// The most bytes in a message that a watch delivers.
+    pub const LONGEST: usize = ring::SHORT + ring::LINE;
 }
 
 #[derive(Clone)]

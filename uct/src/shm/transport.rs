@@ -4,11 +4,11 @@ use super::channel::{Channel, Parts, doorbell_bit};
 use super::costs::COSTS;
 use super::mapped::{self, Mapped};
 use super::shared_copy::Key;
-use super::{Config, LineSent, places, ring};
+use super::{Config, LineSent, Sighting, places, ring};
 use crate::handshake::{Answer, Call, Event, Knock, Lobby};
 use crate::{
-    Caller, Capabilities, Conn, Ending, Exposure, Message, Remote, Sent, Services, Sink, Target,
-    Transport, Witness,
+    Arrival, Caller, Capabilities, Conn, Ending, Exposure, Message, Remote, Sent, Services, Sink,
+    Target, Transport, Witness,
 };
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -87,6 +87,46 @@ impl Shm {
     /// Follows [`LineSent::Unnoticed`].
     pub fn rouse(&mut self, conn: Conn) {
         open_channel(&mut self.connections, conn).inspect(|channel| channel.rouse_peer());
+    }
+
+    /// Stands in for a progress that follows an empty one. It stops at the first message, and
+    /// shows that to `deliver` if it is of [`Sighting::LONGEST`] bytes at most.
+    #[inline(always)]
+    pub fn watch(&mut self, deliver: impl FnOnce(Conn, Arrival<'_>)) -> Sighting {
+        let poll = self.polls.wrapping_add(1);
+        if self.must_patrol(poll) {
+            seldom();
+            return Sighting::Much;
+        }
+        self.polls = poll;
+        for &conn in &self.busy {
+            let Some(channel) = open_channel(&mut self.connections, conn) else { continue };
+            if let Some(header) = channel.reader.peek() {
+                let is_taken = channel.take_short(
+                    (poll, header),
+                    #[inline(always)]
+                    |arrival| deliver(conn, arrival),
+                );
+                return if is_taken { Sighting::Done } else { Sighting::Message(conn) };
+            } else if !channel.idle() {
+                return Sighting::Much;
+            }
+        }
+        Sighting::Nothing
+    }
+
+    /// Follows [`Sighting::Message`]. Returns how much it did.
+    #[inline(always)]
+    pub fn poll_sighted(&mut self, conn: Conn, sink: &mut dyn Sink) -> usize {
+        let Some(channel) = open_channel(&mut self.connections, conn) else { return 0 };
+        channel.poll(self.polls, conn, sink).unwrap_or_else(|_| self.end_damaged(conn))
+    }
+
+    #[inline(always)]
+    fn must_patrol(&self, poll: u32) -> bool {
+        poll.is_multiple_of(PATROL_PERIOD)
+            || self.doorbell.words()[0].load(Relaxed) != 0
+            || !self.ending.is_empty()
     }
 
     pub(super) fn new(config: Config, services: &Arc<Services>) -> Result<Self> {
@@ -335,11 +375,8 @@ impl Transport for Shm {
     #[inline(always)]
     fn progress(&mut self, sink: &mut dyn Sink) -> usize {
         self.polls = self.polls.wrapping_add(1);
-        let must_patrol = self.polls.is_multiple_of(PATROL_PERIOD)
-            || self.doorbell.words()[0].load(Relaxed) != 0
-            || !self.ending.is_empty();
         let mut count = 0;
-        if must_patrol {
+        if self.must_patrol(self.polls) {
             seldom();
             count = self.patrol(sink);
         }

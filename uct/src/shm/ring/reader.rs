@@ -2,7 +2,7 @@
 
 use super::hole::Hole;
 use super::{
-    ASLEEP, FENCE, LINE, Line, Memory, PADDING, QUIET, SHORT, body_offset, control, header,
+    ASLEEP, FENCE, LINE, Line, Memory, PADDING, PREFIX, QUIET, SHORT, body_offset, control, header,
     max_hole, record_size, stamp,
 };
 use crate::Arrival;
@@ -177,23 +177,32 @@ impl<M: Memory> Reader<M> {
         count
     }
 
-    /// Takes the record that [`peek`](Self::peek) has just found, if it is of one line and of a
-    /// kind below 128.
+    /// Takes the record that [`peek`](Self::peek) has just found, if it is [short](Header::is_short)
+    /// and of a kind below 128, and no room is due to be given back.
     #[inline(always)]
-    pub fn read_line(&mut self, header: Header) -> Option<Arrival<'_>> {
-        if header.len() > SHORT {
-            seldom();
-            return None;
-        }
-        if header.kind() >= 128 {
+    pub fn read_short(&mut self, header: Header) -> Option<Arrival<'_>> {
+        // The kind's top bit makes a length that is too long.
+        let len = (header.0.rotate_right(8) & !(0x7f << 24)) as usize;
+        if self.has_room_to_release() {
             seldom();
             return None;
         }
         let rest = self.memory.line(self.position).rest();
+        let word = u64::from_le_bytes(rest.array()?);
+        let body = if len <= SHORT {
+            rest.skip(8).take(len)
+        } else {
+            seldom();
+            let body = self.memory.readable(self.memory.offset_of(self.position) + PREFIX, len);
+            if len > SHORT + LINE || body.len() < len {
+                return None;
+            }
+            self.position += LINE as u64;
+            body
+        };
         self.position += LINE as u64;
         self.records_since_sleep += 1;
-        let word = u64::from_le_bytes(rest.array()?);
-        Some(Arrival { kind: header.kind(), word, body: rest.skip(8).take(header.len()) })
+        Some(Arrival { kind: header.kind(), word, body })
     }
 
     /// Starts to fetch the body of that record, while its receive is being found.

@@ -68,19 +68,28 @@ impl<M: Memory> Writer<M> {
         (self.forecast.next, self.forecast.turns) = (end as u32, self.forecast.turns - 1);
     }
 
-    /// These two stand around the delivery of a lone message. They start to win the first lines of
-    /// an answer, while the application makes it.
+    /// These two stand around the delivery of a lone message. They start to win the first line of
+    /// an answer, or two if that `is_wide`, while the application makes it.
     #[inline(always)]
-    pub fn before_question(&self, way: Win, lines: usize) {
+    pub fn before_question(&self, way: Win, is_wide: bool) {
         if way == Win::StoreBefore {
-            self.store_to(self.position, lines * LINE);
+            self.win_first(true, is_wide);
         }
     }
 
     #[inline(always)]
-    pub fn after_question(&mut self, way: Win, lines: usize) {
+    pub fn after_question(&mut self, way: Win, is_wide: bool) {
         self.in_burst = false;
-        self.win(way == Win::StoreAfter, self.position, lines * LINE);
+        self.win_first(way == Win::StoreAfter, is_wide);
+    }
+
+    #[inline(always)]
+    fn win_first(&self, by_store: bool, is_wide: bool) {
+        self.win(by_store, self.position, LINE);
+        if is_wide {
+            seldom();
+            self.win(by_store, self.position + LINE as u64, LINE);
+        }
     }
 
     #[inline(always)]

@@ -1,0 +1,98 @@
+//! The poll of a worker that waits. It looks for one message, which most often is short
+//! and asks for an answer, so every instruction after its arrival is latency.
+
+use super::Engine;
+use super::arrivals::Arrivals;
+use super::endpoints::State;
+use super::hub::Route;
+use super::passing::{LonePasser, Passing};
+use super::wire::kind;
+use ucs::{Span, seldom};
+use uct::{Arrival, Conn, Sighting, Sink};
+
+impl Engine {
+    /// Stands in for [`poll_for`](Self::poll_for) in place, after a poll that found nothing. It
+    /// may fill `passer`, which must then be delivered before any event.
+    #[inline(always)]
+    pub fn watch(&mut self, passer: Option<&mut LonePasser>) -> Sighting {
+        let (polled, bit) = (self.polled(), self.transports.inlined_bit);
+        if self.state.hub.has_chores() || !self.state.hub.events.is_empty() {
+            seldom();
+            return Sighting::Much;
+        }
+        if let Some(inlined) = self.transports.inlined.as_mut().filter(|_| polled & bit != 0) {
+            let transport = bit.trailing_zeros() as usize;
+            let mut has_chores = false;
+            let sighting = inlined.watch(
+                #[inline(always)]
+                |conn, arrival| {
+                    has_chores = self.state.take_lone(Route { transport, conn }, arrival, passer)
+                },
+            );
+            if has_chores {
+                seldom();
+                self.do_any_chores();
+            }
+            if sighting != Sighting::Nothing || polled == bit {
+                return sighting;
+            }
+        }
+        let count = self.poll_boxed(polled & !bit, true) + self.do_any_chores();
+        if count + self.state.hub.events.len() > 0 { Sighting::Done } else { Sighting::Nothing }
+    }
+
+    /// Follows [`Sighting::Message`], and is otherwise like [`poll_for`](Self::poll_for).
+    #[inline(always)]
+    pub fn poll_sighted(&mut self, conn: Conn, passing: Option<&mut Passing>) -> usize {
+        let transport = self.transports.inlined_bit.trailing_zeros() as usize;
+        let mut sink = Arrivals::new(&mut self.state, transport, true);
+        sink.passing = passing;
+        let count =
+            self.transports.inlined.as_mut().map_or(0, |it| it.poll_sighted(conn, &mut sink));
+        count + self.do_any_chores()
+    }
+}
+
+impl State {
+    /// No event may be waiting. Returns whether it may have left chores.
+    #[inline(always)]
+    fn take_lone(
+        &mut self,
+        route: Route,
+        Arrival { kind, word, body }: Arrival<'_>,
+        passer: Option<&mut LonePasser>,
+    ) -> bool {
+        let owner = self.hub.routes[route.transport].owner(route.conn);
+        let Some((link, hub)) = self.link(owner).filter(|(link, _)| link.inbound == Some(route))
+        else {
+            return self.take_any(route, kind, word, body);
+        };
+        if kind == kind::TAG && hub.deliver_to_oldest(word, body, true) {
+            link.consumed(hub, body.len());
+        } else if kind == kind::TAG && hub.posted.is_empty() && hub.keep_inline(word, body) {
+            link.buffered(hub, body.len());
+        } else if let Some(passer) = passer
+            && kind == kind::ACTIVE
+            && !hub.keeps_messages
+            && passer.fill(owner, word, body)
+        {
+            link.consumed(hub, body.len());
+        } else {
+            seldom();
+            link.received += 1;
+            if let Err(error) = link.dispatch(hub, Arrival { kind, word, body }, true) {
+                self.abort(owner, error);
+            }
+            return true;
+        }
+        link.received += 1;
+        !hub.scheduled.is_empty()
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn take_any(&mut self, route: Route, kind: u8, word: u64, body: Span<'_>) -> bool {
+        Arrivals::new(self, route.transport, true).message(route.conn, kind, word, body);
+        true
+    }
+}
