@@ -74,16 +74,23 @@ pub fn settings(bytes: &[u8]) {
 
 /// A peer that has the key sends any messages to a busy worker, and then dies. Every request to
 /// it ends, and no byte outside the region changes.
-pub fn messages(mut bytes: &[u8]) {
-    const PEER: Identity = Identity { worker: 1 << 32, key: 1, host: 1 };
+pub fn messages(bytes: &[u8]) {
+    // The one with the lower id chooses the lane.
+    [1, 3].into_iter().for_each(|peer| messages_from(peer, bytes));
+}
+
+fn messages_from(number: u8, mut bytes: &[u8]) {
+    let identity = Identity { worker: u64::from(number) << 32, key: 1, host: 1 };
     let network = Network::new(1, Weather::CALM);
     let (worker, now) = (Worker::simulated(&network, &Settings::default(), 2), Instant::now());
-    let services = Services::new(PEER, None).unwrap();
+    let services = Services::new(identity, None).unwrap();
     let mut peer = network.transports().remove(0).domain.unwrap().open(&services).unwrap();
     let target = Target { identity: worker.address().identity(), contact: &[0], pairing: 0 };
     let (conn, mut sink) = (peer.connect(target).unwrap(), Recorder::default());
     worker.turn(now);
-    peer.send(conn, &Message::new(crate::engine::kind::LANE, 0, &[], ucs::Span::EMPTY));
+    if identity.worker < worker.address().worker_id() {
+        peer.send(conn, &Message::new(crate::engine::kind::LANE, 0, &[], ucs::Span::EMPTY));
+    }
     worker.turn(now);
 
     let mut fenced = [0u64; 24];
@@ -92,10 +99,10 @@ pub fn messages(mut bytes: &[u8]) {
     let region = unsafe { worker.context().register_raw(start, 64, Access::ReadWrite) }.unwrap();
     let mut packed = region.pack_key();
     // The low byte of the owner: the key is to pass for the peer's too.
-    packed[5] = 1;
+    packed[5] = number;
     seal(&mut packed);
     let key = RemoteKey::unpack(&packed, |_, _, _| None, |_| false).unwrap();
-    let address = Address::new(PEER, [(254, |_| Some(vec![0]))].into_iter());
+    let address = Address::new(identity, [(254, |_| Some(vec![0]))].into_iter());
     let endpoint = worker.connect(&address).unwrap();
     let sends = [
         endpoint.start_send(1, vec![0; 100_000]),
@@ -143,6 +150,11 @@ pub fn messages(mut bytes: &[u8]) {
     assert!(atomic.is_complete() && read.is_complete() && flush.is_complete());
     drop(region);
     assert_eq!([&fenced[..8], &fenced[16..]], [[0; 8]; 2]);
+}
+
+#[test]
+fn a_lane_that_is_announced_twice_is_harmless() {
+    messages(&[crate::engine::kind::LANE, 0, 192].repeat(2));
 }
 
 #[cfg(test)]

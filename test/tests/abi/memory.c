@@ -271,6 +271,16 @@ static void a_callback_may_access_memory(struct region r)
     OK(ucp_ep_flush(ep));
 }
 
+static void a_flush_reports_a_get_that_nobody_waits_for(void)
+{
+    uint64_t word = 0, read;
+    const struct region gone = expose(&word, sizeof word, 0, 0);
+    OK(ucp_mem_unmap(context, gone.memh));
+    const ucs_status_t started = ucp_get_nbi(ep, &read, sizeof read, gone.at, gone.key);
+    CHECK(started < 0 || await(ucp_ep_flush_nbx(ep, &plain)) == UCS_ERR_INVALID_PARAM);
+    ucp_rkey_destroy(gone.key);
+}
+
 static void an_empty_access_needs_no_key(void)
 {
     OK(await(ucp_put_nbx(ep, NULL, 0, 0, NULL, &plain)));
@@ -290,6 +300,7 @@ int main(void)
         expose(own, LENGTH, 0, 0), expose(NULL, LENGTH, UCP_MEM_MAP_ALLOCATE, 0),
         expose(reserved, LENGTH, UCP_MEM_MAP_ALLOCATE | UCP_MEM_MAP_FIXED, 0)};
     an_empty_access_needs_no_key();
+    a_flush_reports_a_get_that_nobody_waits_for();
     order_holds_across_keys(regions[0], regions[1]);
     order_holds_across_keys(regions[1], regions[0]);
     for (size_t r = 0; r < COUNT(regions); r++) {

@@ -10,7 +10,7 @@ use std::net::SocketAddr;
 /// Dropping it closes it in the background, after what has been queued.
 pub struct Endpoint<M: Threading = Single> {
     worker: Worker<M>,
-    pub(super) id: Id,
+    pub(crate) id: Id,
     /// An active message's sender is only lent.
     is_owned: bool,
 }

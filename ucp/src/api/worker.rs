@@ -40,7 +40,7 @@ impl<M: Threading> Worker<M> {
     }
 
     #[inline(always)]
-    pub(super) fn raw(&self) -> &raw::Worker {
+    pub(crate) fn raw(&self) -> &raw::Worker {
         &self.0.raw
     }
 

@@ -158,9 +158,9 @@ impl Sink for Arrivals<'_> {
     }
 
     fn landed(&mut self, conn: Conn, word: u64, len: usize) {
-        if let Some(Err(error)) =
-            self.receiver(conn).map(|(link, hub)| link.on_data(hub, word, len, Span::EMPTY))
-        {
+        let Some((link, hub)) = self.receiver(conn) else { return };
+        link.closing.restart_timer();
+        if let Err(error) = link.on_data(hub, word, len, Span::EMPTY) {
             self.fail(conn, error);
         }
     }
@@ -168,6 +168,7 @@ impl Sink for Arrivals<'_> {
     fn sent(&mut self, conn: Conn, count: usize) {
         self.has_heard = true;
         if let Some((link, hub)) = self.state.link(self.owner(conn)) {
+            link.closing.restart_timer();
             link.on_sent(hub, count);
         }
     }
@@ -175,6 +176,7 @@ impl Sink for Arrivals<'_> {
     fn completed(&mut self, conn: Conn, token: u64, result: Result<u64>) {
         self.has_heard = true;
         if let Some((link, hub)) = self.state.link(self.owner(conn)) {
+            link.closing.restart_timer();
             link.on_completed(hub, Id(token), result, self.in_place);
         }
     }

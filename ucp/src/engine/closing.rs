@@ -17,6 +17,9 @@ use uct::Ending;
 /// How long a close waits for a connection that has been shut to let go of buffers.
 const LETTING_GO: Duration = Duration::from_secs(1);
 
+/// The most polls that look for an answer before a deadline counts.
+const LAST_POLLS: usize = 64;
+
 #[derive(Default)]
 pub struct Closing {
     /// Whether the lane has been made ready for use.
@@ -155,11 +158,6 @@ impl Link {
         let posted = self.waiting_for_posted.drain(..).map(|(_, waiter)| waiter);
         let pushed = self.pushes.drain(..).map(|push| push.waiter());
         posted.chain(pushed).for_each(|waiter| hub.complete(waiter, error.clone().into()));
-        // A close has got what it wanted if it was forced, or the peer has left in good order.
-        let is_orderly = self.closing.heard_goodbye
-            || self.closing.heard_done
-            || error.kind() == ErrorKind::Cancelled;
-        let mut closes = 0;
         // Accesses that nobody waits for are reported by a flush: one that is queued, or the next.
         let is_lost =
             self.backlog.iter().fold(!self.ordering.is_settled(), |is_lost, op| match op {
@@ -168,6 +166,11 @@ impl Link {
                 _ => is_lost,
             });
         self.ordering.unreported = is_lost.then(|| error.clone());
+        // A close has got what it wanted if it was forced, or the peer has left in good order.
+        let is_orderly = self.closing.heard_goodbye
+            || (self.closing.heard_done && !is_lost)
+            || error.kind() == ErrorKind::Cancelled;
+        let mut closes = 0;
         for op in std::mem::take(&mut self.backlog) {
             let succeeds = is_orderly && is_close(&op);
             closes += usize::from(succeeds && op.waiter() != Waiter::Nobody);
@@ -313,8 +316,20 @@ impl Engine {
         }
     }
 
-    /// Gives up on connections and closes that have stood still for too long.
-    pub fn check_deadlines(&mut self, now: Instant) {
+    /// Gives up on connections and closes that have stood still for too long. Returns how much it
+    /// found to do first, since the answer may lie unread while the owner is away.
+    pub fn check_deadlines(&mut self, now: Instant) -> usize {
+        if !self.review_deadlines(now, false) {
+            return 0;
+        }
+        let count = (0..LAST_POLLS).map(|_| self.poll()).take_while(|&count| count > 0).sum();
+        self.review_deadlines(now, true);
+        count
+    }
+
+    /// Returns whether any has passed, and with `must_act` acts on those.
+    fn review_deadlines(&mut self, now: Instant, must_act: bool) -> bool {
+        let mut has_passed = false;
         let (connect, close) = (self.settings.connect_timeout.0, self.settings.close_timeout.0);
         for id in std::mem::take(&mut self.state.hub.timed) {
             let Some((link, hub)) = self.state.link(id) else { continue };
@@ -347,20 +362,29 @@ impl Engine {
             } else {
                 connect
             };
-            if is_held_up && waited >= LETTING_GO {
+            let limit = match (is_held_up, is_closing, link.is_connecting()) {
+                (true, ..) => LETTING_GO,
+                (_, true, true) => close.min(patience),
+                (_, true, false) => close,
+                _ => patience,
+            };
+            has_passed |= waited >= limit;
+            if !must_act || waited < limit {
+                continue;
+            }
+            if is_held_up {
                 link.give_up_waiting(hub);
             } else if is_closing && waited >= close {
                 link.shut(hub, Ending::Abort, silence(close, "CLOSE_TIMEOUT"));
-            } else if link.is_connecting() && waited >= patience {
-                let Some((route, kind)) = dial else {
-                    link.shut(hub, Ending::Abort, silence(patience, "CONNECT_TIMEOUT"));
-                    continue;
-                };
+            } else if let Some((route, kind)) = dial {
                 link.wireup.passed_over.push((kind.name(), silence(patience, "CONNECT_TIMEOUT")));
                 link.wireup.attempt = None;
                 hub.discard(route);
                 link.schedule(hub);
+            } else {
+                link.shut(hub, Ending::Abort, silence(patience, "CONNECT_TIMEOUT"));
             }
         }
+        has_passed
     }
 }

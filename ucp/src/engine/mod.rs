@@ -267,7 +267,7 @@ impl Engine {
         }
         self.serve_listeners(now);
         if self.next_tick.is_none_or(|tick| tick <= now) {
-            self.check_deadlines(now);
+            count += self.check_deadlines(now);
             self.state.hub.budget.review(now);
             self.next_tick = Some(now + TICK);
         }

@@ -203,7 +203,12 @@ impl Link {
     pub fn end_transfer(&mut self, hub: &mut Hub, id: Id, error: Option<Error>) {
         if let Some(Awaited::Transfer(transfer)) = self.awaited.remove(id) {
             self.ordering.reads -= usize::from(transfer.is_get());
-            transfer.finish(hub, error);
+            match error {
+                Some(error) if transfer.waiter == Waiter::Nobody && transfer.is_get() => {
+                    self.ordering.unreported.get_or_insert(error);
+                }
+                error => transfer.finish(hub, error),
+            }
             self.reconsider(hub);
         }
     }

@@ -59,7 +59,7 @@ pub struct Ordering {
     pub reads: usize,
     device_accesses: usize,
     device_atomics: usize,
-    /// The first refusal of a write that nobody waited for.
+    /// The first refusal of an access that nobody waited for.
     pub unreported: Option<Error>,
 }
 

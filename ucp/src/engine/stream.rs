@@ -35,18 +35,21 @@ pub struct Stream {
 }
 
 impl Read {
-    /// Takes what it wants of `bytes`, which have `more` behind them, and returns how much.
-    fn take(&mut self, bytes: Span<'_>, more: usize) -> usize {
-        let mut end = self.buffer.len().min(self.filled + bytes.len() + more);
+    /// Takes what it wants of `front` and then `back`, and returns how much.
+    fn take(&mut self, front: Span<'_>, back: Span<'_>) -> usize {
+        let mut end = self.buffer.len().min(self.filled + front.len() + back.len());
         if let Fill::Elements(size @ 2..) = self.fill
             && end - end % size > self.filled
         {
             end -= end % size;
         }
-        let bytes = bytes.take(end - self.filled);
-        self.buffer.write(self.filled, bytes);
-        self.filled += bytes.len();
-        bytes.len()
+        let start = self.filled;
+        for bytes in [front, back] {
+            let bytes = bytes.take(end - self.filled);
+            self.buffer.write(self.filled, bytes);
+            self.filled += bytes.len();
+        }
+        end - start
     }
 
     fn is_complete(&self) -> bool {
@@ -69,10 +72,7 @@ impl Stream {
     fn serve(&mut self, hub: &mut Hub) {
         while let Some(read) = self.reads.front_mut() {
             let (front, back) = self.bytes.as_slices();
-            let mut taken = read.take(front.into(), back.len());
-            if taken == front.len() {
-                taken += read.take(back.into(), 0);
-            }
+            let taken = read.take(front.into(), back.into());
             self.bytes.drain(..taken);
             hub.budget.refund(taken);
             if !self.finish_front(hub) && taken == 0 {
@@ -127,7 +127,7 @@ impl Link {
     pub fn on_stream(&mut self, hub: &mut Hub, all: Span<'_>) -> Result<()> {
         let (stream, mut bytes) = (&mut self.stream, all);
         while let Some(read) = stream.reads.front_mut().filter(|_| !bytes.is_empty()) {
-            bytes = bytes.skip(read.take(bytes, 0));
+            bytes = bytes.skip(read.take(bytes, Span::EMPTY));
             stream.finish_front(hub);
         }
         stream.serve(hub);
@@ -196,5 +196,23 @@ impl Engine {
             }
         }
         None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn whole_elements_are_taken_wherever_the_bytes_wrap() {
+        let (bytes, mut room) = (*b"abcdefghi", [0; 64]);
+        for (front, back) in (0..=bytes.len()).map(|at| bytes.split_at(at)) {
+            // SAFETY: the room outlives the read.
+            let buffer = unsafe { Buffer::new(room.as_mut_ptr(), room.len()) };
+            let mut read =
+                Read { buffer, fill: Fill::Elements(4), filled: 0, waiter: Waiter::Nobody };
+            assert_eq!((read.take(front.into(), back.into()), read.is_complete()), (8, true));
+            assert_eq!(room[..9], *b"abcdefgh\0");
+        }
     }
 }

@@ -76,7 +76,7 @@ impl State {
         }
         let is_unpaired = self.paired(caller).is_none() && self.pairings.was_created(caller);
         let id = self.find_or_insert(caller);
-        let Ok((link, hub)) = self.activate(id) else { return };
+        let Ok((link, hub)) = self.activate(id) else { return self.hub.discard(route) };
         if is_unpaired {
             link.stream.discard(hub);
             link.enqueue(hub, Op::Notice(kind::UNPAIRED));
@@ -115,10 +115,10 @@ impl State {
 
     /// The peer has chosen `route`.
     pub fn on_lane(&mut self, id: Id, route: Route) {
-        let Some((link, hub)) = self.link(id).filter(|(link, _)| !link.wireup.chooses) else {
-            return self.hub.discard(route);
-        };
-        if link.is_connecting() {
+        let Some((link, hub)) = self.link(id) else { return self.hub.discard(route) };
+        if link.wireup.chooses {
+            // It was not the peer's to say. The link may be waiting for `route` to close.
+        } else if link.is_connecting() {
             link.adopt(hub, route);
             link.wireup.accepted.drain(..).for_each(|other| hub.discard(other));
         } else if link.wireup.accepted.contains(&route) {

@@ -4,6 +4,7 @@
 //! Then the network heals: every request must end, every byte must agree with the model, and
 //! nothing may be left behind. `SEEDS=7` or `SEEDS=0..100000` chooses the seeds.
 
+mod deadlines;
 mod model;
 mod node;
 mod verbs;

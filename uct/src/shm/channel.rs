@@ -394,9 +394,9 @@ impl Channel {
         });
         let read = |from, to: SpanMut<'_>| probed(process, socket, inbound)?.read(from, to);
         let turn = puller.read_chunk(inbound, Instant::now, read);
-        puller.collect(inbound, ended);
+        let has_more = puller.collect(inbound, ended);
         self.copying = !puller.is_idle() || !helper.is_idle();
-        let count = usize::from(wrote) + usize::from(turn != Turn::Idle) + ended.len();
+        let count = usize::from(wrote) + usize::from(turn != Turn::Idle || has_more) + ended.len();
         *is_in_doubt |= turn == Turn::Read;
         // Where it can be, this is settled while the sender is still writing its part.
         if *is_in_doubt && !(turn == Turn::Read && ended.is_empty()) {

@@ -214,19 +214,21 @@ impl Puller {
         Turn::Read
     }
 
-    /// Moves the copies that have ended to `ended`.
-    pub fn collect(&mut self, ring: &Mapped, ended: &mut Vec<(u64, Result<u64>)>) {
+    /// Moves the copies that have ended to `ended`. Returns whether it has found that the sender
+    /// could not write, which leaves more to read.
+    pub fn collect(&mut self, ring: &Mapped, ended: &mut Vec<(u64, Result<u64>)>) -> bool {
+        let mut has_more = false;
         while let Some(pull) = self.pulls.front_mut().filter(|pull| pull.front == pull.back) {
             if let Some(index) = pull.slot {
                 let slot = Some(Slot::of(ring, index)).filter(|_| pull.landed.is_none());
                 let written = slot.map_or(0, |slot| slot.written.load(Acquire));
                 if pull.awaits_sender(written) {
-                    return;
+                    break;
                 }
                 pull.slot = None;
                 self.slots_in_use &= !(1 << index);
                 if written & FAILED != 0 {
-                    (pull.back, self.sender_cannot_write) = (pull.chunks(), true);
+                    (pull.back, self.sender_cannot_write, has_more) = (pull.chunks(), true, true);
                     continue;
                 }
             }
@@ -234,6 +236,7 @@ impl Puller {
             self.pulls.pop_front();
         }
         self.waiting_since = self.waiting_since.filter(|_| !self.pulls.is_empty());
+        has_more
     }
 
     /// Withdraws every invitation. Returns whether the sender has stopped writing.

@@ -164,3 +164,12 @@ fn an_abandoned_copy_waits_for_no_piece_and_takes_none() {
     copy.land();
     assert!(!copy.send(false) && copy.target.iter().all(|&byte| byte == 0));
 }
+
+#[test]
+fn a_chunk_that_the_sender_could_not_write_counts_as_work() {
+    let mut copy = Transfer::start(64 << 10, CAPACITY, false);
+    assert!(copy.send(false));
+    while copy.fetch() != Turn::Idle {}
+    assert!(copy.puller.collect(&copy.reader.memory, &mut Vec::new()));
+    assert!(copy.fetch() == Turn::Read && copy.has_ended());
+}
