@@ -1,8 +1,9 @@
 //! Runs the examples, and through them jobs that have no launcher.
 
 use ferrule_test::{Process, Ranks, example, run};
+use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use std::io::Write;
-use std::net::TcpStream;
+use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -99,6 +100,17 @@ fn parameter_server() {
             );
         }
     }
+}
+
+#[test]
+fn a_rank_calls_again_when_a_port_forwarder_hangs_up() {
+    let ranks = Ranks::new(2);
+    let forwarder = TcpListener::bind(ranks.master()).unwrap();
+    set_socket_timeout(&forwarder, Timeout::Recv, Some(Duration::from_secs(60))).unwrap();
+    let early = ranks.start(1, &mut command("hello", "shm"));
+    drop((forwarder.accept().unwrap(), forwarder));
+    ranks.start(0, &mut command("hello", "shm")).wait().succeeded();
+    early.wait().succeeded();
 }
 
 #[test]

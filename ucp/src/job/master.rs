@@ -14,9 +14,11 @@ use std::io::ErrorKind::{AddrNotAvailable, ConnectionAborted, WouldBlock};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::os::fd::AsFd;
 use std::time::Duration;
-use ucs::{OsContext, Result, bail, error};
+use ucs::{ErrorKind, OsContext, Result, bail, error};
 
 const GREETING: &str = "ferrule-job";
+/// Rank 0 answers a greeting at once, so that its end can be told from its absence.
+const SEATED: &str = "seated";
 const RETRY: Duration = Duration::from_millis(50);
 /// How many callers may be silent beyond the job's size. Then the oldest is dropped.
 const MAX_STRANGERS: usize = 64;
@@ -64,9 +66,11 @@ impl Master {
         Ok(listener)
     }
 
-    /// Calls until rank 0 listens. Its name too may appear only when it starts.
-    fn dial(&self, deadline: Deadline) -> Result<Lines> {
-        let mut cause = String::new();
+    /// Calls until rank 0 answers, and returns its first line if that comes in time. Its name too
+    /// may appear only when it starts, and until then a port forwarder accepts and hangs up.
+    fn dial(&self, card: &str, deadline: Deadline) -> Result<(Lines, Option<String>)> {
+        let (mut cause, Seat { rank, size }) = (String::new(), self.seat);
+        let greeting = format!("{GREETING} {rank} {size} {card} {}", self.secret);
         while let Some(left) = deadline.left() {
             for address in
                 self.resolve().inspect_err(|why| cause = why.to_string()).into_iter().flatten()
@@ -74,7 +78,16 @@ impl Master {
                 match TcpStream::connect_timeout(&address, left.min(GRACE)) {
                     // A call to a free port of one's own host may be given that port, and answer itself.
                     Ok(stream) if stream.local_addr().ok() == Some(address) => {}
-                    Ok(stream) => return Ok(Lines::new(stream, "rank 0")),
+                    Ok(stream) => {
+                        let mut master = Lines::new(stream, "rank 0");
+                        match master.write(&greeting, deadline).and_then(|()| master.read(deadline))
+                        {
+                            Err(why) if why.kind() != ErrorKind::Protocol => {
+                                cause = why.to_string()
+                            }
+                            answer => return Ok((master, answer?)),
+                        }
+                    }
                     Err(why) => cause = format!("cannot reach {address}: {why}"),
                 }
             }
@@ -84,13 +97,16 @@ impl Master {
     }
 
     fn attend(&self, card: &str, deadline: Deadline) -> Result<Vec<String>> {
-        let (mut master, Seat { rank, size }) = (self.dial(deadline)?, self.seat);
-        master.write(&format!("{GREETING} {rank} {size} {card} {}", self.secret), deadline)?;
-        let mut verdict = master.read(deadline)?;
+        let ((mut master, first), size) = (self.dial(card, deadline)?, self.seat.size);
+        let past_seating = |line: Option<String>, master: &mut Lines, deadline| match line {
+            Some(line) if line == SEATED => master.read(deadline),
+            line => Ok(line),
+        };
+        let mut verdict = past_seating(first, &mut master, deadline)?;
         if verdict.is_none() {
             let grace = Deadline::after(GRACE);
             master.write("missing?", grace)?;
-            verdict = master.read(grace)?;
+            verdict = past_seating(master.read(grace)?, &mut master, grace)?;
         }
         let deadline = deadline.renewed();
         let silence =
@@ -167,7 +183,10 @@ impl Lobby<'_> {
         }
         for mut lines in std::mem::take(&mut self.strangers) {
             match lines.try_read().map(|line| line.map(|line| self.check(&line))) {
-                Ok(Some(Ok((rank, card)))) => drop(self.guests.insert(rank, (lines, card))),
+                Ok(Some(Ok((rank, card)))) => {
+                    let _ = lines.write(SEATED, Deadline::after(GRACE));
+                    self.guests.insert(rank, (lines, card));
+                }
                 Ok(Some(Err(why))) => {
                     drop(lines.write(&format!("refused {why}"), Deadline::after(GRACE)))
                 }
