@@ -3,11 +3,19 @@
 use crate::{OsContext, Result, SpanMut, bail, fork::Fd, rcache::report_unmap};
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::process::{Resource, getrlimit};
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::AtomicU64;
 
 /// Creates `len` zeroed bytes whose size nobody can change.
 pub fn create(len: usize) -> Result<Fd> {
+    // The kernel would answer with SIGXFSZ.
+    if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| len as u64 > limit) {
+        bail!(
+            LimitExceeded,
+            "{len} bytes of shared memory exceed `ulimit -f` of {limit}; raise that"
+        );
+    }
     let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
     let file = Fd::open("create shared memory", || fs::memfd_create("ferrule", flags))?;
     fs::ftruncate(&file, len as u64).context(format_args!("size {len} bytes of shared memory"))?;

@@ -3,13 +3,14 @@
 use crate::cast::*;
 use crate::{Scene, on_each_transport, scaled};
 use ferrule_test::{listen, say};
-use rustix::process::Signal;
+use rustix::process::{Resource, Rlimit, Signal, setrlimit};
 use ucp::{Context, ErrorKind};
 
 on_each_transport! {
     a_forked_child_neither_harms_nor_uses_its_parents_workers,
     a_forked_child_does_not_hide_its_parents_death,
     signals_are_left_alone,
+    a_limit_on_file_sizes_raises_no_signal,
 }
 
 /// Returns the child's process id, and zero in the child.
@@ -89,4 +90,13 @@ fn signals_are_left_alone(scene: &Scene) {
     watching.hear("talked");
     echoing.kill();
     watching.wait().succeeded();
+}
+
+fn a_limit_on_file_sizes_raises_no_signal(scene: &Scene) {
+    let allocating = scene.spawn(|| {
+        let limit = Rlimit { current: Some(4 << 20), maximum: Some(4 << 20) };
+        setrlimit(Resource::Fsize, limit).unwrap();
+        Context::new().unwrap().allocate(5 << 20, ucp::Access::ReadWrite).unwrap();
+    });
+    allocating.wait().succeeded();
 }
