@@ -15,6 +15,8 @@ pub mod handshake;
 mod loopback;
 #[cfg(any(test, feature = "efa", feature = "verbs", feature = "conformance"))]
 mod neighbours;
+#[cfg(any(test, feature = "efa", feature = "verbs", feature = "conformance"))]
+mod pledge;
 pub mod registry;
 mod services;
 mod shm;

@@ -22,7 +22,7 @@ pub const MAX_HEADER: usize = 96;
 /// Every transport carries messages of at least this many bytes of header and payload.
 pub const MIN_MESSAGE: usize = 8192 + 256;
 /// The longest key of an [`Exposure`].
-pub const MAX_EXPOSURE_KEY: usize = 32;
+pub const MAX_EXPOSURE_KEY: usize = 40;
 
 /// A connection: a small number that the transport chooses and keeps dense, like a descriptor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

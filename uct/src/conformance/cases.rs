@@ -232,30 +232,39 @@ fn expose(rig: &mut Rig, conn: Conn, source: &[u8]) -> Option<(Exposure, Vec<u8>
 }
 
 pub fn a_buffer_that_is_reused_after_an_abort_is_not_read(fixture: &Fixture) {
-    for len in [100, 1 << 20] {
+    for (len, is_read_first) in [(100, false), (1 << 20, false), (100, true), (16 << 20, true)] {
         let (mut source, mut target) = (vec![1; len], vec![0; len]);
         let mut rig = Rig::new(fixture);
         let (near, far) = rig.connect(0);
         let Some((_, key)) = expose(&mut rig, near, &source) else { return };
+        let from =
+            Remote { address: source.as_ptr() as u64, base: source.as_ptr() as u64, key: &key };
+        let mut read = |reader: &mut Node| {
+            // SAFETY: `target` outlives the rig.
+            let _ = unsafe {
+                reader.transport.get(far, SpanMut::from(&mut target[..]).detach(), from, 0)
+            };
+        };
+        if is_read_first {
+            read(rig.far());
+            rig.far().step();
+        }
         rig.near().transport.close(near, Ending::Abort);
         // The reader is kept from hearing of it, unless the abort waits for that.
         let grace = Instant::now() + Duration::from_millis(200);
+        let has_closed = |node: &Node, conn| node.sink.closed.iter().any(|it| it.0 == conn);
         rig.until_by("the abort", |rig| {
             let driven = if Instant::now() < grace { 1 } else { rig.nodes.len() };
             rig.nodes[..driven].iter_mut().for_each(Node::step);
-            rig.near().sink.closed.iter().any(|&(conn, _)| conn == near)
+            has_closed(rig.near(), near)
         });
         source.fill(2);
-        let from =
-            Remote { address: source.as_ptr() as u64, base: source.as_ptr() as u64, key: &key };
-        // SAFETY: `target` outlives the rig.
-        let _ = unsafe {
-            rig.far().transport.get(far, SpanMut::from(&mut target[..]).detach(), from, 0)
-        };
-        rig.until("the reader's end", |rig| {
-            rig.far().sink.closed.iter().any(|&(conn, _)| conn == far)
-        });
-        assert!(rig.far().sink.completed.iter().all(|(_, result)| result.is_err()), "{len} bytes");
+        if !is_read_first {
+            read(rig.far());
+        }
+        rig.until("the reader's end", |rig| has_closed(rig.far(), far));
+        let has_succeeded = rig.far().sink.completed.iter().any(|(_, result)| result.is_ok());
+        assert!(!has_succeeded || target == vec![1; len], "{len} bytes");
     }
 }
 

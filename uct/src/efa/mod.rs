@@ -93,7 +93,10 @@ impl EfaDomain {
             EfaStrictness::WithoutRdma => Box::new(Strict::new(endpoint, false)),
             EfaStrictness::WithRdma => Box::new(Strict::new(endpoint, true)),
         };
-        Link::new(port, &self.device)
+        let mut link = Link::new(port, &self.device)?;
+        // Over sockets, a write that has begun would go on after its region was closed.
+        link.limits.writes &= !self.device.is_tcp() || self.strictness != EfaStrictness::Off;
+        Ok(link)
     }
 
     fn transport(&self, services: &Arc<Services>) -> Result<Efa> {
@@ -127,7 +130,7 @@ impl Domain for EfaDomain {
     }
 
     fn details(&self) -> Vec<String> {
-        let how = if self.rma { "by the device" } else { "by message, as the device has none" };
+        let how = if self.rma { "by the device" } else { "by message" };
         vec![format!("reads and writes {how}")]
     }
 

@@ -6,6 +6,7 @@ use super::link::{Link, PeerId};
 use super::pinning::Pinning;
 use super::port::{Action, Offer, Operation, Place, Tag};
 use super::wire::Token;
+use crate::pledge::Pledge;
 use crate::{Exposure, Registration};
 use std::collections::VecDeque;
 use std::task::Poll;
@@ -46,12 +47,16 @@ pub struct Transfer {
     pub local: SpanMut<'static>,
     pub remote: Place,
     pub token: u64,
+    /// For a read of an exposure: where its count is, and what that must be afterwards.
+    pub pledged: Option<(Place, Pledge)>,
 }
 
 struct Progress {
     transfer: Transfer,
     in_flight: usize,
     result: Result<u64>,
+    /// Once the payload has been read: its pledge, and room for the count.
+    check: Option<(Pledge, Box<[u8; Pledge::LEN]>)>,
 }
 
 /// The part of a transfer that one operation moves.
@@ -83,12 +88,16 @@ impl Accesses {
         }
     }
 
+    pub fn has_exposures(&self) -> bool {
+        !self.exposures.is_empty()
+    }
+
     pub fn conceal(&mut self, exposure: Exposure) {
         self.exposures.remove(Id(exposure.0));
     }
 
     pub fn push(&mut self, transfer: Transfer) {
-        let progress = Progress { transfer, in_flight: 0, result: Ok(0) };
+        let progress = Progress { transfer, in_flight: 0, result: Ok(0), check: None };
         self.waiting.push_back(self.transfers.insert(progress));
     }
 
@@ -158,13 +167,23 @@ impl Accesses {
     }
 
     fn finish(&mut self, id: Id, mut report: impl FnMut(u64, Result<u64>)) {
-        let is_done =
-            |progress: &Progress| progress.in_flight == 0 && progress.transfer.local.is_empty();
-        if self.transfers.get(id).is_some_and(is_done)
-            && let Some(Progress { transfer, result, .. }) = self.transfers.remove(id)
-        {
+        let is_done = |it: &&mut Progress| it.in_flight == 0 && it.transfer.local.is_empty();
+        let Some(Progress { transfer, result, check, .. }) =
+            self.transfers.get_mut(id).filter(is_done)
+        else {
+            return;
+        };
+        if let Some((place, pledge)) = transfer.pledged.take().filter(|_| result.is_ok()) {
+            let (_, count) = check.insert((pledge, Box::default()));
+            // SAFETY: the box lasts as long as the transfer, and is read only at its end.
+            transfer.local = unsafe { SpanMut::from(&mut count[..]).detach() };
+            (transfer.remote, transfer.path) = (place, Path::Copied);
+            self.waiting.push_front(id);
+        } else if let Some(Progress { transfer, result, check, .. }) = self.transfers.remove(id) {
             drop(transfer.path);
-            report(transfer.token, result);
+            let judge =
+                |value| check.map_or(Ok(value), |(pledge, count)| pledge.judge(count[..].into()));
+            report(transfer.token, result.and_then(judge));
         }
     }
 }

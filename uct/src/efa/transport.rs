@@ -1,24 +1,26 @@
 //! One worker's end: routes completions to connections, and reports to the sink.
 
 use super::connection::{Connection, Patience, max_message};
-use super::libfabric::{Usage, locate};
+use super::libfabric::{KEY_LEN, Region, Usage, locate};
 use super::link::Link;
 use super::pace::Pace;
 use super::pinning::{Pinning, Registrar};
-use super::port::{Completion, Tag};
+use super::port::{Completion, Place, Tag};
 use super::rma::{Direction, Path, Piece, Transfer};
-use super::wire::{self, HEADER, Header, Key, Token, kind};
+use super::wire::{self, HEADER, Header, Key, Pledged, Token, kind};
 use crate::neighbours::{Neighbours, Process};
+use crate::pledge::Pledges;
 use crate::{
-    Capabilities, Conn, Cost, Ending, Exposure, Message, Remote, Sent, Services, Sink, Target,
-    Transport,
+    Capabilities, Conn, Cost, Ending, Exposure, Message, Registration, Remote, Sent, Services,
+    Sink, Target, Transport,
 };
 use std::sync::Arc;
-use std::task::Poll;
+use std::task::{Poll, ready};
 use std::time::{Duration, Instant};
 use ucs::poller::Interest;
 use ucs::slab::Slab;
 use ucs::{Result, Span, SpanMut, bail, error, log};
+use zerocopy::{FromBytes, IntoBytes};
 
 /// The most callers that may be waiting to show the key. Others call again.
 const MAX_STRANGERS: usize = 4096;
@@ -33,6 +35,11 @@ pub struct Efa {
     // The port is closed first, which ends its use of the connections' regions.
     pub(super) link: Link,
     connections: Slab<Connection>,
+    /// If peers can read: their region, which is closed first.
+    pledge_region: Option<Region>,
+    pledges: Pledges,
+    /// The key that was last asked for.
+    key: [u8; KEY_LEN + size_of::<Pledged>()],
     pieces: Slab<Piece>,
     completions: Vec<Completion>,
     /// The connections that have transfers to post.
@@ -60,7 +67,14 @@ impl Efa {
     ) -> Result<Self> {
         services.service_soon();
         let dialect = format!("{} {}", registrar.device.dialect(), link.limits.packet);
+        let pledges = Pledges::new();
+        // SAFETY: the pledges outlive their region.
+        let register =
+            || unsafe { registrar.device.register(pledges.bytes().detach(), Usage::RemoteRead) };
         Ok(Self {
+            pledge_region: link.limits.reads.then(register).transpose()?,
+            pledges,
+            key: [0; _],
             link,
             connections: Slab::default(),
             pieces: Slab::default(),
@@ -191,11 +205,16 @@ impl Efa {
                 }
                 Tag::Transfer(id) => {
                     let Some(piece) = self.pieces.remove(id) else { continue };
+                    let mut has_begun_to_wait = None;
                     self.with_token(piece.owner, |connection, link| {
-                        let conn = connection.conn();
+                        let (conn, accesses) = (connection.conn(), &mut connection.accesses);
                         let report = |token, result| sink.completed(conn, token, result);
-                        connection.accesses.complete(link, piece, result, report);
+                        let was_waiting = accesses.has_waiting();
+                        accesses.complete(link, piece, result, report);
+                        has_begun_to_wait =
+                            (accesses.has_waiting() && !was_waiting).then_some(conn);
                     });
+                    self.transferring.extend(has_begun_to_wait);
                 }
             }
         }
@@ -247,6 +266,9 @@ impl Efa {
             }
             let id = self.connections.id_at(conn.0 as usize);
             if let Some(connection) = id.and_then(|id| self.connections.remove(id)) {
+                if connection.accesses.has_exposures() {
+                    self.pledges.revoke(conn);
+                }
                 self.link.release(connection.peer);
                 self.neighbours.unwatch(connection.process);
                 self.transferring.retain(|&other| other != conn);
@@ -309,7 +331,12 @@ impl Efa {
         if !supported {
             bail!(Unsupported, "{} has no RDMA of this kind", self.registrar.device.name());
         }
-        let remote = locate(remote)?;
+        let (key, pledged) = remote.key.split_at(remote.key.len().min(KEY_LEN));
+        let pledged =
+            Pledged::read_from_bytes(pledged).ok().map(|Pledged { offset, key, pledge }| {
+                (Place { offset: offset.get(), key: key.get() }, pledge)
+            });
+        let remote = locate(Remote { key, ..remote })?;
         let path = match self.link.limits.pins {
             false => Path::Direct,
             true if Path::is_worth_copying(local.len()) => Path::Copied,
@@ -320,7 +347,7 @@ impl Efa {
         if !accesses.has_waiting() {
             self.transferring.push(conn);
         }
-        accesses.push(Transfer { direction, path, local, remote, token });
+        accesses.push(Transfer { direction, path, local, remote, token, pledged });
         Ok(())
     }
 }
@@ -337,13 +364,13 @@ fn unknown() -> ucs::Error {
 impl Transport for Efa {
     fn capabilities(&self) -> Capabilities {
         let limits = self.link.limits;
-        // Estimates. On a device, a read saves two copies for the price of a round trip.
+        // Estimates. On a device, a read saves two copies for the price of two round trips.
         let (send, get) = match limits.pins {
             true => {
-                (Cost { fixed: 10_000.0, per_byte: 0.25 }, Cost { fixed: 30_000.0, per_byte: 0.12 })
+                (Cost { fixed: 10_000.0, per_byte: 0.25 }, Cost { fixed: 45_000.0, per_byte: 0.12 })
             }
             false => {
-                (Cost { fixed: 8_000.0, per_byte: 0.8 }, Cost { fixed: 25_000.0, per_byte: 0.3 })
+                (Cost { fixed: 8_000.0, per_byte: 0.8 }, Cost { fixed: 40_000.0, per_byte: 0.3 })
             }
         };
         Capabilities {
@@ -438,7 +465,14 @@ impl Transport for Efa {
     }
 
     fn exposure_key(&mut self, conn: Conn, exposure: Exposure) -> Poll<Result<&[u8]>> {
-        find(&mut self.connections, conn).ok_or_else(unknown)?.accesses.key(exposure)
+        let accesses = &find(&mut self.connections, conn).ok_or_else(unknown)?.accesses;
+        let (key, (address, pledge)) = (ready!(accesses.key(exposure))?, self.pledges.give(conn));
+        let of_pledges = self.pledge_region.as_ref().map_or(&[][..], Region::key);
+        let place = locate(Remote { address, base: address, key: of_pledges })?;
+        let pledged = Pledged { offset: place.offset.into(), key: place.key.into(), pledge };
+        self.key[..KEY_LEN].copy_from_slice(key);
+        self.key[KEY_LEN..].copy_from_slice(pledged.as_bytes());
+        Poll::Ready(Ok(&self.key))
     }
 
     fn conceal(&mut self, conn: Conn, exposure: Exposure) {

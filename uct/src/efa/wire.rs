@@ -12,6 +12,7 @@
 //! ```
 
 use crate::neighbours::Process;
+use crate::pledge::Pledge;
 use ucs::Span;
 use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -105,4 +106,13 @@ impl Token {
 /// A name without its trailing zeros, which are a quarter of EFA's and half of an IPv4 one.
 pub fn trim(name: &[u8]) -> &[u8] {
     &name[..name.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)]
+}
+
+/// What follows the region's key in an exposure's: a count's place, and its pledge.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Pledged {
+    pub offset: U64,
+    pub key: U64,
+    pub pledge: Pledge,
 }

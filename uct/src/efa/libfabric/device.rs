@@ -67,6 +67,10 @@ impl Device {
         }
     }
 
+    pub fn is_tcp(&self) -> bool {
+        self.attributes.is_tcp()
+    }
+
     /// The device's name.
     pub fn name(&self) -> &str {
         self.attributes.device()
@@ -122,6 +126,8 @@ struct Key {
     /// The address that the provider calls zero. A cached region begins before its user's buffer.
     origin: U64,
 }
+
+pub const KEY_LEN: usize = size_of::<Key>();
 
 /// How the provider addresses `remote`.
 pub fn locate(remote: Remote<'_>) -> Result<Place> {

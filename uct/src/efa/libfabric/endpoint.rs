@@ -83,7 +83,7 @@ impl Endpoint {
             check("name an endpoint", named)?;
             name.truncate(len);
             let limits = limits(device, &endpoint, receives);
-            let (contexts, device) = (Contexts::new(depth), device.clone());
+            let (contexts, device) = (Contexts::new(receives, depth - receives), device.clone());
             Ok(Self { endpoint, addresses, queue, contexts, device, descriptor, name, limits })
         }
     }
@@ -305,16 +305,32 @@ struct Contexts {
     scratch: Box<[UnsafeCell<[u64; 8]>]>,
     tags: Vec<Option<Tag>>,
     free: Vec<usize>,
+    /// How many more may be claimed for anything but receives, and how many of those not for
+    /// transfers. Some providers take any number, and a worker must still hear and answer.
+    for_others: usize,
+    kept_for_packets: usize,
 }
 
 impl Contexts {
-    fn new(count: usize) -> Self {
+    fn new(receives: usize, others: usize) -> Self {
+        let count = receives + others;
         const { assert!(size_of::<sys::fi_context2>() <= size_of::<[u64; 8]>()) };
         let scratch = (0..count).map(|_| UnsafeCell::default()).collect();
-        Self { scratch, tags: vec![None; count], free: (0..count).rev().collect() }
+        Self {
+            scratch,
+            tags: vec![None; count],
+            free: (0..count).rev().collect(),
+            for_others: others,
+            kept_for_packets: others / 4,
+        }
     }
 
     fn claim(&mut self, tag: Tag) -> Option<*mut c_void> {
+        match tag {
+            Tag::Receive(_) => {}
+            Tag::Transfer(_) if self.for_others <= self.kept_for_packets => return None,
+            _ => self.for_others = self.for_others.checked_sub(1)?,
+        }
         let index = self.free.pop()?;
         self.tags[index] = Some(tag);
         Some(self.scratch[index].get().cast())
@@ -326,6 +342,24 @@ impl Contexts {
             context.addr().wrapping_sub(self.scratch.as_ptr().addr()) / size_of::<[u64; 8]>();
         let tag = self.tags.get_mut(index)?.take()?;
         self.free.push(index);
+        self.for_others += usize::from(!matches!(tag, Tag::Receive(_)));
         Some(tag)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use ucs::slab::Id;
+
+    #[test]
+    fn transfers_leave_contexts_for_packets_and_nothing_takes_those_of_receives() {
+        let mut contexts = Contexts::new(8, 256);
+        for _ in 0..2 {
+            let claims = [Tag::Transfer, Tag::Send, Tag::Receive]
+                .map(|tag| Vec::from_iter(std::iter::from_fn(|| contexts.claim(tag(Id(0))))));
+            assert_eq!(claims.each_ref().map(Vec::len), [192, 64, 8]);
+            assert!(claims.concat().into_iter().all(|claim| contexts.release(claim).is_some()));
+        }
     }
 }

@@ -5,11 +5,11 @@ mod device;
 mod endpoint;
 mod library;
 
-pub use device::{Device, Region, Usage, locate};
+pub use device::{Device, KEY_LEN, Region, Usage, locate};
 pub use endpoint::Endpoint;
 
 use std::ptr::NonNull;
-use ucs::{Error, ErrorKind, Result, error};
+use ucs::{Error, ErrorKind, Result, error, fork::Generation};
 
 #[allow(warnings, missing_docs, unsafe_op_in_unsafe_fn, clippy::all)]
 #[allow(clippy::undocumented_unsafe_blocks)]
@@ -29,7 +29,7 @@ macro_rules! call {
 use call;
 
 /// An open libfabric object. Each starts with a `fid`.
-struct Object<T>(NonNull<T>);
+struct Object<T>(NonNull<T>, Generation);
 
 // SAFETY: domains are opened with `FI_THREAD_SAFE`.
 unsafe impl<T> Send for Object<T> {}
@@ -44,7 +44,9 @@ impl<T> Object<T> {
     unsafe fn open(action: &str, open: impl FnOnce(*mut *mut T) -> isize) -> Result<Self> {
         let mut object = std::ptr::null_mut();
         check(action, open(&raw mut object))?;
-        NonNull::new(object).map(Self).ok_or_else(|| error!(Io, "cannot {action}"))
+        NonNull::new(object)
+            .map(|it| Self(it, Generation::current()))
+            .ok_or_else(|| error!(Io, "cannot {action}"))
     }
 
     fn raw(&self) -> *mut T {
@@ -58,8 +60,11 @@ impl<T> Object<T> {
 
 impl<T> Drop for Object<T> {
     fn drop(&mut self) {
-        // SAFETY: the object is open, and its owner has dropped what was opened from it.
-        unsafe { call!(self.fid(), ops => close(self.fid())) };
+        // A forked child would close its parent's.
+        if self.1.is_current() {
+            // SAFETY: the object is open, and its owner has dropped what was opened from it.
+            unsafe { call!(self.fid(), ops => close(self.fid())) };
+        }
     }
 }
 
@@ -82,4 +87,31 @@ fn failure(action: &str, code: i32, detail: &str) -> Error {
     };
     let cause = library::Library::get().map(|library| library.describe(code)).unwrap_or_default();
     Error::new(kind, format_args!("cannot {action}: {cause}{detail}{remedy}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_forked_child_closes_nothing() {
+        extern "C" fn close(_: *mut sys::fid) -> i32 {
+            // SAFETY: only the child comes here.
+            unsafe { libc::_exit(1) }
+        }
+        let mut ops = sys::fi_ops { close: Some(close), ..Default::default() };
+        let mut fid = sys::fid { ops: &mut ops, ..Default::default() };
+        let (object, mut status) = (Object(NonNull::from(&mut fid), Generation::current()), -1);
+        // SAFETY: the child takes no lock, and exits at once.
+        unsafe {
+            if let child @ 1.. = libc::fork() {
+                std::mem::forget(object);
+                libc::waitpid(child, &mut status, 0);
+            } else {
+                drop(object);
+                libc::_exit(0);
+            }
+        }
+        assert_eq!(status, 0);
+    }
 }

@@ -164,14 +164,14 @@ impl Flight {
     fn report(&self, conn: Conn, result: Result<()>, sink: &mut dyn Sink) {
         let Some(access) = &self.access else { return };
         let landed = self.buffer.as_ref().map_or(Span::EMPTY, |buffer| buffer.bytes().as_span());
-        if let (Operation::Get | Operation::WitnessedGet(_), Ok(())) = (access.operation, &result) {
+        if let (Operation::Get | Operation::PledgedGet(_), Ok(())) = (access.operation, &result) {
             landed.copy_to(access.local);
         }
         let old_value = match (result, access.operation) {
             (Err(why), _) => Err(why),
             (_, Operation::Put | Operation::Get) => Ok(0),
-            (_, Operation::WitnessedGet(_)) => return,
-            (_, Operation::Check(witness)) => witness.judge(landed.array()),
+            (_, Operation::PledgedGet(_)) => return,
+            (_, Operation::Check(pledged)) => pledged.pledge.judge(landed),
             _ => Ok(landed.array().map_or(0, u64::from_ne_bytes)),
         };
         sink.completed(conn, access.token, old_value);

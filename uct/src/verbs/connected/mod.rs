@@ -12,16 +12,16 @@ mod initiators;
 mod posting;
 mod queue;
 mod teardown;
-mod witness;
 
 use super::Options;
 use super::buffers::{Buffer, Chunk, Pool, Receives, while_idle};
-use super::device::{Destination, Device, Far, QueuePair, Rights, Role};
+use super::device::{Destination, Device, Far, QueuePair, Region, Rights, Role};
 use super::inbox::{Inbox, Tally};
 use super::jobs::Jobs;
 use super::memory::{Memory, Pin};
 use super::record::{self, Burst};
 use super::ud::{Datagrams, Purpose};
+use crate::pledge::{Pledge, Pledges};
 use crate::{
     AtomicOp, Caller, Capabilities, Conn, Cost, Ending, Exposure, MIN_MESSAGE, Message, Remote,
     Sent, Services, Sink, Target, Transport,
@@ -36,7 +36,6 @@ use std::time::Instant;
 use ucs::fork::Generation;
 use ucs::slab::{Id, Slab};
 use ucs::{Error, Result, Span, SpanMut, bail, error};
-use witness::{Witness, Witnesses};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -109,14 +108,23 @@ enum Item {
 enum Operation {
     Get,
     /// A get that a `Check` follows, and ends.
-    WitnessedGet(Witness),
-    Check(Witness),
+    PledgedGet(Pledged),
+    Check(Pledged),
     Put,
     Add(u64),
     CompareSwap {
         expected: u64,
         new: u64,
     },
+}
+
+/// What follows the region's key in an exposure's over `dc`: a count's place, and its pledge.
+#[derive(Clone, Copy, PartialEq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Pledged {
+    address: U64,
+    key: U32,
+    pledge: Pledge,
 }
 
 /// A get, put or atomic.
@@ -133,7 +141,7 @@ struct Access {
 struct Exposed {
     peer: Id,
     pin: Pin,
-    key: [u8; 4 + size_of::<Witness>()],
+    key: [u8; 4 + size_of::<Pledged>()],
 }
 
 enum Finished {
@@ -154,7 +162,9 @@ struct Dynamic {
     target: Arc<dyn QueuePair>,
     key: u64,
     initiators: Initiators<Id, Id>,
-    witnesses: Witnesses,
+    /// Dropped first, so that the device lets go of the pledges before they are freed.
+    pledge_region: Region,
+    pledges: Pledges,
 }
 
 pub struct Connected {
@@ -226,8 +236,10 @@ impl Connected {
             };
             let initiators =
                 Initiators::new((0..initiators).map(initiator).collect::<Result<_>>()?);
-            dynamic =
-                Some(Dynamic { target, key, initiators, witnesses: Witnesses::new(&**device)? });
+            let pledges = Pledges::new();
+            let (start, len) = (pledges.bytes().as_ptr() as usize, pledges.bytes().len());
+            let pledge_region = device.register(start..start + len, Rights::Source)?;
+            dynamic = Some(Dynamic { target, key, initiators, pledge_region, pledges });
         }
         Ok(Self {
             queues,
@@ -397,7 +409,9 @@ impl Transport for Connected {
         pin.region().map_ok(|region| {
             key[..4].copy_from_slice(&region.remote_key.to_le_bytes());
             let Some(dynamic) = &self.dynamic else { return &key[..4] };
-            key[4..].copy_from_slice(dynamic.witnesses.of(*peer).as_bytes());
+            let (address, pledge) = dynamic.pledges.give(conn(*peer));
+            let (address, count_key) = (address.into(), dynamic.pledge_region.remote_key.into());
+            key[4..].copy_from_slice(Pledged { address, key: count_key, pledge }.as_bytes());
             &key[..]
         })
     }
@@ -416,7 +430,7 @@ impl Transport for Connected {
         token: u64,
     ) -> Result<()> {
         if from.key.len() > 4 {
-            return self.get_witnessed(conn, target, from, token);
+            return self.get_pledged(conn, target, from, token);
         }
         self.access(conn, Operation::Get, target, from, token)
     }

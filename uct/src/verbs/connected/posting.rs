@@ -1,8 +1,10 @@
 //! From the caller to a backlog, and from there to the device.
 
 use super::queue::{Flight, Queue};
-use super::witness::Witness;
-use super::{Access, Connected, HEADER, Header, Item, Operation, PACKET, Peer, State, conn};
+use super::{
+    Access, Connected, HEADER, Header, Item, Operation, PACKET, Peer, Pledged, State, conn,
+};
+use crate::pledge::Pledge;
 use crate::verbs::buffers::{Buffer, Pool};
 use crate::verbs::device::{BATCH, Far, Rights, Segment, Verb, Work};
 use crate::verbs::record;
@@ -94,16 +96,16 @@ impl Connected {
     }
 
     #[inline(never)]
-    pub(super) fn get_witnessed(
+    pub(super) fn get_pledged(
         &mut self,
         conn: Conn,
         local: SpanMut<'static>,
         remote: Remote<'_>,
         token: u64,
     ) -> Result<()> {
-        let (key, witness) = Witness::read_from_suffix(remote.key).map_err(|_| damaged_key())?;
+        let (key, pledged) = Pledged::read_from_suffix(remote.key).map_err(|_| damaged_key())?;
         let far = far(Remote { key, ..remote }).ok_or_else(damaged_key)?;
-        let operation = Operation::WitnessedGet(witness);
+        let operation = Operation::PledgedGet(pledged);
         self.enqueue_access(conn, Access { operation, local, far, token, pin: None })
     }
 
@@ -328,8 +330,11 @@ impl Peer {
         (verb, local): (Verb, Segment),
         via: Option<Buffer>,
     ) -> Step {
-        if let Operation::WitnessedGet(witness) = access.operation {
-            let (operation, far) = (Operation::Check(witness), witness.place());
+        if let Operation::PledgedGet(pledged) = access.operation {
+            let (operation, far) = (
+                Operation::Check(pledged),
+                Far { address: pledged.address.get(), key: pledged.key.get() },
+            );
             let check = Access { operation, local: SpanMut::EMPTY, far, pin: None, ..access };
             self.backlog.push_front(Item::Access(check));
         }
@@ -365,8 +370,8 @@ impl Access {
     #[inline(always)]
     fn verb(&self) -> (Verb, usize) {
         match self.operation {
-            Operation::Get | Operation::WitnessedGet(_) => (Verb::Read(self.far), self.local.len()),
-            Operation::Check(_) => (Verb::FencedRead(self.far), Witness::LEN),
+            Operation::Get | Operation::PledgedGet(_) => (Verb::Read(self.far), self.local.len()),
+            Operation::Check(_) => (Verb::FencedRead(self.far), Pledge::LEN),
             Operation::Put => (Verb::Write(self.far), self.local.len()),
             Operation::Add(addend) => (Verb::Add(self.far, addend), 8),
             Operation::CompareSwap { expected, new } => {
