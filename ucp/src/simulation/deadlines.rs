@@ -40,12 +40,12 @@ fn a_close_waits_for_as_long_as_the_device_completes_accesses() {
     let region = target.context().allocate(8, Access::ReadWrite).unwrap();
     let key = origin.context().unpack_key(&region.pack_key()).unwrap();
     let endpoint = origin.connect(target.address()).unwrap();
-    let first = endpoint.start_send(1, vec![0]);
+    drop(endpoint.start_send(1, vec![0]));
     (0..10).for_each(|_| turns(workers, now));
     let gets: Vec<_> = (0..200).map(|_| endpoint.start_get(&key, 0, vec![0; 8])).collect();
     let closing = endpoint.start_close();
     let ended = || gets.iter().filter(|get| get.is_complete()).count();
-    while first.is_complete() && !closing.is_complete() {
+    for _ in 0..2000 {
         let before = ended();
         workers.iter().for_each(|worker| _ = worker.turn(now));
         now += if ended() > before { Duration::from_secs(4) } else { Duration::ZERO };
