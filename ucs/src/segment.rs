@@ -7,6 +7,9 @@ use rustix::process::{Resource, getrlimit};
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::AtomicU64;
 
+/// What its files are called in `/proc`.
+pub(crate) const NAME: &str = "ferrule";
+
 /// Creates `len` zeroed bytes whose size nobody can change.
 pub fn create(len: usize) -> Result<Fd> {
     // The kernel would answer with SIGXFSZ.
@@ -17,7 +20,7 @@ pub fn create(len: usize) -> Result<Fd> {
         );
     }
     let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-    let file = Fd::open("create shared memory", || fs::memfd_create("ferrule", flags))?;
+    let file = Fd::open("create shared memory", || fs::memfd_create(NAME, flags))?;
     fs::ftruncate(&file, len as u64).context(format_args!("size {len} bytes of shared memory"))?;
     fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)
         .context("seal shared memory")?;

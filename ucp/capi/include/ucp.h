@@ -1132,7 +1132,8 @@ ucs_status_t ucp_stream_recv_request_test(void *request, size_t *length_p);
 void ucp_request_cancel(ucp_worker_h worker, void *request);
 
 // Lets go of a request. If it is pending, its operation goes on but its callback will not run.
-// If another thread is in that callback, this waits for it.
+// If another thread is in that callback, this waits for it, unless it is called from a callback
+// itself. So hold no lock that the callback takes.
 void ucp_request_free(void *request);
 
 // Deprecated: like `ucp_request_free`, but the callback still runs.

@@ -91,7 +91,8 @@ pub unsafe extern "C" fn ucp_request_cancel(worker: ucp_worker_h, request: *mut 
 }
 
 /// Lets go of a request. If it is pending, its operation goes on but its callback will not run.
-/// If another thread is in that callback, this waits for it.
+/// If another thread is in that callback, this waits for it, unless it is called from a callback
+/// itself. So hold no lock that the callback takes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_free(request: *mut c_void) {
     #[inline(never)]

@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! ferrule-job RANK SIZE CARD SECRET  ->
+//!                                    <-  seated, unless it is refused
 //! missing?                           ->  (only from a rank that gives up)
 //!                                    <-  cards, and a line for each | missing RANK... | refused WHY
 //! ```

@@ -1,5 +1,6 @@
 //! Progress: polling under the lock, and delivering events outside it.
 
+use super::request::as_callback;
 use super::sleepers::Wakers;
 use super::worker::Core;
 use super::{ActiveMessage, ConnectionRequest, Id, Passer, Worker};
@@ -331,6 +332,8 @@ impl Worker {
         }
         let is_our_turn = [NOBODY, self.this_thread()].contains(&self.deliverer.load(Relaxed));
         let events = if is_our_turn { core.engine.state.hub.events.len() } else { 0 };
+        // Before as well as after, in case a delivery panics.
+        core.sleepers.take_curious(&mut wakers);
         for _ in 0..events {
             let Some(event) = self.chain.next_event(&mut core.engine.state.hub.events) else {
                 break;
@@ -338,7 +341,7 @@ impl Worker {
             let completed = event.request();
             let _delivering = Delivering::begin(self, self.this_thread());
             drop(core);
-            self.deliver(event).into_iter().for_each(|message| self.release_active(message));
+            as_callback(|| self.deliver(event)).into_iter().for_each(|it| self.release_active(it));
             let Ok(again) = self.enter() else { return events };
             core = again;
             wakers.add(completed.and_then(|request| core.sleepers.remove(request)));

@@ -62,15 +62,16 @@ struct Header {
 const _: () = assert!(Request::OFFSET - size_of::<Header>() + offset_of!(Header, word) == LINK);
 
 thread_local! {
-    /// This thread is in a `notify` hook of a shared worker's.
-    static IS_NOTIFYING: Cell<bool> = const { Cell::new(false) };
+    static IS_IN_CALLBACK: Cell<bool> = const { Cell::new(false) };
 }
 
+/// Runs the client's code for a shared worker. See [`Request::silence`].
 #[inline(never)]
-fn among_threads(notify: impl FnOnce()) {
-    let outer = IS_NOTIFYING.replace(true);
-    notify();
-    IS_NOTIFYING.set(outer);
+pub(super) fn as_callback<T>(call: impl FnOnce() -> T) -> T {
+    let outer = IS_IN_CALLBACK.replace(true);
+    let value = call();
+    IS_IN_CALLBACK.set(outer);
+    value
 }
 
 /// A pointer to a request.
@@ -282,12 +283,12 @@ impl Request {
     }
 
     /// Once this returns, its `notify` hook is not running on another thread, and never will.
-    /// A hook does not wait, since it may be this one, or one that this one waits for.
+    /// A callback does not wait, since it may be that hook, or what the hook waits for.
     pub unsafe fn silence(self) {
         // SAFETY: the caller still holds it.
         let (state, is_pooled) =
             unsafe { (&(*self.0.as_ptr()).state, (*self.0.as_ptr()).is_pooled) };
-        if is_pooled && state.is_threaded() && !IS_NOTIFYING.get() {
+        if is_pooled && state.is_threaded() && !IS_IN_CALLBACK.get() {
             state.silence();
         }
     }
@@ -348,7 +349,7 @@ impl Request {
                     }
                 };
                 if (*header).state.is_threaded() {
-                    among_threads(notify)
+                    as_callback(notify)
                 } else {
                     notify()
                 };

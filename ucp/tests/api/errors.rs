@@ -64,7 +64,7 @@ fn an_oversized_header_is_refused() {
 
 #[test]
 fn a_scope_ends_when_any_of_its_operations_fails() {
-    each_transport(|context| {
+    each_transport_with(&[("CONNECT_TIMEOUT", "1s")], |context| {
         let (worker, gone) = (context.worker().unwrap(), context.worker().unwrap());
         let to_nobody = worker.connect(gone.address()).unwrap();
         drop(gone);
@@ -74,6 +74,6 @@ fn a_scope_ends_when_any_of_its_operations_fails() {
             scope.send(&to_nobody, 7, b"question");
             Ok(())
         });
-        assert_eq!(exchange.unwrap_err().kind(), ErrorKind::Unreachable);
+        assert!(exchange.unwrap_err().to_string().contains("cannot reach worker"));
     });
 }

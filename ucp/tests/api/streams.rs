@@ -47,7 +47,8 @@ fn an_empty_receive_ends_once_the_one_before_is_cancelled() {
 
 #[test]
 fn an_endpoint_made_after_its_peer_has_ended_still_pairs_in_order() {
-    each_transport(|context| {
+    // Over datagrams, only the timeout ends a call to a worker that has gone.
+    each_transport_with(&[("CONNECT_TIMEOUT", "15s")], |context| {
         let Pair { alice, bob, to_bob, to_alice } = pair(context);
         let address = alice.address().clone();
         let [unused, second] = [(); 2].map(|()| alice.connect(bob.address()).unwrap());

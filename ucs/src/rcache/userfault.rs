@@ -84,7 +84,7 @@ impl Monitor {
     /// It watches whole mappings. Watching a part would split one for good: the program could no
     /// longer `mremap` it, and might run out of mappings.
     pub fn watch(&self, pages: &Range<usize>) -> bool {
-        mappings::private_around(pages).is_some_and(|whole| {
+        mappings::stable_around(pages).is_some_and(|whole| {
             let request = [whole.start as u64, whole.len() as u64, MODE_WRITE_PROTECT, 0];
             self.control(REGISTER, request).is_ok()
         })
