@@ -62,23 +62,23 @@ impl RequestState {
     /// whether that was so. The outcome may be written afterwards.
     #[inline(always)]
     pub fn finish_here(&self) -> bool {
-        self.step(0, COMPLETE | LIBRARY_LEFT)
-    }
-
-    /// [`release`](Self::release), if the library has let go and no other thread is about.
-    /// Returns whether that was so, and then the request is to be recycled.
-    #[inline(always)]
-    pub fn release_here(&self) -> bool {
-        self.step(COMPLETE | LIBRARY_LEFT, COMPLETE | LIBRARY_LEFT | USER_LEFT)
-    }
-
-    #[inline(always)]
-    fn step(&self, from: u8, to: u8) -> bool {
-        let is_there = self.flags.load(Relaxed) == from;
-        if is_there {
-            self.flags.store(to, Relaxed);
+        let is_waited_for = self.flags.load(Relaxed) == 0;
+        if is_waited_for {
+            self.flags.store(COMPLETE | LIBRARY_LEFT, Relaxed);
         }
-        is_there
+        is_waited_for
+    }
+
+    /// Whether the library has let go, the user has not, and no other thread is about.
+    #[inline(always)]
+    pub fn is_over_here(&self) -> bool {
+        self.flags.load(Relaxed) == COMPLETE | LIBRARY_LEFT
+    }
+
+    /// [`release`](Self::release), if it [is over here](Self::is_over_here). It is to be recycled.
+    #[inline(always)]
+    pub fn release_here(&self) {
+        self.flags.store(COMPLETE | LIBRARY_LEFT | USER_LEFT, Relaxed);
     }
 
     /// Whether other threads may be about.

@@ -33,6 +33,9 @@ mod sealed {
         /// The value may move, but must not be dropped or used until the operation ends.
         unsafe fn lend_mut(&mut self) -> Buffer;
 
+        /// Whether it has a [`filled`](Self::filled) of its own, which is otherwise not called.
+        const IS_STAGED: bool = false;
+
         /// # Safety
         /// The operation must have ended, having written `len` bytes.
         #[inline(always)]
@@ -163,6 +166,8 @@ impl Target for Growing {
         unsafe { Buffer::growing(NonNull::from(&mut *self.bytes), self.limit) }
     }
 
+    const IS_STAGED: bool = true;
+
     unsafe fn filled(&mut self, len: usize, _: bool) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.bytes.set_len(len) };
@@ -218,6 +223,8 @@ impl<D: Datatype> Target for Packed<D> {
         // SAFETY: the caller's promise.
         unsafe { self.staging.insert(Growing::up_to(self.value.max_len())).lend_mut() }
     }
+
+    const IS_STAGED: bool = true;
 
     unsafe fn filled(&mut self, len: usize, is_whole: bool) -> Result<()> {
         let Some(mut staging) = self.staging.take().filter(|_| is_whole) else { return Ok(()) };

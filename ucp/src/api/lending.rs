@@ -4,10 +4,12 @@
 //! then, and leaves it with the worker if it is dropped sooner.
 
 use super::buffers::{borrow, borrow_mut};
+use super::request::Conclude;
 use crate::raw::{self, Buffer, Started};
 use crate::{
     Buf, Error, Failed, Received, Receiving, RecvBuf, Request, Result, Sending, Threading, Worker,
 };
+use typewit::TypeEq;
 
 /// Starts an operation on the worker that it is given, with a request from the pool.
 pub(super) trait Start: FnOnce(&raw::Worker, Buffer) -> Result<Started> {}
@@ -45,7 +47,7 @@ impl<M: Threading> Worker<M> {
         Request::start(
             self,
             buffer,
-            Failed::check,
+            Conclude::By(Failed::check),
             #[inline(always)]
             |raw, buffer| {
                 // SAFETY: see above.
@@ -64,7 +66,7 @@ impl<M: Threading> Worker<M> {
         Request::start(
             self,
             buffer,
-            Failed::check,
+            Conclude::By(Failed::check),
             #[inline(always)]
             |raw, buffer| {
                 // SAFETY: see above.
@@ -82,7 +84,7 @@ impl<M: Threading> Worker<M> {
         Request::start(
             self,
             buffer,
-            received,
+            if B::IS_STAGED { Conclude::By(unstage) } else { Conclude::ByPairing(TypeEq::NEW) },
             #[inline(always)]
             |raw, buffer| {
                 // SAFETY: see above.
@@ -93,8 +95,7 @@ impl<M: Threading> Worker<M> {
     }
 }
 
-#[inline(always)]
-fn received<B: RecvBuf>(
+fn unstage<B: RecvBuf>(
     mut buffer: B,
     received: Received,
     error: Option<Error>,

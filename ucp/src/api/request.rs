@@ -5,6 +5,7 @@ use crate::{Error, ErrorKind, Received, Result, Single, Threading, Worker};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::{fmt, io, time::Duration};
+use typewit::TypeEq;
 
 /// An operation in progress, which owns its buffer `B` and gives `T`. [`wait`](Self::wait) for it,
 /// or `.await` it on any executor.
@@ -44,8 +45,20 @@ pub type Sending<B, M = Single> = Request<B, B, M>;
 /// A receive, which hands its buffer back with what it holds.
 pub type Receiving<B, M = Single> = Request<(Received, B), B, M>;
 
-/// Takes the buffer and the parts of an [`Outcome`], which all fit in registers.
-pub(super) type Conclude<T, B> = fn(B, Received, Option<Error>) -> Result<T, Failed<B>>;
+/// How a request makes its result of its buffer and the parts of an [`Outcome`].
+pub(super) enum Conclude<T, B> {
+    /// It pairs them. That is the commonest, and a call would cost a short receive a tenth.
+    ByPairing(TypeEq<(Received, B), T>),
+    By(fn(B, Received, Option<Error>) -> Result<T, Failed<B>>),
+}
+
+impl<T, B> Clone for Conclude<T, B> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T, B> Copy for Conclude<T, B> {}
 
 enum Stage<M: Threading> {
     Pending(raw::Request, Worker<M>),
@@ -68,7 +81,13 @@ impl<M: Threading> Stage<M> {
             Self::Ended(outcome) => outcome,
         };
         let buffer = buffer.expect("a request is not polled after it has completed");
-        conclude(buffer, Received { tag: word, len }, error)
+        let received = Received { tag: word, len };
+        match conclude {
+            Conclude::ByPairing(is_pair) => {
+                Failed::check(buffer, received, error).map(|it| is_pair.to_right((received, it)))
+            }
+            Conclude::By(conclude) => conclude(buffer, received, error),
+        }
     }
 }
 
@@ -106,7 +125,7 @@ impl<M: Threading> Request<(), (), M> {
         worker: &Worker<M>,
         start: impl FnOnce(&raw::Worker) -> Result<Started>,
     ) -> Self {
-        Self::start(worker, (), Failed::check, |raw, ()| start(raw))
+        Self::start(worker, (), Conclude::By(Failed::check), |raw, ()| start(raw))
     }
 }
 

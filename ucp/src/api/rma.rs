@@ -1,6 +1,7 @@
 //! Put, get and atomics.
 
 use super::lending::Start;
+use super::request::Conclude;
 use crate::raw::{Action, Buffer, Id};
 use crate::{
     Buf, BufMut, Endpoint, Failed, Received, RemoteKey, Request, Result, Sending, Threading,
@@ -138,7 +139,9 @@ impl<M: Threading> Endpoint<M> {
         let start = access(self.id, atomic.action(true), key, offset);
         let old_value =
             |(), old: Received, error| Failed::check((), old, error).map(|()| W::truncate(old.tag));
-        Request::start(self.worker(), (), old_value, |raw, ()| start(raw, Buffer::EMPTY))
+        Request::start(self.worker(), (), Conclude::By(old_value), |raw, ()| {
+            start(raw, Buffer::EMPTY)
+        })
     }
 
     /// An atomic that asks for no answer, like [`post_put`](Self::post_put).

@@ -2,7 +2,7 @@
 
 use super::buffers::{borrow, borrow_mut};
 use super::lending::Start;
-use super::request::timed_out;
+use super::request::{Conclude, timed_out};
 use super::{rma, tags};
 use crate::raw::{Action, Buffer, Class};
 use crate::{
@@ -122,7 +122,7 @@ impl<'env, M: Threading> Scope<'env, M> {
         let request = Request::start(
             worker,
             (),
-            conclude,
+            Conclude::By(conclude),
             #[inline(always)]
             |raw, ()| start(raw, buffer),
         );

@@ -237,9 +237,26 @@ impl Request {
     pub unsafe fn take_outcome(self) -> Option<Outcome> {
         // SAFETY: rule 2.
         unsafe {
-            let Status { word, len, .. } = self.status()?;
-            let error = if self.release_now() { None } else { self.release_with_error() };
-            Some(Outcome { error, word, len })
+            self.take_now().or_else(|| {
+                let Status { word, len, .. } = self.status()?;
+                Some(Outcome { error: self.release_with_error(), word, len })
+            })
+        }
+    }
+
+    /// The same, if it is one thread's and has succeeded. It calls nothing.
+    #[inline(always)]
+    pub unsafe fn take_now(self) -> Option<Outcome> {
+        let header = self.0.as_ptr();
+        // SAFETY: rules 2 and 3. Only a failure or `release_with` leaves anything to drop.
+        unsafe {
+            if !(*header).state.is_over_here() || (*header).failure.is_some() {
+                return None;
+            }
+            let (word, len) = self.received();
+            (*header).state.release_here();
+            self.worker().requests.put_alone(self.0.add(1).cast());
+            Some(Outcome { error: None, word, len })
         }
     }
 
@@ -257,17 +274,8 @@ impl Request {
     /// It calls nothing, and returns false for any other.
     #[inline(always)]
     pub unsafe fn release_now(self) -> bool {
-        let header = self.0.as_ptr();
-        // SAFETY: rule 3. Only a failure or `release_with` leaves anything to drop.
-        unsafe {
-            let is_plain = (*header).is_pooled
-                && (*header).failure.is_none()
-                && (*header).state.release_here();
-            if is_plain {
-                self.worker().requests.put_alone(self.0.add(1).cast());
-            }
-            is_plain
-        }
+        // SAFETY: the caller holds it.
+        unsafe { (*self.0.as_ptr()).is_pooled && self.take_now().is_some() }
     }
 
     /// Lets go of it, complete or not. With `mute`, its `notify` hook will not run.

@@ -159,9 +159,12 @@ impl Worker {
                 Started::Done(word) => Outcome { word, ..Outcome::default() },
                 Started::Finished(request, outcome) => request.discard(outcome),
                 Started::Pending(request) => {
-                    if request.status().is_none() || self.has_sleepers.load(Relaxed) {
-                        self.await_completion(request);
+                    if !self.has_sleepers.load(Relaxed)
+                        && let Some(success) = request.take_now()
+                    {
+                        return success;
                     }
+                    self.await_completion(request);
                     request.take_outcome().unwrap_or_else(|| forked().into())
                 }
             }
