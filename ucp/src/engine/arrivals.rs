@@ -7,7 +7,7 @@ use super::passing::Passing;
 use super::stream;
 use super::wire::{self, kind};
 use ucs::{Error, Result, Span, SpanMut, seldom, slab::Id};
-use uct::{Arrival, Caller, Conn, Lendable, Run, Sink};
+use uct::{Arrival, Caller, Conn, Lendable, Run, Sighting, Sink};
 
 pub struct Arrivals<'a> {
     state: &'a mut State,
@@ -98,6 +98,7 @@ impl Sink for Arrivals<'_> {
             return self.stray(conn, kind);
         };
         link.received += 1;
+        hub.expects_long = body.len() > Sighting::LONGEST;
         match kind {
             kind::TAG if hub.deliver_to_oldest(word, body, self.in_place) => {
                 return link.consumed(hub, body.len());
@@ -127,6 +128,7 @@ impl Sink for Arrivals<'_> {
                 _ => false,
             };
             link.received += u64::from(is_taken);
+            hub.expects_long = true;
             is_taken
         });
         self.in_place &= !(is_taken && kind == kind::ACTIVE);

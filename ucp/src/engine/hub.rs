@@ -137,6 +137,8 @@ pub struct Hub {
     pub spare_messages: Vec<ActiveMessage>,
     /// A handler has needed a message that it can keep, for which passing is a wasted copy.
     pub keeps_messages: bool,
+    /// The last lone message was too long for a watch, which would only delay another like it.
+    pub expects_long: bool,
     pub spare_bodies: Spares,
     /// How many unexpected messages still lie in their rings.
     pub loans: usize,
@@ -168,6 +170,7 @@ impl Hub {
             regions,
             spare_messages: Vec::new(),
             keeps_messages: false,
+            expects_long: false,
             spare_bodies: Spares::default(),
             loans: 0,
             clock,

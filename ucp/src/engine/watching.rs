@@ -5,10 +5,10 @@ use super::Engine;
 use super::arrivals::Arrivals;
 use super::endpoints::State;
 use super::hub::Route;
-use super::passing::{LonePasser, Passing};
+use super::passing::LonePasser;
 use super::wire::kind;
 use ucs::{Span, seldom};
-use uct::{Arrival, Conn, Sighting, Sink};
+use uct::{Arrival, Sighting, Sink};
 
 impl Engine {
     /// Stands in for [`poll_for`](Self::poll_for) in place, after a poll that found nothing. It
@@ -16,7 +16,8 @@ impl Engine {
     #[inline(always)]
     pub fn watch(&mut self, passer: Option<&mut LonePasser>) -> Sighting {
         let (polled, bit) = (self.polled(), self.transports.inlined_bit);
-        if self.state.hub.has_chores() || !self.state.hub.events.is_empty() {
+        let hub = &self.state.hub;
+        if hub.expects_long || hub.has_chores() || !hub.events.is_empty() {
             seldom();
             return Sighting::Much;
         }
@@ -39,17 +40,6 @@ impl Engine {
         }
         let count = self.poll_boxed(polled & !bit, true) + self.do_any_chores();
         if count + self.state.hub.events.len() > 0 { Sighting::Done } else { Sighting::Nothing }
-    }
-
-    /// Follows [`Sighting::Message`], and is otherwise like [`poll_for`](Self::poll_for).
-    #[inline(always)]
-    pub fn poll_sighted(&mut self, conn: Conn, passing: Option<&mut Passing>) -> usize {
-        let transport = self.transports.inlined_bit.trailing_zeros() as usize;
-        let mut sink = Arrivals::new(&mut self.state, transport, true);
-        sink.passing = passing;
-        let count =
-            self.transports.inlined.as_mut().map_or(0, |it| it.poll_sighted(conn, &mut sink));
-        count + self.do_any_chores()
     }
 }
 

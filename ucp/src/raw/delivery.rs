@@ -9,7 +9,7 @@ use std::cell::RefCell;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use ucs::pacing::{self, Pacer, Rest, Yielded};
 use ucs::{Error, error, lock::Guard, seldom};
-use uct::{Conn, Sighting};
+use uct::Sighting;
 
 /// A front end's ear for the events that are not completions. It is called by progress, in
 /// order, with no lock held, and may call the worker.
@@ -105,7 +105,7 @@ impl Worker {
         let Some(mut core) = self.enter_now() else { return self.progress_in_company() };
         self.deputy.note_activity();
         if !core.pacer.is_waiting() || core.has_news {
-            return self.poll_and_deliver(core, None, front_end);
+            return self.poll_and_deliver(core, front_end);
         }
         let mut passer = LonePasser::vacant();
         match core.engine.watch(F::TAKES_PASSING.then_some(&mut passer)) {
@@ -113,8 +113,7 @@ impl Worker {
                 let rest = core.pacer.found_nothing();
                 return self.idle(core, rest);
             }
-            Sighting::Message(conn) => return self.poll_and_deliver(core, Some(conn), front_end),
-            Sighting::Much => return self.poll_and_deliver(core, None, front_end),
+            Sighting::Much => return self.poll_and_deliver(core, front_end),
             Sighting::Done => core.note_work(),
         }
         let mut events = core.engine.state.hub.events.len();
@@ -131,20 +130,10 @@ impl Worker {
         1
     }
 
-    /// Polls everything, or only the connection on which a message has been `sighted`.
     #[inline(never)]
-    fn poll_and_deliver<F: FrontEnd>(
-        &self,
-        mut core: Guard<'_, Core>,
-        sighted: Option<Conn>,
-        front_end: F,
-    ) -> usize {
+    fn poll_and_deliver<F: FrontEnd>(&self, mut core: Guard<'_, Core>, front_end: F) -> usize {
         let mut passing = Passing::vacant();
-        let room = F::TAKES_PASSING.then_some(&mut passing);
-        let count = match sighted {
-            Some(conn) => core.engine.poll_sighted(conn, room),
-            None => core.engine.poll_for(true, room),
-        };
+        let count = core.engine.poll_for(true, F::TAKES_PASSING.then_some(&mut passing));
         let mut events = core.engine.state.hub.events.len();
         if count + events == 0 && !core.has_news {
             let rest = core.pacer.found_nothing();

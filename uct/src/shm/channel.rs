@@ -208,10 +208,7 @@ impl Channel {
         (poll, header): (u32, Header),
         deliver: impl FnOnce(Arrival<'_>),
     ) -> bool {
-        let Some(arrival) = self.reader.read_short(header) else {
-            self.reader.fetch_body(header);
-            return false;
-        };
+        let Some(arrival) = self.reader.read_short(header) else { return false };
         let is_wide = arrival.body.len() > SHORT;
         self.writer.before_question(self.answering.way(), is_wide);
         deliver(arrival);

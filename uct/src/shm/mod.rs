@@ -25,7 +25,7 @@ pub use channel::Run;
 pub use loan::{Lendable, Loan};
 pub use transport::Shm;
 
-use crate::{Conn, Domain, Services, SharedMemory, Transport};
+use crate::{Domain, Services, SharedMemory, Transport};
 use allocation::Allocation;
 use ring_sizes::RingSizes;
 use std::{path::PathBuf, sync::Arc};
@@ -55,8 +55,6 @@ pub enum Sighting {
     Nothing,
     /// There was a little, which has been done.
     Done,
-    /// A message that was not taken, for [`Shm::poll_sighted`].
-    Message(Conn),
     /// It takes a call of progress.
     Much,
 }

@@ -107,19 +107,12 @@ impl Shm {
                     #[inline(always)]
                     |arrival| deliver(conn, arrival),
                 );
-                return if is_taken { Sighting::Done } else { Sighting::Message(conn) };
+                return if is_taken { Sighting::Done } else { Sighting::Much };
             } else if !channel.idle() {
                 return Sighting::Much;
             }
         }
         Sighting::Nothing
-    }
-
-    /// Follows [`Sighting::Message`]. Returns how much it did.
-    #[inline(always)]
-    pub fn poll_sighted(&mut self, conn: Conn, sink: &mut dyn Sink) -> usize {
-        let Some(channel) = open_channel(&mut self.connections, conn) else { return 0 };
-        channel.poll(self.polls, conn, sink).unwrap_or_else(|_| self.end_damaged(conn))
     }
 
     #[inline(always)]
