@@ -85,7 +85,7 @@ unsafe fn access_in_general(
             bail!(Unsupported, "the remote side of a put or a get must be contiguous");
         }
         let buffer = params.data(buffer, count)?.in_place()?;
-        if buffer.len() == 0 {
+        if buffer.is_empty() {
             // As on UCX, it needs no key.
             return Operation::send(&ep.worker.raw, params).conclude(Started::Done(0));
         }

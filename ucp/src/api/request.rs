@@ -49,8 +49,10 @@ pub type Receiving<B, M = Single> = Request<(Received, B), B, M>;
 pub(super) enum Conclude<T, B> {
     /// It pairs them. That is the commonest, and a call would cost a short receive a tenth.
     ByPairing(TypeEq<(Received, B), T>),
-    By(fn(B, Received, Option<Error>) -> Result<T, Failed<B>>),
+    By(Function<T, B>),
 }
+
+type Function<T, B> = fn(B, Received, Option<Error>) -> Result<T, Failed<B>>;
 
 impl<T, B> Clone for Conclude<T, B> {
     fn clone(&self) -> Self {

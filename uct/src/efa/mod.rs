@@ -11,6 +11,7 @@ mod libfabric;
 mod link;
 mod pace;
 mod pinning;
+mod pledging;
 mod port;
 mod rma;
 mod self_test;

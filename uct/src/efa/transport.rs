@@ -1,18 +1,18 @@
 //! One worker's end: routes completions to connections, and reports to the sink.
 
 use super::connection::{Connection, Patience, max_message};
-use super::libfabric::{KEY_LEN, Region, Usage, locate};
+use super::libfabric::Usage;
 use super::link::Link;
 use super::pace::Pace;
 use super::pinning::{Pinning, Registrar};
-use super::port::{Completion, Place, Tag};
+use super::pledging::{Pledging, locate_with_pledge};
+use super::port::{Completion, Tag};
 use super::rma::{Direction, Path, Piece, Transfer};
-use super::wire::{self, HEADER, Header, Key, Pledged, Token, kind};
+use super::wire::{self, HEADER, Header, Key, Token, kind};
 use crate::neighbours::{Neighbours, Process};
-use crate::pledge::Pledges;
 use crate::{
-    Capabilities, Conn, Cost, Ending, Exposure, Message, Registration, Remote, Sent, Services,
-    Sink, Target, Transport,
+    Capabilities, Conn, Cost, Ending, Exposure, Message, Remote, Sent, Services, Sink, Target,
+    Transport,
 };
 use std::sync::Arc;
 use std::task::{Poll, ready};
@@ -20,7 +20,6 @@ use std::time::{Duration, Instant};
 use ucs::poller::Interest;
 use ucs::slab::Slab;
 use ucs::{Result, Span, SpanMut, bail, error, log};
-use zerocopy::{FromBytes, IntoBytes};
 
 /// The most callers that may be waiting to show the key. Others call again.
 const MAX_STRANGERS: usize = 4096;
@@ -35,11 +34,8 @@ pub struct Efa {
     // The port is closed first, which ends its use of the connections' regions.
     pub(super) link: Link,
     connections: Slab<Connection>,
-    /// If peers can read: their region, which is closed first.
-    pledge_region: Option<Region>,
-    pledges: Pledges,
-    /// The key that was last asked for.
-    key: [u8; KEY_LEN + size_of::<Pledged>()],
+    /// If peers can read.
+    pledging: Option<Pledging>,
     pieces: Slab<Piece>,
     completions: Vec<Completion>,
     /// The connections that have transfers to post.
@@ -67,14 +63,8 @@ impl Efa {
     ) -> Result<Self> {
         services.service_soon();
         let dialect = format!("{} {}", registrar.device.dialect(), link.limits.packet);
-        let pledges = Pledges::new();
-        // SAFETY: the pledges outlive their region.
-        let register =
-            || unsafe { registrar.device.register(pledges.bytes().detach(), Usage::RemoteRead) };
         Ok(Self {
-            pledge_region: link.limits.reads.then(register).transpose()?,
-            pledges,
-            key: [0; _],
+            pledging: link.limits.reads.then(|| Pledging::new(&registrar.device)).transpose()?,
             link,
             connections: Slab::default(),
             pieces: Slab::default(),
@@ -267,7 +257,7 @@ impl Efa {
             let id = self.connections.id_at(conn.0 as usize);
             if let Some(connection) = id.and_then(|id| self.connections.remove(id)) {
                 if connection.accesses.has_exposures() {
-                    self.pledges.revoke(conn);
+                    self.pledging.iter().for_each(|it| it.pledges.revoke(conn));
                 }
                 self.link.release(connection.peer);
                 self.neighbours.unwatch(connection.process);
@@ -331,12 +321,7 @@ impl Efa {
         if !supported {
             bail!(Unsupported, "{} has no RDMA of this kind", self.registrar.device.name());
         }
-        let (key, pledged) = remote.key.split_at(remote.key.len().min(KEY_LEN));
-        let pledged =
-            Pledged::read_from_bytes(pledged).ok().map(|Pledged { offset, key, pledge }| {
-                (Place { offset: offset.get(), key: key.get() }, pledge)
-            });
-        let remote = locate(Remote { key, ..remote })?;
+        let (remote, pledged) = locate_with_pledge(remote)?;
         let path = match self.link.limits.pins {
             false => Path::Direct,
             true if Path::is_worth_copying(local.len()) => Path::Copied,
@@ -466,13 +451,8 @@ impl Transport for Efa {
 
     fn exposure_key(&mut self, conn: Conn, exposure: Exposure) -> Poll<Result<&[u8]>> {
         let accesses = &find(&mut self.connections, conn).ok_or_else(unknown)?.accesses;
-        let (key, (address, pledge)) = (ready!(accesses.key(exposure))?, self.pledges.give(conn));
-        let of_pledges = self.pledge_region.as_ref().map_or(&[][..], Region::key);
-        let place = locate(Remote { address, base: address, key: of_pledges })?;
-        let pledged = Pledged { offset: place.offset.into(), key: place.key.into(), pledge };
-        self.key[..KEY_LEN].copy_from_slice(key);
-        self.key[KEY_LEN..].copy_from_slice(pledged.as_bytes());
-        Poll::Ready(Ok(&self.key))
+        let pledging = self.pledging.as_mut().ok_or_else(unknown)?;
+        Poll::Ready(pledging.key(conn, ready!(accesses.key(exposure))?))
     }
 
     fn conceal(&mut self, conn: Conn, exposure: Exposure) {

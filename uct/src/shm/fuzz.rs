@@ -55,6 +55,9 @@ pub fn ring(bytes: &[u8]) {
                         check(it.word, it.body);
                         true
                     });
+                } else if let Some(it) = reader.peek().and_then(|header| reader.read_short(header))
+                {
+                    check(it.word, it.body);
                 }
                 let read = reader.read(|Arrival { word, body, .. }, lender| {
                     check(word, body);
