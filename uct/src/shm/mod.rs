@@ -48,7 +48,7 @@ impl LineSent {
     pub const LONGEST: usize = ring::SHORT;
 }
 
-/// What a [watch](Shm::watch) has found.
+/// What a watch of the [inlined](crate::registry::Inlined) transport has found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sighting {
     /// There was nothing to do.
