@@ -16,6 +16,8 @@ mod loopback;
 #[cfg(any(test, feature = "efa", feature = "verbs", feature = "conformance"))]
 mod neighbours;
 #[cfg(any(test, feature = "efa", feature = "verbs", feature = "conformance"))]
+mod pin;
+#[cfg(any(test, feature = "efa", feature = "verbs", feature = "conformance"))]
 mod pledge;
 pub mod registry;
 mod services;

@@ -291,7 +291,8 @@ pub trait Transport: Any + Send {
 
     /// Starts to fill `target`, of any length but zero, from the peer's memory. The transport
     /// queues, splits and registers as it must, and reports `token` to [`Sink::completed`].
-    /// After a failure that leaves the connection up, the protocols fall back on messages.
+    /// After a failure that leaves the connection up, the protocols fall back on messages: for
+    /// this get alone if it is `Cancelled`, and otherwise for all later ones too.
     ///
     /// # Safety
     /// `target` must stay valid until that report or [`Sink::closed`].

@@ -1,13 +1,14 @@
-//! Registering the user's buffers for one transfer, through the cache and outside the lock.
+//! The registrations of the user's buffers.
 
 use super::libfabric::{Device, Region, Usage};
 use crate::Services;
-use parking_lot::Mutex;
+use crate::pin::Pinner;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
-use std::task::Poll;
 use ucs::rcache::Cache;
 use ucs::{Result, Span};
+
+pub type Pin = crate::pin::Pin<Region>;
 
 const USAGES: usize = 4;
 
@@ -18,14 +19,20 @@ pub struct Registrar {
     pub device: Arc<Device>,
 }
 
-/// A registration that may still be under way.
-pub struct Pinning(Arc<Shared>);
+impl Pinner for Registrar {
+    type Region = Region;
+    type Usage = Usage;
 
-#[derive(Default)]
-struct Shared {
-    /// Locked while the memory is being registered, so that it is not given back meanwhile.
-    abandoned: Mutex<bool>,
-    region: OnceLock<Result<Arc<Region>>>,
+    fn cache(&self, usage: Usage) -> &Cache<Region> {
+        &self.caches[usage as usize]
+    }
+
+    fn register(&self, pages: Range<usize>, usage: Usage) -> Result<Region> {
+        let start = std::ptr::with_exposed_provenance(pages.start);
+        // SAFETY: registering touches no byte, and a region is used only through a pin of
+        // memory that is still there, since the cache forgets what is unmapped.
+        unsafe { self.device.register(Span::new(start, pages.len()), usage) }
+    }
 }
 
 impl Registrar {
@@ -34,40 +41,14 @@ impl Registrar {
         Arc::new(Self { caches: std::array::from_fn(|_| Cache::new(max_bytes / USAGES)), device })
     }
 
-    /// Registers `memory`. Where that is slow, give the `services` to do it through.
+    /// Registers `memory` here and now, for a provider that pins nothing.
     ///
     /// # Safety
     /// `memory` must be valid for `usage` until the result is dropped.
-    pub unsafe fn pin(
-        self: &Arc<Self>,
-        memory: Span<'static>,
-        usage: Usage,
-        services: Option<&Arc<Services>>,
-    ) -> Pinning {
-        let ready = |region| Pinning(Arc::new(Shared { region, ..Shared::default() }));
-        let Some(services) = services else {
-            // SAFETY: the caller's promise.
-            return ready(unsafe { self.device.register(memory, usage) }.map(Arc::new).into());
-        };
-        let range = memory.as_ptr().addr()..memory.as_ptr().addr() + memory.len();
-        if let Some(hit) = self.caches[usage as usize].lookup(range.clone()) {
-            return ready(Ok(hit).into());
-        }
-        let (registrar, shared) = (self.clone(), Arc::<Shared>::default());
-        let pinning = Pinning(shared.clone());
-        services.run_unlocked(move || {
-            // SAFETY: the pages hold `memory`, and the cache forgets them when they are unmapped.
-            let register = |pages: Range<usize>| unsafe {
-                let pages = Span::new(memory.as_ptr().with_addr(pages.start), pages.len());
-                registrar.device.register(pages, usage)
-            };
-            let abandoned = shared.abandoned.lock();
-            if !*abandoned {
-                let cache = &registrar.caches[usage as usize];
-                let _ = shared.region.set(cache.acquire(range, register, || true));
-            }
-        });
-        pinning
+    pub unsafe fn pin_at_once(&self, memory: Span<'static>, usage: Usage) -> Pin {
+        // SAFETY: the caller's promise.
+        let region = unsafe { self.device.register(memory, usage) };
+        Pin::Ordered(Arc::new(OnceLock::from(region.map(Arc::new))))
     }
 
     /// Unpins memory that has been unmapped.
@@ -76,20 +57,5 @@ impl Registrar {
             let registrar = self.clone();
             services.run_unlocked(move || registrar.caches.iter().for_each(Cache::collect));
         }
-    }
-}
-
-impl Pinning {
-    pub fn region(&self) -> Poll<Result<&Region>> {
-        match self.0.region.get() {
-            Some(outcome) => Poll::Ready(outcome.as_deref().map_err(Clone::clone)),
-            None => Poll::Pending,
-        }
-    }
-}
-
-impl Drop for Pinning {
-    fn drop(&mut self) {
-        *self.0.abandoned.lock() = true;
     }
 }

@@ -1,9 +1,8 @@
 //! Reads and writes of a peer's memory: splitting and queueing them.
 
 use super::buffers::Buffer;
-use super::libfabric::Region;
 use super::link::{Link, PeerId};
-use super::pinning::Pinning;
+use super::pinning::Pin;
 use super::port::{Action, Offer, Operation, Place, Tag};
 use super::wire::Token;
 use crate::pledge::Pledge;
@@ -29,7 +28,7 @@ pub enum Direction {
 pub enum Path {
     Direct,
     Copied,
-    Pinned(Pinning),
+    Pinned(Pin),
 }
 
 impl Path {
@@ -73,17 +72,17 @@ pub struct Accesses {
     transfers: Slab<Progress>,
     waiting: VecDeque<Id>,
     in_flight: usize,
-    exposures: Slab<Pinning>,
+    exposures: Slab<Pin>,
 }
 
 impl Accesses {
-    pub fn expose(&mut self, pinning: Pinning) -> Exposure {
-        Exposure(self.exposures.insert(pinning).0)
+    pub fn expose(&mut self, pin: Pin) -> Exposure {
+        Exposure(self.exposures.insert(pin).0)
     }
 
     pub fn key(&self, exposure: Exposure) -> Poll<Result<&[u8]>> {
         match self.exposures.get(Id(exposure.0)) {
-            Some(pinning) => pinning.region().map_ok(Region::key),
+            Some(pin) => pin.region().map_ok(|region| region.key()),
             None => Poll::Ready(Err(error!(InvalidKey, "the exposure has ended"))),
         }
     }
@@ -201,16 +200,16 @@ impl Transfer {
             Direction::Write => Action::Write(link.address(peer), self.remote),
         };
         // Memory that cannot be pinned, as when `ulimit -l` is reached, can still be copied.
-        if let Path::Pinned(pinning) = &self.path
-            && matches!(pinning.region(), Poll::Ready(Err(_)))
+        if let Path::Pinned(pin) = &self.path
+            && matches!(pin.region(), Poll::Ready(Err(_)))
         {
             self.path = Path::Copied;
         }
         let mut local = self.local.take(link.limits.transfer.min(MAX_PIECE));
         let (buffer, region, copy) = match &self.path {
             Path::Direct => (local, None, None),
-            Path::Pinned(pinning) => match pinning.region()? {
-                Poll::Ready(region) => (local, Some(region), None),
+            Path::Pinned(pin) => match pin.region()? {
+                Poll::Ready(region) => (local, Some(&**region), None),
                 Poll::Pending => return Ok(Offer::Busy),
             },
             Path::Copied => {

@@ -4,12 +4,13 @@ use super::connection::{Connection, Patience, max_message};
 use super::libfabric::Usage;
 use super::link::Link;
 use super::pace::Pace;
-use super::pinning::{Pinning, Registrar};
+use super::pinning::{Pin, Registrar};
 use super::pledging::{Pledging, locate_with_pledge};
 use super::port::{Completion, Tag};
 use super::rma::{Direction, Path, Piece, Transfer};
 use super::wire::{self, HEADER, Header, Key, Token, kind};
 use crate::neighbours::{Neighbours, Process};
+use crate::pin::Pinner;
 use crate::{
     Capabilities, Conn, Cost, Ending, Exposure, Message, Remote, Sent, Services, Sink, Target,
     Transport,
@@ -297,11 +298,13 @@ impl Efa {
     }
 
     /// # Safety
-    /// As for [`Registrar::pin`].
-    unsafe fn pin(&self, memory: Span<'static>, usage: Usage) -> Pinning {
-        let slow = self.link.limits.pins.then_some(&self.services);
-        // SAFETY: the caller's promise.
-        unsafe { self.registrar.pin(memory, usage, slow) }
+    /// As for [`Registrar::pin_at_once`].
+    unsafe fn pin(&self, memory: Span<'static>, usage: Usage) -> Pin {
+        match self.link.limits.pins {
+            true => self.registrar.pin(memory, usage, &self.services),
+            // SAFETY: the caller's promise.
+            false => unsafe { self.registrar.pin_at_once(memory, usage) },
+        }
     }
 
     /// # Safety
@@ -445,8 +448,8 @@ impl Transport for Efa {
             bail!(Unsupported, "{} has no RDMA read", self.registrar.device.name());
         }
         // SAFETY: the caller keeps `source` until the exposure, and with it the region, ends.
-        let pinning = unsafe { self.pin(source, Usage::RemoteRead) };
-        Ok(find(&mut self.connections, conn).ok_or_else(unknown)?.accesses.expose(pinning))
+        let pin = unsafe { self.pin(source, Usage::RemoteRead) };
+        Ok(find(&mut self.connections, conn).ok_or_else(unknown)?.accesses.expose(pin))
     }
 
     fn exposure_key(&mut self, conn: Conn, exposure: Exposure) -> Poll<Result<&[u8]>> {

@@ -64,6 +64,9 @@ impl World {
                 let source = source.skip(offset_in(source, job.address, target.len())?);
                 if self.happens(self.weather.bad_read) {
                     source.take(target.len() / 2).copy_to(target);
+                    if job.due.is_multiple_of(2) {
+                        bail!(Cancelled, "a neighbour has broken the read's pledge");
+                    }
                     bail!(Io, "the read has failed halfway");
                 }
                 source.copy_to(target);

@@ -76,9 +76,13 @@ pub struct Pool {
     per_chunk: usize,
     device: Arc<dyn Device>,
     growth: Jobs<Result<Chunk>>,
-    may_grow: bool,
-    /// Why it cannot grow.
-    refusal: Option<Error>,
+    supply: Supply,
+}
+
+enum Supply {
+    Open,
+    Ordered,
+    Refused(Error),
 }
 
 impl Pool {
@@ -97,8 +101,7 @@ impl Pool {
             per_chunk: count,
             device: device.clone(),
             growth: Jobs::new(services),
-            may_grow: true,
-            refusal: None,
+            supply: Supply::Open,
         })
     }
 
@@ -120,7 +123,8 @@ impl Pool {
 
     #[cold]
     fn order(&mut self) {
-        if std::mem::take(&mut self.may_grow) {
+        if let Supply::Open = self.supply {
+            self.supply = Supply::Ordered;
             let (device, size, count) = (self.device.clone(), self.chunks[0].size, self.per_chunk);
             self.growth.run(move || Chunk::new(&*device, size, count));
         }
@@ -130,10 +134,6 @@ impl Pool {
     pub fn take(&mut self) -> Option<Buffer> {
         self.reserve(1, true);
         self.free.pop()
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.free.is_empty()
     }
 
     pub fn take_all(&mut self) -> Vec<Buffer> {
@@ -150,9 +150,14 @@ impl Pool {
         self.free.len() <= reserved || 2 * self.free.len() < self.total
     }
 
-    /// Why it will never have `count` buffers, if that is so.
-    pub fn lacks_for_good(&self, count: usize) -> Option<&Error> {
-        self.refusal.as_ref().filter(|_| count > self.total)
+    /// Why it cannot grow, if it cannot.
+    pub fn refusal(&self) -> Option<&Error> {
+        if let Supply::Refused(why) = &self.supply { Some(why) } else { None }
+    }
+
+    /// Whether it will never have `count` buffers.
+    pub fn lacks_for_good(&self, count: usize) -> bool {
+        count > self.total && self.refusal().is_some()
     }
 
     /// Takes delivery of what was ordered, and says whether that has come or been refused.
@@ -162,11 +167,11 @@ impl Pool {
                 self.free.extend(chunk.buffers());
                 self.chunks.push(chunk);
                 self.total += self.per_chunk;
-                self.may_grow = true;
+                self.supply = Supply::Open;
             }
             Some(Err(why)) => {
                 log!(Warn, "RDMA sends will wait for buffers: {why}");
-                self.refusal = Some(why);
+                self.supply = Supply::Refused(why);
             }
             None => return false,
         }

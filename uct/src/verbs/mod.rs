@@ -19,6 +19,7 @@ pub mod simulated;
 mod tests;
 mod ud;
 
+use crate::pin::Pinner;
 use crate::{Access, Domain, Registration, Services, Transport};
 use connected::Connected;
 use device::{Device, Region, Rights};

@@ -9,25 +9,27 @@ mod completions;
 mod control;
 mod credits;
 mod initiators;
+mod pledging;
 mod posting;
 mod queue;
 mod teardown;
 
 use super::Options;
 use super::buffers::{Buffer, Chunk, Pool, Receives, while_idle};
-use super::device::{Destination, Device, Far, QueuePair, Region, Rights, Role};
+use super::device::{Destination, Device, Far, QueuePair, Rights, Role};
 use super::inbox::{Inbox, Tally};
 use super::jobs::Jobs;
 use super::memory::{Memory, Pin};
 use super::record::{self, Burst};
 use super::ud::{Datagrams, Purpose};
-use crate::pledge::{Pledge, Pledges};
+use crate::pin::Pinner;
 use crate::{
     AtomicOp, Caller, Capabilities, Conn, Cost, Ending, Exposure, MIN_MESSAGE, Message, Remote,
     Sent, Services, Sink, Target, Transport,
 };
 use credits::Credits;
 use initiators::Initiators;
+use pledging::{Pledged, Pledging};
 use queue::Queue;
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -118,15 +120,6 @@ enum Operation {
     },
 }
 
-/// What follows the region's key in an exposure's over `dc`: a count's place, and its pledge.
-#[derive(Clone, Copy, PartialEq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct Pledged {
-    address: U64,
-    key: U32,
-    pledge: Pledge,
-}
-
 /// A get, put or atomic.
 struct Access {
     operation: Operation,
@@ -141,7 +134,7 @@ struct Access {
 struct Exposed {
     peer: Id,
     pin: Pin,
-    key: [u8; 4 + size_of::<Pledged>()],
+    key: pledging::Key,
 }
 
 enum Finished {
@@ -162,9 +155,7 @@ struct Dynamic {
     target: Arc<dyn QueuePair>,
     key: u64,
     initiators: Initiators<Id, Id>,
-    /// Dropped first, so that the device lets go of the pledges before they are freed.
-    pledge_region: Region,
-    pledges: Pledges,
+    pledging: Pledging,
 }
 
 pub struct Connected {
@@ -236,10 +227,8 @@ impl Connected {
             };
             let initiators =
                 Initiators::new((0..initiators).map(initiator).collect::<Result<_>>()?);
-            let pledges = Pledges::new();
-            let (start, len) = (pledges.bytes().as_ptr() as usize, pledges.bytes().len());
-            let pledge_region = device.register(start..start + len, Rights::Source)?;
-            dynamic = Some(Dynamic { target, key, initiators, pledge_region, pledges });
+            dynamic =
+                Some(Dynamic { target, key, initiators, pledging: Pledging::new(&**device)? });
         }
         Ok(Self {
             queues,
@@ -406,14 +395,8 @@ impl Transport for Connected {
         let Some(Exposed { peer, pin, key }) = self.exposures.get_mut(Id(exposure.0)) else {
             return Poll::Ready(Err(error!(Disconnected, "the connection is not open")));
         };
-        pin.region().map_ok(|region| {
-            key[..4].copy_from_slice(&region.remote_key.to_le_bytes());
-            let Some(dynamic) = &self.dynamic else { return &key[..4] };
-            let (address, pledge) = dynamic.pledges.give(conn(*peer));
-            let (address, count_key) = (address.into(), dynamic.pledge_region.remote_key.into());
-            key[4..].copy_from_slice(Pledged { address, key: count_key, pledge }.as_bytes());
-            &key[..]
-        })
+        let pledging = self.dynamic.as_ref().map(|dynamic| &dynamic.pledging);
+        pin.region().map_ok(|region| pledging::write_key(key, region, conn(*peer), pledging))
     }
 
     fn conceal(&mut self, _conn: Conn, exposure: Exposure) {
@@ -429,7 +412,7 @@ impl Transport for Connected {
         from: Remote<'_>,
         token: u64,
     ) -> Result<()> {
-        if from.key.len() > 4 {
+        if from.key.len() > pledging::REGION_KEY {
             return self.get_pledged(conn, target, from, token);
         }
         self.access(conn, Operation::Get, target, from, token)

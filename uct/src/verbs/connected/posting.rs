@@ -4,6 +4,7 @@ use super::queue::{Flight, Queue};
 use super::{
     Access, Connected, HEADER, Header, Item, Operation, PACKET, Peer, Pledged, State, conn,
 };
+use crate::pin::Pinner;
 use crate::pledge::Pledge;
 use crate::verbs::buffers::{Buffer, Pool};
 use crate::verbs::device::{BATCH, Far, Rights, Segment, Verb, Work};
@@ -331,10 +332,7 @@ impl Peer {
         via: Option<Buffer>,
     ) -> Step {
         if let Operation::PledgedGet(pledged) = access.operation {
-            let (operation, far) = (
-                Operation::Check(pledged),
-                Far { address: pledged.address.get(), key: pledged.key.get() },
-            );
+            let (operation, far) = (Operation::Check(pledged), pledged.count());
             let check = Access { operation, local: SpanMut::EMPTY, far, pin: None, ..access };
             self.backlog.push_front(Item::Access(check));
         }

@@ -150,7 +150,7 @@ impl Connected {
         }
         let exposures = self.exposures.ids_where(|exposed| exposed.peer == id);
         if let Some(dynamic) = self.dynamic.as_ref().filter(|_| !exposures.is_empty()) {
-            dynamic.pledges.revoke(conn(id));
+            dynamic.pledging.pledges.revoke(conn(id));
         }
         pins.extend(exposures.into_iter().filter_map(|id| Some(self.exposures.remove(id)?.pin)));
         pins.into_iter().for_each(|pin| self.memory.unpin(pin, &self.services));

@@ -62,7 +62,7 @@ impl Outbox {
 
     /// Changes to that scratch if it has come, and says so. The old stays valid for what is posted.
     pub fn restock(&mut self) -> bool {
-        let has_come = self.memory.restock() && !self.memory.is_empty();
+        let has_come = self.memory.restock() && self.memory.refusal().is_none();
         if has_come {
             self.scratch = self.memory.take_all();
         }

@@ -34,7 +34,7 @@ impl Datagrams {
                 fills_a_packet = tail.is_some() || count > 1;
                 let queued = peer.sender.queued();
                 if queued >= WINDOW || !self.buffers.reserve(count, queued == 0) {
-                    if self.buffers.lacks_for_good(count).is_some() {
+                    if self.buffers.lacks_for_good(count) {
                         peer.is_starved = true;
                         self.mark_dirty(id);
                         self.services.service_soon();
@@ -109,7 +109,7 @@ impl Datagrams {
                 self.leave(id, Ok(()), now, sink);
                 reports += 1;
             } else if std::mem::take(&mut peer.is_starved) {
-                let why = self.buffers.lacks_for_good(usize::MAX).cloned();
+                let why = self.buffers.refusal().cloned();
                 self.leave(id, why.map_or(Ok(()), Err), now, sink);
                 reports += 1;
             }
