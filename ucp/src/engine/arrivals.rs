@@ -39,8 +39,17 @@ impl<'a> Arrivals<'a> {
     /// The link whose messages come on `conn`, unless it no longer takes any.
     #[inline(always)]
     fn receiver(&mut self, conn: Conn) -> Option<(&mut Link, &mut Hub)> {
-        let route = Some(self.route(conn));
-        self.state.link(self.owner(conn)).filter(|(link, _)| link.inbound == route)
+        let route = self.route(conn);
+        self.state.receiver(self.owner(conn), route)
+    }
+
+    /// The link that a report on `conn` is about.
+    #[inline(always)]
+    fn subject(&mut self, conn: Conn) -> Option<(&mut Link, &mut Hub)> {
+        self.has_heard = true;
+        let (link, hub) = self.state.link(self.owner(conn))?;
+        link.reports += 1;
+        Some((link, hub))
     }
 
     /// Takes the active messages with which a run begins, if they may pass the queue.
@@ -67,13 +76,21 @@ impl<'a> Arrivals<'a> {
     fn fail(&mut self, conn: Conn, error: Error) {
         self.state.abort(self.owner(conn), error);
     }
+}
 
+impl State {
+    /// The link of `owner`, if its messages come by `route`.
+    #[inline(always)]
+    pub(super) fn receiver(&mut self, owner: Id, route: Route) -> Option<(&mut Link, &mut Hub)> {
+        self.link(owner).filter(|(link, _)| link.inbound == Some(route))
+    }
+
+    /// Takes a message that has no receiver.
     #[cold]
     #[inline(never)]
-    fn stray(&mut self, conn: Conn, kind: u8) {
+    pub(super) fn on_stray(&mut self, route: Route, kind: u8) {
         if kind == kind::LANE {
-            let route = self.route(conn);
-            self.state.on_lane(self.owner(conn), route);
+            self.on_lane(self.hub.routes[route.transport].owner(route.conn), route);
         }
     }
 }
@@ -92,10 +109,9 @@ impl Sink for Arrivals<'_> {
 
     #[inline(always)]
     fn message(&mut self, conn: Conn, kind: u8, word: u64, body: Span<'_>) {
-        let (route, owner) = (Some(self.route(conn)), self.owner(conn));
-        let Some((link, hub)) = self.state.link(owner).filter(|(link, _)| link.inbound == route)
-        else {
-            return self.stray(conn, kind);
+        let (route, owner) = (self.route(conn), self.owner(conn));
+        let Some((link, hub)) = self.state.receiver(owner, route) else {
+            return self.state.on_stray(route, kind);
         };
         link.received += 1;
         hub.expects_long = body.len() > Sighting::LONGEST;
@@ -161,25 +177,22 @@ impl Sink for Arrivals<'_> {
 
     fn landed(&mut self, conn: Conn, word: u64, len: usize) {
         let Some((link, hub)) = self.receiver(conn) else { return };
-        link.closing.restart_timer();
+        link.reports += 1;
         if let Err(error) = link.on_data(hub, word, len, Span::EMPTY) {
             self.fail(conn, error);
         }
     }
 
     fn sent(&mut self, conn: Conn, count: usize) {
-        self.has_heard = true;
-        if let Some((link, hub)) = self.state.link(self.owner(conn)) {
-            link.closing.restart_timer();
+        if let Some((link, hub)) = self.subject(conn) {
             link.on_sent(hub, count);
         }
     }
 
     fn completed(&mut self, conn: Conn, token: u64, result: Result<u64>) {
-        self.has_heard = true;
-        if let Some((link, hub)) = self.state.link(self.owner(conn)) {
-            link.closing.restart_timer();
-            link.on_completed(hub, Id(token), result, self.in_place);
+        let in_place = self.in_place;
+        if let Some((link, hub)) = self.subject(conn) {
+            link.on_completed(hub, Id(token), result, in_place);
         }
     }
 

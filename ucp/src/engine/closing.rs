@@ -1,24 +1,18 @@
-//! How an endpoint ends: by close, by failure, or by a deadline.
+//! How an endpoint ends: by close or by failure.
 //!
 //! Closing is local: it completes when what was queued has gone. The connection lasts until both
 //! sides have said that they are done, since the peer may still be sending on it, or matching
 //! our offers. Operations are failed only once the transport has let go of their buffers.
 
 use super::Engine;
+use super::deadlines::Timer;
 use super::endpoints::{CLIENT_SERVER, State};
 use super::hub::{Event, Hub, Route, Waiter};
 use super::link::{Awaited, Inflow, Link, Op};
 use super::stream;
 use super::wire::kind;
-use std::time::{Duration, Instant};
 use ucs::{Error, ErrorKind, error, log, slab::Id};
 use uct::Ending;
-
-/// How long a close waits for a connection that has been shut to let go of buffers.
-const LETTING_GO: Duration = Duration::from_secs(1);
-
-/// The most polls that look for an answer before a deadline counts.
-const LAST_POLLS: usize = 64;
 
 #[derive(Default)]
 pub struct Closing {
@@ -38,9 +32,7 @@ pub struct Closing {
     pub open: Vec<Route>,
     /// Whether the operations have been failed.
     pub is_over: bool,
-    is_timed: bool,
-    /// When the link was first seen with this much traffic.
-    last_seen: Option<(Instant, u64)>,
+    pub timer: Timer,
 }
 
 impl Closing {
@@ -51,10 +43,6 @@ impl Closing {
     pub fn is_ending(&self) -> bool {
         self.is_released || self.failure.is_some()
     }
-
-    pub fn restart_timer(&mut self) {
-        self.last_seen = None;
-    }
 }
 
 fn is_close(op: &Op) -> bool {
@@ -62,14 +50,6 @@ fn is_close(op: &Op) -> bool {
 }
 
 impl Link {
-    pub fn start_timer(&mut self, hub: &mut Hub) {
-        self.closing.restart_timer();
-        if !std::mem::replace(&mut self.closing.is_timed, true) {
-            hub.timed.push(self.id);
-            hub.wants_timer = true;
-        }
-    }
-
     /// Why no more stream bytes will come, if none will.
     pub fn end_of_stream(&self) -> Option<Error> {
         let goodbye = || self.closing.heard_goodbye.then(stream::ended);
@@ -79,7 +59,7 @@ impl Link {
     /// Refuses new operations with `error`, and has the connections closed.
     pub fn shut(&mut self, hub: &mut Hub, ending: Ending, error: Error) {
         self.closing.failure.get_or_insert(error);
-        self.closing.restart_timer();
+        self.closing.timer.restart();
         (self.short_limit, self.peer_context) = (0, 0);
         let (lane, inbound) = (self.lane.take(), self.inbound.take());
         self.closing.open.extend(lane.into_iter().chain(inbound.filter(|_| inbound != lane)));
@@ -114,12 +94,12 @@ impl Link {
     }
 
     /// Whether a close waits only for the transport, as when a stopped peer is amid a copy.
-    fn is_close_held_up(&self) -> bool {
+    pub(super) fn is_close_held_up(&self) -> bool {
         self.closing.failure.is_some() && self.backlog.iter().rev().any(is_close)
     }
 
     /// Lets a close end before the operations whose buffers the transport still has.
-    fn give_up_waiting(&mut self, hub: &mut Hub) {
+    pub(super) fn give_up_waiting(&mut self, hub: &mut Hub) {
         let place = self.backlog.iter().rposition(is_close);
         if let Some(close) = place.and_then(|place| self.backlog.remove(place)) {
             let error = error!(
@@ -314,77 +294,5 @@ impl Engine {
         if !is_created && !has_unread {
             state.remove(id);
         }
-    }
-
-    /// Gives up on connections and closes that have stood still for too long. Returns how much it
-    /// found to do first, since the answer may lie unread while the owner is away.
-    pub fn check_deadlines(&mut self, now: Instant) -> usize {
-        if !self.review_deadlines(now, false) {
-            return 0;
-        }
-        let count = (0..LAST_POLLS).map(|_| self.poll()).take_while(|&count| count > 0).sum();
-        self.review_deadlines(now, true);
-        count
-    }
-
-    /// Returns whether any has passed, and with `must_act` acts on those.
-    fn review_deadlines(&mut self, now: Instant, must_act: bool) -> bool {
-        let mut has_passed = false;
-        let (connect, close) = (self.settings.connect_timeout.0, self.settings.close_timeout.0);
-        for id in std::mem::take(&mut self.state.hub.timed) {
-            let Some((link, hub)) = self.state.link(id) else { continue };
-            let is_closing = link.closing.is_released
-                && !link.closing.is_flushed
-                && link.closing.failure.is_none();
-            let is_held_up = link.is_close_held_up();
-            link.closing.is_timed = is_closing || is_held_up || link.is_connecting();
-            if !link.closing.is_timed {
-                continue;
-            }
-            hub.timed.push(id);
-            let traffic = link.sent + link.received;
-            let seen = link
-                .closing
-                .last_seen
-                .filter(|&(_, before)| before == traffic)
-                .unwrap_or((now, traffic));
-            link.closing.last_seen = Some(seen);
-            let waited = now.saturating_duration_since(seen.0);
-            let silence = |limit: Duration, setting| {
-                error!(TimedOut, "no answer within {limit:?} (FERRULE_{setting})")
-            };
-            let dial =
-                link.wireup.attempt.map(|route| (route, self.carriers[route.transport].kind));
-            // A fabric that drops packets must leave time for the next transport.
-            let has_next = link.wireup.untried.as_ref().is_some_and(|untried| !untried.is_empty());
-            let patience = if has_next && dial.is_some_and(|(_, kind)| kind.is_network()) {
-                connect / 6
-            } else {
-                connect
-            };
-            let limit = match (is_held_up, is_closing, link.is_connecting()) {
-                (true, ..) => LETTING_GO,
-                (_, true, true) => close.min(patience),
-                (_, true, false) => close,
-                _ => patience,
-            };
-            has_passed |= waited >= limit;
-            if !must_act || waited < limit {
-                continue;
-            }
-            if is_held_up {
-                link.give_up_waiting(hub);
-            } else if is_closing && waited >= close {
-                link.shut(hub, Ending::Abort, silence(close, "CLOSE_TIMEOUT"));
-            } else if let Some((route, kind)) = dial {
-                link.wireup.passed_over.push((kind.name(), silence(patience, "CONNECT_TIMEOUT")));
-                link.wireup.attempt = None;
-                hub.discard(route);
-                link.schedule(hub);
-            } else {
-                link.shut(hub, Ending::Abort, silence(patience, "CONNECT_TIMEOUT"));
-            }
-        }
-        has_passed
     }
 }

@@ -166,6 +166,8 @@ pub struct Link {
     /// The context whose keys are good here. Zero unless the lane is open.
     pub peer_context: u32,
     pub ordering: Ordering,
+    /// How often the transport has told of anything but a message: a sign of life for deadlines.
+    pub reports: u64,
     /// How many sends the transport has answered with "posted", and how many of those are done.
     pub posted: (u64, u64),
     pub waiting_for_posted: VecDeque<(u64, Waiter)>,
@@ -202,6 +204,7 @@ impl Link {
             can_get: true,
             peer_context: 0,
             ordering: Ordering::default(),
+            reports: 0,
             posted: (0, 0),
             waiting_for_posted: VecDeque::new(),
             replies: VecDeque::new(),

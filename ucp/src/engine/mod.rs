@@ -9,6 +9,7 @@ mod budget;
 mod buffer;
 mod clock;
 mod closing;
+mod deadlines;
 mod endpoints;
 mod hub;
 mod lane;

@@ -8,7 +8,7 @@ use super::hub::{Hub, Outcome, Waiter};
 use super::lane::Lane;
 use super::link::{Awaited, Inflow, Link, Push, Source};
 use super::wire::{self, Offer, Pull, kind};
-use ucs::{Error, Result, Span, SpanMut, error, log, slab::Id};
+use ucs::{Error, ErrorKind, Result, Span, SpanMut, error, log, slab::Id};
 use uct::{Exposure, Remote};
 
 /// A send whose offer is with the peer.
@@ -149,7 +149,8 @@ impl Link {
     }
 
     fn fall_back(&mut self, hub: &mut Hub, id: Id, why: &Error) {
-        if std::mem::replace(&mut self.can_get, false) {
+        // A broken pledge concerns one offer, and may be a neighbour's that shares its count.
+        if why.kind() != ErrorKind::Cancelled && std::mem::replace(&mut self.can_get, false) {
             log!(Info, "large messages from a peer will be copied in pieces: {why}");
         }
         self.pull(hub, id);
@@ -204,9 +205,7 @@ impl Link {
         if let Some(Awaited::Transfer(transfer)) = self.awaited.remove(id) {
             self.ordering.reads -= usize::from(transfer.is_get());
             match error {
-                Some(error) if transfer.waiter == Waiter::Nobody && transfer.is_get() => {
-                    self.ordering.unreported.get_or_insert(error);
-                }
+                Some(error) if transfer.is_get() => self.fail_access(hub, transfer.waiter, error),
                 error => transfer.finish(hub, error),
             }
             self.reconsider(hub);

@@ -265,7 +265,7 @@ impl Link {
     }
 
     #[cold]
-    fn fail_access(&mut self, hub: &mut Hub, waiter: Waiter, error: Error) {
+    pub fn fail_access(&mut self, hub: &mut Hub, waiter: Waiter, error: Error) {
         match waiter {
             Waiter::Nobody => drop(self.ordering.unreported.get_or_insert(error)),
             _ => hub.complete(waiter, error.into()),

@@ -2,13 +2,12 @@
 //! and asks for an answer, so every instruction after its arrival is latency.
 
 use super::Engine;
-use super::arrivals::Arrivals;
 use super::endpoints::State;
 use super::hub::Route;
 use super::passing::LonePasser;
 use super::wire::kind;
-use ucs::{Span, seldom};
-use uct::{Arrival, Sighting, Sink};
+use ucs::seldom;
+use uct::{Arrival, Sighting};
 
 impl Engine {
     /// Stands in for [`poll_for`](Self::poll_for) in place, after a poll that found nothing. It
@@ -53,9 +52,9 @@ impl State {
         passer: Option<&mut LonePasser>,
     ) -> bool {
         let owner = self.hub.routes[route.transport].owner(route.conn);
-        let Some((link, hub)) = self.link(owner).filter(|(link, _)| link.inbound == Some(route))
-        else {
-            return self.take_any(route, kind, word, body);
+        let Some((link, hub)) = self.receiver(owner, route) else {
+            self.on_stray(route, kind);
+            return true;
         };
         if kind == kind::TAG && hub.deliver_to_oldest(word, body, true) {
             link.consumed(hub, body.len());
@@ -77,12 +76,5 @@ impl State {
         }
         link.received += 1;
         !hub.scheduled.is_empty()
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn take_any(&mut self, route: Route, kind: u8, word: u64, body: Span<'_>) -> bool {
-        Arrivals::new(self, route.transport, true).message(route.conn, kind, word, body);
-        true
     }
 }

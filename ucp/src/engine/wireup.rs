@@ -205,7 +205,7 @@ impl Engine {
                     hub.routes[transport].assign(conn, id);
                     hub.note_opened(transport);
                     link.wireup.attempt = Some(Route { transport, conn });
-                    link.closing.restart_timer();
+                    link.closing.timer.restart();
                     return Ok(());
                 }
                 Err(why) => link.wireup.passed_over.push((carrier.kind.name(), why)),

@@ -1,0 +1,117 @@
+//! Giving up on connections and closes that have stood still for too long.
+
+use super::Engine;
+use super::hub::Hub;
+use super::lane::Carrier;
+use super::link::Link;
+use std::time::{Duration, Instant};
+use ucs::{error, settings::Values, slab::Id};
+use uct::Ending;
+
+/// How long a close waits for a connection that has been shut to let go of buffers.
+const LETTING_GO: Duration = Duration::from_secs(1);
+
+/// The most polls that look for an answer before a deadline counts.
+const LAST_POLLS: usize = 64;
+
+#[derive(Default)]
+pub struct Timer {
+    is_listed: bool,
+    /// When the link was first seen with this much traffic.
+    last_seen: Option<(Instant, u64)>,
+}
+
+impl Timer {
+    pub fn restart(&mut self) {
+        self.last_seen = None;
+    }
+
+    /// How long the count of `traffic` has stood still.
+    fn silence(&mut self, now: Instant, traffic: u64) -> Duration {
+        self.last_seen.take_if(|(_, before)| *before != traffic);
+        now.saturating_duration_since(self.last_seen.get_or_insert((now, traffic)).0)
+    }
+}
+
+/// What a link is waiting for.
+#[derive(Clone, Copy)]
+enum Wait {
+    LettingGo,
+    Close,
+    Connection,
+}
+
+impl Link {
+    pub fn start_timer(&mut self, hub: &mut Hub) {
+        self.closing.timer.restart();
+        if !std::mem::replace(&mut self.closing.timer.is_listed, true) {
+            hub.timed.push(self.id);
+            hub.wants_timer = true;
+        }
+    }
+
+    /// What it waits for, each with its limit, the graver first.
+    fn waits(&self, settings: &Values, carriers: &[Carrier]) -> [Option<(Wait, Duration)>; 3] {
+        let (closing, wireup) = (&self.closing, &self.wireup);
+        let is_closing = closing.is_released && !closing.is_flushed && closing.failure.is_none();
+        // A fabric that drops packets must leave time for the next transport.
+        let is_hurried = wireup.untried.as_ref().is_some_and(|untried| !untried.is_empty())
+            && wireup.attempt.is_some_and(|route| carriers[route.transport].kind.is_network());
+        let patience = settings.connect_timeout.0 / if is_hurried { 6 } else { 1 };
+        [
+            self.is_close_held_up().then_some((Wait::LettingGo, LETTING_GO)),
+            is_closing.then_some((Wait::Close, settings.close_timeout.0)),
+            self.is_connecting().then_some((Wait::Connection, patience)),
+        ]
+    }
+}
+
+impl Engine {
+    /// Returns how much it found to do first, since the answer may lie unread while the owner
+    /// is away.
+    pub fn check_deadlines(&mut self, now: Instant) -> usize {
+        if self.overdue(now).is_empty() {
+            return 0;
+        }
+        let count = (0..LAST_POLLS).map(|_| self.poll()).take_while(|&count| count > 0).sum();
+        for (id, wait, limit) in self.overdue(now) {
+            self.give_up(id, wait, limit);
+        }
+        count
+    }
+
+    /// The links that have passed a limit. Those that no longer wait leave the list.
+    fn overdue(&mut self, now: Instant) -> Vec<(Id, Wait, Duration)> {
+        let mut overdue = Vec::new();
+        for id in std::mem::take(&mut self.state.hub.timed) {
+            let Some((link, hub)) = self.state.link(id) else { continue };
+            let waits = link.waits(&self.settings, &self.carriers);
+            let timer = &mut link.closing.timer;
+            timer.is_listed = waits.iter().any(Option::is_some);
+            if timer.is_listed {
+                hub.timed.push(id);
+                let silence = timer.silence(now, link.sent + link.received + link.reports);
+                let passed = waits.into_iter().flatten().find(|&(_, limit)| silence >= limit);
+                overdue.extend(passed.map(|(wait, limit)| (id, wait, limit)));
+            }
+        }
+        overdue
+    }
+
+    fn give_up(&mut self, id: Id, wait: Wait, limit: Duration) {
+        let Some((link, hub)) = self.state.link(id) else { return };
+        let silence = |setting| error!(TimedOut, "no answer within {limit:?} (FERRULE_{setting})");
+        match (wait, link.wireup.attempt) {
+            (Wait::LettingGo, _) => link.give_up_waiting(hub),
+            (Wait::Close, _) => link.shut(hub, Ending::Abort, silence("CLOSE_TIMEOUT")),
+            (Wait::Connection, None) => link.shut(hub, Ending::Abort, silence("CONNECT_TIMEOUT")),
+            (Wait::Connection, Some(route)) => {
+                let name = self.carriers[route.transport].kind.name();
+                link.wireup.passed_over.push((name, silence("CONNECT_TIMEOUT")));
+                link.wireup.attempt = None;
+                hub.discard(route);
+                link.schedule(hub);
+            }
+        }
+    }
+}
