@@ -24,6 +24,7 @@ mod services;
 mod shm;
 #[cfg(any(test, feature = "sim"))]
 pub mod sim;
+mod spelling;
 mod tcp;
 mod transport;
 #[cfg(any(test, feature = "verbs", feature = "conformance"))]

@@ -4,7 +4,7 @@
 use crate::verbs::{self, Service};
 use crate::{Domain, Identity};
 use std::sync::Arc;
-use ucs::settings::{NameList, Values, nearest};
+use ucs::settings::{NameList, Values};
 use ucs::{Result, bail, headroom, log};
 
 /// The one transport that is quick enough for a call through the trait to show. The protocols
@@ -152,24 +152,6 @@ pub static KINDS: &[Kind] = &[
     },
 ];
 
-/// UCX's transports that have no counterpart here. Site-wide settings often list them.
-const IGNORED: &[&str] = &[
-    "cuda",
-    "cuda_copy",
-    "cuda_ipc",
-    "gdr_copy",
-    "rocm",
-    "rocm_copy",
-    "rocm_ipc",
-    "ze",
-    "knem",
-    "xpmem",
-    "ugni",
-    "gga",
-    "rdmacm",
-    "sockcm",
-];
-
 /// A transport, with its devices or the reason why it is not in use.
 pub struct Opened {
     /// Which transport.
@@ -180,7 +162,8 @@ pub struct Opened {
 
 /// Tries every transport that the settings allow. The result lists all, best first.
 pub fn open(settings: &Values) -> Result<Vec<Opened>> {
-    check_spelling(&settings.transports)?;
+    let transports = crate::spelling::reduce(&settings.transports)?;
+    let settings = &Values { transports, ..settings.clone() };
     // A worker needs more than these anyway.
     headroom::check_descriptors(5)?;
     let listed = matches!(settings.transports, NameList::Only(_));
@@ -201,22 +184,6 @@ pub fn open(settings: &Values) -> Result<Vec<Opened>> {
         bail!(NoDevice, "no transport is available ({})", reasons(settings, &all, |_| true));
     }
     Ok(all)
-}
-
-fn check_spelling(transports: &NameList) -> Result<()> {
-    let spellings = || KINDS.iter().flat_map(|kind| kind.names).copied();
-    for name in transports.names().iter().map(|name| name.to_ascii_lowercase()) {
-        if !spellings().chain(IGNORED.iter().copied()).any(|known| known == name) {
-            let choices: Vec<_> = KINDS.iter().map(Kind::name).collect();
-            bail!(
-                InvalidInput,
-                "UCX_TLS names the unknown transport '{name}' (did you mean '{}'?); the choices are {}",
-                nearest(&name, spellings()),
-                choices.join(", "),
-            );
-        }
-    }
-    Ok(())
 }
 
 /// A list of devices may serve several kinds of host, so it fails only if none of it is here.

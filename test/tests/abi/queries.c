@@ -90,8 +90,13 @@ static void descriptions(void)
     ucp_transport_entry_t entries[4];
     ucp_ep_attr_t attr = {.field_mask = UCP_EP_ATTR_FIELD_TRANSPORTS | UCP_EP_ATTR_FIELD_NAME,
                           .transports = {entries, COUNT(entries), sizeof entries[0]}};
-    CHECK(transport && ucp_ep_query(ep, &attr) == UCS_OK && *attr.name);
-    CHECK(attr.transports.num_entries == 1 && !strcmp(entries[0].transport_name, transport));
+    CHECK(transport);
+    const char *in_ucx = strcmp(transport, "shm") ? transport : "posix";
+    const ucp_ep_h used_or_not[] = {ep, connect_workers(sender, receiver)};
+    for (size_t i = 0; i < COUNT(used_or_not); i++) {
+        CHECK(ucp_ep_query(used_or_not[i], &attr) == UCS_OK && *attr.name);
+        CHECK(attr.transports.num_entries == 1 && !strcmp(entries[0].transport_name, in_ucx));
+    }
     attr.field_mask = UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR;
     CHECK(ucp_ep_query(ep, &attr) == UCS_ERR_NOT_CONNECTED);
     PRINTS(ucp_ep_print_info(ep, stream), transport);

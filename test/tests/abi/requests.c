@@ -40,6 +40,20 @@ static void immediate_completion_can_be_refused_or_demanded(void)
     CHECK(await(ucp_tag_send_nbx(ep, large, LARGE, 2, &now)) == UCS_ERR_NO_RESOURCE);
     round_trip();
     CHECK(!ucp_tag_probe_nb(receiver, 2, EXACT, 0, &info));
+
+    /* A receive that is refused posts nothing, and loses nothing. */
+    CHECK(await(ucp_tag_recv_nbx(receiver, &word, 8, 2, EXACT, &now)) == UCS_ERR_NO_RESOURCE);
+    void *send = ucp_tag_send_sync_nbx(ep, large, 8, 2, &now);
+    await_arrival(2);
+    CHECK(!ucp_tag_recv_nbx(receiver, &word, 8, 2, EXACT, &now) && await(send) == UCS_OK);
+    char *in = large + LARGE / 2;
+    send = ucp_tag_send_nbx(ep, large, LARGE / 2, 2, &plain);
+    await_arrival(2);
+    CHECK(await(ucp_tag_recv_nbx(receiver, in, LARGE / 2, 2, EXACT, &now)) == UCS_ERR_NO_RESOURCE);
+    ucp_tag_message_h held = ucp_tag_probe_nb(receiver, 2, EXACT, 1, &info);
+    CHECK(await(ucp_tag_msg_recv_nbx(receiver, in, LARGE / 2, held, &now)) == UCS_ERR_NO_RESOURCE);
+    OK(await(ucp_tag_msg_recv_nbx(receiver, in, LARGE / 2, held, &plain)));
+    OK(await(send));
 }
 
 /* MPICH 5 would hang. */

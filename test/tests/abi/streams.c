@@ -87,7 +87,7 @@ static void bytes_arrive_in_order(ucp_ep_h from, ucp_ep_h to, size_t size)
     free(in);
 }
 
-static void a_receive_takes_whole_elements(ucp_ep_h from, ucp_ep_h to)
+static void a_receive_takes_whole_elements(ucp_ep_h from, ucp_ep_h to, void *user_data)
 {
     char in[16];
     size_t length;
@@ -95,9 +95,13 @@ static void a_receive_takes_whole_elements(ucp_ep_h from, ucp_ep_h to)
     CHECK(ucp_stream_worker_poll(receiver, ready, 2, 0) == 0);
     OK(await(ucp_stream_send_nbx(from, "abcdef", 6, &plain)));
     PROGRESS_UNTIL(ucp_stream_worker_poll(receiver, ready, 2, 0) == 1);
-    CHECK(ready[0].ep == to && ready[0].user_data == &accepted);
+    CHECK(ready[0].ep == to && ready[0].user_data == user_data);
+    ucp_request_param_t now = *FLAGGED(UCP_STREAM_RECV_FLAG_WAITALL);
+    now.op_attr_mask |= UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
+    CHECK(await(ucp_stream_recv_nbx(to, in, 7, &length, &now)) == UCS_ERR_NO_RESOURCE);
     CHECK(!ucp_stream_recv_nbx(to, in, 4, &length, TYPED(ucp_dt_make_contig(4))) && length == 4);
-    CHECK(!ucp_stream_recv_nbx(to, in + 4, 4, &length, &plain) && length == 2);
+    CHECK(!ucp_stream_recv_nbx(to, in + 4, 1, &length, &now) && length == 1);
+    CHECK(!ucp_stream_recv_nbx(to, in + 5, 4, &length, &plain) && length == 1);
     CHECK(!memcmp(in, "abcdef", 6));
 }
 
@@ -112,9 +116,10 @@ static void accepted_connection(struct sockaddr_in *address)
         .field_mask = UCP_EP_PARAM_FIELD_CONN_REQUEST | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE,
         .conn_request = knocking,
         .err_mode = UCP_ERR_HANDLING_MODE_PEER,
-        .user_data = &accepted,
-        .err_handler = {on_failure, &server_failure}};
+        .user_data = &server_failure,
+        .err_handler = {on_failure, &accepted}};
     OK(ucp_ep_create(receiver, &params, &server));
+    /* The user data takes the place of the handler's argument. */
     params.field_mask = UCP_EP_PARAM_FIELD_USER_DATA | UCP_EP_PARAM_FIELD_ERR_HANDLER;
     OK(await(ucp_ep_modify_nb(server, &params)));
 
@@ -122,7 +127,7 @@ static void accepted_connection(struct sockaddr_in *address)
         bytes_arrive_in_order(client, server, sizes[i]);
         bytes_arrive_in_order(server, client, sizes[i]);
     }
-    a_receive_takes_whole_elements(client, server);
+    a_receive_takes_whole_elements(client, server, &server_failure);
 
     ucp_ep_attr_t attr = {.field_mask =
                               UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR | UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR};
@@ -161,6 +166,36 @@ static void rejected_connection(ucp_listener_h listener, struct sockaddr_in *add
     ucp_worker_destroy(worker);
 }
 
+static void endpoints_without_loopback_pair_up(void)
+{
+    ucp_worker_attr_t attr = {.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS};
+    OK(ucp_worker_query(sender, &attr));
+    const ucp_ep_params_t params = {
+        .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_FLAGS,
+        .address = attr.address,
+        .flags = UCP_EP_PARAMS_FLAGS_NO_LOOPBACK};
+    ucp_ep_h ends[6];
+    for (size_t i = 0; i < 4; i++)
+        OK(ucp_ep_create(sender, &params, &ends[i]));
+    for (size_t i = 0; i < 4; i++)
+        bytes_arrive_in_order(ends[3 - i], ends[(3 - i) ^ 1], 100);
+
+    /* One may send before the other exists. */
+    char in[3];
+    size_t length;
+    OK(ucp_ep_create(sender, &params, &ends[4]));
+    OK(await(ucp_stream_send_nbx(ends[4], "abc", 3, &plain)));
+    OK(ucp_ep_create(sender, &params, &ends[5]));
+    OK(await(ucp_stream_recv_nbx(ends[5], in, 3, &length, FLAGGED(UCP_STREAM_RECV_FLAG_WAITALL))));
+    CHECK(!memcmp(in, "abc", 3));
+    for (size_t i = 0; i < COUNT(ends); i++)
+        OK(await(ucp_ep_close_nbx(ends[i], &plain)));
+    ucp_worker_release_address(sender, attr.address);
+
+    ucp_ep_h own_peer = connect_workers(sender, sender);
+    bytes_arrive_in_order(own_peer, own_peer, 100);
+}
+
 int main(void)
 {
     struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
@@ -184,5 +219,6 @@ int main(void)
     ucp_ep_h back = connect_workers(receiver, sender);
     bytes_arrive_in_order(ep, back, 100);
     bytes_arrive_in_order(back, ep, 100);
+    endpoints_without_loopback_pair_up();
     return tear_down();
 }

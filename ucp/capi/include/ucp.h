@@ -1032,8 +1032,7 @@ void ucp_ep_destroy(ucp_ep_h ep);
 // Reports an endpoint's attributes. Only one that was made through a listener has socket addresses.
 ucs_status_t ucp_ep_query(ucp_ep_h ep, ucp_ep_attr_t *attr);
 
-// Estimates the seconds that a message takes. Until the endpoint has connected, that is over
-// the worker's last resort.
+// Estimates the seconds that a message takes.
 ucs_status_t ucp_ep_evaluate_perf(ucp_ep_h ep,
                                   const ucp_ep_evaluate_perf_param_t *param,
                                   ucp_ep_evaluate_perf_attr_t *attr);

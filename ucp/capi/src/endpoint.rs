@@ -29,9 +29,9 @@ pub fn for_reply(worker: ucp_worker_h, id: Id) -> ucp_ep_h {
 pub fn deliver_failure(worker: ucp_worker_h, id: Id, error: &Error) {
     let to_tell = worker.audience().endpoints.fail(id);
     let status = report(error);
-    if let Some((handle, ucp_err_handler_t { cb: Some(callback), arg })) = to_tell {
+    if let Some((handle, callback)) = to_tell {
         // SAFETY: the caller's handler, with no lock held.
-        unsafe { callback(arg, handle, status) };
+        unsafe { callback(handle.user_data.load(Relaxed), handle, status) };
     }
 }
 
@@ -51,7 +51,10 @@ unsafe fn open(worker: ucp_worker_h, params: *const ucp_ep_params_t) -> Result<I
             worker.raw.call(server, if shows_id { worker.client_id } else { 0 })
         } else {
             let address = require!(params.address if UCP_EP_PARAM_FIELD_REMOTE_ADDRESS);
-            worker.raw.connect(&read_address(address)?)
+            match flags & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK {
+                0 => worker.raw.connect(&read_address(address)?),
+                _ => worker.raw.connect_without_loopback(&read_address(address)?),
+            }
         }
     }
 }
@@ -67,11 +70,13 @@ unsafe fn configure(ep: ucp_ep_h, params: *const ucp_ep_params_t) -> Result<()> 
             name.map(|name| Box::new(text::name(Some(name), "endpoint"))),
         )
     };
+    // The handler's argument and the user data are one.
+    let user_data = user_data.or(handler.map(|handler| handler.arg));
     user_data.into_iter().for_each(|data| ep.user_data.store(data, Relaxed));
     if (handler.is_some() || name.is_some())
         && let Some(extras) = ep.worker.audience().endpoints.extras_for(ep.id)
     {
-        extras.on_failure = handler.or(extras.on_failure);
+        extras.on_failure = handler.map_or(extras.on_failure, |handler| handler.cb);
         extras.name = name.or(extras.name.take());
     }
     if handler.is_some_and(|handler| handler.cb.is_some()) {
@@ -173,15 +178,15 @@ fn info(ep: ucp_ep_h) -> Result<EndpointInfo> {
     ep.worker.raw.endpoint_info(ep.id).ok_or_else(|| error!(Disconnected, "the endpoint is closed"))
 }
 
-/// Lists the endpoint's one transport, or none before it has connected.
+/// Lists the endpoint's one transport.
 unsafe fn list_transport(ep: ucp_ep_h, name: Option<&str>, list: *mut ucp_transports_t) {
     let mut known = ep.worker.transport_names.iter();
-    let found = known.find(|(known, _)| Some(known.as_bytes()) == name.map(str::as_bytes));
+    let found = known.find(|(known, ..)| Some(*known) == name);
     // SAFETY: the caller says how many entries it has, and how much of each.
     unsafe {
         let found = found.filter(|_| (*list).num_entries > 0);
         (*list).num_entries = found.is_some().into();
-        if let Some((transport, device)) = found {
+        if let Some((_, transport, device)) = found {
             let fields = [transport.as_ptr(), device.as_ptr()];
             let count = fields.len().min((*list).entry_size / size_of_val(&fields[0]));
             fields.as_ptr().copy_to((*list).entries.cast(), count);
@@ -201,7 +206,7 @@ pub unsafe extern "C" fn ucp_ep_query(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) ->
         set!(attr.name if UCP_EP_ATTR_FIELD_NAME => name.unwrap_or_else(unnamed));
         set!(attr.user_data if UCP_EP_ATTR_FIELD_USER_DATA => ep.user_data.load(Relaxed));
         if has!(attr, UCP_EP_ATTR_FIELD_TRANSPORTS) {
-            list_transport(ep, info.transport, &raw mut (*attr).transports);
+            list_transport(ep, info.likely_transport, &raw mut (*attr).transports);
         }
         let Some((local, remote)) = info.socket_addresses else {
             return if has!(attr, SOCKETS) { UCS_ERR_NOT_CONNECTED } else { UCS_OK };
@@ -212,8 +217,7 @@ pub unsafe extern "C" fn ucp_ep_query(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) ->
     })
 }
 
-/// Estimates the seconds that a message takes. Until the endpoint has connected, that is over
-/// the worker's last resort.
+/// Estimates the seconds that a message takes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_evaluate_perf(
     ep: ucp_ep_h,
@@ -223,8 +227,8 @@ pub unsafe extern "C" fn ucp_ep_evaluate_perf(
     // SAFETY: the masks name the fields that exist.
     status(|| unsafe {
         let size = require!(param.message_size if UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE);
-        let (used, all) = (info(ep)?.transport, ep.worker.raw.transports());
-        let transport = all.iter().find(|it| Some(it.name) == used).or(all.last());
+        let (used, all) = (info(ep)?.likely_transport, ep.worker.raw.transports());
+        let transport = all.iter().find(|it| Some(it.name) == used);
         let Some(limits) = transport.map(|it| it.capabilities) else {
             bail!(NoDevice, "the worker has no transport");
         };

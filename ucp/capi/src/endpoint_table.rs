@@ -1,6 +1,6 @@
 //! The handles of a worker's endpoints. A job may have very many, so each has little.
 
-use crate::abi::ucp_err_handler_t;
+use crate::abi::ucs_status_t;
 use crate::handle::{Handle, ucp_ep_h, ucp_worker_h};
 use crate::text;
 use foldhash::{HashMap, fast::RandomState};
@@ -16,6 +16,8 @@ use ucp::raw::Id;
 /// an endpoint that another thread closes.
 const MAX_RETIRED: usize = 4096;
 
+type OnFailure = unsafe extern "C" fn(*mut c_void, ucp_ep_h, ucs_status_t);
+
 pub struct Endpoint {
     pub worker: ucp_worker_h,
     pub id: Id,
@@ -27,7 +29,7 @@ pub struct Endpoint {
 pub struct Extras {
     /// The caller knows it only as the sender of active messages.
     is_lent: bool,
-    pub on_failure: Option<ucp_err_handler_t>,
+    pub on_failure: Option<OnFailure>,
     pub name: Option<Box<text::Name>>,
 }
 
@@ -103,7 +105,7 @@ impl Table {
     }
 
     /// Notes that an endpoint has failed, and returns whom to tell.
-    pub fn fail(&mut self, id: Id) -> Option<(ucp_ep_h, ucp_err_handler_t)> {
+    pub fn fail(&mut self, id: Id) -> Option<(ucp_ep_h, OnFailure)> {
         let (handle, extras) = (self.find(id)?, self.extras.get_mut(&id)?);
         let handler = extras.on_failure.take();
         if extras.is_lent {

@@ -7,8 +7,8 @@ use crate::{abi::*, request::code_of};
 use std::ffi::c_void;
 use std::mem::transmute;
 use std::ptr::{NonNull, null_mut};
-use ucp::raw::{Buffer, Hooks, Notify, Outcome, Prepare, Request, Started, Worker};
-use ucs::{ErrorKind, Result, Span, SpanMut, bail, error};
+use ucp::raw::{Buffer, Hooks, Notify, Outcome, Prepare, Request, Started, Worker, would_wait};
+use ucs::{ErrorKind, Result, Span, SpanMut, bail};
 
 /// The fields that say what and where the data is.
 pub(crate) const LAYOUT: u32 = UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_MEMORY_TYPE;
@@ -65,6 +65,17 @@ impl Params {
         reply_buffer: *mut c_void, if UCP_OP_ATTR_FIELD_REPLY_BUFFER;
         memory_type: ucs_memory_type_t, if UCP_OP_ATTR_FIELD_MEMORY_TYPE;
         recv_info: ucp_request_recv_info_t, if UCP_OP_ATTR_FIELD_RECV_INFO;
+    }
+
+    #[inline(always)]
+    pub fn may_wait(self) -> bool {
+        !self.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
+    }
+
+    /// For an operation that always needs the peer. As on UCX, it cannot be forbidden to wait.
+    #[inline(always)]
+    pub fn patient(self) -> Self {
+        self.lacking(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
     }
 
     #[inline(always)]
@@ -225,10 +236,7 @@ impl<'a> Operation<'a> {
     #[inline(always)]
     pub fn prepare(&self) -> impl Prepare {
         #[inline(always)]
-        || match self.params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
-            true => Err(error!(InUse, "the operation cannot complete at once")),
-            false => self.request(),
-        }
+        || if self.params.may_wait() { self.request() } else { Err(would_wait()) }
     }
 
     /// The return value of a call that was given [`prepare`](Self::prepare).
@@ -266,6 +274,12 @@ impl<'a> Operation<'a> {
                 }
                 Started::Done(_) if !wants_request => return Ok(null_mut()),
                 Started::Done(_) => (self.request()?, Outcome::default()),
+                Started::Finished(request, outcome)
+                    if outcome.error.as_ref().is_some_and(|it| it.kind() == ErrorKind::InUse) =>
+                {
+                    request.discard(outcome);
+                    return Ok(pointer_to(UCS_ERR_NO_RESOURCE));
+                }
                 Started::Finished(request, outcome) => (request, outcome),
             };
             if wants_request {

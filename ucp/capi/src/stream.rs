@@ -43,7 +43,8 @@ pub unsafe extern "C" fn ucp_stream_recv_nbx(
         };
         let operation = Operation::receive(worker, params);
         let (buffer, request) = operation.landing(params.data(buffer, count)?)?;
-        operation.conclude_with(worker.receive_stream(ep.id, buffer, fill, request), |outcome| {
+        let started = worker.receive_stream(ep.id, buffer, (fill, params.may_wait()), request);
+        operation.conclude_with(started, |outcome| {
             if !length.is_null() {
                 *length = outcome.len;
             }

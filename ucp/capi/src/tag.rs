@@ -2,7 +2,7 @@
 
 use crate::handle::{Handle, ucp_ep_h, ucp_tag_message_h, ucp_worker_h};
 use crate::operation::{LAYOUT, Operation, Params};
-use crate::status::{guard, status_in, status_ptr};
+use crate::status::{guard, pointer_to, status_in, status_ptr};
 use crate::{abi::*, any_source};
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
@@ -23,6 +23,7 @@ pub unsafe fn send(
         let (params, data) =
             unsafe { (Params::new(param), Params::new(param).data(buffer, count)) };
         let (worker, buffer) = (&*ep.worker.raw, data?.outgoing()?);
+        let params = if class == Class::Synchronous { params.patient() } else { params };
         let operation = Operation::send(worker, params);
         operation.conclude_on(&ep, worker.send(ep.id, class, tag, buffer, operation.prepare()))
     })
@@ -52,8 +53,9 @@ unsafe extern "C" fn send_longer(
 
 /// The options that a plain receive does without, and those behind `MPI_Irecv` and `MPI_Recv`.
 const NOT_IN_PLAIN: u32 = NOT_IN_IRECV | NOT_IN_RECV;
-const NOT_IN_IRECV: u32 = LAYOUT | UCP_OP_ATTR_FIELD_REQUEST;
-const NOT_IN_RECV: u32 = LAYOUT | UCP_OP_ATTR_FIELD_CALLBACK;
+const NOT_IN_IRECV: u32 = LAYOUT | AT_ONCE | UCP_OP_ATTR_FIELD_REQUEST;
+const NOT_IN_RECV: u32 = LAYOUT | AT_ONCE | UCP_OP_ATTR_FIELD_CALLBACK;
+const AT_ONCE: u32 = UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
 
 /// Posts a receive that has none of the options in `ABSENT`. Each copy is a function of its own, so
 /// that it saves only the registers that it needs.
@@ -71,7 +73,7 @@ unsafe extern "C" fn receive_without<const ABSENT: u32>(
         let params = Params::new(param).lacking(ABSENT);
         let operation = Operation::tag_receive(&worker.raw, params);
         let equip = |request| operation.equip(request, None);
-        if let Some(bytes) = params.plain_bytes((buffer, count), 0)
+        if let Some(bytes) = params.plain_bytes((buffer, count), AT_ONCE)
             && let Some(handle) =
                 worker.raw.post_now((tag, mask), bytes, operation.storage(), equip)
         {
@@ -116,8 +118,11 @@ unsafe fn receive_any(
     // SAFETY: the same contract as `receive`.
     unsafe {
         receive(worker, data, param, |buffer, request| {
-            let started = worker.receive(tag, mask, buffer, request);
-            any_source::put_off(worker, mask, Params::new(param), started)
+            let params = Params::new(param);
+            if !params.may_wait() {
+                return worker.receive_arrived((tag, mask), buffer, request);
+            }
+            any_source::put_off(worker, mask, params, worker.receive(tag, mask, buffer, request))
         })
     }
 }
@@ -274,6 +279,8 @@ pub unsafe extern "C" fn ucp_tag_msg_recv_nbx(
     status_ptr(|| unsafe {
         if [Handle::NULL, Handle::TOKEN].map(Handle::as_ptr).contains(&message.as_ptr()) {
             bail!(InvalidInput, "the message must come from a probe that removed it");
+        } else if !Params::new(param).may_wait() && !message.is_whole() {
+            return Ok(pointer_to(UCS_ERR_NO_RESOURCE));
         }
         receive(&worker.raw, (buffer, count), param, |buffer, request| {
             worker.raw.receive_claimed(*Box::from_raw(message.as_ptr()), buffer, request)

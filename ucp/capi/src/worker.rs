@@ -21,8 +21,8 @@ pub struct Worker {
     pub descriptors: Descriptors,
     audience: AdaptiveLock<Audience>,
     pub client_id: u64,
-    /// Each transport's name and first device, for `ucp_ep_query` to point at.
-    pub transport_names: Vec<(CString, CString)>,
+    /// Each transport's name, and for `ucp_ep_query` to point at, UCX's for it and its first device.
+    pub transport_names: Vec<(&'static str, CString, CString)>,
     thread_mode: ucs_thread_mode_t,
     name: text::Name,
     subscription: Option<Subscription>,
@@ -56,11 +56,13 @@ impl Worker {
     }
 }
 
-fn transport_names(context: &raw::Context) -> Vec<(CString, CString)> {
+fn transport_names(context: &raw::Context) -> Vec<(&'static str, CString, CString)> {
     let c = |text: &str| CString::new(text).unwrap_or_default();
     let domains = context.domains();
     domains
-        .map(|(kind, it)| (c(kind.name()), c(it.devices().first().map_or("", |it| it))))
+        .map(|(kind, it)| {
+            (kind.name(), c(kind.ucx_name), c(it.devices().first().map_or("", |it| it)))
+        })
         .collect()
 }
 

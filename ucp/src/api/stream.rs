@@ -6,7 +6,7 @@ use crate::raw::{Class, Fill, Id};
 use crate::{Buf, BufMut, Endpoint, Next, Receiving, Result, Sending, Threading};
 
 pub(super) fn receive(endpoint: Id, fill: Fill) -> impl Start {
-    move |raw, buffer| Ok(raw.receive_stream(endpoint, buffer, fill, raw.request()?))
+    move |raw, buffer| Ok(raw.receive_stream(endpoint, buffer, (fill, true), raw.request()?))
 }
 
 /// The two ends of a stream are the endpoints that a listener joined, or else the first that each

@@ -19,6 +19,10 @@ use uct::Caller;
 /// Set in the pairing of endpoints that met through a listener. The rest of it is random.
 pub const CLIENT_SERVER: u64 = 1 << 63;
 
+/// Set in the pairing of a worker's endpoint to itself that is not its own peer. Its peer is the
+/// one whose pairing differs in the lowest bit.
+pub const TWIN: u64 = 1 << 62;
+
 /// All that an unused endpoint has. It owns no other block, whose cost would depend on the address.
 pub struct Endpoint {
     /// Made on first use.
@@ -102,10 +106,13 @@ impl State {
         })
     }
 
-    /// Creates an endpoint, without any I/O.
-    pub fn create(&mut self, address: &Address) -> Result<Id> {
+    /// Creates an endpoint, without any I/O. One to this worker is its own peer if it `loops_back`.
+    pub fn create(&mut self, address: &Address, loops_back: bool) -> Result<Id> {
         headroom::claim("another endpoint", 256, self.endpoints.len())?;
-        let peer = self.pairings.next(address.worker_id());
+        let mut peer = self.pairings.next(address.worker_id());
+        if peer.worker == self.worker && !loops_back {
+            peer.pairing |= TWIN;
+        }
         let mut id = self.find_or_insert(peer);
         // A passive endpoint that is following its peer out is good only for its unread stream.
         if let Some((link, hub)) = self.link(id)
@@ -143,8 +150,9 @@ impl State {
     pub fn activate(&mut self, id: Id) -> Result<(&mut Link, &mut Hub)> {
         let peer = self.endpoints.get(id).ok_or_else(gone)?.peer;
         // The lower id chooses between crossed connections. A server's client is its only caller.
-        let chooses = match peer.pairing & CLIENT_SERVER {
+        let chooses = match peer.pairing & (CLIENT_SERVER | TWIN) {
             0 => self.worker <= peer.worker,
+            TWIN => peer.pairing.is_multiple_of(2),
             _ => self.paired(peer) == Some(id),
         };
         let (endpoint, hub) = (self.endpoints.get_mut(id).ok_or_else(gone)?, &mut self.hub);

@@ -13,7 +13,7 @@ use crate::raw::Request;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use ucs::slab::{Id, Slab};
-use ucs::{Error, Result};
+use ucs::{Error, Result, error};
 use uct::{Conn, Ending, registry::Kind};
 
 /// How an operation ended.
@@ -37,6 +37,12 @@ impl From<Result<()>> for Outcome {
     fn from(result: Result<()>) -> Self {
         Self { error: result.err(), ..Self::default() }
     }
+}
+
+/// The refusal of an operation that may only end at once.
+#[cold]
+pub fn would_wait() -> Error {
+    error!(InUse, "the operation cannot complete at once")
 }
 
 /// Who hears of an operation's end.

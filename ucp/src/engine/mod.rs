@@ -39,7 +39,7 @@ mod wireup;
 pub use active::ActiveMessage;
 pub use buffer::Buffer;
 pub use clock::Clock;
-pub use hub::{Event, Outcome, Waiter};
+pub use hub::{Event, Outcome, Waiter, would_wait};
 pub use link::Op;
 pub use listeners::ConnectionRequest;
 pub use passing::{LonePasser, Passer, Passing};
@@ -97,7 +97,7 @@ impl Engine {
         let mut transports = Transports::default();
         let carry = |(kind, transport): (&'static Kind, Box<dyn Transport>)| {
             let capabilities = transport.capabilities();
-            let thresholds = Thresholds::new(&capabilities, settings);
+            let thresholds = Thresholds::new(&capabilities, kind.is_network(), settings);
             transports.push(transport);
             Carrier { kind, capabilities, thresholds, retired_counts: (0, 0) }
         };

@@ -1,6 +1,6 @@
 //! Numbering the endpoints to each worker, and forgetting workers that have ended.
 
-use super::endpoints::CLIENT_SERVER;
+use super::endpoints::{CLIENT_SERVER, TWIN};
 use foldhash::HashMap;
 use std::collections::hash_map::Entry;
 use uct::Caller;
@@ -47,7 +47,7 @@ impl Pairings {
     }
 
     pub fn was_created(&self, peer: Caller) -> bool {
-        self.0.get(&peer.worker).is_some_and(|tally| peer.pairing < tally.created())
+        self.0.get(&peer.worker).is_some_and(|tally| peer.pairing & !TWIN < tally.created())
     }
 
     pub fn note_inserted(&mut self, peer: Caller) {

@@ -16,6 +16,8 @@ const LISTED: usize = 16;
 pub struct EndpointInfo {
     /// The name of its transport, once it has one.
     pub transport: Option<&'static str>,
+    /// That, or until then the one that it will most likely have.
+    pub likely_transport: Option<&'static str>,
     /// Why it has failed, if it has.
     pub failure: Option<Error>,
     /// The local and the remote address, if it was made through a listener.
@@ -67,11 +69,17 @@ impl Engine {
     }
 
     pub fn endpoint_info(&self, id: Id) -> Option<EndpointInfo> {
-        let link = self.state.endpoints.get(id)?.link.as_ref();
+        let endpoint = self.state.endpoints.get(id)?;
+        let link = endpoint.link.as_ref();
+        let used = link.and_then(|link| link.wireup.transport);
+        let likely = used
+            .or_else(|| Some(link?.wireup.attempt?.transport))
+            .or_else(|| self.candidates(&endpoint.address()?).pop())
+            .or(self.carriers.len().checked_sub(1));
+        let name = |index: usize| self.carriers[index].kind.name();
         Some(EndpointInfo {
-            transport: link
-                .and_then(|link| link.wireup.transport)
-                .map(|index| self.carriers[index].kind.name()),
+            transport: used.map(name),
+            likely_transport: likely.map(name),
             failure: link.and_then(|link| link.closing.failure.clone()),
             socket_addresses: link.and_then(|link| link.wireup.socket_addresses),
         })

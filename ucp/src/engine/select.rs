@@ -1,7 +1,7 @@
 //! Which protocol carries which sizes: the lower envelope of their linear costs.
 
 use std::fmt;
-use ucs::settings::{RendezvousScheme, Size, Values};
+use ucs::settings::{ByReach, RendezvousScheme, Size, Values};
 use uct::{Capabilities, Cost};
 
 /// An eager message may have to be buffered and copied again, in nanoseconds a byte.
@@ -54,7 +54,7 @@ fn crossing(sooner: Cost, later: Cost) -> usize {
 }
 
 impl Thresholds {
-    pub fn new(capabilities: &Capabilities, settings: &Values) -> Self {
+    pub fn new(capabilities: &Capabilities, is_network: bool, settings: &Values) -> Self {
         let send = capabilities.send;
         let eager = Cost { per_byte: send.per_byte + BUFFERING_RISK, ..send };
         let by_messages = Cost { fixed: 3.0 * send.fixed, ..send };
@@ -70,7 +70,8 @@ impl Thresholds {
         // Messages that fit one send stay eager, since MPI programs rely on that much buffering.
         let cheapest = crossing(eager, by_messages).min(get_beats_eager);
         let cheapest = cheapest.clamp(uct::MIN_MESSAGE, MAX_EAGER);
-        let pinned = settings.rendezvous_threshold.0.map(|Size(size)| size);
+        let ByReach { intra, inter } = settings.rendezvous_threshold;
+        let pinned = if is_network { inter } else { intra }.0.map(|Size(size)| size);
         let get_in_bulk = if get < MAX_PUSHED { get / BULK_GAIN } else { get };
         Self { rendezvous: pinned.unwrap_or(cheapest), get, get_in_bulk }
     }
@@ -106,7 +107,7 @@ mod tests {
         for (name, value) in pins {
             settings.set(name, value).unwrap();
         }
-        Thresholds::new(&capabilities, settings.values())
+        Thresholds::new(&capabilities, true, settings.values())
     }
 
     #[test]
@@ -130,6 +131,6 @@ mod tests {
             table(get, &[("RNDV_THRESH", "0"), ("RNDV_SCHEME", "am")]),
             [(0, RendezvousMessages)]
         );
-        assert_eq!(table(get, &[("RNDV_THRESH", "inf")]), [(0, Eager)]);
+        assert_eq!(table(get, &[("RNDV_THRESH", "intra:0,inter:inf")]), [(0, Eager)]);
     }
 }

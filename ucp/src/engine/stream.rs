@@ -2,7 +2,7 @@
 
 use super::Engine;
 use super::buffer::Buffer;
-use super::hub::{Hub, Outcome, Waiter};
+use super::hub::{Hub, Outcome, Waiter, would_wait};
 use super::link::Link;
 use std::collections::VecDeque;
 use ucs::{Error, Result, Span, error, slab::Id};
@@ -151,11 +151,19 @@ impl Engine {
         &mut self,
         endpoint: Id,
         mut buffer: Buffer,
-        fill: Fill,
+        (fill, may_wait): (Fill, bool),
         waiter: Waiter,
     ) -> Result<()> {
         buffer.prepare(usize::MAX)?;
         let (link, hub) = self.state.activate(endpoint)?;
+        let needed = match fill {
+            Fill::All => buffer.len(),
+            Fill::Elements(size) => size.max(1).min(buffer.len()),
+        };
+        let has_enough = link.stream.reads.is_empty() && link.stream.bytes.len() >= needed;
+        if !(may_wait || has_enough || link.end_of_stream().is_some()) {
+            return Err(would_wait());
+        }
         link.stream.reads.push_back(Read { buffer, fill, filled: 0, waiter });
         link.stream.serve(hub);
         if let Some(error) = link.end_of_stream() {

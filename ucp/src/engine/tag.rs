@@ -3,7 +3,7 @@
 use super::Engine;
 use super::budget::charge;
 use super::buffer::{Buffer, reserve};
-use super::hub::{Event, Hub, Outcome, Waiter};
+use super::hub::{Event, Hub, Outcome, Waiter, would_wait};
 use super::link::{Inflow, Link};
 use super::matching::Node;
 use super::receives::Wanted;
@@ -68,6 +68,10 @@ impl Arrived {
         }
     }
 
+    fn is_whole(&self) -> bool {
+        !matches!(self.body, Body::Offer(_))
+    }
+
     fn sender(&self) -> Option<Sender> {
         match &self.body {
             Body::Synchronous(message) => Some(message.0),
@@ -84,6 +88,11 @@ impl Claimed {
     /// The sender's tag.
     pub fn tag(&self) -> u64 {
         self.0
+    }
+
+    /// Whether the payload has arrived, so that receiving it ends at once.
+    pub fn is_whole(&self) -> bool {
+        self.1.is_whole()
     }
 
     /// The length of the payload.
@@ -354,6 +363,21 @@ impl Engine {
         }
         hub.posted.push(tag, mask, Wanted { buffer, request, since: hub.clock.now() });
         None
+    }
+
+    /// Like [`receive`](Self::receive), but posts nothing unless the message has arrived whole.
+    pub fn receive_arrived(
+        &mut self,
+        (tag, mask): (u64, u64),
+        buffer: Buffer,
+        request: Request,
+    ) -> Option<Outcome> {
+        let unexpected = &mut self.state.hub.unexpected;
+        let found = unexpected.find(tag, mask);
+        match found.filter(|&node| unexpected.get(node).is_some_and(|(_, it)| it.is_whole())) {
+            Some(node) => self.receive_unexpected(node, buffer, request),
+            None => Some(would_wait().into()),
+        }
     }
 
     #[inline(never)]

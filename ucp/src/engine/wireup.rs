@@ -5,7 +5,7 @@
 //! Nothing else is sent before then, so the order of operations survives.
 
 use super::Engine;
-use super::endpoints::{CLIENT_SERVER, State};
+use super::endpoints::{CLIENT_SERVER, State, TWIN};
 use super::hub::{Hub, Route, Routes};
 use super::link::{Link, Op};
 use super::wire::kind;
@@ -65,7 +65,7 @@ impl Link {
 
 impl State {
     fn is_reflexive(&self, peer: Caller) -> bool {
-        peer.worker == self.worker && peer.pairing & CLIENT_SERVER == 0
+        peer.worker == self.worker && peer.pairing & (CLIENT_SERVER | TWIN) == 0
     }
 
     pub fn on_accepted(&mut self, route: Route, caller: Caller) {
@@ -163,7 +163,7 @@ impl State {
 
 impl Engine {
     /// The transports that might reach `peer`, worst first.
-    fn candidates(&self, peer: &Address) -> Vec<usize> {
+    pub(super) fn candidates(&self, peer: &Address) -> Vec<usize> {
         let (me, them) = (self.services.identity, peer.identity());
         let reaches = |&index: &usize| {
             let kind = self.carriers[index].kind;
@@ -190,6 +190,7 @@ impl Engine {
             return if waits { Ok(()) } else { Err(error!(Disconnected, "the caller hung up")) };
         };
         let (pairing, identity) = (endpoint.peer.pairing, address.identity());
+        let pairing = pairing ^ u64::from(pairing & (CLIENT_SERVER | TWIN) == TWIN);
         let candidates = self.candidates(&address);
         let Some((link, hub)) = self.state.link(id) else { return Ok(()) };
         while let Some(transport) =

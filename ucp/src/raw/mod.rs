@@ -21,7 +21,7 @@ mod worker;
 
 pub use crate::engine::{
     Action, ActiveMessage, Buffer, Claimed, Class, ConnectionRequest, Delivery, EndpointInfo,
-    Envelope, Fill, Label, MAX_ACTIVE_HEADER, Outcome, Passer, Protocol, TransportInfo,
+    Envelope, Fill, Label, MAX_ACTIVE_HEADER, Outcome, Passer, Protocol, TransportInfo, would_wait,
 };
 pub use crate::memory::Region;
 pub(crate) use chain::Chain;

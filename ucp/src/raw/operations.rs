@@ -162,6 +162,12 @@ impl Worker {
         Started::of(request, self.change(|engine| engine.receive(tag, mask, buffer, request)))
     }
 
+    /// The same, but it ends at once: with [`would_wait`](super::would_wait) unless the message has
+    /// arrived whole.
+    pub fn receive_arrived(&self, filter: (u64, u64), buffer: Buffer, request: Request) -> Started {
+        Started::of(request, self.change(|engine| engine.receive_arrived(filter, buffer, request)))
+    }
+
     /// The tag and the length of the message that such a receive would match now.
     pub fn probe(&self, tag: u64, mask: u64) -> Option<(u64, usize)> {
         self.enter().ok()?.engine.probe(tag, mask)
@@ -226,16 +232,16 @@ impl Worker {
         }
     }
 
-    /// Receives from an endpoint's stream.
+    /// Receives from an endpoint's stream. Unless it `may_wait`, it ends at once.
     pub fn receive_stream(
         &self,
         endpoint: Id,
         buffer: Buffer,
-        fill: Fill,
+        (fill, may_wait): (Fill, bool),
         request: Request,
     ) -> Started {
         self.start(endpoint, request, |engine, waiter| {
-            engine.receive_stream(endpoint, buffer, fill, waiter)
+            engine.receive_stream(endpoint, buffer, (fill, may_wait), waiter)
         })
     }
 

@@ -249,7 +249,12 @@ impl Worker {
 
     /// Creates an endpoint, without any I/O. It may be one that active messages have come from.
     pub fn connect(&self, address: &Address) -> Result<Id> {
-        self.enter()?.engine.state.create(address)
+        self.enter()?.engine.state.create(address, true)
+    }
+
+    /// The same, except that endpoints to this worker itself are each other's peers, two by two.
+    pub fn connect_without_loopback(&self, address: &Address) -> Result<Id> {
+        self.enter()?.engine.state.create(address, false)
     }
 
     /// Starts to connect an endpoint that has not been used yet.

@@ -7,7 +7,9 @@ use crate::{Result, bail, error, log};
 use std::collections::BTreeMap;
 pub use table::Values;
 use table::{DEFINITIONS, Definition};
-pub use values::{Auto, EfaStrictness, NameList, RendezvousScheme, Secret, Size, Time, Value};
+pub use values::{
+    Auto, ByReach, EfaStrictness, NameList, RendezvousScheme, Secret, Size, Time, Value,
+};
 
 /// Where a setting's value came from.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,6 +1,8 @@
 //! The table of settings.
 
-use super::values::{Auto, EfaStrictness, NameList, RendezvousScheme, Secret, Size, Time, Value};
+use super::values::{
+    Auto, ByReach, EfaStrictness, NameList, RendezvousScheme, Secret, Size, Time, Value,
+};
 use crate::log::Level;
 
 pub(super) struct Definition {
@@ -50,8 +52,8 @@ settings! {
     ASYNC_PROGRESS => async_progress: bool = "y";
     /// Whether progress yields the core after a run of empty polls.
     YIELD => yield_when_idle: bool = "y";
-    /// The size from which messages go by rendezvous.
-    RNDV_THRESH also UCX => rendezvous_threshold: Auto<Size> = "auto";
+    /// The size from which messages go by rendezvous. `intra:8k,inter:64k` sets it apart for `shm` and for networks.
+    RNDV_THRESH also UCX => rendezvous_threshold: ByReach<Auto<Size>> = "auto";
     /// How rendezvous moves data: `get_zcopy` reads the sender's memory, `am` sends messages.
     RNDV_SCHEME also UCX => rendezvous_scheme: RendezvousScheme = "auto";
     /// How much a worker buffers for receives that are not yet posted before it slows its senders.

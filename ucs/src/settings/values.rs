@@ -125,6 +125,43 @@ impl<T: Value> Value for Auto<T> {
     }
 }
 
+/// A value for within a host and one for between hosts, as in `intra:8k,inter:64k`. A bare value
+/// stands for whichever is not named.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ByReach<T> {
+    /// For `self` and `shm`.
+    pub intra: T,
+    /// For the network transports.
+    pub inter: T,
+}
+
+impl<T: Value + Copy + PartialEq> Value for ByReach<Auto<T>> {
+    fn parse(text: &str) -> Result<Self, String> {
+        let (mut intra, mut inter, mut both) = (None, None, None);
+        for item in text.split(',') {
+            let (key, value) = item.split_once(':').unwrap_or(("", item));
+            let place = match key.trim().to_ascii_lowercase().as_str() {
+                "intra" => &mut intra,
+                "inter" => &mut inter,
+                "" => &mut both,
+                _ => return Err("a value, or a list such as intra:8k,inter:64k".into()),
+            };
+            if place.replace(Auto::parse(value.trim())?).is_some() {
+                return Err("one value, or one each for intra and inter".into());
+            }
+        }
+        let both = both.unwrap_or(Auto(None));
+        Ok(Self { intra: intra.unwrap_or(both), inter: inter.unwrap_or(both) })
+    }
+
+    fn show(&self) -> String {
+        match self.intra == self.inter {
+            true => self.intra.show(),
+            false => format!("intra:{},inter:{}", self.intra.show(), self.inter.show()),
+        }
+    }
+}
+
 /// Splits `1.5 KiB` into 1.5 and `kib`. Infinity has no unit.
 fn number_and_unit(text: &str) -> Option<(f64, String)> {
     if text.eq_ignore_ascii_case("inf") {
@@ -262,6 +299,16 @@ mod tests {
         for text in ["k", "-1", "8x", "8ib", "8.192", "1,024"] {
             assert!(Size::parse(text).is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn a_threshold_may_differ_within_and_between_hosts() {
+        let shown = |text| ByReach::<Auto<Size>>::parse(text).map(|it| it.show());
+        assert_eq!(shown("8192").unwrap(), "8K");
+        assert_eq!(shown("INTER: 64k, intra:8k").unwrap(), "intra:8K,inter:64K");
+        assert_eq!(shown("inter:inf,8k").unwrap(), "intra:8K,inter:inf");
+        assert_eq!(shown("intra:0").unwrap(), "intra:0,inter:auto");
+        assert!(["1,024", "local:8k", "intra:", ""].iter().all(|text| shown(text).is_err()));
     }
 
     #[test]

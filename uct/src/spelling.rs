@@ -1,0 +1,74 @@
+//! `UCX_TLS` as sites write it, reduced to the transports that Ferrule has.
+
+use crate::registry::{KINDS, Kind};
+use ucs::settings::{NameList, nearest};
+use ucs::{Result, bail};
+
+/// UCX's transports that have no counterpart here, by what precedes any `_`.
+const IGNORED: &[&str] =
+    &["cuda", "gdr", "rocm", "ze", "gaudi", "knem", "xpmem", "ugni", "gga", "rdmacm", "sockcm"];
+
+/// Avoiding one of these in UCX leaves another way of doing the same.
+const VARIANTS: &[&str] = &["posix", "sysv", "cma", "rc_x", "rc_mlx5", "ud_x", "ud_mlx5"];
+
+/// The list with only such names as decide whether a transport is used.
+pub fn reduce(list: &NameList) -> Result<NameList> {
+    let spellings = || KINDS.iter().flat_map(|kind| kind.names).copied();
+    let mut names = Vec::new();
+    for written in list.names() {
+        let name = written.trim_start_matches('\\').to_ascii_lowercase();
+        let family = name.split('_').next().unwrap_or_default();
+        // What is `:aux` carries only UCX's wireup.
+        if IGNORED.contains(&family) || name == "rc_gda" || name.ends_with(":aux") {
+            continue;
+        } else if !spellings().any(|known| known == name) {
+            let choices: Vec<_> = KINDS.iter().map(Kind::name).collect();
+            bail!(
+                InvalidInput,
+                "UCX_TLS names the unknown transport '{name}' (did you mean '{}'?); the choices are {}",
+                nearest(&name, spellings()),
+                choices.join(", "),
+            );
+        }
+        names.push(name);
+    }
+    Ok(match list {
+        NameList::All => NameList::All,
+        NameList::Only(_) => NameList::Only(names),
+        NameList::Except(_) => {
+            if ["posix", "sysv"].iter().all(|mapper| names.iter().any(|name| name == mapper)) {
+                names.push("shm".into());
+            }
+            names.retain(|name| !VARIANTS.contains(&name.as_str()));
+            NameList::Except(names)
+        }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn allowed(text: &str) -> Result<String> {
+        let mut settings = ucs::Settings::default();
+        settings.set("TLS", text)?;
+        let list = reduce(&settings.values().transports)?;
+        let kinds = KINDS.iter().filter(|kind| list.allows(kind.names));
+        Ok(kinds.map(Kind::name).collect::<Vec<_>>().join(" "))
+    }
+
+    #[test]
+    fn a_sites_list_means_what_it_does_in_ucx() {
+        for (text, expected) in [
+            (r"\rc_verbs,ud:aux,SM,ze_copy,gdr_copy,rc_gda", "shm rc"),
+            ("cma,self", "self shm"),
+            ("cuda_ipc", ""),
+            ("^cma,rc_mlx5,tcp", "self shm dc rc efa ud"),
+            ("^posix,ib", "self shm dc efa tcp"),
+            ("^posix,sysv,rc_verbs", "self dc efa ud tcp"),
+        ] {
+            assert_eq!(allowed(text).unwrap(), expected, "{text}");
+        }
+        assert!(allowed("^tpc").unwrap_err().to_string().contains("did you mean 'tcp'"));
+    }
+}
