@@ -179,12 +179,13 @@ pub struct Completion {
     pub len: u32,
 }
 
-/// An asynchronous error.
+/// What a device tells besides completions. Queue pairs go by their numbers.
 #[derive(Clone, Debug)]
-pub struct Fault {
-    /// The queue pair that failed, or `None` if all of the station has.
-    pub queue: Option<u32>,
-    pub error: Error,
+pub enum Alert {
+    PairFailed(u32, Error),
+    StationFailed(Error),
+    /// A halted queue pair has put its last shared receive in the completion queue.
+    PairFlushed(u32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -258,11 +259,11 @@ pub trait Station: Send + Sync {
     /// Consumes the events, and says whether there were any.
     fn take_events(&self) -> bool;
 
-    /// Readable when [`take_faults`](Self::take_faults) should be called.
-    fn faults(&self) -> BorrowedFd<'_>;
+    /// Readable when [`take_alerts`](Self::take_alerts) should be called.
+    fn alerts(&self) -> BorrowedFd<'_>;
 
-    /// May include the faults of other stations' queue pairs.
-    fn take_faults(&self) -> Vec<Fault>;
+    /// May include the alerts of other stations' queue pairs.
+    fn take_alerts(&self) -> Vec<Alert>;
 }
 
 /// The most requests in a post, and completions in a poll.

@@ -5,7 +5,7 @@
 //! computes, and ordinary traffic costs no interrupts. For a sleeping owner, every completion
 //! raises one.
 
-use super::device::{BATCH, Completion, Notify, Station};
+use super::device::{Alert, BATCH, Completion, Notify, Station};
 use crate::Services;
 use std::sync::Arc;
 use ucs::poller::{Interest, Signal};
@@ -33,7 +33,7 @@ impl Inbox {
         let wake = Signal::new()?;
         services.data.add(&wake, 0, Interest::IN)?;
         services.data.add(station.events(), 0, Interest::IN)?;
-        for source in [station.faults(), station.events()] {
+        for source in [station.alerts(), station.events()] {
             services.control.add(source, 0, Interest::IN)?;
         }
         station.notify(Notify::Solicited);
@@ -94,10 +94,19 @@ impl Inbox {
         }
     }
 
+    pub fn take_alerts(&self, services: &Services) -> Vec<Alert> {
+        let alerts = self.station.take_alerts();
+        // The descriptors of a device that has been removed stay ready for ever.
+        if alerts.iter().any(|alert| matches!(alert, Alert::StationFailed(_))) {
+            self.leave(services);
+        }
+        alerts
+    }
+
     /// A job may keep the station beyond its transport, and nobody would consume their events.
     pub fn leave(&self, services: &Services) {
         services.data.remove(self.station.events());
-        for source in [self.station.faults(), self.station.events()] {
+        for source in [self.station.alerts(), self.station.events()] {
             services.control.remove(source);
         }
     }

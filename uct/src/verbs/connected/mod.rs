@@ -173,6 +173,8 @@ pub struct Connected {
     /// Peers that wait for a buffer, a registration, or room in the completion queue.
     stalled: Vec<Id>,
     draining: Vec<Id>,
+    /// Peers whose queue pairs are halted, and until when to wait for their flush.
+    halted: Vec<(Id, Instant)>,
     next_wake: Instant,
     /// Empty backlogs, so that an idle peer holds no memory and a busy one allocates none.
     spare_backlogs: Vec<VecDeque<Item>>,
@@ -246,6 +248,7 @@ impl Connected {
             dirty: Vec::new(),
             stalled: Vec::new(),
             draining: Vec::new(),
+            halted: Vec::new(),
             next_wake: Instant::now(),
             spare_backlogs: Vec::new(),
             chain: posting::Chain::default(),
@@ -360,6 +363,7 @@ impl Transport for Connected {
 
     fn service(&mut self, _now: Instant, sink: &mut dyn Sink) {
         self.inbox.listen_again();
+        self.take_alerts();
         let finished = self.jobs.take_finished();
         let mut work = finished.len() + usize::from(self.control.serve() | self.buffers.restock());
         // This also delivers all that came over the queue pairs that have been halted.
@@ -370,7 +374,7 @@ impl Transport for Connected {
             }
         }
         finished.into_iter().for_each(|finished| self.take_result(finished, sink));
-        self.take_faults();
+        work += self.release_flushed(sink);
         self.wake_drain_targets();
         self.unstall();
         work += self.attend_to_control(sink) + self.tend(sink);

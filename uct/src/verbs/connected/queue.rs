@@ -54,6 +54,8 @@ pub struct Queue {
     pub tag: u64,
     /// The device has reported an error on it.
     pub has_failed: bool,
+    /// And that it holds no shared receive.
+    pub is_flushed: bool,
     /// The counts of the oldest request that is under way, and of the next.
     oldest: u16,
     next: u16,
@@ -72,6 +74,7 @@ impl Queue {
             used: 0,
             tag: 0,
             has_failed: false,
+            is_flushed: false,
             oldest: 0,
             next: 0,
         }

@@ -4,12 +4,15 @@
 use super::control::{Note, PRIVATE_RECEIVES};
 use super::queue::{self, Queue};
 use super::{Connected, Finished, Item, State, conn};
+use crate::verbs::device::Alert;
 use crate::{Ending, Sink};
 use std::time::{Duration, Instant};
 use ucs::slab::Id;
 use ucs::{Error, Result, error, log};
 
 const WAKE_EVERY: Duration = Duration::from_millis(10);
+/// How long a device has to say that a halted queue pair is flushed. Soft-RoCE never does.
+const FLUSH_TIME: Duration = Duration::from_millis(20);
 
 impl Connected {
     pub(super) fn begin_closing(&mut self, id: Id, ending: Ending) {
@@ -97,13 +100,30 @@ impl Connected {
                     .for_each(|(all, rest)| all.complete(rest));
                 return self.refill_shared(1);
             }
-            Finished::Halted(id) => return self.release(id, sink),
+            Finished::Halted(id) => return self.halted.push((id, Instant::now() + FLUSH_TIME)),
             Finished::Released(id, remains) => return self.bury(id, Some(remains), sink),
         };
         if let Err(why) = result {
             log!(Warn, "cannot connect a queue pair on {}: {why}", self.device.port().name);
             self.end(id, Some(error!(Unreachable, "{why}")));
         }
+    }
+
+    /// Releases the halted peers whose queue pairs hold no shared receive, which destroying one
+    /// would lose. The completion queue must have been drained since the alerts were taken.
+    pub(super) fn release_flushed(&mut self, sink: &mut dyn Sink) -> usize {
+        let (now, before) = (Instant::now(), self.halted.len());
+        let shares_receives = self.shared_receives.is_some() && self.dynamic.is_none();
+        for (id, deadline) in std::mem::take(&mut self.halted) {
+            let queue = self.peers.get(id).and_then(|peer| self.queues.get(peer.queue?));
+            if shares_receives && queue.is_some_and(|queue| !queue.is_flushed) && now < deadline {
+                self.halted.push((id, deadline));
+                self.services.service_by(deadline);
+            } else {
+                self.release(id, sink);
+            }
+        }
+        before - self.halted.len()
     }
 
     fn release(&mut self, id: Id, sink: &mut dyn Sink) {
@@ -163,21 +183,28 @@ impl Connected {
         }
     }
 
-    pub(super) fn take_faults(&mut self) {
-        for fault in self.inbox.station.take_faults() {
-            let target = self.dynamic.as_ref().map(|dynamic| dynamic.target.number());
-            if fault.queue.is_none() || fault.queue == target {
-                self.break_down(&fault.error);
-            }
-            // An initiator's errors come as completions too. By now it may serve another peer.
-            let is_victim =
-                |queue: &Queue| target.is_none() && Some(queue.pair.number()) == fault.queue;
-            for victim in self.queues.ids_where(is_victim) {
-                if let Some(holder) = self.queues.get(victim).and_then(|queue| queue.holder) {
-                    self.end(holder, Some(fault.error.clone()));
+    pub(super) fn take_alerts(&mut self) {
+        let target = self.dynamic.as_ref().map(|dynamic| dynamic.target.number());
+        for alert in self.inbox.take_alerts(&self.services) {
+            match alert {
+                Alert::StationFailed(why) => self.break_down(&why),
+                Alert::PairFailed(pair, why) if Some(pair) == target => self.break_down(&why),
+                // An initiator's errors come as completions too. By now it may serve another peer.
+                _ if target.is_some() => {}
+                Alert::PairFailed(pair, why) => {
+                    if let Some(holder) = self.queue_of(pair).and_then(|queue| queue.holder) {
+                        self.end(holder, Some(why));
+                    }
+                }
+                Alert::PairFlushed(pair) => {
+                    self.queue_of(pair).into_iter().for_each(|queue| queue.is_flushed = true)
                 }
             }
         }
+    }
+
+    fn queue_of(&mut self, pair: u32) -> Option<&mut Queue> {
+        self.queues.iter_mut().map(|(_, queue)| queue).find(|queue| queue.pair.number() == pair)
     }
 
     pub(super) fn break_down(&mut self, why: &Error) {

@@ -42,7 +42,7 @@ impl Pair {
                 max_recv_sge: (receives > 0).into(),
                 max_inline_data: if sends > 0 { max_inline_data } else { 0 },
             };
-            create(&station, role, capacity).map(|pair| (pair, capacity.max_inline_data as usize))
+            create(&station, role, capacity)
         };
         let [largest, smaller @ ..] = INLINE_SIZES;
         let (pair, max_inline) =
@@ -160,7 +160,8 @@ impl Pair {
     }
 }
 
-fn create(station: &Queues, role: Role, cap: ibv_qp_cap) -> Result<Owned<ibv_qp>> {
+/// Also returns how much it can send inline.
+fn create(station: &Queues, role: Role, cap: ibv_qp_cap) -> Result<(Owned<ibv_qp>, usize)> {
     let (nic, queue) = (&station.nic, station.completions.raw());
     let srq = station.shared.as_ref().map_or(null_mut(), Owned::raw);
     let mut wanted =
@@ -168,17 +169,21 @@ fn create(station: &Queues, role: Role, cap: ibv_qp_cap) -> Result<Owned<ibv_qp>
     wanted.qp_type = match (role, nic.mlx5) {
         (Role::Datagram, _) => ibv_qp_type::IBV_QPT_UD,
         (Role::Connected, _) => ibv_qp_type::IBV_QPT_RC,
-        (_, Some(mlx5)) => return mlx5.create(nic, role, &wanted),
+        (_, Some(mlx5)) => {
+            return Ok((mlx5.create(nic, role, &wanted)?, cap.max_inline_data as usize));
+        }
         (_, None) => ucs::bail!(Unsupported, "{} was not opened for dc", nic.port.name),
     };
     // SAFETY: the queues outlive the pair, which holds their station.
-    unsafe {
+    let pair = unsafe {
         Owned::new(
             ibv_create_qp(nic.domain.raw(), &mut wanted),
             ibv_destroy_qp,
             "create a queue pair",
         )
-    }
+    }?;
+    // Some devices grant more than was asked for, and hfi1 grants none without refusing.
+    Ok((pair, cap.max_inline_data.min(wanted.cap.max_inline_data) as usize))
 }
 
 #[inline]

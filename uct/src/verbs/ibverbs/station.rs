@@ -1,9 +1,9 @@
-//! Completion queues, shared receive queues and asynchronous errors.
+//! Completion queues, shared receive queues and asynchronous events.
 
 use super::queue_pair::{Pair, segment};
 use super::{Nic, Owned, blame_memlock, check};
 use crate::verbs::device::{
-    BATCH, Completion, Fault, Notify, QueuePair, Receive, Role, Station, Status,
+    Alert, BATCH, Completion, Notify, QueuePair, Receive, Role, Station, Status,
 };
 use parking_lot::Mutex;
 use rdma_sys::*;
@@ -16,9 +16,9 @@ use std::sync::Arc;
 use ucs::poller::{Interest, Poller, Signal};
 use ucs::{OsContext, Result, error, log, seldom};
 
-/// The errors that a station has yet to hear of.
+/// What a station has yet to hear of.
 pub struct Mailbox {
-    faults: Mutex<Vec<Fault>>,
+    alerts: Mutex<Vec<Alert>>,
     signal: Signal,
     /// The addresses of its completion queue and shared receive queue.
     queues: [usize; 2],
@@ -30,7 +30,7 @@ pub struct Queues {
     channel: Owned<ibv_comp_channel>,
     mailbox: Arc<Mailbox>,
     /// The mailbox, and the device's descriptor, which one epoll set could not hold twice.
-    faults: Poller,
+    alerts: Poller,
     pub(super) nic: Arc<Nic>,
 }
 
@@ -40,7 +40,7 @@ impl Queues {
         let attr = ibv_srq_attr { max_wr, max_sge: 1, srq_limit: 0 };
         let mut wanted = ibv_srq_init_attr { srq_context: null_mut(), attr };
         // Made first: a struct that fails half built drops its fields in the wrong order.
-        let (signal, faults) = (Signal::new()?, Poller::new()?);
+        let (signal, alerts) = (Signal::new()?, Poller::new()?);
         // SAFETY: the device is open, and outlives these by the order of fields.
         let (channel, completions, shared) = unsafe {
             let channel = ibv_create_comp_channel(context);
@@ -56,16 +56,16 @@ impl Queues {
         };
         let queues =
             [completions.raw() as usize, shared.as_ref().map_or(0, |it| it.raw() as usize)];
-        let mailbox = Arc::new(Mailbox { faults: Mutex::default(), signal, queues });
-        let this = Self { shared, completions, channel, mailbox, faults, nic: nic.clone() };
+        let mailbox = Arc::new(Mailbox { alerts: Mutex::default(), signal, queues });
+        let this = Self { shared, completions, channel, mailbox, alerts, nic: nic.clone() };
         // SAFETY: the device is open.
         let errors =
             unsafe { BorrowedFd::borrow_raw(nic.context.read(|context| context.async_fd)) };
         for source in [errors, this.events()] {
             fcntl_setfl(source, OFlags::NONBLOCK).context("make a descriptor non-blocking")?;
         }
-        this.faults.add(errors, 0, Interest::IN)?;
-        this.faults.add(&this.mailbox.signal, 1, Interest::IN)?;
+        this.alerts.add(errors, 0, Interest::IN)?;
+        this.alerts.add(&this.mailbox.signal, 1, Interest::IN)?;
         let mut mailboxes = nic.mailboxes.lock();
         mailboxes.retain(|mailbox| mailbox.strong_count() > 0);
         mailboxes.push(Arc::downgrade(&this.mailbox));
@@ -75,7 +75,7 @@ impl Queues {
 }
 
 impl Nic {
-    /// Reads the device's events, and puts the errors among them in the mailboxes.
+    /// Reads the device's events, and puts those that matter in the mailboxes.
     fn sort_events(&self) {
         use ibv_event_type::*;
         // Room for the event, which is not a valid Rust value if its type is new to the bindings.
@@ -98,7 +98,16 @@ impl Nic {
                     (text, queue, of_a_station.map(|_| (*event).element.cq as usize))
                 };
                 let error = error!(Disconnected, "{} reports a {text}", self.port.name);
-                self.deliver(&Fault { queue, error }, station);
+                let alert = match queue {
+                    Some(queue) => Alert::PairFailed(queue, error),
+                    None => Alert::StationFailed(error),
+                };
+                self.deliver(&alert, station);
+            } else if among(&[IBV_EVENT_QP_LAST_WQE_REACHED]).is_some() {
+                // SAFETY: as above.
+                let (pair, shared) =
+                    unsafe { ((*(*event).element.qp).qp_num, (*(*event).element.qp).srq) };
+                self.deliver(&Alert::PairFlushed(pair), Some(shared as usize));
             } else if among(&[IBV_EVENT_PORT_ERR]).is_some() {
                 // It may come back before any connection runs out of retries.
                 log!(Warn, "a port of the device of {} has gone down", self.port.name);
@@ -108,10 +117,10 @@ impl Nic {
         }
     }
 
-    fn deliver(&self, fault: &Fault, only_to: Option<usize>) {
+    fn deliver(&self, alert: &Alert, only_to: Option<usize>) {
         for mailbox in self.mailboxes.lock().iter().filter_map(|mailbox| mailbox.upgrade()) {
             if only_to.is_none_or(|queue| mailbox.queues.contains(&queue)) {
-                mailbox.faults.lock().push(fault.clone());
+                mailbox.alerts.lock().push(alert.clone());
                 mailbox.signal.raise();
             }
         }
@@ -221,16 +230,16 @@ impl Station for Queues {
         any
     }
 
-    fn faults(&self) -> BorrowedFd<'_> {
-        self.faults.as_fd()
+    fn alerts(&self) -> BorrowedFd<'_> {
+        self.alerts.as_fd()
     }
 
-    fn take_faults(&self) -> Vec<Fault> {
-        if self.faults.ready::<1>().next().is_none() {
+    fn take_alerts(&self) -> Vec<Alert> {
+        if self.alerts.ready::<1>().next().is_none() {
             return Vec::new();
         }
         self.nic.sort_events();
         self.mailbox.signal.take();
-        std::mem::take(&mut self.mailbox.faults.lock())
+        std::mem::take(&mut self.mailbox.alerts.lock())
     }
 }

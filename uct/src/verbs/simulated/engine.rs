@@ -4,7 +4,7 @@
 use super::Model;
 use super::disorder::{Disorder, Stray};
 use crate::verbs::device::{
-    Completion, Far, Fault, Notify, Partner, ROUTING_HEADER, Receive, Rights, Role, Segment,
+    Alert, Completion, Far, Notify, Partner, ROUTING_HEADER, Receive, Rights, Role, Segment,
     Status, Verb, Work,
 };
 use foldhash::HashMap;
@@ -39,8 +39,13 @@ pub struct Queues {
     receives: VecDeque<Receive>,
     max_receives: usize,
     armed: Option<Notify>,
-    pub faults: Vec<Fault>,
-    events_and_faults: [Arc<Signal>; 2],
+    /// Its descriptor for alerts is then always ready.
+    is_removed: bool,
+    alerts: Vec<Alert>,
+    /// Halted queue pairs, each with a shared receive that it was filling, and whether the
+    /// station has been asked for alerts since.
+    flushing: Vec<(u32, Option<Receive>, bool)>,
+    events_and_alerts: [Arc<Signal>; 2],
 }
 
 impl Queues {
@@ -48,9 +53,9 @@ impl Queues {
         port: u16,
         depth: usize,
         max_receives: usize,
-        events_and_faults: [Arc<Signal>; 2],
+        events_and_alerts: [Arc<Signal>; 2],
     ) -> Self {
-        let (completions, receives, faults) = Default::default();
+        let (completions, receives, alerts, flushing) = Default::default();
         Self {
             port,
             completions,
@@ -58,8 +63,10 @@ impl Queues {
             receives,
             max_receives,
             armed: None,
-            faults,
-            events_and_faults,
+            is_removed: false,
+            alerts,
+            flushing,
+            events_and_alerts,
         }
     }
 
@@ -171,10 +178,17 @@ impl Engine {
         *old = Pair::new(old.station, old.role, old.max_sends, old.max_receives);
         let station = old.station;
         self.station(station).completions.retain(|&(_, pair, _)| pair != number);
+        self.station(station).flushing.retain(|&(pair, ..)| pair != number);
         self.blocked.remove(&number);
     }
 
     pub fn halt(&mut self, number: u32) {
+        let Pair { role, station, max_receives, has_failed, .. } = *self.pair(number);
+        if role == Role::Connected && max_receives == 0 && !has_failed {
+            let station = self.station(station);
+            station.flushing.push((number, station.receives.pop_front(), false));
+            station.events_and_alerts[1].raise();
+        }
         self.pair(number).has_failed = true;
         while let Some(receive) = self.pair(number).receives.pop_front() {
             self.complete(
@@ -187,21 +201,48 @@ impl Engine {
         self.run(number);
     }
 
+    /// Flushes are late, as they may be on hardware: each takes two of these calls.
+    pub fn take_alerts(&mut self, station: u32) -> Vec<Alert> {
+        for (pair, held, is_due) in std::mem::take(&mut self.station(station).flushing) {
+            if !is_due {
+                self.station(station).flushing.push((pair, held, true));
+                self.station(station).events_and_alerts[1].raise();
+                continue;
+            } else if let Some(Receive { id, .. }) = held {
+                self.complete(pair, Completion { id, status: Status::Flushed, len: 0 }, None, true);
+            }
+            self.station(station).alerts.push(Alert::PairFlushed(pair));
+        }
+        let station = self.station(station);
+        if station.is_removed {
+            station.events_and_alerts[1].raise();
+        }
+        std::mem::take(&mut station.alerts)
+    }
+
     /// Halts it, as the device does by itself.
     fn fail(&mut self, number: u32) {
         let station = self.pair(number).station;
         let station = self.station(station);
-        station.faults.push(Fault {
-            queue: Some(number),
-            error: error!(Disconnected, "the queue pair has failed"),
-        });
-        station.events_and_faults[1].raise();
+        station
+            .alerts
+            .push(Alert::PairFailed(number, error!(Disconnected, "the queue pair has failed")));
+        station.events_and_alerts[1].raise();
         self.halt(number);
     }
 
     pub fn unplug(&mut self, port: u16) {
         self.unplugged.insert(port);
         self.unblock();
+    }
+
+    pub fn remove(&mut self, port: u16) {
+        for station in self.stations.values_mut().filter(|station| station.port == port) {
+            station.alerts.push(Alert::StationFailed(error!(Disconnected, "the device has gone")));
+            station.is_removed = true;
+            station.events_and_alerts[1].raise();
+        }
+        self.unplug(port);
     }
 
     fn datagram_queues(&self, port: u16) -> Vec<u32> {
@@ -232,7 +273,7 @@ impl Engine {
         assert!(station.completions.len() < station.depth, "a completion queue has overrun");
         station.completions.push_back((completion, pair, freed));
         if station.armed.take_if(|of| solicited || *of == Notify::All).is_some() {
-            station.events_and_faults[0].raise();
+            station.events_and_alerts[0].raise();
         }
     }
 

@@ -8,7 +8,7 @@ mod engine;
 
 use super::Service;
 use super::device::{
-    Address, BATCH, Completion, Destination, Device, Fault, Notify, Partner, Port, QueuePair,
+    Address, Alert, BATCH, Completion, Destination, Device, Notify, Partner, Port, QueuePair,
     Receive, Region, Rights, Role, Route, Segment, Station, Verb, Work,
 };
 use crate::Domain;
@@ -102,6 +102,11 @@ impl Fabric {
         self.0.lock().unplug(port);
     }
 
+    /// Takes the port's device away, as unloading its driver would.
+    pub fn remove(&self, port: u16) {
+        self.0.lock().remove(port);
+    }
+
     /// Fails the port's datagram queue pairs, as an error in the device would.
     pub fn fail_datagram_queues(&self, port: u16) {
         self.0.lock().fail_datagram_queues(port);
@@ -173,12 +178,12 @@ impl Device for Nic {
         assert!(
             depth <= self.port.max_completions && shared_receives <= self.port.max_shared_receives
         );
-        let (events, faults) = (Arc::new(Signal::new()?), Arc::new(Signal::new()?));
+        let (events, alerts) = (Arc::new(Signal::new()?), Arc::new(Signal::new()?));
         let queues = Queues::new(
             self.port.address.lid,
             depth,
             shared_receives,
-            [events.clone(), faults.clone()],
+            [events.clone(), alerts.clone()],
         );
         let mut engine = self.fabric.0.lock();
         let number = engine.next_number();
@@ -186,7 +191,7 @@ impl Device for Nic {
         Ok(Arc::new(Stop {
             handle: Handle { fabric: self.fabric.clone(), number },
             events,
-            faults,
+            alerts,
         }))
     }
 }
@@ -194,7 +199,7 @@ impl Device for Nic {
 struct Stop {
     handle: Handle,
     events: Arc<Signal>,
-    faults: Arc<Signal>,
+    alerts: Arc<Signal>,
 }
 
 impl Handle {
@@ -247,13 +252,13 @@ impl Station for Stop {
         self.events.take()
     }
 
-    fn faults(&self) -> BorrowedFd<'_> {
-        self.faults.as_fd()
+    fn alerts(&self) -> BorrowedFd<'_> {
+        self.alerts.as_fd()
     }
 
-    fn take_faults(&self) -> Vec<Fault> {
-        self.faults.take();
-        self.handle.with(|engine, station| std::mem::take(&mut engine.station(station).faults))
+    fn take_alerts(&self) -> Vec<Alert> {
+        self.alerts.take();
+        self.handle.with(Engine::take_alerts)
     }
 }
 

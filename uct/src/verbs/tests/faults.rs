@@ -42,6 +42,19 @@ fn a_silent_peer_is_found_by_keepalive_and_an_idle_one_is_not_blamed() {
 }
 
 #[test]
+fn a_device_that_is_removed_fails_its_connections_and_wakes_nobody_again() {
+    for service in SERVICES {
+        let lab = Lab::new(service, &[]);
+        let mut rig = lab.rig(&[Model::RICH; 2]);
+        let (near, _) = rig.connect(0);
+        lab.fabric.remove(1);
+        rig.until("the loss", |rig| !rig.near().sink.closed.is_empty());
+        assert!(matches!(rig.near().sink.closed[..], [(conn, Err(_))] if conn == near));
+        rig.until("peace", |rig| rig.near().services.control.ready::<1>().next().is_none());
+    }
+}
+
+#[test]
 fn a_failed_datagram_queue_is_reset_and_loses_no_message() {
     for service in SERVICES {
         let lab = Lab::new(service, &[]);

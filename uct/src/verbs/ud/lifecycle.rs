@@ -6,7 +6,7 @@ use super::wire::{Card, Header, Kind};
 use super::{Datagrams, Dial, Finished, Peer, State, conn};
 use crate::verbs::buffers::RECEIVE;
 use crate::verbs::contact::Contact;
-use crate::verbs::device::{Address, Destination, Route};
+use crate::verbs::device::{Address, Alert, Destination, Route};
 use crate::{Caller, Ending, Sink, Target, WIRE_VERSION};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -302,14 +302,14 @@ impl Datagrams {
     }
 
     /// A failed queue pair is reset. To its peers that is only a run of lost packets.
-    pub(super) fn take_faults(&mut self, sink: &mut dyn Sink) {
-        for fault in self.inbox.station.take_faults() {
-            match fault.queue {
-                None => self.break_down(fault.error, sink),
-                Some(queue) if queue == self.contact.queue => {
-                    self.outbox.failure = Some(fault.error)
+    pub(super) fn take_alerts(&mut self, sink: &mut dyn Sink) {
+        for alert in self.inbox.take_alerts(&self.services) {
+            match alert {
+                Alert::StationFailed(why) => self.break_down(why, sink),
+                Alert::PairFailed(pair, why) if pair == self.contact.queue => {
+                    self.outbox.failure = Some(why)
                 }
-                Some(_) => {}
+                _ => {}
             }
         }
         if let Some(why) = &self.outbox.failure

@@ -267,7 +267,7 @@ impl Datagrams {
         }
         exited.into_iter().for_each(|process| self.bury(process, sink));
         finished.into_iter().for_each(|finished| self.take_result(finished, sink));
-        self.take_faults(sink);
+        self.take_alerts(sink);
         self.catch_up();
         let now = self.timers.now();
         self.sweep(now);
