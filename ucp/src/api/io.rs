@@ -6,7 +6,7 @@ use crate::raw::{Fill, Interest};
 use crate::{Endpoint, Error, Request, Result, Sending, Single, Threading};
 use std::io::{self, Cursor, Read};
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 /// The most that one asynchronous or timed write copies.
@@ -24,6 +24,7 @@ impl<M: Threading> Endpoint<M> {
             unread: Cursor::default(),
             writing: None,
             spare: Vec::new(),
+            reader: None,
             closing: None,
             timeout: None,
         }
@@ -40,6 +41,8 @@ pub struct Stream<M: Threading = Single> {
     unread: Cursor<Vec<u8>>,
     writing: Option<Sending<Vec<u8>, M>>,
     spare: Vec<u8>,
+    /// A task that waits to read, since another may shut the stream down.
+    reader: Option<Waker>,
     closing: Option<Request<(), (), M>>,
     timeout: Option<Duration>,
 }
@@ -94,7 +97,9 @@ impl<M: Threading> Stream<M> {
         if let Some(endpoint) = self.source().filter(|_| !buffer.is_empty()) {
             let raw = endpoint.worker().raw();
             let take = || raw.take_stream(endpoint.id, 0).transpose();
-            let bytes = ready!(raw.poll_until(Interest::Anything, context.waker(), take))?;
+            let polled = raw.poll_until(Interest::Anything, context.waker(), take);
+            self.reader = polled.is_pending().then(|| context.waker().clone());
+            let bytes = ready!(polled)?;
             self.unread = Cursor::new(bytes.or_else(unless_at_end)?);
         }
         Poll::Ready(self.unread.read(buffer))
@@ -121,6 +126,7 @@ impl<M: Threading> Stream<M> {
     pub(super) fn poll_close(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         ready!(self.poll_flush(context))?;
         self.closing = self.endpoint.take().map(Endpoint::start_close).or(self.closing.take());
+        self.reader.take().into_iter().for_each(Waker::wake);
         poll_slot(&mut self.closing, context).map_ok(drop)
     }
 }

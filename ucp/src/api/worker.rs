@@ -10,8 +10,8 @@ use std::{fmt, time::Duration};
 /// One end of communication: it has an address, matches messages and owns endpoints.
 ///
 /// Clones refer to the same worker. It ends when they, its endpoints and its requests have all
-/// been dropped: what is queued then has `FERRULE_CLOSE_TIMEOUT` to leave, but a large message
-/// that its receiver has not asked for yet is withdrawn.
+/// been dropped: what is queued then has `FERRULE_CLOSE_TIMEOUT` to leave. A large message is
+/// not queued while it waits for its receiver or is being read, and that receive then fails.
 pub struct Worker<M: Threading = Single>(pub(super) M::Ref<Owner>);
 
 pub(super) struct Owner {

@@ -241,7 +241,13 @@ impl Link {
                 self.stream.end(hub, stream::ended());
             }
             kind::UNPAIRED => self.stream.end(hub, stream::unpaired()),
-            kind::GOODBYE => self.closing.heard_goodbye = true,
+            kind::STREAM_END => self.stream.end(hub, stream::ended()),
+            kind::GOODBYE => {
+                self.closing.heard_goodbye = true;
+                if word != 0 {
+                    self.stream.end(hub, stream::cut_short());
+                }
+            }
             _ => return Err(wire::malformed()),
         }
         self.reconsider(hub);

@@ -46,6 +46,12 @@ impl Budget {
         !self.held.is_empty() && !self.is_exceeded()
     }
 
+    /// The held endpoints. What they send next must not count as the backlog standing still.
+    pub fn release(&mut self) -> Vec<Id> {
+        self.last_look = None;
+        std::mem::take(&mut self.held)
+    }
+
     #[inline(always)]
     pub fn refund(&mut self, charge: usize) {
         self.used -= charge;
@@ -66,8 +72,9 @@ impl Budget {
         ))
     }
 
-    /// Grows if senders have been held for a period in which the backlog did not shrink.
-    pub fn review(&mut self, now: Instant) {
+    /// Grows if senders have been held for a period in which the backlog did not shrink. Returns
+    /// whether a period has ended in which it did.
+    pub fn review(&mut self, now: Instant) -> bool {
         match self.last_look {
             _ if self.held.is_empty() => self.last_look = None,
             Some((then, _)) if now < then + GROWTH_PERIOD => {}
@@ -83,14 +90,27 @@ impl Budget {
                     );
                 }
             }
-            _ => self.last_look = Some((now, self.used)),
+            _ => return self.last_look.replace((now, self.used)).is_some(),
         }
+        false
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_sender_that_refills_what_is_taken_does_not_make_it_grow() {
+        let (mut budget, start) = (Budget::new(8 << 20), Instant::now());
+        for period in 0..10 {
+            budget.used = 9 << 20;
+            budget.held.push(Id(1));
+            budget.review(start + period * GROWTH_PERIOD);
+            budget.refund(2 << 20);
+            assert_eq!((budget.limit, budget.release()), (8 << 20, vec![Id(1)]));
+        }
+    }
 
     #[test]
     fn grows_for_a_stuck_receiver_but_not_for_a_slow_one() {

@@ -9,6 +9,7 @@ use super::deadlines::Timer;
 use super::endpoints::{CLIENT_SERVER, State};
 use super::hub::{Event, Hub, Route, Waiter};
 use super::link::{Awaited, Inflow, Link, Op};
+use super::send::Class;
 use super::stream;
 use super::wire::kind;
 use ucs::{Error, ErrorKind, error, log, slab::Id};
@@ -24,6 +25,7 @@ pub struct Closing {
     pub is_flushed: bool,
     /// The worker is ending.
     pub is_silent: bool,
+    has_withdrawn: bool,
     pub said_done: bool,
     pub heard_done: bool,
     pub heard_goodbye: bool,
@@ -64,6 +66,7 @@ impl Link {
         let (lane, inbound) = (self.lane.take(), self.inbound.take());
         self.closing.open.extend(lane.into_iter().chain(inbound.filter(|_| inbound != lane)));
         hub.to_close.extend(self.closing.open.iter().map(|&route| (route, ending)));
+        self.wireup.introduction = None;
         self.wireup.attempt.take().into_iter().for_each(|route| hub.discard(route));
         self.schedule(hub);
     }
@@ -90,7 +93,20 @@ impl Link {
         {
             self.reply(hub, notice, 0, &[]);
         }
-        self.reply(hub, kind::GOODBYE, 0, &[]);
+        let is_stream = |op: &Op| matches!(op, Op::Send(send) if send.class == Class::Stream);
+        self.reply(hub, kind::GOODBYE, self.backlog.iter().any(is_stream).into(), &[]);
+    }
+
+    /// Asks for every unmatched send back, and takes no new ones. Returns false if it has before.
+    fn withdraw_all(&mut self, hub: &mut Hub) -> bool {
+        if std::mem::replace(&mut self.closing.has_withdrawn, true) {
+            return false;
+        }
+        (self.closing.is_released, self.short_limit) = (true, 0);
+        for id in self.awaited.ids_where(Awaited::can_be_withdrawn) {
+            self.reply(hub, kind::CANCEL, id.0, &[]);
+        }
+        true
     }
 
     /// Whether a close waits only for the transport, as when a stopped peer is amid a copy.
@@ -240,7 +256,16 @@ impl State {
     pub fn wind_down(&mut self, id: Id) -> bool {
         let Some(endpoint) = self.endpoints.get_mut(id) else { return false };
         let (Some(link), hub) = (endpoint.link.as_deref_mut(), &mut self.hub) else { return false };
-        let follows_peer = !endpoint.is_created || endpoint.peer.pairing & CLIENT_SERVER != 0;
+        let met_by_listener = endpoint.peer.pairing & CLIENT_SERVER != 0;
+        // Such a peer has hung up, and may never receive what would keep this end waiting.
+        if met_by_listener
+            && link.closing.heard_done
+            && link.backlog.is_empty()
+            && link.withdraw_all(hub)
+        {
+            return true;
+        }
+        let follows_peer = !endpoint.is_created || met_by_listener;
         let closing = &link.closing;
         let is_through = closing.is_flushed || (closing.heard_done && follows_peer);
         if !is_through || link.is_busy() || !link.replies.is_empty() || link.lane.is_none() {

@@ -164,6 +164,9 @@ impl Link {
                 }
                 Op::Close(waiter) => self.settle(lane).map(|result| {
                     self.closing.is_flushed = true;
+                    if !self.awaited.is_empty() {
+                        self.reply(hub, kind::STREAM_END, 0, &[]);
+                    }
                     hub.complete(*waiter, result.into());
                 }),
             };

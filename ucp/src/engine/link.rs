@@ -115,6 +115,11 @@ impl Awaited {
             Self::Reply { waiter, .. } | Self::Device { waiter, .. } => *waiter,
         }
     }
+
+    /// Whether it is a send that the peer gives back if asked to, unless a receive has matched it.
+    pub fn can_be_withdrawn(&self) -> bool {
+        matches!(self, Self::Offered(_) | Self::Reply { send: Some(_), .. })
+    }
 }
 
 /// Where the rest of the peer's last message goes.

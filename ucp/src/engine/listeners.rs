@@ -6,9 +6,11 @@
 use super::Engine;
 use super::endpoints::CLIENT_SERVER;
 use super::hub::Event;
+use super::link::Link;
 use crate::Address;
 use std::net::SocketAddr;
 use std::time::Instant;
+use ucs::poller::{Interest, Poller};
 use ucs::slab::{Id, Slab};
 use ucs::{Error, Result, error, fork::Fd};
 use uct::Caller;
@@ -39,10 +41,15 @@ pub struct Listeners {
     undecided: Slab<(Id, Knock)>,
     /// For our own calls. Each has its endpoint's slot as its token.
     dialler: Option<Lobby>,
+    /// The calls of accepted clients that have yet to dial, by their endpoints.
+    introductions: Option<Poller>,
 }
 
-fn socket_addresses(socket: &Fd) -> Option<(SocketAddr, SocketAddr)> {
-    local_address(socket).zip(peer_address(socket))
+impl Link {
+    fn introduce(&mut self, call: Fd) {
+        self.wireup.socket_addresses = local_address(&call).zip(peer_address(&call));
+        self.wireup.introduction = self.is_connecting().then_some(call);
+    }
 }
 
 impl Listeners {
@@ -126,15 +133,34 @@ impl Engine {
             .get_mut(id)
             .into_iter()
             .for_each(|endpoint| endpoint.is_created = true);
-        self.state.activate(id)?.0.wireup.socket_addresses = socket_addresses(&knock.socket);
-        if let Err(error) = knock.admit(address.as_bytes(), &[]) {
-            self.state.abort(id, error);
-        }
+        let admitted = self
+            .watch_client(id, &knock.socket)
+            .and_then(|()| knock.admit(address.as_bytes(), &[]));
+        self.state.activate(id)?.0.introduce(knock.socket);
+        admitted.unwrap_or_else(|error| self.state.abort(id, error));
         Ok(id)
     }
 
+    fn watch_client(&mut self, id: Id, call: &Fd) -> Result<()> {
+        let poller = match &mut self.listeners.introductions {
+            Some(poller) => poller,
+            none => {
+                let poller = Poller::new()?;
+                self.services.control.add(&poller, 0, Interest::IN)?;
+                none.insert(poller)
+            }
+        };
+        poller.add(call, id.0, Interest::RDHUP | Interest::ONESHOT)
+    }
+
     pub fn serve_listeners(&mut self, now: Instant) {
-        let Listeners { lobbies, undecided, dialler } = &mut self.listeners;
+        let Listeners { lobbies, undecided, dialler, introductions } = &mut self.listeners;
+        for id in introductions.iter().flat_map(Poller::ready::<8>).map(Id) {
+            if self.state.link(id).is_some_and(|(link, _)| link.is_connecting()) {
+                self.state
+                    .abort(id, error!(Disconnected, "the client hung up before it connected"));
+            }
+        }
         for (listener, lobby) in lobbies.iter_mut() {
             for event in lobby.service(now) {
                 match event {
@@ -150,7 +176,7 @@ impl Engine {
         for event in dialler.as_mut().map(|dialler| dialler.service(now)).unwrap_or_default() {
             if let handshake::Event::Dialled(slot, answer) = event
                 && let Some(id) = self.state.endpoints.id_at(slot as usize)
-                && let Err(error) = answer.and_then(|answer| self.answered(id, &answer))
+                && let Err(error) = answer.and_then(|answer| self.answered(id, answer))
             {
                 self.state
                     .abort(id, Error::new(error.kind(), format_args!("cannot connect to {error}")));
@@ -158,12 +184,12 @@ impl Engine {
         }
     }
 
-    fn answered(&mut self, id: Id, answer: &Answer) -> Result<()> {
+    fn answered(&mut self, id: Id, answer: Answer) -> Result<()> {
         let address = Address::from_bytes(&answer.body[..Address::LEN])?;
         let Some(endpoint) = self.state.endpoints.get_mut(id) else { return Ok(()) };
         (endpoint.peer.worker, endpoint.address) = (address.worker_id(), Some(address.trimmed()));
         let (link, hub) = self.state.activate(id)?;
-        link.wireup.socket_addresses = socket_addresses(&answer.socket);
+        link.introduce(answer.socket);
         link.schedule(hub);
         Ok(())
     }

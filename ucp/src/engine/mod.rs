@@ -199,7 +199,7 @@ impl Engine {
     #[inline(never)]
     fn take_turns(&mut self, ends_burst: bool) -> usize {
         if self.state.hub.budget.can_release() {
-            for id in std::mem::take(&mut self.state.hub.budget.held) {
+            for id in self.state.hub.budget.release() {
                 if let Some((link, hub)) = self.state.link(id).filter(|(link, _)| link.is_held) {
                     link.return_credit(hub);
                 }
@@ -269,7 +269,9 @@ impl Engine {
         self.serve_listeners(now);
         if self.next_tick.is_none_or(|tick| tick <= now) {
             count += self.check_deadlines(now);
-            self.state.hub.budget.review(now);
+            if self.state.hub.budget.review(now) {
+                self.reassure_held();
+            }
             self.next_tick = Some(now + TICK);
         }
         count += self.do_chores(true);
@@ -278,6 +280,15 @@ impl Engine {
             self.next_tick.filter(|_| !hub.timed.is_empty() || !hub.budget.held.is_empty());
         self.next_tick.into_iter().for_each(|tick| self.services.service_by(tick));
         count
+    }
+
+    /// Shows the held senders that their messages are being taken, so that a close waits on.
+    fn reassure_held(&mut self) {
+        for id in self.state.hub.budget.held.clone() {
+            if let Some((link, hub)) = self.state.link(id).filter(|(link, _)| link.lane.is_some()) {
+                link.reply(hub, kind::CREDIT, 0, &[]);
+            }
+        }
     }
 
     /// Prepares to sleep, and returns what the last look found to do.

@@ -2,7 +2,7 @@
 
 use super::Engine;
 use super::hub::{Group, Outcome, Waiter};
-use super::link::{Awaited, Link, Op};
+use super::link::{Link, Op};
 use super::send::Stage;
 use super::wire::kind;
 use crate::raw::Request;
@@ -114,10 +114,8 @@ impl Engine {
         if let Some(index) = link.stream.reads.iter().position(|read| read.waiter == waiter) {
             return link.stream.cancel(hub, index);
         }
-        let at_peer = link.awaited.iter().find(|(_, awaited)| {
-            awaited.waiter() == waiter
-                && matches!(awaited, Awaited::Offered(_) | Awaited::Reply { send: Some(_), .. })
-        });
+        let at_peer =
+            link.awaited.iter().find(|(_, it)| it.waiter() == waiter && it.can_be_withdrawn());
         if let Some((id, _)) = at_peer {
             link.reply(hub, kind::CANCEL, id.0, &[]);
         }

@@ -117,6 +117,10 @@ pub fn unpaired() -> Error {
     error!(Disconnected, "the peer's endpoint had closed or failed before this one connected")
 }
 
+pub fn cut_short() -> Error {
+    error!(Disconnected, "the peer's worker ended before all of its stream had left")
+}
+
 impl Link {
     /// Takes over the whole stream of an endpoint that the peer has closed.
     pub fn inherit_stream(&mut self, hub: &mut Hub, bytes: VecDeque<u8>) {

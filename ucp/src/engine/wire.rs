@@ -44,10 +44,12 @@ pub mod kind {
     pub const LANE: u8 = 18;
     /// Nothing. The sender will start no more operations, and all of its own have ended.
     pub const DONE: u8 = 19;
-    /// Nothing. The sender's worker is ending in good order.
+    /// Whether stream bytes were dropped. The sender's worker is ending in good order.
     pub const GOODBYE: u8 = 20;
     /// Nothing. The sender's endpoint of this pair is gone, so no stream will come.
     pub const UNPAIRED: u8 = 21;
+    /// Nothing. The stream has ended, though [`DONE`] must wait for the peer to take a message.
+    pub const STREAM_END: u8 = 22;
 }
 
 /// The longest header of an active message.

@@ -11,7 +11,7 @@ use super::link::{Link, Op};
 use super::wire::kind;
 use crate::Address;
 use std::net::SocketAddr;
-use ucs::{Error, ErrorKind, Result, error, log, slab::Id};
+use ucs::{Error, ErrorKind, Result, error, fork::Fd, log, slab::Id};
 use uct::{Caller, Identity, Target};
 
 pub struct Wireup {
@@ -28,13 +28,24 @@ pub struct Wireup {
     pub passed_over: Vec<(&'static str, Error)>,
     /// The local and the remote address of an endpoint that was made through a listener.
     pub socket_addresses: Option<(SocketAddr, SocketAddr)>,
+    /// The call to that listener. Until there is a lane, only its end tells that a client has gone.
+    pub introduction: Option<Fd>,
 }
 
 impl Wireup {
     pub fn new(chooses: bool) -> Self {
-        let (transport, attempt, accepted, untried, passed_over, socket_addresses) =
+        let (transport, attempt, accepted, untried, passed_over, socket_addresses, introduction) =
             Default::default();
-        Self { chooses, transport, attempt, accepted, untried, passed_over, socket_addresses }
+        Self {
+            chooses,
+            transport,
+            attempt,
+            accepted,
+            untried,
+            passed_over,
+            socket_addresses,
+            introduction,
+        }
     }
 
     pub fn reasons(&self) -> String {
@@ -52,6 +63,7 @@ impl Link {
     fn adopt(&mut self, hub: &mut Hub, route: Route) {
         (self.lane, self.wireup.transport) = (Some(route), Some(route.transport));
         self.inbound.get_or_insert(route);
+        self.wireup.introduction = None;
         self.wireup.accepted.retain(|&other| other != route);
         self.wireup
             .attempt
@@ -88,7 +100,8 @@ impl State {
             self.on_accepted(route, caller);
         } else if is_reflexive {
             // The far end of our own dial: what we send comes out here.
-            link.inbound.replace(route).into_iter().for_each(|earlier| hub.discard(earlier));
+            let earlier = link.inbound.replace(route).filter(|&it| Some(it) != link.lane);
+            earlier.into_iter().for_each(|earlier| hub.discard(earlier));
         } else {
             link.wireup.accepted.push(route);
             self.choose(id, route, true);

@@ -65,18 +65,23 @@ fn wind_up(workers: &[Arc<Worker>], parting: Parting) -> bool {
     };
     let timeout = workers.iter().map(|worker| worker.close_timeout()).max().unwrap_or_default();
     let deadline = Instant::now().checked_add(timeout);
+    let mut has_sent_all = true;
     if parting == Parting::Patient {
-        drive_while(workers, deadline, |engine| engine.has_unsent(true));
+        // A request for a payload may lie unread.
+        each(|engine| _ = engine.poll());
+        has_sent_all = drive_while(workers, deadline, |engine| engine.has_unsent(true));
     }
     each(Engine::say_goodbye);
     drive_while(workers, deadline, |engine| engine.has_unsent(false));
     each(|engine| engine.shut_all(Ending::Drain));
     let mut is_quiet = drive_while(workers, deadline, Engine::has_connections);
-    if !is_quiet {
+    if !(is_quiet && has_sent_all) {
         log!(
             Warn,
-            "a peer took no data for {timeout:?} (FERRULE_CLOSE_TIMEOUT); closing all the same"
+            "a peer did not take all data in {timeout:?} (FERRULE_CLOSE_TIMEOUT); closing all the same"
         );
+    }
+    if !is_quiet {
         each(|engine| engine.shut_all(Ending::Abort));
         is_quiet =
             drive_while(workers, Some(Instant::now() + ABORT_TIMEOUT), Engine::has_connections);

@@ -128,6 +128,28 @@ fn a_stream_has_the_traits_of_the_futures_crates() {
 }
 
 #[test]
+fn shutting_a_stream_down_wakes_its_reader() {
+    use futures_io::{AsyncRead, AsyncWrite};
+    use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+    struct Flag(AtomicBool);
+    impl std::task::Wake for Flag {
+        fn wake(self: Arc<Self>) {
+            self.0.store(true, SeqCst);
+        }
+    }
+    each_transport(|context| {
+        let Pair { to_bob, to_alice: _stays_open, .. } = pair(context);
+        to_bob.establish().unwrap();
+        let (mut stream, woken) = (pin!(to_bob.into_stream()), Arc::new(Flag(false.into())));
+        let waker = woken.clone().into();
+        let mut reader = std::task::Context::from_waker(&waker);
+        assert!(AsyncRead::poll_read(stream.as_mut(), &mut reader, &mut [0]).is_pending());
+        block_on(poll_fn(|task| AsyncWrite::poll_close(stream.as_mut(), task))).unwrap();
+        assert!(woken.0.load(SeqCst));
+    });
+}
+
+#[test]
 fn a_dropped_receive_discards_the_message_that_it_had_matched() {
     each_pair(|pair| {
         let sending = pair.to_bob.start_send(1, payload(3, 8 << 20));

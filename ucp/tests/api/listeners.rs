@@ -26,6 +26,36 @@ fn an_accepted_client_talks_over_the_best_transport() {
 }
 
 #[test]
+fn a_client_that_leaves_before_it_is_accepted_fails_its_endpoint() {
+    each_transport_with(&[("CONNECT_TIMEOUT", "inf")], |context| {
+        let (client, server) = (context.worker().unwrap(), context.worker().unwrap());
+        let listener = listen(&server);
+        let calling = client.call(listener.local_address()).unwrap();
+        let caller = listener.next_caller().wait_timeout(PATIENCE).unwrap();
+        calling.abort();
+        let failure = caller.accept().unwrap().failure().wait_timeout(PATIENCE).unwrap();
+        assert_eq!(failure.kind(), ErrorKind::Disconnected);
+    });
+}
+
+#[test]
+fn a_client_that_closes_gives_back_what_it_has_not_received() {
+    each_pair(|pair| {
+        let listener = listen(&pair.bob);
+        let client = pair.alice.call(listener.local_address()).unwrap();
+        let server = listener.next_caller().wait_timeout(PATIENCE).unwrap().accept().unwrap();
+        let replies =
+            [server.start_send_sync(1, vec![0; 8]), server.start_send(2, vec![0; 1 << 20])];
+        pair.until(|| pair.alice.probe(2).now().is_some());
+        pair.finish(client.start_close()).unwrap();
+        for reply in replies {
+            assert_eq!(pair.finish(reply).unwrap_err().error.kind(), ErrorKind::Cancelled);
+        }
+        pair.until(|| server.failure().now().is_some());
+    });
+}
+
+#[test]
 fn another_worker_can_accept() {
     each_pair(|pair| {
         let listener = listen(&pair.alice.context().worker().unwrap());

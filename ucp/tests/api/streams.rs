@@ -37,6 +37,20 @@ fn a_stream_reads_to_its_end_once_the_peer_has_closed() {
 }
 
 #[test]
+fn a_message_that_waits_for_its_receive_does_not_hide_the_end() {
+    each_transport(|context| {
+        let Pair { alice: _alice, bob, to_bob, to_alice } = pair(context);
+        let sending = to_bob.start_send(1, payload(1, 1_000_000));
+        to_bob.stream_send(b"all").and_then(|()| to_bob.close()).unwrap();
+        let (mut stream, mut bytes) = (to_alice.into_stream(), Vec::new());
+        stream.set_timeout(Some(PATIENCE));
+        stream.read_to_end(&mut bytes).unwrap();
+        assert_eq!(bytes, b"all");
+        assert!(bob.recv_vec(1).unwrap().1 == sending.wait_timeout(PATIENCE).unwrap());
+    });
+}
+
+#[test]
 fn an_empty_receive_ends_once_the_one_before_is_cancelled() {
     each_pair(|Pair { to_bob, .. }| {
         let [mut first, empty] = [8, 0].map(|len| to_bob.start_stream_recv(vec![0; len]));

@@ -3,6 +3,7 @@
 use crate::cast::*;
 use crate::{Scene, on_each_transport, scaled};
 use ferrule_test::{listen, say};
+use std::io::Read;
 use std::time::Duration;
 use ucp::{ErrorKind, Filter};
 
@@ -14,6 +15,7 @@ on_each_transport! {
     close_ends_though_a_stopped_peer_is_amid_a_transfer,
     a_completed_send_survives_the_exit_of_its_process,
     a_send_is_delivered_whole_or_cancelled,
+    a_stream_that_is_cut_short_does_not_read_as_whole,
 }
 
 fn close_ends_if_the_peer_is_gone(scene: &Scene) {
@@ -144,4 +146,16 @@ fn a_send_is_delivered_whole_or_cancelled(scene: &Scene) {
     }
     endpoint.send(END, &[]).unwrap();
     assert_eq!(peer.hear("received"), format!("{delivered:?}"));
+}
+
+fn a_stream_that_is_cut_short_does_not_read_as_whole(scene: &Scene) {
+    let worker = scene.with("UNEXPECTED_BUDGET", "64K").worker();
+    let (peer, endpoint) = scene.with("CLOSE_TIMEOUT", "200ms").peer(&worker, || {
+        let peer = meet();
+        peer.establish().unwrap();
+        drop(peer.start_stream_send(vec![0; 64 << 20]));
+    });
+    let said = peer.wait().succeeded().stderr;
+    assert!(said.contains("FERRULE_CLOSE_TIMEOUT"), "{said}");
+    assert!(endpoint.into_stream().read_to_end(&mut Vec::new()).is_err());
 }

@@ -15,6 +15,7 @@ on_each_transport! {
     whatever_a_program_piles_up_ends_in_an_error,
     running_out_of_descriptors_is_an_error,
     a_caller_gets_through_once_the_listener_has_descriptors,
+    a_close_waits_for_a_receiver_that_is_slow,
 }
 
 /// Sends `count` messages of `len` bytes, each with its number as its tag and at both ends.
@@ -75,6 +76,23 @@ fn a_receiver_that_wants_the_last_message_gets_it(scene: &Scene) {
     let (_sender, _endpoint) = scene.peer(&worker, || flood(&meet(), 1000, 4096).unwrap());
     receive(&worker, 999);
     drain(&worker, 999, 4096);
+}
+
+fn a_close_waits_for_a_receiver_that_is_slow(scene: &Scene) {
+    const COUNT: u64 = 1200;
+    let worker = scene.with("UNEXPECTED_BUDGET", "64K").worker();
+    let (sender, _endpoint) = scene.with("CLOSE_TIMEOUT", "3s").peer(&worker, || {
+        let peer = meet();
+        peer.establish().unwrap();
+        (0..COUNT).for_each(|tag| drop(peer.start_send(tag, vec![0; 1024])));
+        peer.close().unwrap();
+    });
+    for tag in 0..COUNT {
+        assert_eq!(receive(&worker, Filter::ANY).0, tag);
+        // The slowness is what is tested: it outlasts the time-out, and earns no credit.
+        std::thread::sleep(Duration::from_millis(if tag < 100 { 40 } else { 0 }));
+    }
+    sender.wait().succeeded();
 }
 
 fn limit(resource: Resource, most: usize) {
@@ -171,4 +189,27 @@ fn a_caller_gets_through_once_the_listener_has_descriptors(scene: &Scene) {
     // A queue pair takes no descriptor, so the emulated listener has spent that time connecting.
     let spent: u32 = child.hear("milliseconds").parse().unwrap();
     assert!(spent < 100 || scene.is_emulated(), "it spun for {spent} ms");
+}
+
+/// Otherwise the listener's sends would complete into rings that nobody reads.
+#[test]
+fn a_caller_that_cannot_take_the_rings_falls_back_and_loses_nothing() {
+    let (scene, mut orders) = (Scene::over("shm").with("TLS", "shm,tcp"), [false; 2]);
+    // Which of the two chooses the connection depends on their random ids.
+    while orders != [true; 2] {
+        let worker = scene.worker();
+        let (child, endpoint) = scene.peer(&worker, || {
+            let peer = meet();
+            listen();
+            limit(Resource::Nofile, descriptors());
+            peer.establish().unwrap();
+            say("transport", peer.transport().unwrap());
+            limit(Resource::Nofile, 100);
+            echo(&peer);
+        });
+        child.tell("the endpoint exists");
+        assert_eq!(child.hear("transport"), "tcp");
+        converse(&endpoint);
+        orders[usize::from(worker.address().worker_id() < address_of(&child).worker_id())] = true;
+    }
 }

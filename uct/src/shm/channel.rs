@@ -155,13 +155,18 @@ impl Channel {
             doorbell.fetch_or(self.doorbell_bit, Release);
         }
         if attention & ASLEEP != 0 {
-            // If the socket is full the peer is woken already; if it is broken we will hear.
-            let _ = net::send(&self.socket, &[0], SendFlags::NOSIGNAL);
+            self.wake_peer();
         }
     }
 
-    pub fn discard_wakeups(&self) {
-        let _ = net::recv(&self.socket, &mut [0; 64], RecvFlags::empty());
+    pub fn wake_peer(&self) {
+        // If the socket is full the peer is woken already; if it is broken we will hear.
+        let _ = net::send(&self.socket, &[0], SendFlags::NOSIGNAL);
+    }
+
+    /// Returns whether there were any.
+    pub fn discard_wakeups(&self) -> bool {
+        net::recv(&self.socket, &mut [0; 64], RecvFlags::empty()).is_ok_and(|(len, _)| len > 0)
     }
 
     #[inline(always)]

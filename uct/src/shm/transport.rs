@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 use ucs::poller::{Interest, Poller};
 use ucs::segment::{self, Segment};
 use ucs::slab::{Id, Slab};
-use ucs::{Result, Span, SpanMut, bail, error, fork::Fd, log, seldom};
+use ucs::{Error, ErrorKind, Result, Span, SpanMut, bail, error, fork::Fd, log, seldom};
 
 /// One quiet ring is looked at in every so many polls, in case its doorbell was missed.
 const PATROL_PERIOD: u32 = 1024;
@@ -27,6 +27,8 @@ const SILENCE: u32 = 32 << 10;
 
 enum Connection {
     Dialling,
+    /// Welcomed. The caller may yet fail to map the rings, and what was sent on them would be lost.
+    Unconfirmed(Channel, Caller),
     Open(Channel),
     /// Waiting to be reported, and for the peer to finish a chunk that it is writing.
     Ending(Option<Channel>, Result<()>),
@@ -158,25 +160,52 @@ impl Shm {
         let peer_doorbell = Segment::map(peer_doorbell)?;
         knock.admit(&conn.0.to_le_bytes(), &[file.as_fd(), self.doorbell_file.as_fd()])?;
         let (socket, peer_conn) = (knock.socket, knock.client_id);
-        self.establish(conn, Parts { socket, outbound, inbound, peer_doorbell, peer_conn })
+        self.hangups.add(&socket, conn.0.into(), Interest::IN)?;
+        let parts = Parts { socket, outbound, inbound, peer_doorbell, peer_conn };
+        let channel = Channel::new(parts, self.config.light_barrier)?;
+        self.set(conn, Connection::Unconfirmed(channel, knock.caller));
+        Ok(())
     }
 
     fn enter(&mut self, conn: Conn, Answer { socket, body, files }: Answer) -> Result<()> {
         let [file, peer_doorbell] = &files[..] else { bail!(Protocol, "the peer passed no rings") };
         let [inbound, outbound] = Mapped::pair(Segment::map(file)?)?;
         let (peer_doorbell, peer_conn) = (Segment::map(peer_doorbell)?, body[0].into());
-        self.establish(conn, Parts { socket, outbound, inbound, peer_doorbell, peer_conn })
+        self.hangups.add(&socket, conn.0.into(), Interest::RDHUP)?;
+        let parts = Parts { socket, outbound, inbound, peer_doorbell, peer_conn };
+        self.open(conn, Channel::new(parts, self.config.light_barrier)?)?;
+        open_channel(&mut self.connections, conn).inspect(|channel| channel.wake_peer());
+        Ok(())
     }
 
-    fn establish(&mut self, conn: Conn, parts: Parts) -> Result<()> {
-        self.hangups.add(&parts.socket, conn.0.into(), Interest::RDHUP)?;
-        self.wakeups.add(&parts.socket, conn.0.into(), Interest::IN)?;
-        let channel = Channel::new(parts, self.config.light_barrier)?;
-        if let Some(connection) = self.connections.at_mut(conn.0 as usize) {
-            *connection = Connection::Open(channel);
-            self.busy.push(conn);
+    /// Takes the caller's first byte, or its hang-up.
+    fn confirm(&mut self, conn: Conn, channel: Channel) -> Result<()> {
+        if !channel.discard_wakeups() {
+            bail!(Disconnected, "it hung up");
         }
+        self.hangups.modify(&channel.socket, conn.0.into(), Interest::RDHUP)?;
+        self.open(conn, channel)
+    }
+
+    fn open(&mut self, conn: Conn, channel: Channel) -> Result<()> {
+        self.wakeups.add(&channel.socket, conn.0.into(), Interest::IN)?;
+        self.set(conn, Connection::Open(channel));
+        self.busy.push(conn);
         Ok(())
+    }
+
+    fn set(&mut self, conn: Conn, state: Connection) {
+        if let Some(connection) = self.connections.at_mut(conn.0 as usize) {
+            *connection = state;
+        }
+    }
+
+    fn drop_caller(&mut self, conn: Conn, why: &Error) {
+        // A caller hangs up when a crossing call has won.
+        if why.kind() != ErrorKind::Disconnected {
+            log!(Warn, "cannot share memory with a peer: {why}");
+        }
+        self.connections.remove_at(conn.0 as usize);
     }
 
     fn reserve(&mut self) -> Conn {
@@ -186,17 +215,8 @@ impl Shm {
     fn greet(&mut self, event: Event, sink: &mut dyn Sink) {
         match event {
             Event::Knock(knock) => {
-                let (conn, caller) = (self.reserve(), knock.caller);
-                match self.admit(conn, knock) {
-                    Ok(()) => sink.accepted(conn, caller),
-                    Err(why) => {
-                        // A caller hangs up when a crossing call has won.
-                        if why.kind() != ucs::ErrorKind::Disconnected {
-                            log!(Warn, "cannot share memory with a peer: {why}");
-                        }
-                        self.connections.remove_at(conn.0 as usize);
-                    }
-                }
+                let conn = self.reserve();
+                self.admit(conn, knock).unwrap_or_else(|why| self.drop_caller(conn, &why));
             }
             Event::Dialled(token, answer) => {
                 let conn = Conn(token as u32);
@@ -204,6 +224,20 @@ impl Shm {
                     Ok(()) => sink.connected(conn),
                     Err(error) => self.end(conn, Err(error)),
                 }
+            }
+        }
+    }
+
+    fn on_socket(&mut self, conn: Conn, sink: &mut dyn Sink) {
+        let Some(connection) = self.connections.at_mut(conn.0 as usize) else { return };
+        match std::mem::replace(connection, Connection::Dialling) {
+            Connection::Unconfirmed(channel, caller) => match self.confirm(conn, channel) {
+                Ok(()) => sink.accepted(conn, caller),
+                Err(why) => self.drop_caller(conn, &why),
+            },
+            other => {
+                *connection = other;
+                self.hung_up(conn, sink);
             }
         }
     }
@@ -386,14 +420,14 @@ impl Transport for Shm {
 
     fn service(&mut self, now: Instant, sink: &mut dyn Sink) {
         self.lobby.service(now).into_iter().for_each(|event| self.greet(event, sink));
-        self.hangups.ready::<8>().for_each(|token| self.hung_up(Conn(token as u32), sink));
+        self.hangups.ready::<8>().for_each(|token| self.on_socket(Conn(token as u32), sink));
         self.report_ended(sink);
     }
 
     fn arm(&mut self) {
         for token in self.wakeups.ready::<64>() {
             open_channel(&mut self.connections, Conn(token as u32))
-                .inspect(|one| one.discard_wakeups());
+                .inspect(|one| _ = one.discard_wakeups());
         }
         let announce =
             |(_, one): (_, &mut Channel)| one.reader.announce_sleep(self.heavy_barrier_works);
@@ -447,6 +481,6 @@ impl Transport for Shm {
     }
 }
 
-fn closed() -> ucs::Error {
+fn closed() -> Error {
     error!(Disconnected, "the connection is closed")
 }
