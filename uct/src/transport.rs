@@ -222,6 +222,9 @@ pub trait Sink {
     /// A put is remotely complete, a get has landed, or an atomic has returned the old value.
     fn completed(&mut self, conn: Conn, token: u64, result: Result<u64>);
 
+    /// One [`Transport::put_now`] is remotely complete.
+    fn put_arrived(&mut self, _conn: Conn) {}
+
     /// The connection is over: `Ok` after [`Transport::close`], and otherwise why.
     fn closed(&mut self, conn: Conn, result: Result<()>);
 }
@@ -333,8 +336,8 @@ pub trait Transport: Any + Send {
     }
 
     /// A cheaper [`put`](Self::put), which either has copied `source` or has no effect. A transport
-    /// may decline for any reason.
-    fn put_now(&mut self, _conn: Conn, _source: Span<'_>, _to: Remote<'_>, _token: u64) -> bool {
+    /// may decline for any reason. Success goes to [`Sink::put_arrived`], and failure ends the connection.
+    fn put_now(&mut self, _conn: Conn, _source: Span<'_>, _to: Remote<'_>) -> bool {
         false
     }
 

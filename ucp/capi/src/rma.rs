@@ -38,10 +38,24 @@ unsafe fn access(
         match (bytes.filter(|bytes| !bytes.is_empty()), action) {
             (Some(bytes), _) if access_now(ep, action, bytes, (&key, address)) => null_mut(),
             (Some(bytes), Action::Get) => access_plainly::<true>(ep, bytes, (key, address), param),
-            (Some(bytes), _) => access_plainly::<false>(ep, bytes, (key, address), param),
+            (Some(bytes), _) => put_unmapped(ep, bytes, (key, address), param),
             (None, _) => access_in_general(ep, action, data, (key, address), param),
         }
     }
+}
+
+#[inline(never)]
+unsafe fn put_unmapped(
+    ep: ucp_ep_h,
+    bytes: SpanMut<'static>,
+    (key, address): (ucp_rkey_h, u64),
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    if ep.worker.raw.put_by_device(ep.id, (&key, address), bytes.as_span()) {
+        return null_mut();
+    }
+    // SAFETY: the same contract.
+    unsafe { access_plainly::<false>(ep, bytes, (key, address), param) }
 }
 
 /// Compiled once for each action, and for one run of bytes, which leaves few questions to ask.

@@ -196,6 +196,13 @@ impl Sink for Arrivals<'_> {
         }
     }
 
+    fn put_arrived(&mut self, conn: Conn) {
+        if let Some((link, hub)) = self.subject(conn) {
+            link.ordering.device_accesses -= 1;
+            link.reconsider(hub);
+        }
+    }
+
     fn closed(&mut self, conn: Conn, result: Result<()>) {
         let route = self.route(conn);
         self.state.on_closed(route, self.state.hub.routes[self.transport].kind.name(), result);

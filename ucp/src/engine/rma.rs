@@ -57,7 +57,7 @@ pub struct Ordering {
     last_atomic: u64,
     /// Gets by message.
     pub reads: usize,
-    device_accesses: usize,
+    pub device_accesses: usize,
     device_atomics: usize,
     /// The first refusal of an access that nobody waited for.
     pub unreported: Option<Error>,

@@ -3,7 +3,6 @@
 //! A request goes out before it is noted, so that the noting overlaps its flight.
 
 use super::Engine;
-use super::buffer::Buffer;
 use super::hub::{Hub, Outcome, Waiter};
 use super::link::{Awaited, Link, Push, Reply, Source};
 use super::rendezvous::{Origin, Transfer};
@@ -65,7 +64,22 @@ impl Engine {
         is_clear.then_some(Way { link, hub, transport, conn: route.conn, by_device })
     }
 
-    /// The short path of a put or an atomic that wants no answer.
+    /// Has the device put `bytes` and be through with them, by [`Transport::put_now`].
+    #[inline(always)]
+    pub fn put_by_device(&mut self, id: Id, at: (&RemoteKey, u64), bytes: Span<'_>) -> bool {
+        let way = self.way(id, Action::Put { confirmed: false }, at, Span::EMPTY);
+        let Some(Way { link, hub, transport, conn, by_device: Some(to) }) = way else {
+            return false;
+        };
+        let is_posted = transport.put_now(conn, bytes, to);
+        if is_posted {
+            link.ordering.device_accesses += 1;
+            link.unsettle(hub);
+        }
+        is_posted
+    }
+
+    /// The short path of a put or an atomic that goes by message and wants no answer.
     #[inline(always)]
     pub fn write_short(
         &mut self,
@@ -88,13 +102,6 @@ impl Engine {
             }
             (Action::Atomic { op, width, .. }, None) => {
                 send(kind::ATOMIC, wire::Atomic::new(0, address, op, width).as_bytes(), Span::EMPTY)
-            }
-            (Action::Put { .. }, Some(to))
-                if transport.put_now(conn, bytes, to, link.awaited.next_id().0) =>
-            {
-                link.await_device(Waiter::Nobody, Buffer::EMPTY, None);
-                link.unsettle(hub);
-                return Short::Done;
             }
             _ => Short::Declined,
         };

@@ -173,6 +173,15 @@ impl RemoteKey {
         self.0.description.bounds.check(address, len, needed).map(drop)
     }
 
+    /// Whether a put there is allowed, and would best go by a device.
+    #[inline(always)]
+    pub(crate) fn lets_device_write(&self, address: u64, len: usize) -> bool {
+        let Unpacked { description, mapping, device_keys } = &*self.0;
+        mapping.is_none()
+            && !device_keys.is_empty()
+            && description.bounds.admit(address, len, Access::ReadWrite).is_some()
+    }
+
     /// The bytes of a checked access, if it can go through our own mapping.
     #[inline(always)]
     pub(crate) fn mapped(

@@ -35,7 +35,11 @@ impl Worker {
             }
             (None, Some(bytes)) if action.wants_no_answer() => {
                 let at = (key, address);
-                (self.enter()?.engine.write_short(endpoint, action, at, bytes.as_span()), 0)
+                let (engine, bytes) = (&mut self.enter()?.engine, bytes.as_span());
+                match !is_atomic && key.lets_device_write(address, len) {
+                    true if engine.put_by_device(endpoint, at, bytes) => (Short::Done, 0),
+                    _ => (engine.write_short(endpoint, action, at, bytes), 0),
+                }
             }
             _ => (Short::Declined, 0),
         })

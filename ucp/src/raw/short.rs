@@ -100,6 +100,15 @@ impl Worker {
         true
     }
 
+    /// Puts a few bytes by the device, which copies them.
+    #[inline(always)]
+    pub fn put_by_device(&self, endpoint: Id, at: (&RemoteKey, u64), from: Span<'_>) -> bool {
+        at.0.lets_device_write(at.1, from.len())
+            && self
+                .enter_now()
+                .is_some_and(|mut core| core.engine.put_by_device(endpoint, at, from))
+    }
+
     /// Gets through our own mapping of the peer's region.
     #[inline(always)]
     pub fn get_now(&self, endpoint: Id, at: (&RemoteKey, u64), to: SpanMut<'_>) -> bool {

@@ -290,6 +290,9 @@ pub trait QueuePair: Send + Sync {
     /// Posts one inline send to a connected queue pair's partner.
     fn send_inline(&self, id: u64, bytes: Span<'_>, signalled: bool) -> Result<()>;
 
+    /// Posts one signalled inline write there.
+    fn write_inline(&self, id: u64, bytes: Span<'_>, to: Far) -> Result<()>;
+
     /// # Safety
     /// As for [`Station::post_receives`].
     unsafe fn post_receives(&self, receives: &[Receive]) -> Result<()>;

@@ -3,8 +3,8 @@
 //! Each posts first, and keeps the books while the device works.
 
 use super::posting::RESERVED_BUFFERS;
-use super::queue::{Flight, Queue};
-use super::{Access, Connected, HEADER, Operation, Peer, State};
+use super::queue::{Flight, LONE_PUT, Queue};
+use super::{Access, Connected, HEADER, Peer, State};
 use crate::verbs::buffers::Pool;
 use crate::verbs::device::{Destination, Far, MAX_INLINE, Segment, Verb, Work};
 use crate::verbs::record;
@@ -68,29 +68,14 @@ impl Connected {
 
     /// Posts a put that fits in its request, and so is through with `source`.
     #[inline(always)]
-    pub(super) fn put_inline(
-        &mut self,
-        conn: Conn,
-        source: Span<'_>,
-        far: Far,
-        token: u64,
-    ) -> bool {
+    pub(super) fn put_inline(&mut self, conn: Conn, source: Span<'_>, far: Far) -> bool {
         self.post_alone(
             conn,
             #[inline(always)]
             |_, queue, _| {
-                if source.len() > queue.max_inline {
-                    return None;
-                }
-                let local =
-                    Segment { address: source.as_ptr() as u64, len: source.len() as u32, key: 0 };
-                // SAFETY: an inline request is through with its bytes when the call returns.
-                let posted = unsafe {
-                    queue.post_next(Work { inline: true, ..work(Verb::Write(far), local) })
-                };
-                let (operation, local) = (Operation::Put, SpanMut::EMPTY);
-                queue.launch(Flight::of(Access { operation, local, far, token, pin: None }, None));
-                Some(posted)
+                let fits = source.len() <= queue.max_inline;
+                let id = fits.then(|| queue.count() | LONE_PUT)?;
+                Some(queue.pair.write_inline(id, source, far))
             },
         )
     }

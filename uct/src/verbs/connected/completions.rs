@@ -1,7 +1,7 @@
 //! What the device reports: packets that have arrived, and requests that have landed.
 
 use super::control::Note;
-use super::queue::{self, Flight};
+use super::queue::{self, Flight, LONE_PUT};
 use super::{Connected, HEADER, Header, Operation, Peer, State, conn};
 use crate::verbs::buffers::{Pool, RECEIVE};
 use crate::verbs::device::{Completion, Status};
@@ -28,9 +28,27 @@ impl Connected {
     #[inline(always)]
     pub(super) fn poll_one(&mut self, sink: &mut dyn Sink) -> usize {
         let Some(completion) = self.inbox.station.poll_one() else { return 0 };
-        self.is_quiet = false;
-        self.complete(completion, sink);
+        if completion.id & LONE_PUT == 0 || !self.complete_lone_put(completion, sink) {
+            self.is_quiet = false;
+            self.complete(completion, sink);
+        }
         1
+    }
+
+    /// Returns false, having done nothing, if it is not the last request or others wait for it.
+    #[inline(always)]
+    fn complete_lone_put(&mut self, completion: Completion, sink: &mut dyn Sink) -> bool {
+        let Some(queue) = queue::find(&mut self.queues, completion.id) else { return false };
+        let is_alone = completion.status == Status::Done
+            && queue.under_way() == 1
+            && queue.is_under_way(completion.id)
+            && self.stalled.is_empty();
+        let is_idle = |id: &Id| self.peers.get(*id).is_some_and(|peer| peer.backlog.is_empty());
+        let Some(holder) = queue.holder.filter(|id| is_alone && is_idle(id)) else { return false };
+        self.tally.send_completions += 1;
+        self.budget += queue.land(completion.id);
+        sink.put_arrived(conn(holder));
+        true
     }
 
     #[inline(always)]
@@ -143,6 +161,9 @@ impl Connected {
             flight.recycle(&mut self.buffers, &self.memory, &self.services);
             has_parted |= flight.is_farewell;
             queue.flights.pop_front();
+        }
+        if id & LONE_PUT != 0 && status == Status::Done {
+            sink.put_arrived(conn(holder));
         }
         let is_waiting = |peer: &Peer| !peer.backlog.is_empty();
         if self.dynamic.is_some() || self.peers.get(holder).is_some_and(is_waiting) {

@@ -434,8 +434,8 @@ impl Transport for Connected {
         self.access(conn, Operation::Put, source, to, token)
     }
 
-    fn put_now(&mut self, conn: Conn, source: Span<'_>, to: Remote<'_>, token: u64) -> bool {
-        posting::far(to).is_some_and(|far| self.put_inline(conn, source, far, token))
+    fn put_now(&mut self, conn: Conn, source: Span<'_>, to: Remote<'_>) -> bool {
+        posting::far(to).is_some_and(|far| self.put_inline(conn, source, far))
     }
 
     fn atomic(&mut self, conn: Conn, op: AtomicOp, at: Remote<'_>, token: u64) -> Result<()> {

@@ -11,6 +11,10 @@ use ucs::slab::{Id, Slab};
 /// At least one send in this many has a completion.
 const SIGNAL_EVERY: usize = 64;
 
+/// Marks the id of an inline put, which needs no flight since it has a completion of its own.
+pub const LONE_PUT: u64 = 1 << 62;
+const MARKS: u64 = RECEIVE | LONE_PUT;
+
 /// What a posted request holds.
 #[derive(Default)]
 pub struct Flight {
@@ -43,14 +47,14 @@ pub struct Queue {
     /// On a device without shared receive queues.
     pub receives: Option<Box<Receives>>,
     pub holder: Option<Id>,
-    /// An inline send has none.
+    /// A lone inline request has none.
     pub flights: VecDeque<Flight>,
     pub max_inline: usize,
     /// Requests since the last signalled one.
     unsignalled: usize,
     /// Requests since its holder got it.
     pub used: usize,
-    /// Names it in the ids of requests: 23 bits of generation and 24 of index, above 16 of count.
+    /// Names it in the ids of requests: 22 bits of generation and 24 of index, above 16 of count.
     pub tag: u64,
     /// The device has reported an error on it.
     pub has_failed: bool,
@@ -148,7 +152,7 @@ impl Queue {
 pub fn adopt(queues: &mut Slab<Queue>, queue: Queue) -> Id {
     let id = queues.insert(queue);
     if let Some(queue) = queues.get_mut(id) {
-        queue.tag = (id.0 >> 32 << 40 | (id.index() as u64) << 16) & !RECEIVE;
+        queue.tag = (id.0 >> 32 << 40 | (id.index() as u64) << 16) & !MARKS;
         queue.receives.iter_mut().for_each(|receives| receives.reset(queue.tag));
     }
     id
@@ -159,5 +163,5 @@ pub fn adopt(queues: &mut Slab<Queue>, queue: Queue) -> Id {
 pub fn find(queues: &mut Slab<Queue>, id: u64) -> Option<&mut Queue> {
     queues
         .at_mut((id >> 16 & 0xff_ffff) as usize)
-        .filter(|queue| queue.tag == id & !RECEIVE & !0xffff)
+        .filter(|queue| queue.tag == id & !MARKS & !0xffff)
 }

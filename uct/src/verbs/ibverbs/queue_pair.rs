@@ -3,7 +3,7 @@
 use super::station::{self, Queues};
 use super::{Owned, Plain, check, mlx5};
 use crate::verbs::device::{
-    BATCH, MAX_INLINE, Partner, QueuePair, Receive, Role, Segment, Verb, Work,
+    BATCH, Far, MAX_INLINE, Partner, QueuePair, Receive, Role, Segment, Verb, Work,
 };
 use ibv_qp_attr_mask as Mask;
 use ibv_qp_state::*;
@@ -134,17 +134,44 @@ impl Pair {
         check(unsafe { ibv_post_send(self.pair.raw(), first, &mut null_mut()) }, "post a send")
     }
 
+    /// Posts a send, or a write `to` a place, and fills in only what that needs.
+    #[inline(always)]
+    fn post_inline(
+        &self,
+        id: u64,
+        bytes: Span<'_>,
+        to: Option<Far>,
+        signalled: bool,
+    ) -> Result<()> {
+        use ibv_send_flags as Flags;
+        let mut segment =
+            ibv_sge { addr: bytes.as_ptr() as u64, length: bytes.len() as u32, lkey: 0 };
+        let mut request = MaybeUninit::<ibv_send_wr>::uninit();
+        let request = request.as_mut_ptr();
+        // SAFETY: over a connection neither uses any other field, and inline bytes are copied.
+        unsafe {
+            ((*request).wr_id, (*request).next) = (id, null_mut());
+            ((*request).sg_list, (*request).num_sge) = (&mut segment, 1);
+            (*request).opcode = ibv_wr_opcode::IBV_WR_SEND;
+            if let Some(Far { address, key }) = to {
+                (*request).opcode = ibv_wr_opcode::IBV_WR_RDMA_WRITE;
+                (*request).wr.rdma = rdma_t { remote_addr: address, rkey: key };
+            }
+            (*request).send_flags =
+                Flags::IBV_SEND_INLINE.0 | (Flags::IBV_SEND_SIGNALED.0 * u32::from(signalled));
+            self.post_from(request)
+        }
+    }
+
     #[inline(always)]
     fn request(&self, work: &Work) -> ibv_send_wr {
         use ibv_wr_opcode::*;
         let mut request =
             ibv_send_wr { wr_id: work.id, num_sge: 1, send_flags: flags(work), ..Plain::zeroed() };
-        let atomic = |at: crate::verbs::device::Far, compare_add, swap| wr_t {
+        let atomic = |at: Far, compare_add, swap| wr_t {
             atomic: atomic_t { remote_addr: at.address, compare_add, swap, rkey: at.key },
         };
-        let rdma = |at: crate::verbs::device::Far| wr_t {
-            rdma: rdma_t { remote_addr: at.address, rkey: at.key },
-        };
+        let rdma = |at: Far| wr_t { rdma: rdma_t { remote_addr: at.address, rkey: at.key } };
         let ud =
             ud_t { ah: work.to.route as *mut _, remote_qpn: work.to.queue, remote_qkey: QUEUE_KEY };
         (request.opcode, request.wr) = match work.verb {
@@ -254,20 +281,11 @@ impl QueuePair for Pair {
     }
 
     fn send_inline(&self, id: u64, bytes: Span<'_>, signalled: bool) -> Result<()> {
-        use ibv_send_flags as Flags;
-        let mut segment =
-            ibv_sge { addr: bytes.as_ptr() as u64, length: bytes.len() as u32, lkey: 0 };
-        let mut request = MaybeUninit::<ibv_send_wr>::uninit();
-        let request = request.as_mut_ptr();
-        // SAFETY: a send over a connection uses no other field, and an inline one copies its bytes.
-        unsafe {
-            ((*request).wr_id, (*request).next) = (id, null_mut());
-            ((*request).sg_list, (*request).num_sge) = (&mut segment, 1);
-            (*request).opcode = ibv_wr_opcode::IBV_WR_SEND;
-            (*request).send_flags =
-                Flags::IBV_SEND_INLINE.0 | (Flags::IBV_SEND_SIGNALED.0 * u32::from(signalled));
-            self.post_from(request)
-        }
+        self.post_inline(id, bytes, None, signalled)
+    }
+
+    fn write_inline(&self, id: u64, bytes: Span<'_>, to: Far) -> Result<()> {
+        self.post_inline(id, bytes, Some(to), true)
     }
 
     unsafe fn post_receives(&self, receives: &[Receive]) -> Result<()> {

@@ -8,7 +8,7 @@ mod engine;
 
 use super::Service;
 use super::device::{
-    Address, Alert, BATCH, Completion, Destination, Device, Notify, Partner, Port, QueuePair,
+    Address, Alert, BATCH, Completion, Destination, Device, Far, Notify, Partner, Port, QueuePair,
     Receive, Region, Rights, Role, Route, Segment, Station, Verb, Work,
 };
 use crate::Domain;
@@ -267,6 +267,17 @@ struct End {
     _station: Arc<Stop>,
 }
 
+impl End {
+    fn post_inline(&self, id: u64, bytes: Span<'_>, verb: Verb, signalled: bool) -> Result<()> {
+        let local = Segment { address: bytes.as_ptr() as u64, len: bytes.len() as u32, key: 0 };
+        let to = Destination::default();
+        // SAFETY: an inline request is through with its bytes when the call returns.
+        unsafe {
+            self.post(&[Work { id, verb, local, to, inline: true, signalled, solicited: false }])
+        }
+    }
+}
+
 impl QueuePair for End {
     fn number(&self) -> u32 {
         self.handle.number
@@ -282,12 +293,11 @@ impl QueuePair for End {
     }
 
     fn send_inline(&self, id: u64, bytes: Span<'_>, signalled: bool) -> Result<()> {
-        let local = Segment { address: bytes.as_ptr() as u64, len: bytes.len() as u32, key: 0 };
-        let (verb, to) = (Verb::Send, Destination::default());
-        // SAFETY: an inline request is through with its bytes when the call returns.
-        unsafe {
-            self.post(&[Work { id, verb, local, to, inline: true, signalled, solicited: false }])
-        }
+        self.post_inline(id, bytes, Verb::Send, signalled)
+    }
+
+    fn write_inline(&self, id: u64, bytes: Span<'_>, to: Far) -> Result<()> {
+        self.post_inline(id, bytes, Verb::Write(to), true)
     }
 
     unsafe fn post(&self, work: &[Work]) -> Result<()> {
