@@ -105,6 +105,12 @@ impl Receives {
         self.older.is_empty().then_some(&mut self.recent)
     }
 
+    /// The masked tag and the mask of the only receive, if a message has passed it by before.
+    #[inline(always)]
+    pub fn lone_bystander(&self) -> Option<(u64, u64)> {
+        self.older.only().filter(|_| self.recent.is_empty()).map(|it| (it.tag, it.mask))
+    }
+
     #[inline(always)]
     fn queue(&mut self) -> &mut Posted<Wanted> {
         if !self.recent.is_empty() {

@@ -34,7 +34,9 @@ impl Link {
     #[inline(never)]
     fn take_tagged(&mut self, hub: &mut Hub, run: &mut Run<'_>, in_place: bool) -> usize {
         if hub.posted.is_empty() {
-            return self.keep_lines(hub, run);
+            return self.keep_lines(hub, run, |_| true);
+        } else if let Some((wanted, mask)) = hub.posted.lone_bystander() {
+            return self.keep_lines(hub, run, |tag| tag & mask != wanted);
         }
         match hub.posted.in_turn().map(|receives| chain_in_turn(receives, &mut hub.events, run)) {
             Some((count @ 1.., bytes)) => self.count_arrivals(hub, count, bytes),
@@ -42,15 +44,20 @@ impl Link {
         }
     }
 
-    /// While no receive is posted.
+    /// For as long as messages are `unwanted` by the posted receives.
     #[inline(never)]
-    fn keep_lines(&mut self, hub: &mut Hub, run: &mut Run<'_>) -> usize {
+    fn keep_lines(
+        &mut self,
+        hub: &mut Hub,
+        run: &mut Run<'_>,
+        unwanted: impl Fn(u64) -> bool,
+    ) -> usize {
         let mut bytes = 0;
         let count = run.take_lines(
             kind::TAG,
             #[inline(always)]
             |tag, body| {
-                let is_kept = hub.keep_inline(tag, body);
+                let is_kept = unwanted(tag) && hub.keep_inline(tag, body);
                 if is_kept {
                     bytes += body.len();
                 }
@@ -58,7 +65,7 @@ impl Link {
             },
         );
         match count {
-            0 => self.keep_small(hub, run),
+            0 if hub.posted.is_empty() => self.keep_small(hub, run),
             _ => self.count_buffered(hub, run, count, bytes),
         }
     }

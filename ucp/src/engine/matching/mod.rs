@@ -87,6 +87,12 @@ impl<T> Posted<T> {
         self.list.is_empty()
     }
 
+    /// The receive, if there is just one.
+    #[inline(always)]
+    pub fn only(&self) -> Option<&Receive<T>> {
+        self.list.first().filter(|&(node, _)| self.list.has_only(node))?.1.as_ref()
+    }
+
     /// Takes the oldest receive that a message with `tag` matches.
     #[inline(always)]
     pub fn take(&mut self, tag: u64) -> Option<T> {
