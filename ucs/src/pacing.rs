@@ -1,6 +1,7 @@
 //! When a polling loop should give its core away.
 
 use std::cell::Cell;
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 /// Decides after how many empty polls to yield, from what earlier yields did.
@@ -62,6 +63,38 @@ impl Pacer {
             Yielded::ToNobody => (self.patience * 2).min(self.patience.max(MOST_PATIENCE)),
             Yielded::ToHog => (self.patience * 2).min(PATIENCE_BESIDE_A_HOG),
         };
+    }
+}
+
+/// A wait that is too short for the clock, or for the spin-loop hint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Spin(u16);
+
+impl Spin {
+    /// No wait.
+    pub const NONE: Self = Self(0);
+
+    /// One of about `length`, which must be well under ten microseconds.
+    pub fn of(length: Duration) -> Self {
+        const SAMPLE: Spin = Spin(2048);
+        static SAMPLE_TAKES: LazyLock<Duration> = LazyLock::new(|| {
+            let time = |_| {
+                let start = Instant::now();
+                SAMPLE.wait();
+                start.elapsed()
+            };
+            (0..4).map(time).min().unwrap_or_default()
+        });
+        match length.is_zero() {
+            true => Self::NONE,
+            false => Self((length.div_duration_f32(*SAMPLE_TAKES) * f32::from(SAMPLE.0)) as u16),
+        }
+    }
+
+    /// Waits.
+    #[inline(never)]
+    pub fn wait(self) {
+        (0..self.0).for_each(|turn| _ = std::hint::black_box(turn));
     }
 }
 

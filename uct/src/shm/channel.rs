@@ -93,6 +93,8 @@ pub struct Parts {
     pub peer_doorbell: Segment,
     /// The peer's number for this connection.
     pub peer_conn: u64,
+    /// Whether this end chooses how both answer.
+    pub leads: bool,
 }
 
 pub fn doorbell_bit(conn: u64) -> u64 {
@@ -101,7 +103,7 @@ pub fn doorbell_bit(conn: u64) -> u64 {
 
 impl Channel {
     pub fn new(parts: Parts, light_barrier: bool) -> Result<Self> {
-        let Parts { socket, outbound, inbound, peer_doorbell, peer_conn } = parts;
+        let Parts { socket, outbound, inbound, peer_doorbell, peer_conn, leads } = parts;
         if peer_doorbell.words().is_empty() {
             bail!(Protocol, "the peer's doorbell is empty");
         }
@@ -111,7 +113,7 @@ impl Channel {
         Ok(Self {
             writer: Writer::new(outbound, light_barrier),
             reader: Reader::new(inbound),
-            answering: Answering::default(),
+            answering: Answering::new(leads),
             heard_at: 0,
             copying: false,
             copies: Box::default(),
@@ -180,6 +182,8 @@ impl Channel {
     /// and looking for it would hold the answer up for a cache miss.
     #[inline(always)]
     pub fn poll(&mut self, poll: u32, conn: Conn, sink: &mut dyn Sink) -> Result<usize, Corrupt> {
+        let is_streaming = poll.wrapping_sub(self.heard_at) == 1
+            && !(self.answering.has_written(self.writer.position()) && self.await_answer());
         let Some(header) = self.reader.peek() else {
             if self.idle() {
                 return Ok(0);
@@ -187,11 +191,37 @@ impl Channel {
             self.heard_at = poll;
             return Ok(self.copy(conn, sink));
         };
-        let is_streaming = poll.wrapping_sub(std::mem::replace(&mut self.heard_at, poll)) == 1;
+        self.heard_at = poll;
         match is_streaming {
             true => self.poll_batch(conn, sink),
             false if header.is_short() => self.poll_short(header.size() > LINE, conn, sink),
             false => self.poll_long(header, conn, sink),
+        }
+    }
+
+    /// Lets the time pass until the peer's answer to ours is due, if this end is patient.
+    #[inline(never)]
+    fn await_answer(&mut self) -> bool {
+        let leaders_word = || self.reader.memory.load(control::WAY, Relaxed);
+        let due = self.answering.patience_after(self.writer.position(), leaders_word);
+        let Some((patience, size)) = due.filter(|_| !self.copying) else { return false };
+        patience.wait();
+        self.writer.win_now(size as usize);
+        true
+    }
+
+    #[inline(always)]
+    fn count_lone(&mut self) {
+        if self.answering.count() {
+            self.review_answering();
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn review_answering(&mut self) {
+        if let Some(way) = self.answering.review(Instant::now(), self.reader.position()) {
+            self.writer.memory.store(control::WAY, way.word(), Relaxed);
         }
     }
 
@@ -215,11 +245,11 @@ impl Channel {
     ) -> bool {
         let Some(arrival) = self.reader.read_short(header) else { return false };
         let is_wide = arrival.body.len() > SHORT;
-        self.writer.before_question(self.answering.way(), is_wide);
+        self.writer.before_question(self.answering.win(), is_wide);
         deliver(arrival);
         self.heard_at = poll;
-        self.writer.after_question(self.answering.way(), is_wide);
-        self.answering.count(self.reader.position(), Instant::now);
+        self.writer.after_question(self.answering.win(), is_wide);
+        self.count_lone();
         true
     }
 
@@ -231,7 +261,7 @@ impl Channel {
         conn: Conn,
         sink: &mut dyn Sink,
     ) -> Result<usize, Corrupt> {
-        self.writer.before_question(self.answering.way(), is_wide);
+        self.writer.before_question(self.answering.win(), is_wide);
         let deliver = |Arrival { kind, word, body }: Arrival<'_>| {
             sink.message(conn, kind, word, body);
             true
@@ -239,8 +269,8 @@ impl Channel {
         if self.reader.read_small(1, deliver) == 0 {
             self.deliver_any(conn, sink)?;
         }
-        self.writer.after_question(self.answering.way(), is_wide);
-        self.answering.count(self.reader.position(), Instant::now);
+        self.writer.after_question(self.answering.win(), is_wide);
+        self.count_lone();
         self.release_room();
         Ok(1 + self.copy_if_any(conn, sink))
     }
@@ -254,8 +284,10 @@ impl Channel {
         sink: &mut dyn Sink,
     ) -> Result<usize, Corrupt> {
         self.reader.fetch_body(header);
+        self.writer.before_question(self.answering.win(), true);
         self.deliver_one(conn, sink)?;
-        self.writer.after_question(self.writer.tactics.win(), true);
+        self.writer.after_question(self.answering.win(), true);
+        self.count_lone();
         self.release_room();
         Ok(1 + self.copy_if_any(conn, sink))
     }

@@ -161,7 +161,7 @@ impl Shm {
         knock.admit(&conn.0.to_le_bytes(), &[file.as_fd(), self.doorbell_file.as_fd()])?;
         let (socket, peer_conn) = (knock.socket, knock.client_id);
         self.hangups.add(&socket, conn.0.into(), Interest::IN)?;
-        let parts = Parts { socket, outbound, inbound, peer_doorbell, peer_conn };
+        let parts = Parts { socket, outbound, inbound, peer_doorbell, peer_conn, leads: true };
         let channel = Channel::new(parts, self.config.light_barrier)?;
         self.set(conn, Connection::Unconfirmed(channel, knock.caller));
         Ok(())
@@ -172,7 +172,7 @@ impl Shm {
         let [inbound, outbound] = Mapped::pair(Segment::map(file)?)?;
         let (peer_doorbell, peer_conn) = (Segment::map(peer_doorbell)?, body[0].into());
         self.hangups.add(&socket, conn.0.into(), Interest::RDHUP)?;
-        let parts = Parts { socket, outbound, inbound, peer_doorbell, peer_conn };
+        let parts = Parts { socket, outbound, inbound, peer_doorbell, peer_conn, leads: false };
         self.open(conn, Channel::new(parts, self.config.light_barrier)?)?;
         open_channel(&mut self.connections, conn).inspect(|channel| channel.wake_peer());
         Ok(())

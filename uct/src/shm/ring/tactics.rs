@@ -56,10 +56,4 @@ impl Tactics {
             Design::Zen3 | Design::Zen5 | Design::Other => usual,
         }
     }
-
-    /// The way for a long answer, which no trial decides.
-    #[inline(always)]
-    pub fn win(self) -> Win {
-        if self.wins_by_store { Win::StoreAfter } else { Win::HintAfter }
-    }
 }

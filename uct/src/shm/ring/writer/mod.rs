@@ -54,6 +54,12 @@ impl<M: Memory> Writer<M> {
         }
     }
 
+    /// How many bytes have been written.
+    #[inline(always)]
+    pub fn position(&self) -> u64 {
+        self.position
+    }
+
     /// Like [`Self::write`], but only for a record of one line, and while room is known of.
     #[inline(always)]
     pub fn write_line(&mut self, kind: u8, word: u64, body: Span<'_>) -> bool {

@@ -12,6 +12,9 @@ const BEYOND_POLLING: usize = 4 * LINE;
 /// Stores win this much together, so that their misses overlap.
 const GROUP: usize = 8 * LINE;
 
+/// More would not stay in the first cache, beside the bytes that are to go there.
+const MAX_WON: usize = 12 << 10;
+
 /// How many idle polls after a lone record are spent on the next one, and how many lines in each.
 const TURNS: u32 = 128;
 const LINES_A_TURN: usize = 8;
@@ -66,6 +69,18 @@ impl<M: Memory> Writer<M> {
         let by_store = wins_by_store || (wins_long_by_store && size > LONG);
         self.win(by_store, self.position + start as u64, end - start);
         (self.forecast.next, self.forecast.turns) = (end as u32, self.forecast.turns - 1);
+    }
+
+    /// Wins the lines for a lone record of `size`, last first: the reader's prefetcher may still be
+    /// taking the first ones.
+    pub fn win_now(&self, size: usize) {
+        let lines = match size.min(MAX_WON) / LINE {
+            _ if self.streams(size, false) => 1,
+            lines @ ..=2 => lines,
+            // Writing it takes a look at the header after it.
+            lines => lines + 1,
+        };
+        (0..lines).rev().for_each(|nth| self.store_to(self.position + (nth * LINE) as u64, LINE));
     }
 
     /// These two stand around the delivery of a lone message. They start to win the first line of
