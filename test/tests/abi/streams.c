@@ -168,6 +168,9 @@ static void rejected_connection(ucp_listener_h listener, struct sockaddr_in *add
 
 static void endpoints_without_loopback_pair_up(void)
 {
+    ucp_ep_h own_peer = connect_workers(sender, sender);
+    bytes_arrive_in_order(own_peer, own_peer, 100);
+
     ucp_worker_attr_t attr = {.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS};
     OK(ucp_worker_query(sender, &attr));
     const ucp_ep_params_t params = {
@@ -191,9 +194,6 @@ static void endpoints_without_loopback_pair_up(void)
     for (size_t i = 0; i < COUNT(ends); i++)
         OK(await(ucp_ep_close_nbx(ends[i], &plain)));
     ucp_worker_release_address(sender, attr.address);
-
-    ucp_ep_h own_peer = connect_workers(sender, sender);
-    bytes_arrive_in_order(own_peer, own_peer, 100);
 }
 
 int main(void)

@@ -109,9 +109,8 @@ impl Link {
         true
     }
 
-    /// Whether a close waits only for the transport, as when a stopped peer is amid a copy.
-    pub(super) fn is_close_held_up(&self) -> bool {
-        self.closing.failure.is_some() && self.backlog.iter().rev().any(is_close)
+    pub(super) fn has_unfinished_close(&self) -> bool {
+        self.closing.is_released && self.backlog.iter().rev().any(is_close)
     }
 
     /// Lets a close end before the operations whose buffers the transport still has.

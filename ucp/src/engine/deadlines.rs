@@ -36,6 +36,7 @@ impl Timer {
 /// What a link is waiting for.
 #[derive(Clone, Copy)]
 enum Wait {
+    /// A close waits only for the transport, as when a stopped peer is amid a copy.
     LettingGo,
     Close,
     Connection,
@@ -51,16 +52,18 @@ impl Link {
     }
 
     /// What it waits for, each with its limit, the graver first.
-    fn waits(&self, settings: &Values, carriers: &[Carrier]) -> [Option<(Wait, Duration)>; 3] {
-        let (closing, wireup) = (&self.closing, &self.wireup);
-        let is_closing = closing.is_released && !closing.is_flushed && closing.failure.is_none();
+    fn waits(&self, settings: &Values, carriers: &[Carrier]) -> [Option<(Wait, Duration)>; 2] {
+        let wireup = &self.wireup;
         // A fabric that drops packets must leave time for the next transport.
         let is_hurried = wireup.untried.as_ref().is_some_and(|untried| !untried.is_empty())
             && wireup.attempt.is_some_and(|route| carriers[route.transport].kind.is_network());
         let patience = settings.connect_timeout.0 / if is_hurried { 6 } else { 1 };
+        let close = match self.closing.failure {
+            Some(_) => (Wait::LettingGo, LETTING_GO),
+            None => (Wait::Close, settings.close_timeout.0),
+        };
         [
-            self.is_close_held_up().then_some((Wait::LettingGo, LETTING_GO)),
-            is_closing.then_some((Wait::Close, settings.close_timeout.0)),
+            self.has_unfinished_close().then_some(close),
             self.is_connecting().then_some((Wait::Connection, patience)),
         ]
     }

@@ -109,10 +109,8 @@ impl State {
     /// Creates an endpoint, without any I/O. One to this worker is its own peer if it `loops_back`.
     pub fn create(&mut self, address: &Address, loops_back: bool) -> Result<Id> {
         headroom::claim("another endpoint", 256, self.endpoints.len())?;
-        let mut peer = self.pairings.next(address.worker_id());
-        if peer.worker == self.worker && !loops_back {
-            peer.pairing |= TWIN;
-        }
+        let is_twin = address.worker_id() == self.worker && !loops_back;
+        let peer = self.pairings.next(address.worker_id(), is_twin);
         let mut id = self.find_or_insert(peer);
         // A passive endpoint that is following its peer out is good only for its unread stream.
         if let Some((link, hub)) = self.link(id)

@@ -37,28 +37,34 @@ impl Tally {
 #[derive(Default)]
 pub struct Pairings(HashMap<u64, Tally>);
 
+/// Twins are counted apart.
+fn key(peer: Caller) -> u64 {
+    peer.worker ^ (peer.pairing & TWIN)
+}
+
 impl Pairings {
     /// The peer of the next endpoint that the application creates to `worker`.
-    pub fn next(&mut self, worker: u64) -> Caller {
-        let tally = self.0.entry(worker).or_default();
-        let pairing = tally.created();
+    pub fn next(&mut self, worker: u64, is_twin: bool) -> Caller {
+        let mark = if is_twin { TWIN } else { 0 };
+        let tally = self.0.entry(key(Caller { worker, pairing: mark })).or_default();
+        let pairing = tally.created() | mark;
         tally.0 = tally.0.wrapping_add(Tally::CREATED);
         Caller { worker, pairing }
     }
 
     pub fn was_created(&self, peer: Caller) -> bool {
-        self.0.get(&peer.worker).is_some_and(|tally| peer.pairing & !TWIN < tally.created())
+        self.0.get(&key(peer)).is_some_and(|tally| peer.pairing & !TWIN < tally.created())
     }
 
     pub fn note_inserted(&mut self, peer: Caller) {
         if peer.pairing & CLIENT_SERVER == 0 {
-            self.0.entry(peer.worker).or_default().add_present(1);
+            self.0.entry(key(peer)).or_default().add_present(1);
         }
     }
 
     pub fn note_removed(&mut self, peer: Caller) {
         if peer.pairing & CLIENT_SERVER == 0 {
-            self.update(peer.worker, |tally| tally.add_present(-1));
+            self.update(key(peer), |tally| tally.add_present(-1));
         }
     }
 
@@ -66,8 +72,8 @@ impl Pairings {
         self.update(worker, |tally| tally.0 |= Tally::ENDED);
     }
 
-    fn update(&mut self, worker: u64, change: impl FnOnce(&mut Tally)) {
-        let Entry::Occupied(mut entry) = self.0.entry(worker) else { return };
+    fn update(&mut self, key: u64, change: impl FnOnce(&mut Tally)) {
+        let Entry::Occupied(mut entry) = self.0.entry(key) else { return };
         change(entry.get_mut());
         if !entry.get().is_needed() {
             entry.remove();
@@ -83,7 +89,7 @@ mod tests {
     fn an_ended_worker_is_forgotten_with_its_last_endpoint_and_never_before() {
         for count in [1, 2, Tally::PRESENT - 1, Tally::PRESENT, 3 * Tally::PRESENT] {
             let mut pairings = Pairings::default();
-            let peers = Vec::from_iter((0..count).map(|_| pairings.next(7)));
+            let peers = Vec::from_iter((0..count).map(|_| pairings.next(7, false)));
             assert!(peers.iter().map(|peer| peer.pairing).eq(0..count));
             peers.iter().for_each(|&peer| pairings.note_inserted(peer));
             pairings.note_ended(7);

@@ -120,4 +120,23 @@ impl Domain for Config {
 #[cfg(test)]
 mod tests {
     crate::conformance_tests!(crate::conformance::Fixture::named("shm"));
+
+    /// Or else the protocols would fail the endpoint, and drop what that caller has sent to it.
+    #[test]
+    fn a_caller_that_has_gone_is_heard_before_a_dial_to_it_fails() {
+        use crate::conformance::{Fixture, Rig};
+        let mut rig = Rig::new(&Fixture::named("shm"));
+        rig.dial(0, |_, _| ()).unwrap();
+        rig.until_by("the welcome", |rig| {
+            rig.far().step();
+            rig.near().step();
+            !rig.near().sink.connected.is_empty()
+        });
+        let identity = rig.nodes.remove(0).services.identity;
+        let listener = rig.far();
+        assert!(listener.sink.accepted.is_empty());
+        listener.transport.connect(crate::Target { identity, contact: &[], pairing: 0 }).unwrap();
+        listener.progress();
+        assert_eq!(listener.sink.accepted.len(), 1);
+    }
 }

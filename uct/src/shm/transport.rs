@@ -10,12 +10,13 @@ use crate::{
     Arrival, Caller, Capabilities, Conn, Ending, Exposure, Message, Remote, Sent, Services, Sink,
     Target, Transport, Witness,
 };
+use rustix::event::PollFlags;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::task::Poll;
 use std::time::{Duration, Instant};
-use ucs::poller::{Interest, Poller};
+use ucs::poller::{Interest, Poller, wait_for};
 use ucs::segment::{self, Segment};
 use ucs::slab::{Id, Slab};
 use ucs::{Error, ErrorKind, Result, Span, SpanMut, bail, error, fork::Fd, log, seldom};
@@ -160,9 +161,9 @@ impl Shm {
         let peer_doorbell = Segment::map(peer_doorbell)?;
         knock.admit(&conn.0.to_le_bytes(), &[file.as_fd(), self.doorbell_file.as_fd()])?;
         let (socket, peer_conn) = (knock.socket, knock.client_id);
-        self.hangups.add(&socket, conn.0.into(), Interest::IN)?;
         let parts = Parts { socket, outbound, inbound, peer_doorbell, peer_conn, leads: true };
         let channel = Channel::new(parts, self.config.light_barrier)?;
+        self.hangups.add(&channel.socket, conn.0.into(), Interest::IN)?;
         self.set(conn, Connection::Unconfirmed(channel, knock.caller));
         Ok(())
     }
@@ -171,7 +172,6 @@ impl Shm {
         let [file, peer_doorbell] = &files[..] else { bail!(Protocol, "the peer passed no rings") };
         let [inbound, outbound] = Mapped::pair(Segment::map(file)?)?;
         let (peer_doorbell, peer_conn) = (Segment::map(peer_doorbell)?, body[0].into());
-        self.hangups.add(&socket, conn.0.into(), Interest::RDHUP)?;
         let parts = Parts { socket, outbound, inbound, peer_doorbell, peer_conn, leads: false };
         self.open(conn, Channel::new(parts, self.config.light_barrier)?)?;
         open_channel(&mut self.connections, conn).inspect(|channel| channel.wake_peer());
@@ -180,14 +180,15 @@ impl Shm {
 
     /// Takes the caller's first byte, or its hang-up.
     fn confirm(&mut self, conn: Conn, channel: Channel) -> Result<()> {
+        self.hangups.remove(&channel.socket);
         if !channel.discard_wakeups() {
             bail!(Disconnected, "it hung up");
         }
-        self.hangups.modify(&channel.socket, conn.0.into(), Interest::RDHUP)?;
         self.open(conn, channel)
     }
 
     fn open(&mut self, conn: Conn, channel: Channel) -> Result<()> {
+        self.hangups.add(&channel.socket, conn.0.into(), Interest::RDHUP)?;
         self.wakeups.add(&channel.socket, conn.0.into(), Interest::IN)?;
         self.set(conn, Connection::Open(channel));
         self.busy.push(conn);
@@ -242,6 +243,17 @@ impl Shm {
         }
     }
 
+    /// A peer that our dial did not reach may have called, sent and gone. That must be heard first.
+    fn hear_confirmations(&mut self, sink: &mut dyn Sink) {
+        let is_ready = |connection: &Connection| {
+            matches!(connection, Connection::Unconfirmed(channel, _)
+                if wait_for(&channel.socket, PollFlags::IN, Some(Duration::ZERO)))
+        };
+        for id in self.connections.ids_where(is_ready) {
+            self.on_socket(Conn(id.index() as u32), sink);
+        }
+    }
+
     fn hung_up(&mut self, conn: Conn, sink: &mut dyn Sink) {
         if let Some(channel) = open_channel(&mut self.connections, conn) {
             // A ring holds no more records than this, whatever its writer does now.
@@ -277,6 +289,15 @@ impl Shm {
 
     #[cold]
     fn report_ended(&mut self, sink: &mut dyn Sink) -> usize {
+        let is_failed_dial = |conn: &Conn| {
+            matches!(
+                self.connections.at_mut(conn.0 as usize),
+                Some(Connection::Ending(None, Err(_)))
+            )
+        };
+        if self.ending.iter().any(is_failed_dial) {
+            self.hear_confirmations(sink);
+        }
         let before = self.ending.len();
         self.ending.retain(|&conn| {
             if let Some(Connection::Ending(Some(channel), _)) =
@@ -378,9 +399,16 @@ impl Transport for Shm {
             client_id: conn.0.into(),
             file: Some(self.doorbell_file.clone()),
         };
-        self.lobby.dial(conn.0.into(), call).map(|()| conn).inspect_err(|_| {
-            self.connections.remove_at(conn.0 as usize);
-        })
+        if let Err(error) = self.lobby.dial(conn.0.into(), call) {
+            let is_calling = |(_, it): (_, &Connection)| matches!(it, Connection::Unconfirmed(_, caller) if caller.worker == target.identity.worker);
+            if !self.connections.iter().any(is_calling) {
+                self.connections.remove_at(conn.0 as usize);
+                return Err(error);
+            }
+            self.end(conn, Err(error));
+            self.services.service_soon();
+        }
+        Ok(conn)
     }
 
     fn send(&mut self, conn: Conn, message: &Message<'_>) -> Sent {

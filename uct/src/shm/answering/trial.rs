@@ -119,7 +119,7 @@ impl Search {
             Stage::Patient(_) => self.patient.improve(self.current, 1.0),
             Stage::PatientAgain | Stage::Rest(..) => self.patient = self.current,
         }
-        let step = self.eager.pace.trip / STEP;
+        let step = self.eager.pace.trip.min(LONGEST_TRIP) / STEP;
         let patient = |patience| Way { patience, ..Way::FIRST };
         let pays = self.patient.beats(self.eager, WORTH_A_WAIT);
         let (stage, way) = match self.stage {
