@@ -16,10 +16,14 @@ const VERDICT: u64 = 3;
 const WINDOW: usize = 64;
 const BATCH: usize = 128 * WINDOW;
 
+type Buffer = Box<[u8]>;
+
 struct Side {
     peer: Endpoint,
     leads: bool,
     sequence: u64,
+    /// Made beforehand, as the C program's are.
+    window: (Vec<Buffer>, Vec<Receiving<Buffer>>),
 }
 
 impl Side {
@@ -46,8 +50,7 @@ impl Side {
 
     fn windows(&mut self) -> Result<()> {
         let worker = self.peer.worker().clone();
-        let mut buffers = vec![Box::<[u8]>::from([0; 8]); WINDOW];
-        let mut receives = Vec::<Receiving<Box<[u8]>>>::with_capacity(WINDOW);
+        let (mut buffers, mut receives) = std::mem::take(&mut self.window);
         for _ in 0..BATCH / WINDOW {
             if self.leads {
                 for _ in 0..WINDOW {
@@ -65,6 +68,7 @@ impl Side {
             }
             self.peer.send(ACK, &[])?;
         }
+        self.window = (buffers, receives);
         Ok(())
     }
 
@@ -104,7 +108,9 @@ pub fn run(arguments: &[String]) -> Result<()> {
         pin(cpus[rank])?;
         let worker = Context::with_settings(Settings::default().set("TLS", "shm")?)?.worker()?;
         tell.send(worker.address().clone())?;
-        let mut side = Side { peer: worker.connect(&hear.recv()?)?, leads: rank == 0, sequence: 0 };
+        let window = (vec![Buffer::from([0; 8]); WINDOW], Vec::with_capacity(WINDOW));
+        let peer = worker.connect(&hear.recv()?)?;
+        let mut side = Side { peer, leads: rank == 0, sequence: 0, window };
         side.time(batch, seconds / 5.0)?;
         side.time(batch, seconds)
     };
