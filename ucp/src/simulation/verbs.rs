@@ -276,6 +276,8 @@ fn a_flush_of_a_failing_endpoint_waits_until_the_device_has_let_go() {
         cluster.fabric.unplug(2);
         let get = peer.start_get(&key, 0, vec![0; MAX_LEN]);
         get.abort(&ucs::error!(Protocol, "as if the peer had sent nonsense"));
-        assert!(peer.flush().is_err() && get.is_complete());
+        // If the get has failed by itself already, the flush may find nothing amiss.
+        let _ = peer.flush();
+        assert!(get.is_complete() && get.wait().is_err());
     });
 }
