@@ -231,14 +231,18 @@ impl<T, B: Send + 'static, M: Threading> Request<T, B, M> {
 
     #[cold]
     fn abandon(&mut self) {
-        if self.is_receive {
-            self.cancel();
-        }
-        if let Stage::Pending(request, worker) = &self.stage {
-            worker.raw().stop_waiting(Interest::Request(*request));
+        let Stage::Pending(request, worker) = self.stage.take() else { return };
+        // Wakers and completions are the user's code, whose panic must not free the buffer.
+        let remains = scopeguard::guard(self.buffer.take(), |buffer| {
             // SAFETY: the request is ours, and the buffer's bytes stay put when it moves.
-            unsafe { request.release_with(Box::new(self.buffer.take())) };
+            unsafe { request.release_with(Box::new(buffer)) }
+        });
+        if self.is_receive {
+            // SAFETY: the request is ours until the guard goes.
+            unsafe { worker.raw().cancel(request) };
         }
+        worker.raw().stop_waiting(Interest::Request(request));
+        drop(remains);
     }
 }
 

@@ -1,6 +1,7 @@
 use crate::rig::*;
 use bytes::{Bytes, BytesMut};
 use std::future::poll_fn;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::{Pin, pin};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
@@ -93,6 +94,34 @@ fn a_dropped_send_keeps_its_buffer_until_it_has_arrived() {
     each_pair(|pair| {
         let bytes: Arc<[u8]> = payload(2, 1 << 20).into();
         drop(pair.to_bob.start_send(1, bytes.clone()));
+        assert_eq!(Arc::strong_count(&bytes), 2);
+        assert!(pair.finish(pair.bob.start_recv(1, vec![0; 1 << 20])).unwrap().1 == bytes[..]);
+        pair.until(|| Arc::strong_count(&bytes) == 1);
+    });
+}
+
+#[test]
+fn a_dropped_send_keeps_its_buffer_though_its_waker_panics() {
+    struct Bomb;
+    impl Wake for Bomb {
+        fn wake(self: Arc<Self>) {}
+    }
+    impl Drop for Bomb {
+        fn drop(&mut self) {
+            panic!("as planned");
+        }
+    }
+    each_transport_with(&[("ASYNC_PROGRESS", "n")], |context| {
+        let (pair, bytes) = (pair(context), Arc::<[u8]>::from(payload(2, 1 << 20)));
+        pair.finish(pair.to_bob.start_establish()).unwrap();
+        let mut sending = pair.to_bob.start_send(1, bytes.clone());
+        let bomb = Arc::new(Bomb);
+        while Arc::strong_count(&bomb) == 1 {
+            let waker = Waker::from(bomb.clone());
+            assert!(Pin::new(&mut sending).poll(&mut Context::from_waker(&waker)).is_pending());
+        }
+        drop(bomb);
+        assert!(catch_unwind(AssertUnwindSafe(|| drop(sending))).is_err());
         assert_eq!(Arc::strong_count(&bytes), 2);
         assert!(pair.finish(pair.bob.start_recv(1, vec![0; 1 << 20])).unwrap().1 == bytes[..]);
         pair.until(|| Arc::strong_count(&bytes) == 1);
