@@ -3,13 +3,15 @@
 use crate::raw::Region;
 use crate::{Access, Context, Result};
 use std::ops::{Bound, Deref, RangeBounds};
-use std::sync::{Arc, atomic::AtomicU64};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst, compiler_fence};
 use ucs::{Span, SpanMut, bail, error};
 
 /// A region that peers who have its key can access, until it and its slices are dropped.
 ///
 /// A peer may write to it at any time, so it is read and written by copying, and never as a
-/// `&[u8]`. It dereferences to a [`Slice`] of all of it.
+/// `&[u8]`. A copy that overlaps a write, a peer's or another thread's, may hold some bytes of each.
+/// It dereferences to a [`Slice`] of all of it.
 #[derive(Debug)]
 pub struct Memory(Slice);
 
@@ -150,8 +152,10 @@ impl Slice {
     #[inline]
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
         // A caller who polls for a peer's write must not be given an earlier read again.
-        std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+        compiler_fence(SeqCst);
         self.span(offset, bytes.len())?.as_span().copy_to(bytes.into());
+        // Nor may a later look at the copy go back to the source, which may have changed.
+        compiler_fence(SeqCst);
         Ok(())
     }
 
@@ -164,7 +168,10 @@ impl Slice {
 
     /// A copy of all of it.
     pub fn to_vec(&self) -> Vec<u8> {
-        self.bytes.as_span().to_vec()
+        compiler_fence(SeqCst);
+        let copy = self.bytes.as_span().to_vec();
+        compiler_fence(SeqCst);
+        copy
     }
 
     /// The aligned word at `offset`, for atomics beside the peers' own.

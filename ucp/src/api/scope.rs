@@ -63,7 +63,12 @@ impl<M: Threading> Drop for Loan<M> {
 
 /// One operation of a [`Scope`], for [`Scope::wait`].
 #[derive(Debug)]
-pub struct Ticket(usize);
+pub struct Ticket<'scope> {
+    /// The address of its scope, which is no other's while that is borrowed.
+    issuer: usize,
+    place: usize,
+    borrow: PhantomData<&'scope ()>,
+}
 
 impl<M: Threading> Worker<M> {
     /// Runs `start`, and then waits for the operations that it has started. If it fails, or one
@@ -116,7 +121,7 @@ impl<M: Threading> Worker<M> {
 
 impl<'env, M: Threading> Scope<'env, M> {
     #[inline(always)]
-    fn start(&self, worker: &Worker<M>, buffer: Buffer, start: impl Start) -> Ticket {
+    fn start(&self, worker: &Worker<M>, buffer: Buffer, start: impl Start) -> Ticket<'_> {
         let conclude = |(), received, error| Failed::check((), received, error).map(|()| received);
         let mut operations = self.operations.borrow_mut();
         let request = Request::start(
@@ -127,28 +132,38 @@ impl<'env, M: Threading> Scope<'env, M> {
             |raw, ()| start(raw, buffer),
         );
         operations.push(Some(Loan(request)));
-        Ticket(operations.len() - 1)
+        Ticket { issuer: self.address(), place: operations.len() - 1, borrow: PhantomData }
     }
 
     #[inline(always)]
-    fn write_from(&self, endpoint: &Endpoint<M>, bytes: &'env [u8], start: impl Start) -> Ticket {
+    fn write_from(
+        &self,
+        endpoint: &Endpoint<M>,
+        bytes: &'env [u8],
+        start: impl Start,
+    ) -> Ticket<'_> {
         // SAFETY: the scope, which its user cannot forget, ends its operations within `'env`.
         self.start(endpoint.worker(), unsafe { borrow(bytes) }, start)
     }
 
     #[inline(always)]
-    fn read_into(&self, worker: &Worker<M>, bytes: &'env mut [u8], start: impl Start) -> Ticket {
+    fn read_into(
+        &self,
+        worker: &Worker<M>,
+        bytes: &'env mut [u8],
+        start: impl Start,
+    ) -> Ticket<'_> {
         // SAFETY: as above.
         self.start(worker, unsafe { borrow_mut(bytes) }, start)
     }
 
     /// Starts an [`Endpoint::send`].
-    pub fn send(&self, endpoint: &Endpoint<M>, tag: u64, bytes: &'env [u8]) -> Ticket {
+    pub fn send(&self, endpoint: &Endpoint<M>, tag: u64, bytes: &'env [u8]) -> Ticket<'_> {
         self.write_from(endpoint, bytes, tags::send(endpoint.id, Class::Tag, tag))
     }
 
     /// Starts a [`Worker::recv`].
-    pub fn recv(&self, filter: impl Into<Filter>, buffer: &'env mut [u8]) -> Ticket {
+    pub fn recv(&self, filter: impl Into<Filter>, buffer: &'env mut [u8]) -> Ticket<'_> {
         self.read_into(&self.worker, buffer, filter.into().receive())
     }
 
@@ -159,7 +174,7 @@ impl<'env, M: Threading> Scope<'env, M> {
         key: &RemoteKey,
         offset: usize,
         bytes: &'env [u8],
-    ) -> Ticket {
+    ) -> Ticket<'_> {
         self.write_from(endpoint, bytes, rma::access(endpoint.id, rma::PUT, key, offset))
     }
 
@@ -170,7 +185,7 @@ impl<'env, M: Threading> Scope<'env, M> {
         key: &RemoteKey,
         offset: usize,
         buffer: &'env mut [u8],
-    ) -> Ticket {
+    ) -> Ticket<'_> {
         self.read_into(
             endpoint.worker(),
             buffer,
@@ -179,7 +194,7 @@ impl<'env, M: Threading> Scope<'env, M> {
     }
 
     /// Waits for one of this scope's operations. For a receive, the result says what it got.
-    pub fn wait(&self, ticket: Ticket) -> Result<Received> {
+    pub fn wait(&self, ticket: Ticket<'_>) -> Result<Received> {
         self.redeem(ticket)?.wait()
     }
 
@@ -188,7 +203,7 @@ impl<'env, M: Threading> Scope<'env, M> {
     ///
     /// The scope cannot return while a peer has any of its buffers. So after a time-out, a peer
     /// that keeps one for a further `FERRULE_CLOSE_TIMEOUT` has its endpoint failed.
-    pub fn wait_timeout(&self, ticket: Ticket, timeout: Duration) -> Result<Received> {
+    pub fn wait_timeout(&self, ticket: Ticket<'_>, timeout: Duration) -> Result<Received> {
         let mut loan = self.redeem(ticket)?;
         if loan.0.ends_within(timeout) {
             return loan.wait();
@@ -202,8 +217,13 @@ impl<'env, M: Threading> Scope<'env, M> {
         Err(timed_out(timeout))
     }
 
-    fn redeem(&self, ticket: Ticket) -> Result<Loan<M>> {
-        let loan = self.operations.borrow_mut().get_mut(ticket.0).and_then(Option::take);
+    fn address(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
+    fn redeem(&self, ticket: Ticket<'_>) -> Result<Loan<M>> {
+        let is_ours = ticket.issuer == self.address();
+        let loan = is_ours.then(|| self.operations.borrow_mut()[ticket.place].take()).flatten();
         loan.ok_or_else(|| ucs::error!(InvalidInput, "the ticket is another scope's"))
     }
 }

@@ -77,3 +77,18 @@ fn a_scope_ends_when_any_of_its_operations_fails() {
         assert!(exchange.unwrap_err().to_string().contains("cannot reach worker"));
     });
 }
+
+#[test]
+fn a_scope_refuses_the_ticket_of_another() {
+    each_pair(|pair| {
+        (1..=2).for_each(|tag| drop(pair.to_bob.start_send(tag, b"")));
+        let refusal = pair.bob.scope(|outer| {
+            let ticket = outer.recv(1, &mut []);
+            pair.bob.scope(|inner| {
+                inner.recv(2, &mut []);
+                inner.wait(ticket)
+            })
+        });
+        assert_says(refusal.unwrap_err(), ErrorKind::InvalidInput, &["another scope's"]);
+    });
+}
