@@ -8,7 +8,8 @@ use std::collections::BTreeMap;
 pub use table::Values;
 use table::{DEFINITIONS, Definition};
 pub use values::{
-    Auto, ByReach, EfaStrictness, NameList, RendezvousScheme, Secret, Size, Time, Value,
+    Auto, ByReach, EfaStrictness, NameList, RendezvousScheme, RingSize, Secret, Size, Time, Value,
+    Within,
 };
 
 /// Where a setting's value came from.

@@ -1,7 +1,8 @@
 //! The table of settings.
 
 use super::values::{
-    Auto, ByReach, EfaStrictness, NameList, RendezvousScheme, Secret, Size, Time, Value,
+    Auto, ByReach, EfaStrictness, NameList, RendezvousScheme, RingSize, Secret, Size, Time, Value,
+    Within,
 };
 use crate::log::Level;
 
@@ -70,26 +71,26 @@ settings! {
     TCP_ZERO_COPY => tcp_zero_copy: bool = "y";
     /// A secret that clients must share with a listener, and ranks with `MASTER_ADDR`, in order to connect.
     LISTENER_SECRET => listener_secret: Secret = "";
-    /// The size of the shared-memory ring in each direction between two endpoints; `auto` is 256K, or on Zen 1 and 2, 512K while a worker has few peers.
-    SHM_RING_SIZE => shm_ring_size: Auto<Size> = "auto";
+    /// The size of the shared-memory ring in each direction between two endpoints, a power of two from 64K to 16M; `auto` is 256K, or on Zen 1 and 2, 512K while a worker has few peers.
+    SHM_RING_SIZE => shm_ring_size: Auto<RingSize> = "auto";
     /// A directory through which processes in separate network namespaces find each other's shared memory.
     SHM_DIR => shm_directory: String = "";
     /// How many endpoints a worker connects over `rc` before it prefers `ud`.
     RC_MAX_PEERS => rc_max_peers: u32 = "256";
-    /// How many initiators a worker's `dc` peers share.
-    DC_INITIATORS => dc_initiators: u32 = "32";
+    /// How many initiators a worker's `dc` peers share, from 1 to 4096.
+    DC_INITIATORS => dc_initiators: Within<1, 4096> = "32";
     /// Whether the NIC, not the target's CPU, does atomics: then only 64-bit add and compare-and-swap work. Set it alike everywhere.
     NIC_ATOMICS => nic_atomics: bool = "n";
     /// The entry of an RDMA port's GID table to use; `auto` prefers a routable RoCE v2 one.
     IB_GID_INDEX also UCX => ib_gid_index: Auto<u32> = "auto";
     /// The service level of RDMA traffic, from 0 to 15.
-    IB_SL also UCX => ib_service_level: Auto<u32> = "auto";
+    IB_SL also UCX => ib_service_level: Auto<Within<0, 15>> = "auto";
     /// The traffic class of RDMA traffic, from 0 to 255; on RoCE v2, four times the DSCP.
-    IB_TRAFFIC_CLASS also UCX => ib_traffic_class: Auto<u32> = "auto";
+    IB_TRAFFIC_CLASS also UCX => ib_traffic_class: Auto<Within<0, 255>> = "auto";
     /// How much of the program's memory each RDMA transport keeps registered between transfers.
     RCACHE_MAX_SIZE also UCX => rcache_max_size: Size = "8G";
     /// For tests: the percentage of arriving RDMA datagrams to drop.
-    UD_LOSS_PERCENT => ud_loss_percent: u32 = "0";
+    UD_LOSS_PERCENT => ud_loss_percent: Within<0, 100> = "0";
     /// The libfabric provider under the `efa` transport, such as `efa`, `opx`, `cxi` or `tcp`.
     EFA_PROVIDER => efa_provider: String = "efa";
     /// Whether the `efa` transport has libfabric's wait object, which hastens waking and slows polling on some providers; `auto` leaves it out for a C program without `UCP_FEATURE_WAKEUP`.

@@ -1,7 +1,7 @@
 //! The types of settings, and their spellings.
 
 use crate::log::Level;
-use std::{fmt, time::Duration};
+use std::{fmt, ops::RangeInclusive, time::Duration};
 
 /// A type that a setting can have.
 pub trait Value: Sized {
@@ -88,6 +88,21 @@ impl Value for u32 {
     }
 }
 
+/// A whole number from `LEAST` to `MOST`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Within<const LEAST: u32, const MOST: u32>(pub u32);
+
+impl<const LEAST: u32, const MOST: u32> Value for Within<LEAST, MOST> {
+    fn parse(text: &str) -> Result<Self, String> {
+        let number = text.parse().ok().filter(|number| (LEAST..=MOST).contains(number));
+        number.map(Self).ok_or_else(|| format!("a whole number from {LEAST} to {MOST}"))
+    }
+
+    fn show(&self) -> String {
+        self.0.to_string()
+    }
+}
+
 /// Text that is never shown.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Secret(pub String);
@@ -125,7 +140,7 @@ impl<T: Value> Value for Auto<T> {
     }
 }
 
-/// A value for within a host and one for between hosts, as in `intra:8k,inter:64k`. A bare value
+/// A value for shared memory and one for networks, as in `intra:8k,inter:64k`. A bare value
 /// stands for whichever is not named.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ByReach<T> {
@@ -202,6 +217,37 @@ impl Value for Size {
                 format!("{}{}", bytes >> (10 * power), SIZE_UNITS[power])
             }
         }
+    }
+}
+
+/// The capacity of a shared-memory ring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RingSize(usize);
+
+impl RingSize {
+    /// Each power of two among these is one.
+    pub const RANGE: RangeInclusive<usize> = 64 << 10..=16 << 20;
+
+    /// `None` unless a ring can have that many.
+    pub fn new(bytes: usize) -> Option<Self> {
+        (bytes.is_power_of_two() && Self::RANGE.contains(&bytes)).then_some(Self(bytes))
+    }
+
+    /// How many bytes.
+    pub fn get(self) -> usize {
+        self.0
+    }
+}
+
+impl Value for RingSize {
+    fn parse(text: &str) -> Result<Self, String> {
+        let [least, most] = [Self::RANGE.start(), Self::RANGE.end()].map(|&it| Size(it).show());
+        let size = Size::parse(text).ok().and_then(|size| Self::new(size.0));
+        size.ok_or_else(|| format!("a power of two from {least} to {most}"))
+    }
+
+    fn show(&self) -> String {
+        Size(self.0).show()
     }
 }
 
@@ -309,6 +355,14 @@ mod tests {
         assert_eq!(shown("inter:inf,8k").unwrap(), "intra:8K,inter:inf");
         assert_eq!(shown("intra:0").unwrap(), "intra:0,inter:auto");
         assert!(["1,024", "local:8k", "intra:", ""].iter().all(|text| shown(text).is_err()));
+    }
+
+    #[test]
+    fn values_beyond_their_bounds_are_refused() {
+        assert_eq!(RingSize::parse("64k").map(RingSize::get), Ok(64 << 10));
+        assert!(["0", "32k", "100k", "32m"].iter().all(|text| RingSize::parse(text).is_err()));
+        let valid = ["-1", "0", "1", "15", "16"].map(|text| Within::<1, 15>::parse(text).is_ok());
+        assert_eq!(valid, [false, false, true, true, false]);
     }
 
     #[test]

@@ -59,7 +59,10 @@ pub struct Recorder {
     pub messages: Vec<Arrival>,
     pub sent: usize,
     pub completed: Vec<(u64, Result<u64>)>,
+    pub puts_arrived: usize,
     pub closed: Vec<(Conn, Result<()>)>,
+    /// How many had been accepted at the last close.
+    pub accepted_before_close: usize,
     landing: (u8, Vec<u8>),
 }
 
@@ -94,7 +97,12 @@ impl Sink for Recorder {
         self.completed.push((token, result));
     }
 
+    fn put_arrived(&mut self, _: Conn) {
+        self.puts_arrived += 1;
+    }
+
     fn closed(&mut self, conn: Conn, result: Result<()>) {
+        self.accepted_before_close = self.accepted.len();
         self.closed.push((conn, result));
     }
 }

@@ -5,10 +5,11 @@ use super::ring::{LINE, Line, Memory, control};
 use std::marker::PhantomData;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use ucs::settings::RingSize;
 use ucs::{Result, Span, SpanMut, bail, segment::Segment};
 
 /// The least leaves room for the longest header; the most keeps claim generations from wrapping.
-pub const CAPACITIES: std::ops::RangeInclusive<usize> = 64 << 10..=16 << 20;
+pub const CAPACITIES: std::ops::RangeInclusive<usize> = RingSize::RANGE;
 
 pub fn segment_size(capacity: usize) -> usize {
     2 * (control::SIZE + capacity)
@@ -27,7 +28,7 @@ impl Mapped {
     pub fn pair(segment: Segment) -> Result<[Self; 2]> {
         let len = segment.bytes().len();
         let capacity = (len / 2).saturating_sub(control::SIZE);
-        if !capacity.is_power_of_two() || !CAPACITIES.contains(&capacity) {
+        if RingSize::new(capacity).is_none() {
             bail!(Protocol, "the peer's segment of {len} bytes does not hold two rings");
         }
         let (segment, half) = (Arc::new(segment), segment_size(capacity) / 2);

@@ -74,7 +74,7 @@ struct Config {
 }
 
 pub(crate) fn open(settings: &Values) -> Result<Arc<dyn Domain>> {
-    let ring_sizes = RingSizes::new(settings.shm_ring_size.0, Design::here())?;
+    let ring_sizes = RingSizes::new(settings.shm_ring_size.0, Design::here());
     let light_barrier = barrier::register(barrier::Scope::Host);
     if !light_barrier {
         log!(Info, "membarrier is refused, so each shared-memory send pays for a fence");
@@ -137,6 +137,7 @@ mod tests {
         assert!(listener.sink.accepted.is_empty());
         listener.transport.connect(crate::Target { identity, contact: &[], pairing: 0 }).unwrap();
         listener.progress();
-        assert_eq!(listener.sink.accepted.len(), 1);
+        rig.until("the dial's failure", |rig| !rig.far().sink.closed.is_empty());
+        assert_eq!(rig.far().sink.accepted_before_close, 1);
     }
 }

@@ -27,7 +27,7 @@ use memory::Memory;
 use std::sync::Arc;
 use std::time::Duration;
 use ucs::settings::Values;
-use ucs::{Result, SpanMut, bail, log};
+use ucs::{Result, SpanMut, log};
 use ud::{Datagrams, Purpose};
 
 /// One of the RDMA transports.
@@ -48,16 +48,13 @@ pub fn open(service: Service, settings: &Values) -> Result<Arc<dyn Domain>> {
 }
 
 fn domain(device: Arc<dyn Device>, service: Service, settings: &Values) -> Result<Arc<dyn Domain>> {
-    if service == Service::Dc && settings.dc_initiators == 0 {
-        bail!(InvalidInput, "FERRULE_DC_INITIATORS must be at least 1");
-    }
     let options = Options {
         keepalive: settings.keepalive_timeout.0,
-        loss_percent: settings.ud_loss_percent,
+        loss_percent: settings.ud_loss_percent.0,
         max_cached: settings.rcache_max_size.0,
         stats: settings.stats,
     };
-    let initiators = if service == Service::Dc { settings.dc_initiators as usize } else { 0 };
+    let initiators = if service == Service::Dc { settings.dc_initiators.0 as usize } else { 0 };
     let memory = Arc::new(Memory::new(device.clone(), options.max_cached));
     Ok(Arc::new(Rdma { service, initiators, options, memory, device }))
 }

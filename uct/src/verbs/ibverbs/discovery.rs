@@ -118,8 +118,8 @@ unsafe fn open_device(
             port: Port { numa_node, ..port },
             number,
             gid_index,
-            service_level: settings.ib_service_level.0.unwrap_or(0).min(15) as u8,
-            traffic_class: settings.ib_traffic_class.0.unwrap_or(0).min(255) as u8,
+            service_level: settings.ib_service_level.0.map_or(0, |level| level.0 as u8),
+            traffic_class: settings.ib_traffic_class.0.map_or(0, |class| class.0 as u8),
             mlx5,
             mailboxes: Default::default(),
         });
