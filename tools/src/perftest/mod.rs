@@ -175,7 +175,7 @@ impl<'a> Plan<'a> {
         if spec.test != Test::Tag {
             return play(spec.clone());
         }
-        let ping_pong = play(Spec { test: Test::TagLat, slots: 1, ..spec.clone() })?;
+        let ping_pong = play(spec.latency_half())?;
         let one_way = play(Spec { test: Test::TagBw, ..spec.clone() })?;
         let iterations = ping_pong.iterations + one_way.iterations;
         Ok(Figures { test: Test::Tag, iterations, latency_ns: ping_pong.latency_ns, ..one_way })

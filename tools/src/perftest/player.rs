@@ -224,8 +224,8 @@ impl<M: Threading> Player<'_, M> {
         }
         if inbound.is_none() {
             self.await_arrival(outbound.started)?;
-            tally.lap();
         }
+        tally.lap();
         Ok(tally)
     }
 

@@ -220,6 +220,11 @@ impl Spec {
         self.parts.iter().fold(0, |sum, &part| sum.saturating_add(part))
     }
 
+    /// What [`Test::Tag`] runs first.
+    pub fn latency_half(&self) -> Self {
+        Self { test: Test::TagLat, slots: 1, ..self.clone() }
+    }
+
     /// One for each slot.
     pub fn buffers<P: Payload>(&self) -> impl Iterator<Item = P> {
         (0..self.slots).map(|_| P::with_parts(&self.parts))
@@ -249,6 +254,9 @@ impl Spec {
             "{test} polls memory, so nothing would wake it; leave out -E sleep"
         );
         let free = available_memory().unwrap_or(isize::MAX as usize);
+        if test == Test::Tag {
+            self.latency_half().check(sides)?;
+        }
         // A ping-pong has a buffer each way.
         self.fit(sides * if test.is_ping_pong() { 2 } else { 1 }, free, "the free memory")
     }

@@ -99,6 +99,15 @@ fn the_figures_agree_with_each_other_and_with_the_traffic() {
 }
 
 #[test]
+fn the_rate_on_one_worker_counts_the_wait_for_the_last_window() {
+    let mut command = ferrule("perftest --json -l -x tcp -t tag_bw -s 16m -O 8 -n 8 -w 0");
+    let row = &rows(Process::spawn(command.env("FERRULE_ASYNC_PROGRESS", "n")).wait())[0];
+    let figure = |path| row.pointer(path).unwrap().as_f64().unwrap();
+    let part_spent_posting = figure("/latency_ns/mean") * figure("/messages_per_second") / 1e9;
+    assert!(part_spent_posting < 0.99, "{row}");
+}
+
+#[test]
 fn buffers_fit_blocks_of_65536_and_of_65537_bytes() {
     for (test, transport) in [("batch_get", "shm"), ("batch_put", "tcp")] {
         let options = format!("--local -t {test} -x {transport} -T 16 --batch-size 16 -n 1 -w 0");

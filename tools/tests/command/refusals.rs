@@ -23,6 +23,7 @@ fn a_bad_flag_is_explained() {
         ("-t ucp_put_lat -E sleep", &["leave out -E sleep"]),
         ("-t tag_bw -s 1t -O 64", &["64 blocks x 1,099,511,627,776 bytes", "the free memory"]),
         ("-t tag_bw -s inf,inf -T 1024 -O 1048576", &["the free memory"]),
+        ("-t tag -s 1t", &["4 buffers x 1 threads x 1 blocks"]),
         ("-b /no/such/file", &["cannot read /no/such/file"]),
         ("--plot /no/such/folder.svg", &["its folder does not exist"]),
     ];
@@ -34,7 +35,11 @@ fn a_bad_flag_is_explained() {
 
 #[test]
 fn a_bad_setting_is_explained_by_each_command() {
-    let cases: [(_, _, &[&str]); 4] = [
+    let cases: [(_, _, &[&str]); 8] = [
+        ("FERRULE_SHM_RING_SIZE", "100k", &["FERRULE_SHM_RING_SIZE=100k", "from 64K to 16M"]),
+        ("UCX_IB_SL", "16", &["UCX_IB_SL=16", "from 0 to 15"]),
+        ("UCX_IB_TRAFFIC_CLASS", "416", &["UCX_IB_TRAFFIC_CLASS=416", "from 0 to 255"]),
+        ("FERRULE_DC_INITIATORS", "0", &["FERRULE_DC_INITIATORS=0", "from 1 to"]),
         ("UCX_TLS", "shmm", &["'shmm'", "did you mean 'shm'", "tcp"]),
         ("UCX_NET_DEVICES", "mlx5_9:1", &["mlx5_9:1", "interfaces"]),
         ("UCX_RNDV_THRESH", "8 parsecs", &["UCX_RNDV_THRESH=8 parsecs", "8KiB"]),
@@ -45,6 +50,12 @@ fn a_bad_setting_is_explained_by_each_command() {
             assert_fails(Process::spawn(ferrule(words).env(name, value)), 2, phrases);
         }
     }
+}
+
+#[test]
+fn tasks_that_have_no_way_to_meet_do_not_each_measure_their_own_host() {
+    let mut command = ferrule("perftest -s 8 -n 1");
+    assert_fails(Process::spawn(command.env("SLURM_STEP_NUM_TASKS", "2")), 1, &["--mpi=pmix"]);
 }
 
 #[test]

@@ -54,9 +54,9 @@ impl Job {
         Self::join_with(Context::new()?.worker()?)
     }
 
-    /// Whether the environment names a job, even one of a single rank.
+    /// Whether the environment names a job, even one of a single rank or one that cannot be joined.
     pub fn is_launched() -> bool {
-        Kind::detect().is_some()
+        Kind::detect().is_some() || launcher::alone().is_err()
     }
 }
 
