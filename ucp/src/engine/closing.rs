@@ -19,13 +19,13 @@ use uct::Ending;
 pub struct Closing {
     /// Whether the lane has been made ready for use.
     pub is_open: bool,
-    /// The application has closed the endpoint.
+    /// It takes no new operations: the application has closed it, or it follows a peer that has.
     pub is_released: bool,
     /// And all that it had queued has gone.
     pub is_flushed: bool,
     /// The worker is ending.
     pub is_silent: bool,
-    has_withdrawn: bool,
+    pub has_withdrawn: bool,
     pub said_done: bool,
     pub heard_done: bool,
     pub heard_goodbye: bool,
@@ -106,6 +106,7 @@ impl Link {
         for id in self.awaited.ids_where(Awaited::can_be_withdrawn) {
             self.reply(hub, kind::CANCEL, id.0, &[]);
         }
+        self.start_timer(hub);
         true
     }
 
@@ -269,13 +270,16 @@ impl State {
         let is_through = closing.is_flushed || (closing.heard_done && follows_peer);
         if !is_through || link.is_busy() || !link.replies.is_empty() || link.lane.is_none() {
             return false;
-        } else if !closing.said_done {
+        } else if link.ask_about_writes(hub) {
+            // A later flush of the worker could learn nothing of them.
+            return true;
+        } else if !link.closing.said_done {
             link.closing.said_done = true;
             link.closing.is_released = true;
             link.short_limit = 0;
             link.reply(hub, kind::DONE, 0, &[]);
             return true;
-        } else if closing.heard_done {
+        } else if link.closing.heard_done {
             link.shut(hub, Ending::Drain, stream::ended());
         }
         false

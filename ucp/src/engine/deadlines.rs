@@ -62,8 +62,10 @@ impl Link {
             Some(_) => (Wait::LettingGo, LETTING_GO),
             None => (Wait::Close, settings.close_timeout.0),
         };
+        // A peer that has hung up may hold on to what it cannot give back.
+        let is_withdrawing = self.closing.has_withdrawn && self.closing.failure.is_none();
         [
-            self.has_unfinished_close().then_some(close),
+            (self.has_unfinished_close() || is_withdrawing).then_some(close),
             self.is_connecting().then_some((Wait::Connection, patience)),
         ]
     }
@@ -76,11 +78,16 @@ impl Engine {
         if self.overdue(now).is_empty() {
             return 0;
         }
-        let count = (0..LAST_POLLS).map(|_| self.poll()).take_while(|&count| count > 0).sum();
+        let count = self.poll_unread();
         for (id, wait, limit) in self.overdue(now) {
             self.give_up(id, wait, limit);
         }
         count
+    }
+
+    /// Reads what has piled up, since one poll may take only the first of it.
+    pub fn poll_unread(&mut self) -> usize {
+        (0..LAST_POLLS).map(|_| self.poll()).take_while(|&count| count > 0).sum()
     }
 
     /// The links that have passed a limit. Those that no longer wait leave the list.

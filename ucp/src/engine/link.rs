@@ -371,5 +371,6 @@ impl Link {
     pub fn is_busy(&self) -> bool {
         !(self.backlog.is_empty() && self.awaited.is_empty() && self.pushes.is_empty())
             || self.posted.0 > self.posted.1
+            || self.ordering.device_accesses > 0
     }
 }

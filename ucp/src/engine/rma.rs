@@ -197,6 +197,17 @@ impl Link {
         Err(Stalled)
     }
 
+    /// Asks about the writes that no flush has. Returns whether there were any.
+    pub fn ask_about_writes(&mut self, hub: &mut Hub) -> bool {
+        let is_needed = self.ordering.writes > self.ordering.asked.max(self.ordering.confirmed);
+        if is_needed {
+            let id = self.expect_reply(Waiter::Nobody, 0, SpanMut::EMPTY);
+            self.reply(hub, kind::FLUSH, id, &[]);
+            self.ordering.asked = self.ordering.writes;
+        }
+        is_needed
+    }
+
     /// Waits until everything before is complete at both ends, and gives any unreported refusal.
     pub fn settle(&mut self, lane: &mut Lane<'_>) -> Step<Result<()>> {
         self.await_confirmation(lane, self.ordering.writes)?;

@@ -267,6 +267,29 @@ fn a_flush_reports_a_lone_put_that_was_refused_or_lost() {
 }
 
 #[test]
+fn a_put_is_confirmed_before_a_server_follows_its_client_in_closing() {
+    on_each::<2>(&[("ASYNC_PROGRESS", "n")], |cluster| {
+        let [host, guest] = &cluster.workers;
+        let listener = host.listen("127.0.0.1:0".parse().unwrap()).unwrap();
+        let client = guest.call(listener.local_address()).unwrap();
+        let server = listener.next_caller().wait_timeout(PATIENCE).unwrap().accept().unwrap();
+        let memory = guest.context().register(vec![0; 4], Access::ReadWrite).unwrap();
+        let key = host.context().unpack_key(&memory.pack_key()).unwrap();
+        let first = server.start_put(&key, 0, b"open");
+        cluster.until(|| first.is_complete());
+        while host.progress() | guest.progress() {}
+        client.close().unwrap();
+        while guest.progress() {}
+        let posted = server.post_put(&key, 0, b"last");
+        host.progress();
+        let flush = host.start_flush();
+        cluster.until(|| posted.is_complete() && flush.is_complete());
+        flush.wait().unwrap();
+        assert_eq!(memory.to_vec(), b"last");
+    });
+}
+
+#[test]
 fn a_flush_of_a_failing_endpoint_waits_until_the_device_has_let_go() {
     on_each::<2>(&[], |cluster| {
         let (peer, context) = (cluster.connect(0, 1), cluster.workers[1].context());

@@ -56,6 +56,24 @@ fn a_client_that_closes_gives_back_what_it_has_not_received() {
 }
 
 #[test]
+fn a_client_that_closes_cannot_keep_a_send_waiting_for_ever() {
+    each_transport_with(&[("CLOSE_TIMEOUT", "300ms")], |context| {
+        let pair = pair(context);
+        let listener = listen(&pair.bob);
+        let client = pair.alice.call(listener.local_address()).unwrap();
+        let server = listener.next_caller().wait_timeout(PATIENCE).unwrap().accept().unwrap();
+        let replies = [
+            server.start_send_active(1, &[], vec![0; 1 << 20]),
+            server.start_send(2, vec![0; 1 << 20]),
+        ];
+        let _claimed = pair.alice.claim(2).wait_timeout(PATIENCE).unwrap();
+        drop(client.start_close());
+        assert!(replies.into_iter().all(|reply| pair.finish(reply).is_err()));
+        pair.until(|| server.failure().now().is_some());
+    });
+}
+
+#[test]
 fn another_worker_can_accept() {
     each_pair(|pair| {
         let listener = listen(&pair.alice.context().worker().unwrap());

@@ -145,6 +145,20 @@ fn a_worker_that_is_dropped_finishes_what_it_has_sent_uncopied() {
 }
 
 #[test]
+fn a_worker_that_is_dropped_finds_a_request_for_a_payload_behind_other_messages() {
+    let changes = [("TLS", "shm"), ("RNDV_SCHEME", "am"), ("ASYNC_PROGRESS", "n")];
+    let pair = pair(&Context::with_settings(&settings(&changes)).unwrap());
+    drop(pair.to_bob.start_send(1, payload(1, 100_000)));
+    pair.until(|| pair.bob.probe(1).now().is_some());
+    while pair.alice.progress() {}
+    pair.to_alice.send(2, b"first").unwrap();
+    let receiving = pair.bob.start_recv(1, vec![0; 100_000]);
+    while pair.bob.progress() {}
+    drop((pair.to_bob, pair.alice));
+    assert!(receiving.wait_timeout(PATIENCE).unwrap().1 == payload(1, 100_000));
+}
+
+#[test]
 fn an_abort_cancels_what_is_unfinished_and_fails_the_peers_endpoint() {
     each_transport(|context| {
         let Pair { alice: _alice, bob, to_bob, to_alice } = pair(context);
