@@ -25,6 +25,28 @@ pub fn atomics_take_effect_in_order_and_return_the_old_value(fixture: &Fixture) 
     assert_eq!((word, refusal.kind()), (9, ErrorKind::Unsupported));
 }
 
+/// Only for a transport that takes [`put_now`](crate::Transport::put_now) on an idle connection.
+pub fn each_cheap_put_is_copied_and_reported_once(fixture: &Fixture) {
+    const COUNT: usize = 200;
+    let (mut rig, mut memory) = (Rig::new(fixture), [0u8; COUNT]);
+    let ((near, _), base) = (rig.connect(0), memory.as_mut_ptr() as u64);
+    // SAFETY: `memory` outlives the registration.
+    let registration =
+        unsafe { fixture.domain.register(SpanMut::new(base as _, COUNT), Access::ReadWrite) };
+    let registration = registration.unwrap().unwrap();
+    for nth in 0..COUNT {
+        let to = Remote { address: base + nth as u64, base, key: registration.key() };
+        rig.until("a put to be taken", |rig| {
+            rig.near().transport.put_now(near, Span::from(&[nth as u8][..]), to)
+        });
+    }
+    rig.until("the puts", |rig| rig.near().sink.puts_arrived >= COUNT);
+    drop(registration);
+    let sink = &rig.near().sink;
+    assert_eq!((sink.puts_arrived, sink.completed.len()), (COUNT, 0));
+    assert!(memory.into_iter().eq(0..COUNT as u8));
+}
+
 pub fn a_put_past_the_region_fails_only_its_connection(fixture: &Fixture) {
     let (mut rig, mut memory) = (Rig::new(fixture), [0u8; 65]);
     let ((careless, _), (careful, _)) = (rig.connect(0), rig.connect(1));

@@ -58,7 +58,7 @@ pub struct Queue {
     pub tag: u64,
     /// The device has reported an error on it.
     pub has_failed: bool,
-    /// And that it holds no shared receive.
+    /// The device has said that it holds no shared receive.
     pub is_flushed: bool,
     /// The counts of the oldest request that is under way, and of the next.
     oldest: u16,

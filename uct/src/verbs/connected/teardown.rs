@@ -6,6 +6,7 @@ use super::queue::{self, Queue};
 use super::{Connected, Finished, Item, State, conn};
 use crate::verbs::device::Alert;
 use crate::{Ending, Sink};
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
 use ucs::slab::Id;
 use ucs::{Error, Result, error, log};
@@ -185,26 +186,30 @@ impl Connected {
 
     pub(super) fn take_alerts(&mut self) {
         let target = self.dynamic.as_ref().map(|dynamic| dynamic.target.number());
+        // Every halted pair raises one, so no alert may cost a search.
+        let mut by_number: Option<HashMap<u32, Id>> = None;
         for alert in self.inbox.take_alerts(&self.services) {
-            match alert {
-                Alert::StationFailed(why) => self.break_down(&why),
-                Alert::PairFailed(pair, why) if Some(pair) == target => self.break_down(&why),
+            let (pair, failure) = match alert {
+                Alert::StationFailed(why) => {
+                    self.break_down(&why);
+                    continue;
+                }
+                Alert::PairFailed(pair, why) => (pair, Some(why)),
+                Alert::PairFlushed(pair) => (pair, None),
+            };
+            if let Some(target) = target {
                 // An initiator's errors come as completions too. By now it may serve another peer.
-                _ if target.is_some() => {}
-                Alert::PairFailed(pair, why) => {
-                    if let Some(holder) = self.queue_of(pair).and_then(|queue| queue.holder) {
-                        self.end(holder, Some(why));
-                    }
-                }
-                Alert::PairFlushed(pair) => {
-                    self.queue_of(pair).into_iter().for_each(|queue| queue.is_flushed = true)
-                }
+                failure.filter(|_| pair == target).inspect(|why| self.break_down(why));
+                continue;
+            }
+            let numbered = || self.queues.iter().map(|(id, it)| (it.pair.number(), id)).collect();
+            let id = by_number.get_or_insert_with(numbered).get(&pair);
+            match (id.and_then(|&id| self.queues.get_mut(id)), failure) {
+                (Some(queue), None) => queue.is_flushed = true,
+                (Some(&mut Queue { holder: Some(holder), .. }), why) => self.end(holder, why),
+                _ => {}
             }
         }
-    }
-
-    fn queue_of(&mut self, pair: u32) -> Option<&mut Queue> {
-        self.queues.iter_mut().map(|(_, queue)| queue).find(|queue| queue.pair.number() == pair)
     }
 
     pub(super) fn break_down(&mut self, why: &Error) {

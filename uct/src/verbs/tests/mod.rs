@@ -85,6 +85,11 @@ macro_rules! accesses {
     )+};
 }
 
+crate::conformance_tests!(
+    Lab::new(Service::Rc, &[]).port(Model::RICH);
+    each_cheap_put_is_copied_and_reported_once
+);
+
 accesses! {
     rc_accesses: Rc;
     dc_accesses: Dc;
