@@ -70,7 +70,8 @@ fn start_unmapped(
     reply: SpanMut<'static>,
     params: Params,
 ) -> Result<ucs_status_ptr_t> {
-    let (worker, operation) = (&*ep.worker.raw, Operation::send(&ep.worker.raw, params.patient()));
+    let (worker, operation) =
+        (&*ep.worker.raw, Operation::send(&ep.worker.raw, params.allowed_to_wait()));
     if params.reply_buffer().is_none() {
         // OpenSHMEM neither waits for such a request nor frees it.
         post(ep, op, width, (key, address))?;

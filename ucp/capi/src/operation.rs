@@ -74,7 +74,7 @@ impl Params {
 
     /// For an operation that always needs the peer. As on UCX, it cannot be forbidden to wait.
     #[inline(always)]
-    pub fn patient(self) -> Self {
+    pub fn allowed_to_wait(self) -> Self {
         self.lacking(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
     }
 

@@ -23,7 +23,7 @@ pub unsafe fn send(
         let (params, data) =
             unsafe { (Params::new(param), Params::new(param).data(buffer, count)) };
         let (worker, buffer) = (&*ep.worker.raw, data?.outgoing()?);
-        let params = if class == Class::Synchronous { params.patient() } else { params };
+        let params = if class == Class::Synchronous { params.allowed_to_wait() } else { params };
         let operation = Operation::send(worker, params);
         operation.conclude_on(&ep, worker.send(ep.id, class, tag, buffer, operation.prepare()))
     })

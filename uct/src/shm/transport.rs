@@ -35,6 +35,12 @@ enum Connection {
     Ending(Option<Channel>, Result<()>),
 }
 
+impl Connection {
+    fn is_call_from(&self, worker: u64) -> bool {
+        matches!(self, Self::Unconfirmed(_, caller) if caller.worker == worker)
+    }
+}
+
 /// A worker's end of shared memory.
 pub struct Shm {
     connections: Slab<Connection>,
@@ -400,8 +406,7 @@ impl Transport for Shm {
             file: Some(self.doorbell_file.clone()),
         };
         if let Err(error) = self.lobby.dial(conn.0.into(), call) {
-            let is_calling = |(_, it): (_, &Connection)| matches!(it, Connection::Unconfirmed(_, caller) if caller.worker == target.identity.worker);
-            if !self.connections.iter().any(is_calling) {
+            if !self.connections.iter().any(|(_, it)| it.is_call_from(target.identity.worker)) {
                 self.connections.remove_at(conn.0 as usize);
                 return Err(error);
             }

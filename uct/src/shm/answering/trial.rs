@@ -117,7 +117,7 @@ impl Search {
         match self.stage {
             Stage::Eager(_) | Stage::EagerAgain => self.eager.improve(self.current, LEVEL),
             Stage::Patient(_) => self.patient.improve(self.current, 1.0),
-            Stage::PatientAgain | Stage::Rest(..) => self.patient = self.current,
+            _ => self.patient = self.current,
         }
         let step = self.eager.pace.trip.min(LONGEST_TRIP) / STEP;
         let patient = |patience| Way { patience, ..Way::FIRST };

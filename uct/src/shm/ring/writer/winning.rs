@@ -86,16 +86,16 @@ impl<M: Memory> Writer<M> {
     /// These two stand around the delivery of a lone message. They start to win the first line of
     /// an answer, or two if that `is_wide`, while the application makes it.
     #[inline(always)]
-    pub fn before_question(&self, way: Win, is_wide: bool) {
-        if way == Win::StoreBefore {
+    pub fn before_question(&self, when: Win, is_wide: bool) {
+        if when == Win::StoreBefore {
             self.win_first(true, is_wide);
         }
     }
 
     #[inline(always)]
-    pub fn after_question(&mut self, way: Win, is_wide: bool) {
+    pub fn after_question(&mut self, when: Win, is_wide: bool) {
         self.in_burst = false;
-        self.win_first(way == Win::StoreAfter, is_wide);
+        self.win_first(when == Win::StoreAfter, is_wide);
     }
 
     #[inline(always)]
