@@ -21,6 +21,8 @@ pub struct Tactics {
     pub wins_by_store: bool,
     /// That holds only for the lines of a long record, which the reader has run ahead into.
     pub wins_long_by_store: bool,
+    /// How many lines of the next lone record an idle poll wins.
+    pub lines_a_turn: u8,
     /// The reader fetches a run's lines together. Elsewhere that takes them from the writer.
     pub fetches_runs: bool,
     /// To a near reader, the writer's part of a shared copy is quicker through the ring.
@@ -39,6 +41,7 @@ impl Tactics {
         let usual = Self {
             wins_by_store: false,
             wins_long_by_store: false,
+            lines_a_turn: 8,
             fetches_runs: design.is_amd(),
             sends_pieces_near: true,
             streams_above: record_of(2048),
@@ -52,7 +55,9 @@ impl Tactics {
                 streams_lone_above: record_of(768),
                 ..usual
             },
-            Design::Zen4 => Self { wins_by_store: true, sends_pieces_near: false, ..usual },
+            Design::Zen4 => {
+                Self { wins_by_store: true, lines_a_turn: 128, sends_pieces_near: false, ..usual }
+            }
             Design::Zen3 | Design::Zen5 | Design::Other => usual,
         }
     }

@@ -31,6 +31,8 @@ pub struct Writer<M> {
     own_attention: u64,
     /// A record has been written since an answer was last expected.
     in_burst: bool,
+    /// Where the lines end that a burst has won by stores.
+    group_end: u64,
     forecast: Forecast,
     pub tactics: Tactics,
     /// To the reader, as its word on the room shows.
@@ -48,6 +50,7 @@ impl<M: Memory> Writer<M> {
             suspect_until: 0,
             own_attention,
             in_burst: false,
+            group_end: 0,
             forecast: Forecast::default(),
             tactics: Tactics::of(if cfg!(loom) { Design::Other } else { Design::here() }),
             distance: Distance::default(),
