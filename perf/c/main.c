@@ -236,11 +236,12 @@ static bool await_turn(void)
     return has_come;
 }
 
-/* Growing the batch to its part of the budget is also the warm-up. */
+/* The batch grows to its part of the budget during the warm-up, which touches a library's buffers. */
 static void lead(const struct benchmark *benchmark)
 {
     board->iterations = 1;
-    for (int full_batches = 0; full_batches < 2;) {
+    const double warm = now() + options.seconds / 4;
+    for (int full_batches = 0; full_batches < 2 || now() < warm;) {
         const double took = run_batch(benchmark);
         if (took > options.seconds)
             break;
