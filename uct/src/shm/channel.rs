@@ -3,7 +3,9 @@
 use super::answering::Answering;
 use super::mapped::Mapped;
 use super::process::Process;
-use super::ring::{ASLEEP, Corrupt, Header, LINE, Memory, QUIET, Reader, SHORT, Writer, control};
+use super::ring::{
+    ASLEEP, Corrupt, Growth, Header, LINE, Memory, QUIET, Reader, SHORT, Writer, control,
+};
 use super::shared_copy::{Helper, INVITATION, Invitation, Key, PIECE, Puller, Turn};
 use super::unmaps::Standing;
 use super::{Lendable, LineSent};
@@ -102,7 +104,7 @@ pub fn doorbell_bit(conn: u64) -> u64 {
 }
 
 impl Channel {
-    pub fn new(parts: Parts, light_barrier: bool) -> Result<Self> {
+    pub fn new(parts: Parts, light_barrier: bool, growth: Growth) -> Result<Self> {
         let Parts { socket, outbound, inbound, peer_doorbell, peer_conn, leads } = parts;
         if peer_doorbell.words().is_empty() {
             bail!(Protocol, "the peer's doorbell is empty");
@@ -110,9 +112,11 @@ impl Channel {
         let cookie = outbound.word(control::COOKIE);
         cookie.store(ucs::random()?, Relaxed);
         outbound.store(control::COOKIE_ADDRESS, cookie.as_ptr() as u64, Relaxed);
+        let mut reader = Reader::new(inbound);
+        reader.growth = growth;
         Ok(Self {
             writer: Writer::new(outbound, light_barrier),
-            reader: Reader::new(inbound),
+            reader,
             answering: Answering::new(leads),
             heard_at: 0,
             copying: false,

@@ -1,7 +1,7 @@
 //! Both ends of a ring and of a shared copy, while the peer writes anything anywhere.
 
 use super::mapped::{CAPACITIES, Mapped, segment_size};
-use super::ring::{LINE, Memory, Reader, Writer, control, max_body};
+use super::ring::{Allowance, Growth, LINE, Memory, Reader, Writer, control, max_body};
 use super::shared_copy::{Helper, Invitation, Key, Puller};
 use crate::{Arrival, Lendable, Message, Remote};
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,15 +11,17 @@ use ucs::{SpanMut, streaming::Distance};
 use zerocopy::FromBytes;
 
 const CAPACITY: usize = *CAPACITIES.start();
+const FULL: usize = 2 * CAPACITY;
 
 /// Takes steps of eight bytes. Records come out as they went in until the ring is tampered with,
 /// and nothing ever leads outside the ring or an exposed buffer.
 pub fn ring(bytes: &[u8]) {
     static SOURCE: [u8; CAPACITY] = [7; CAPACITY];
-    let file = segment::create(segment_size(CAPACITY)).unwrap();
+    let (file, allowance) = (segment::create(segment_size(FULL)).unwrap(), Allowance::default());
     let [[written, _], [read, _]] =
-        [(); 2].map(|()| Mapped::pair(Segment::map(&file).unwrap()).unwrap());
+        [(); 2].map(|()| Mapped::growing_pair(Segment::map(&file).unwrap(), CAPACITY).unwrap());
     let (mut writer, mut reader) = (Writer::new(written, true), Reader::new(read));
+    reader.growth = Growth::within(&allowance);
     let records = reader.memory.readable(control::SIZE, CAPACITY).as_ptr() as usize;
     let mut helper = Helper::default();
     let exposure = helper.exposed.insert(SOURCE[..].into());
@@ -43,7 +45,7 @@ pub fn ring(bytes: &[u8]) {
             6..12 => {
                 let mut check = |word, body: ucs::Span<'_>| {
                     let start = body.as_ptr() as usize;
-                    assert!(records <= start && start + body.len() <= records + CAPACITY);
+                    assert!(records <= start && start + body.len() <= records + FULL);
                     assert!(!is_intact || unread.pop_front() == Some((word, body.len())));
                 };
                 if place % 2 == 0 {

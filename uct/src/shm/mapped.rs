@@ -20,6 +20,8 @@ pub struct Mapped {
     bytes: SpanMut<'static>,
     /// Turns a position into the offset of its line among the records.
     mask: usize,
+    /// The mapping goes on after `bytes`, up to this capacity.
+    full_capacity: usize,
     pub lease: Lease,
 }
 
@@ -36,8 +38,23 @@ impl Mapped {
             // SAFETY: the span is kept beside its segment, and lent out for no longer.
             bytes: unsafe { segment.bytes().skip(start).take(half).detach() },
             mask: capacity - LINE,
+            full_capacity: capacity,
             lease: Lease::new(segment.clone()),
         }))
+    }
+
+    /// The same, using only `first` bytes of each ring until that grows.
+    pub fn growing_pair(segment: Segment, first: usize) -> Result<[Self; 2]> {
+        let rings = Self::pair(segment)?;
+        if RingSize::new(first).is_none() || first > rings[0].full_capacity {
+            bail!(Protocol, "the peer's segment does not hold rings of {first} bytes");
+        }
+        let shrink = |ring: Self| Self {
+            bytes: ring.bytes.take(control::SIZE + first),
+            mask: first - LINE,
+            ..ring
+        };
+        Ok(rings.map(shrink))
     }
 
     #[inline(always)]
@@ -52,6 +69,17 @@ impl Memory for Mapped {
     #[inline(always)]
     fn capacity(&self) -> usize {
         self.bytes.len() - control::SIZE
+    }
+
+    fn full_capacity(&self) -> usize {
+        self.full_capacity
+    }
+
+    fn grow(&mut self) {
+        // SAFETY: this is the span that `pair` made.
+        self.bytes =
+            unsafe { SpanMut::new(self.bytes.as_ptr(), control::SIZE + self.full_capacity) };
+        self.mask = self.full_capacity - LINE;
     }
 
     #[inline(always)]
@@ -133,7 +161,9 @@ impl<'a> Line<'a> for MappedLine<'a> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::ring::{Reader, Tactics, Win, Writer, body_offset, max_body, record_size};
+    use super::super::ring::{
+        Allowance, Growth, Reader, Tactics, Win, Writer, body_offset, max_body, record_size,
+    };
     use super::*;
     use crate::{Arrival, Lendable, Message};
     use ucs::processor::Design;
@@ -141,10 +171,16 @@ mod tests {
     const CAPACITY: usize = *CAPACITIES.start();
 
     fn ring() -> (Writer<Mapped>, Reader<Mapped>) {
-        let file = ucs::segment::create(segment_size(CAPACITY)).unwrap();
+        ring_growing_to(CAPACITY, &Allowance::default())
+    }
+
+    fn ring_growing_to(full: usize, allowance: &Allowance) -> (Writer<Mapped>, Reader<Mapped>) {
+        let file = ucs::segment::create(segment_size(full)).unwrap();
         let [[written, _], [read, _]] =
-            [(); 2].map(|()| Mapped::pair(Segment::map(&file).unwrap()).unwrap());
-        (Writer::new(written, true), Reader::new(read))
+            [(); 2].map(|()| Mapped::growing_pair(Segment::map(&file).unwrap(), CAPACITY).unwrap());
+        let mut reader = Reader::new(read);
+        reader.growth = Growth::within(allowance);
+        (Writer::new(written, true), reader)
     }
 
     /// Each payload is made of the headers that the next lap will have in its place.
@@ -209,42 +245,73 @@ mod tests {
     #[test]
     fn loans_keep_their_bytes_and_never_stall_the_writer() {
         for seed in 0..16 {
-            let (mut writer, mut reader) = ring();
-            writer.tactics = Tactics::of([Design::Zen4, Design::Other][seed as usize % 2]);
-            let mut random = fastrand::Rng::with_seed(seed);
-            let (mut unread, mut loans) = (std::collections::VecDeque::new(), Vec::new());
-            let (mut holes, mut lent) = (0, 0);
-            for word in 0..4000 {
-                let most = *random.choice(&[8, 3000, 8000, max_body(CAPACITY)]).unwrap();
-                let body = vec![word as u8 | 1; random.usize(most * 3 / 4..=most)];
-                let drains = random.u8(..) < 16;
-                let mut write = || {
-                    writer.write_line(1, word, body[..].into())
-                        || writer.write(&Message::new(1, word, &[], body[..].into()))
-                };
-                while (drains && !unread.is_empty()) || !write() {
-                    let take = |Arrival { word, body, .. }: Arrival<'_>,
-                                lender: Option<&Mapped>| {
-                        assert_eq!(Some((word, body.to_vec())), unread.pop_front());
-                        if let Some(Mapped { lease, .. }) = lender {
-                            loans.push((Lendable { body, lease }.borrow(), body.to_vec()));
-                            lent += 1;
-                        }
-                    };
-                    assert!(reader.read(take).unwrap(), "the ring is empty and has no room");
-                    reader.release_room();
-                }
-                unread.push_back((word, body));
-                writer.after_question(Win::StoreAfter, random.bool());
-                writer.idle();
-                holes += u32::from(reader.memory.load(control::HOLE, Ordering::Relaxed) != 0);
-                loans.retain(|(loan, bytes)| {
-                    assert!(loan.bytes().as_span().to_vec() == *bytes, "a loan was overwritten");
-                    random.u8(..) > seed as u8 * 4 + 4
-                });
-            }
+            let (holes, lent, _) = lend_at_random(seed, CAPACITY, 4000);
             assert!(lent > 20 && holes > 20, "{lent} loans, {holes} holes");
         }
+    }
+
+    #[test]
+    fn a_ring_grows_amid_unread_records_and_loans() {
+        let grows = |&seed: &u64| lend_at_random(seed, (2 * CAPACITY) << (seed % 3), 500).2;
+        assert!((0..48).filter(grows).count() > 36);
+    }
+
+    /// The lines are left with what the grown ring will take for headers.
+    #[test]
+    fn payload_from_before_a_growth_never_passes_for_a_record() {
+        let (allowance, full) = (Allowance::default(), 4 * CAPACITY);
+        let (mut writer, mut reader) = ring_growing_to(full, &allowance);
+        while writer.position() < 3 * full as u64 {
+            let start = writer.position() as usize + LINE;
+            let mut body = vec![0; if writer.memory.capacity() == full { 8 } else { 4096 - LINE }];
+            for (nth, line) in body.chunks_mut(LINE).enumerate() {
+                let stamp = 2 * full + (start + nth * LINE) % CAPACITY + 1;
+                line[..4].copy_from_slice(&(stamp as u32).to_le_bytes());
+            }
+            assert!(writer.write(&Message::new(1, 0, &[], body[..].into())));
+            assert_eq!([(); 2].map(|()| reader.read(|_, _| ())), [Ok(true), Ok(false)]);
+            reader.release_room();
+        }
+        assert_eq!(writer.memory.capacity(), full);
+    }
+
+    /// Returns how often there was a hole, how many records were lent, and whether the ring grew.
+    fn lend_at_random(seed: u64, full: usize, records: u64) -> (u32, u32, bool) {
+        let allowance = Allowance::default();
+        let (mut writer, mut reader) = ring_growing_to(full, &allowance);
+        writer.tactics = Tactics::of([Design::Zen4, Design::Other][seed as usize % 2]);
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (mut unread, mut loans) = (std::collections::VecDeque::new(), Vec::new());
+        let (mut holes, mut lent) = (0, 0);
+        for word in 0..records {
+            let most = *random.choice(&[8, 3000, 8000, max_body(CAPACITY)]).unwrap();
+            let body = vec![word as u8 | 1; random.usize(most * 3 / 4..=most)];
+            let drains = random.u8(..) < 16;
+            let mut write = || {
+                writer.write_line(1, word, body[..].into())
+                    || writer.write(&Message::new(1, word, &[], body[..].into()))
+            };
+            while (drains && !unread.is_empty()) || !write() {
+                let take = |Arrival { word, body, .. }: Arrival<'_>, lender: Option<&Mapped>| {
+                    assert_eq!(Some((word, body.to_vec())), unread.pop_front());
+                    if let Some(Mapped { lease, .. }) = lender {
+                        loans.push((Lendable { body, lease }.borrow(), body.to_vec()));
+                        lent += 1;
+                    }
+                };
+                assert!(reader.read(take).unwrap(), "the ring is empty and has no room");
+                reader.release_room();
+            }
+            unread.push_back((word, body));
+            writer.after_question(Win::StoreAfter, random.bool());
+            writer.idle();
+            holes += u32::from(reader.memory.load(control::HOLE, Ordering::Relaxed) != 0);
+            loans.retain(|(loan, bytes)| {
+                assert!(loan.bytes().as_span().to_vec() == *bytes, "a loan was overwritten");
+                random.u8(..) > seed as u8 % 16 * 4 + 4
+            });
+        }
+        (holes, lent, writer.memory.capacity() > CAPACITY)
     }
 
     proptest::proptest! {

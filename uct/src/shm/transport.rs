@@ -3,6 +3,7 @@
 use super::channel::{Channel, Parts, doorbell_bit};
 use super::costs::COSTS;
 use super::mapped::{self, Mapped};
+use super::ring_sizes::RingSizes;
 use super::shared_copy::Key;
 use super::{Config, LineSent, Sighting, places, ring};
 use crate::handshake::{Answer, Call, Event, Knock, Lobby};
@@ -52,6 +53,7 @@ pub struct Shm {
     next_patrolled: usize,
     ending: Vec<Conn>,
     config: Config,
+    allowance: ring::Allowance,
     services: Arc<Services>,
     lobby: Lobby,
     hangups: Poller,
@@ -149,6 +151,7 @@ impl Shm {
             ending: Vec::new(),
             heavy_barrier_works: config.light_barrier,
             config,
+            allowance: ring::Allowance::default(),
             services: services.clone(),
             lobby: Lobby::new(services, me.worker, me.key, listeners)?,
             hangups,
@@ -161,14 +164,15 @@ impl Shm {
 
     fn admit(&mut self, conn: Conn, knock: Knock) -> Result<()> {
         let [peer_doorbell] = &knock.files[..] else { bail!(Protocol, "it passed no doorbell") };
-        let capacity = self.config.ring_sizes.among(self.connections.len());
-        let file = segment::create(mapped::segment_size(capacity))?;
-        let [outbound, inbound] = Mapped::pair(Segment::map(&file)?)?;
+        let RingSizes { first, full } = self.config.ring_sizes;
+        let file = segment::create(mapped::segment_size(full))?;
+        let [outbound, inbound] = Mapped::growing_pair(Segment::map(&file)?, first)?;
         let peer_doorbell = Segment::map(peer_doorbell)?;
-        knock.admit(&conn.0.to_le_bytes(), &[file.as_fd(), self.doorbell_file.as_fd()])?;
+        let terms = [conn.0 as u8, first.ilog2() as u8];
+        knock.admit(&terms, &[file.as_fd(), self.doorbell_file.as_fd()])?;
         let (socket, peer_conn) = (knock.socket, knock.client_id);
         let parts = Parts { socket, outbound, inbound, peer_doorbell, peer_conn, leads: true };
-        let channel = Channel::new(parts, self.config.light_barrier)?;
+        let channel = self.channel(parts)?;
         self.hangups.add(&channel.socket, conn.0.into(), Interest::IN)?;
         self.set(conn, Connection::Unconfirmed(channel, knock.caller));
         Ok(())
@@ -176,12 +180,17 @@ impl Shm {
 
     fn enter(&mut self, conn: Conn, Answer { socket, body, files }: Answer) -> Result<()> {
         let [file, peer_doorbell] = &files[..] else { bail!(Protocol, "the peer passed no rings") };
-        let [inbound, outbound] = Mapped::pair(Segment::map(file)?)?;
-        let (peer_doorbell, peer_conn) = (Segment::map(peer_doorbell)?, body[0].into());
+        let (peer_conn, first) = (body[0].into(), 1usize.unbounded_shl(body[1].into()));
+        let [inbound, outbound] = Mapped::growing_pair(Segment::map(file)?, first)?;
+        let peer_doorbell = Segment::map(peer_doorbell)?;
         let parts = Parts { socket, outbound, inbound, peer_doorbell, peer_conn, leads: false };
-        self.open(conn, Channel::new(parts, self.config.light_barrier)?)?;
+        self.open(conn, self.channel(parts)?)?;
         open_channel(&mut self.connections, conn).inspect(|channel| channel.wake_peer());
         Ok(())
+    }
+
+    fn channel(&self, parts: Parts) -> Result<Channel> {
+        Channel::new(parts, self.config.light_barrier, ring::Growth::within(&self.allowance))
     }
 
     /// Takes the caller's first byte, or its hang-up.

@@ -10,11 +10,13 @@
 //! Either side may be hostile or dead. Positions are private, and every word that is read from
 //! the ring is read once and checked.
 
+mod growth;
 mod hole;
 mod reader;
 mod tactics;
 mod writer;
 
+pub use growth::{Allowance, Growth};
 pub use reader::{Corrupt, Header, Reader};
 pub use tactics::{Tactics, Win};
 pub use writer::Writer;
@@ -34,7 +36,8 @@ const PADDING: u8 = 255;
 
 /// The words that stand before a ring's records. Those of one purpose have a pair of cache lines.
 pub mod control {
-    /// How far the reader has come, published a quarter of the ring at a time.
+    /// How far the reader has come, published a quarter of the ring at a time. It is a whole
+    /// number of lines, plus one once the ring has grown.
     pub const CONSUMED: usize = 0;
     /// The offsets of the start and the end of the records that it still needs all the same.
     pub const HOLE: usize = 8;
@@ -53,6 +56,9 @@ pub mod control {
     pub const SIZE: usize = 4096;
 }
 
+/// See [`control::CONSUMED`].
+const GROWN: u64 = 1;
+
 /// The reader no longer polls this ring: ring its doorbell.
 pub const QUIET: u64 = 1;
 /// The reader sleeps: wake it.
@@ -64,6 +70,11 @@ const FENCE: u64 = 4;
 pub trait Memory {
     /// The room for records: a power of two.
     fn capacity(&self) -> usize;
+    /// What that can grow to.
+    fn full_capacity(&self) -> usize {
+        self.capacity()
+    }
+    fn grow(&mut self) {}
     fn load(&self, at: usize, order: Ordering) -> u64;
     fn store(&self, at: usize, value: u64, order: Ordering);
     /// Clears `bits`, and returns the word as it was.

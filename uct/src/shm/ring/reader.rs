@@ -2,8 +2,8 @@
 
 use super::hole::Hole;
 use super::{
-    ASLEEP, FENCE, LINE, Line, Memory, PADDING, PREFIX, QUIET, SHORT, body_offset, control, header,
-    max_hole, record_size, stamp,
+    ASLEEP, FENCE, GROWN, Growth, LINE, Line, Memory, PADDING, PREFIX, QUIET, SHORT, body_offset,
+    control, header, max_hole, record_size, stamp,
 };
 use crate::Arrival;
 use std::ops::Range;
@@ -69,7 +69,10 @@ pub struct Reader<M> {
     lent: Range<u64>,
     /// The [`QUIET`] and [`FENCE`] bits that the writer has been given.
     attention: u64,
-    records_since_sleep: u64,
+    records: u64,
+    /// That count at the last sleep.
+    slept_at: u64,
+    pub growth: Growth,
     must_fence: bool,
     /// Whether the word in memory is as our last barrier found it, unless the writer woke us.
     announced: bool,
@@ -84,7 +87,9 @@ impl<M: Memory> Reader<M> {
             publish_at,
             lent: 0..0,
             attention: 0,
-            records_since_sleep: 0,
+            records: 0,
+            slept_at: 0,
+            growth: Growth::default(),
             must_fence: false,
             announced: false,
         }
@@ -140,7 +145,7 @@ impl<M: Memory> Reader<M> {
             position += LINE as u64;
         }
         let count = (position - start) / LINE as u64;
-        (self.position, self.records_since_sleep) = (position, self.records_since_sleep + count);
+        (self.position, self.records) = (position, self.records + count);
         count as usize
     }
 
@@ -173,7 +178,7 @@ impl<M: Memory> Reader<M> {
             self.position += record_size(arrival.body.len()) as u64;
             count += 1;
         }
-        self.records_since_sleep += count as u64;
+        self.records += count as u64;
         count
     }
 
@@ -201,7 +206,7 @@ impl<M: Memory> Reader<M> {
             body
         };
         self.position += LINE as u64;
-        self.records_since_sleep += 1;
+        self.records += 1;
         Some(Arrival { kind: header.kind(), word, body })
     }
 
@@ -240,7 +245,7 @@ impl<M: Memory> Reader<M> {
             deliver(Arrival { kind, word, body }, may_lend.then_some(&self.memory));
         }
         self.position += record_size(len) as u64;
-        self.records_since_sleep += 1;
+        self.records += 1;
         Ok(true)
     }
 
@@ -273,18 +278,27 @@ impl<M: Memory> Reader<M> {
 
     #[inline(never)]
     fn publish(&mut self) {
-        let (capacity, lent) = (self.memory.capacity(), self.lent.clone());
+        let (has_loans, lent) = (self.memory.has_loans(), self.lent.clone());
+        let sizes = (self.memory.capacity() as u64, self.memory.full_capacity() as u64);
+        let needed = if has_loans { lent.start } else { self.position };
+        if self.growth.is_granted(sizes, needed, self.records) {
+            self.memory.grow();
+        }
+        let capacity = self.memory.capacity();
         let quarter = capacity as u64 / 4;
-        let (consumed, hole, stride) = match self.memory.has_loans() {
+        let (consumed, hole, stride) = match has_loans {
             false => (self.position, Hole::NONE, quarter),
             // Most loans end soon, and then the writer need not hear of them.
             true if self.position - lent.start < quarter => (lent.start, Hole::NONE, quarter),
             true => (self.position, Hole::word(lent, capacity as u64), max_hole(capacity)),
         };
         self.memory.store(control::HOLE, hole, Release);
-        self.memory.store(control::CONSUMED, consumed, Release);
+        let grown = if self.growth.has_happened() { GROWN } else { 0 };
+        self.memory.store(control::CONSUMED, consumed | grown, Release);
+        self.growth.note_published(consumed);
         self.publish_at = consumed + stride;
-        if self.attention & FENCE != 0 && self.records_since_sleep > SELDOM && !self.must_fence {
+        if self.attention & FENCE != 0 && self.records - self.slept_at > SELDOM && !self.must_fence
+        {
             self.set_attention(self.attention & !FENCE);
         }
     }
@@ -316,10 +330,10 @@ impl<M: Memory> Reader<M> {
         }
         let barrier = if self.attention & FENCE != 0 { Barrier::Fence } else { Barrier::Heavy };
         self.must_fence = !heavy_barrier_works;
-        if self.records_since_sleep < OFTEN || self.must_fence {
+        if self.records - self.slept_at < OFTEN || self.must_fence {
             self.attention |= FENCE;
         }
-        (self.records_since_sleep, self.announced) = (0, true);
+        (self.slept_at, self.announced) = (self.records, true);
         self.memory.store(control::ATTENTION, self.attention | ASLEEP, Relaxed);
         barrier
     }

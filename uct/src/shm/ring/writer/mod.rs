@@ -4,7 +4,7 @@ mod winning;
 
 use super::hole::Hole;
 use super::{
-    ASLEEP, FENCE, LINE, Line, Memory, PADDING, PREFIX, QUIET, SHORT, Tactics, body_offset,
+    ASLEEP, FENCE, GROWN, LINE, Line, Memory, PADDING, PREFIX, QUIET, SHORT, Tactics, body_offset,
     control, header, record_size, stamp,
 };
 use crate::Message;
@@ -93,7 +93,7 @@ impl<M: Memory> Writer<M> {
     /// Publishes a record, if there is room. Follow it with [`Self::attention`].
     #[inline(always)]
     pub fn write(&mut self, message: &Message<'_>) -> bool {
-        let (len, capacity) = (message.body_len(), self.memory.capacity());
+        let len = message.body_len();
         let size = record_size(len);
         if !self.has_room_for(len) {
             return false;
@@ -101,7 +101,7 @@ impl<M: Memory> Writer<M> {
         let (at, next) = (self.memory.offset_of(self.position), self.position + size as u64);
         self.disarm_old_payload(next);
         if size > LINE {
-            self.suspect_until = next + capacity as u64;
+            self.suspect_until = next + self.memory.capacity() as u64;
         }
         let body = self.memory.writable(at + body_offset(len), len);
         let place = body.skip(message.header.len());
@@ -146,6 +146,10 @@ impl<M: Memory> Writer<M> {
         let load = || self.memory.load(control::CONSUMED, Acquire);
         let is_timed = size > self.tactics.streams_above.into();
         self.consumed = self.distance.watch(self.consumed, is_timed, load);
+        if self.consumed & GROWN != 0 && self.memory.capacity() < self.memory.full_capacity() {
+            self.memory.grow();
+            self.suspect_until = self.position + self.memory.capacity() as u64;
+        }
         let capacity = self.memory.capacity() as u64;
         let hole = Hole::from_word(self.memory.load(control::HOLE, Acquire), capacity);
         let free_until = (self.consumed.min(self.position) & !(LINE as u64 - 1)) + capacity;
