@@ -78,7 +78,7 @@ impl Engine {
         if self.overdue(now).is_empty() {
             return 0;
         }
-        let count = self.poll_unread();
+        let count = self.poll_unread(LAST_POLLS);
         for (id, wait, limit) in self.overdue(now) {
             self.give_up(id, wait, limit);
         }
@@ -86,8 +86,8 @@ impl Engine {
     }
 
     /// Reads what has piled up, since one poll may take only the first of it.
-    pub fn poll_unread(&mut self) -> usize {
-        (0..LAST_POLLS).map(|_| self.poll()).take_while(|&count| count > 0).sum()
+    pub fn poll_unread(&mut self, most_polls: usize) -> usize {
+        (0..most_polls).map(|_| self.poll()).take_while(|&count| count > 0).sum()
     }
 
     /// The links that have passed a limit. Those that no longer wait leave the list.

@@ -151,7 +151,7 @@ fn a_worker_that_is_dropped_finds_a_request_for_a_payload_behind_other_messages(
     drop(pair.to_bob.start_send(1, payload(1, 100_000)));
     pair.until(|| pair.bob.probe(1).now().is_some());
     while pair.alice.progress() {}
-    pair.to_alice.send(2, b"first").unwrap();
+    (0..2400).for_each(|_| pair.to_alice.send(2, b"first").unwrap());
     let receiving = pair.bob.start_recv(1, vec![0; 100_000]);
     while pair.bob.progress() {}
     drop((pair.to_bob, pair.alice));
