@@ -151,11 +151,8 @@ impl Slice {
     /// Fills `bytes` from `offset` on.
     #[inline]
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        // A caller who polls for a peer's write must not be given an earlier read again.
-        compiler_fence(SeqCst);
-        self.span(offset, bytes.len())?.as_span().copy_to(bytes.into());
-        // Nor may a later look at the copy go back to the source, which may have changed.
-        compiler_fence(SeqCst);
+        let source = self.span(offset, bytes.len())?.as_span();
+        read_once(|| source.copy_to(bytes.into()));
         Ok(())
     }
 
@@ -168,10 +165,7 @@ impl Slice {
 
     /// A copy of all of it.
     pub fn to_vec(&self) -> Vec<u8> {
-        compiler_fence(SeqCst);
-        let copy = self.bytes.as_span().to_vec();
-        compiler_fence(SeqCst);
-        copy
+        read_once(|| self.bytes.as_span().to_vec())
     }
 
     /// The aligned word at `offset`, for atomics beside the peers' own.
@@ -182,4 +176,14 @@ impl Slice {
         // SAFETY: the word is aligned, and lives as long as the slice.
         Ok(unsafe { AtomicU64::from_ptr(word.cast()) })
     }
+}
+
+/// Keeps the compiler from reusing an earlier read for this `copy`, which would hide a peer's write,
+/// and from going back to its source later, when that may have changed.
+#[inline(always)]
+fn read_once<T>(copy: impl FnOnce() -> T) -> T {
+    compiler_fence(SeqCst);
+    let copied = copy();
+    compiler_fence(SeqCst);
+    copied
 }

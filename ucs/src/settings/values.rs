@@ -225,7 +225,8 @@ impl Value for Size {
 pub struct RingSize(usize);
 
 impl RingSize {
-    /// Each power of two among these is one.
+    /// Each power of two among these is one. The least leaves room for the longest header; the
+    /// most keeps claim generations from wrapping.
     pub const RANGE: RangeInclusive<usize> = 64 << 10..=16 << 20;
 
     /// `None` unless a ring can have that many.

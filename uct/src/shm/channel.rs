@@ -112,11 +112,9 @@ impl Channel {
         let cookie = outbound.word(control::COOKIE);
         cookie.store(ucs::random()?, Relaxed);
         outbound.store(control::COOKIE_ADDRESS, cookie.as_ptr() as u64, Relaxed);
-        let mut reader = Reader::new(inbound);
-        reader.growth = growth;
         Ok(Self {
             writer: Writer::new(outbound, light_barrier),
-            reader,
+            reader: Reader::new(inbound, growth),
             answering: Answering::new(leads),
             heard_at: 0,
             copying: false,

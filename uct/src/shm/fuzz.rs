@@ -1,16 +1,16 @@
 //! Both ends of a ring and of a shared copy, while the peer writes anything anywhere.
 
-use super::mapped::{CAPACITIES, Mapped, segment_size};
+use super::mapped::{Mapped, segment_size};
 use super::ring::{Allowance, Growth, LINE, Memory, Reader, Writer, control, max_body};
 use super::shared_copy::{Helper, Invitation, Key, Puller};
 use crate::{Arrival, Lendable, Message, Remote};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 use ucs::segment::{self, Segment};
-use ucs::{SpanMut, streaming::Distance};
+use ucs::{SpanMut, settings::RingSize, streaming::Distance};
 use zerocopy::FromBytes;
 
-const CAPACITY: usize = *CAPACITIES.start();
+const CAPACITY: usize = *RingSize::RANGE.start();
 const FULL: usize = 2 * CAPACITY;
 
 /// Takes steps of eight bytes. Records come out as they went in until the ring is tampered with,
@@ -20,8 +20,8 @@ pub fn ring(bytes: &[u8]) {
     let (file, allowance) = (segment::create(segment_size(FULL)).unwrap(), Allowance::default());
     let [[written, _], [read, _]] =
         [(); 2].map(|()| Mapped::growing_pair(Segment::map(&file).unwrap(), CAPACITY).unwrap());
-    let (mut writer, mut reader) = (Writer::new(written, true), Reader::new(read));
-    reader.growth = Growth::within(&allowance);
+    let (mut writer, mut reader) =
+        (Writer::new(written, true), Reader::new(read, Growth::within(&allowance)));
     let records = reader.memory.readable(control::SIZE, CAPACITY).as_ptr() as usize;
     let mut helper = Helper::default();
     let exposure = helper.exposed.insert(SOURCE[..].into());

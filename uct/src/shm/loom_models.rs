@@ -1,6 +1,6 @@
 //! The shipped ring, over memory that loom watches.
 
-use super::ring::{ASLEEP, LINE, Line, Memory, Reader, Writer, control};
+use super::ring::{ASLEEP, Growth, LINE, Line, Memory, Reader, Writer, control};
 use crate::{Arrival, Message};
 use loom::sync::{Arc, atomic::AtomicU64};
 use loom::{cell::UnsafeCell, thread};
@@ -112,7 +112,8 @@ fn write(writer: &mut Writer<Model>, word: u64) -> bool {
 fn records_arrive_whole_and_in_order_across_a_wrap() {
     loom::model(|| {
         let memory = Model::new(LINES, LINE);
-        let (mut writer, mut reader) = (Writer::new(memory.clone(), true), Reader::new(memory));
+        let (mut writer, mut reader) =
+            (Writer::new(memory.clone(), true), Reader::new(memory, Growth::default()));
         let sender = thread::spawn(move || {
             for word in 0..=LINES as u64 {
                 while !write(&mut writer, word) {
@@ -140,7 +141,7 @@ fn a_reader_that_sleeps_has_seen_the_record_or_is_woken() {
         loom::model(move || {
             let memory = Model::new(LINES, LINE);
             let mut writer = Writer::new(memory.clone(), light_barrier);
-            let mut reader = Reader::new(memory);
+            let mut reader = Reader::new(memory, Growth::default());
             // The second sleep comes soon after the first, so it takes the fenced way.
             for word in 0..2 {
                 let sender = thread::spawn(move || {
@@ -167,7 +168,7 @@ fn a_loan_is_not_written_over_until_it_ends() {
     loom::model(move || {
         let memory = Model::new(RECORDS as usize, LINE + BODY.len());
         let mut writer = Writer::new(memory.clone(), true);
-        let mut reader = Reader::new(memory.clone());
+        let mut reader = Reader::new(memory.clone(), Growth::default());
         assert!((0..RECORDS).all(|word| write(&mut writer, word)));
         let borrow =
             |_: Arrival<'_>, lender: Option<&Model>| lender.unwrap().0.loans.store(1, Relaxed);

@@ -8,9 +8,6 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use ucs::settings::RingSize;
 use ucs::{Result, Span, SpanMut, bail, segment::Segment};
 
-/// The least leaves room for the longest header; the most keeps claim generations from wrapping.
-pub const CAPACITIES: std::ops::RangeInclusive<usize> = RingSize::RANGE;
-
 pub fn segment_size(capacity: usize) -> usize {
     2 * (control::SIZE + capacity)
 }
@@ -168,7 +165,7 @@ mod tests {
     use crate::{Arrival, Lendable, Message};
     use ucs::processor::Design;
 
-    const CAPACITY: usize = *CAPACITIES.start();
+    const CAPACITY: usize = *RingSize::RANGE.start();
 
     fn ring() -> (Writer<Mapped>, Reader<Mapped>) {
         ring_growing_to(CAPACITY, &Allowance::default())
@@ -178,15 +175,15 @@ mod tests {
         let file = ucs::segment::create(segment_size(full)).unwrap();
         let [[written, _], [read, _]] =
             [(); 2].map(|()| Mapped::growing_pair(Segment::map(&file).unwrap(), CAPACITY).unwrap());
-        let mut reader = Reader::new(read);
-        reader.growth = Growth::within(allowance);
-        (Writer::new(written, true), reader)
+        (Writer::new(written, true), Reader::new(read, Growth::within(allowance)))
     }
 
     /// Each payload is made of the headers that the next lap will have in its place.
     #[test]
     fn old_payload_never_passes_for_a_record() {
         let (mut writer, mut reader) = ring();
+        // Winning lines by stores would clear them.
+        writer.tactics = Tactics::of(Design::Other);
         let mut random = fastrand::Rng::with_seed(1);
         let mut position = 0;
         for word in 0..20_000 {
@@ -256,23 +253,30 @@ mod tests {
         assert!((0..48).filter(grows).count() > 36);
     }
 
-    /// The lines are left with what the grown ring will take for headers.
+    /// The lines are left with what the grown ring will take for headers. The writer hears of the
+    /// growth amid its last long record, or if that `is_late`, amid a short one.
     #[test]
     fn payload_from_before_a_growth_never_passes_for_a_record() {
-        let (allowance, full) = (Allowance::default(), 4 * CAPACITY);
-        let (mut writer, mut reader) = ring_growing_to(full, &allowance);
-        while writer.position() < 3 * full as u64 {
-            let start = writer.position() as usize + LINE;
-            let mut body = vec![0; if writer.memory.capacity() == full { 8 } else { 4096 - LINE }];
-            for (nth, line) in body.chunks_mut(LINE).enumerate() {
-                let stamp = 2 * full + (start + nth * LINE) % CAPACITY + 1;
-                line[..4].copy_from_slice(&(stamp as u32).to_le_bytes());
+        for is_late in [false, true] {
+            let (allowance, full) = (Allowance::default(), 4 * CAPACITY);
+            let (mut writer, mut reader) = ring_growing_to(full, &allowance);
+            writer.tactics = Tactics::of(Design::Other);
+            while let position = writer.position() as usize
+                && position < 3 * full
+            {
+                let mut body = vec![0; if position <= full { 4096 - LINE } else { 8 }];
+                for (nth, line) in (1..).zip(body.chunks_mut(LINE)) {
+                    let stamp = 2 * full + (position + nth * LINE) % CAPACITY + 1;
+                    line[..4].copy_from_slice(&(stamp as u32).to_le_bytes());
+                }
+                assert!(writer.write(&Message::new(1, 0, &[], body[..].into())));
+                assert_eq!([(); 2].map(|()| reader.read(|_, _| ())), [Ok(true), Ok(false)]);
+                if !(is_late && reader.position() == full as u64) {
+                    reader.release_room();
+                }
             }
-            assert!(writer.write(&Message::new(1, 0, &[], body[..].into())));
-            assert_eq!([(); 2].map(|()| reader.read(|_, _| ())), [Ok(true), Ok(false)]);
-            reader.release_room();
+            assert_eq!(writer.memory.capacity(), full);
         }
-        assert_eq!(writer.memory.capacity(), full);
     }
 
     /// Returns how often there was a hole, how many records were lent, and whether the ring grew.

@@ -136,6 +136,7 @@ mod tests {
         let listener = rig.far();
         assert!(listener.sink.accepted.is_empty());
         listener.transport.connect(crate::Target { identity, contact: &[], pairing: 0 }).unwrap();
+        // This reports a failed dial before any service could have heard the caller.
         listener.progress();
         rig.until("the dial's failure", |rig| !rig.far().sink.closed.is_empty());
         assert_eq!(rig.far().sink.accepted_before_close, 1);

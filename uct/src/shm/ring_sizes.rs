@@ -1,15 +1,17 @@
 //! How large a listener makes the rings of a new connection.
 
+use super::{ring::max_body, shared_copy::MAX_PIECE};
 use std::fmt;
 use ucs::{processor::Design, settings::RingSize};
 
-/// It takes the longest piece of a shared copy, so the ends need not agree on when a ring grew.
 const USUAL: usize = 256 << 10;
+// Or else the two ends of a growing ring could disagree on the size of a piece.
+const _: () = assert!(max_body(USUAL) >= MAX_PIECE);
 
 #[derive(Clone, Copy)]
 pub struct RingSizes {
     pub first: usize,
-    /// What a busy ring may grow to. It is larger only where that was measured to pay.
+    /// What a ring may grow to. It is larger only where that was measured to pay.
     pub full: usize,
 }
 
@@ -32,7 +34,7 @@ impl fmt::Display for RingSizes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "a ring of {} KiB each way for each peer", self.first >> 10)?;
         if self.full > self.first {
-            write!(f, ", or {} KiB for a few busy ones", self.full >> 10)?;
+            write!(f, ", of which a few may grow to {} KiB", self.full >> 10)?;
         }
         Ok(())
     }

@@ -19,6 +19,7 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 use ucs::poller::{Interest, Poller, wait_for};
 use ucs::segment::{self, Segment};
+use ucs::settings::RingSize;
 use ucs::slab::{Id, Slab};
 use ucs::{Error, ErrorKind, Result, Span, SpanMut, bail, error, fork::Fd, log, seldom};
 
@@ -272,7 +273,7 @@ impl Shm {
     fn hung_up(&mut self, conn: Conn, sink: &mut dyn Sink) {
         if let Some(channel) = open_channel(&mut self.connections, conn) {
             // A ring holds no more records than this, whatever its writer does now.
-            let mut allowance = mapped::CAPACITIES.end() / ring::LINE;
+            let mut allowance = RingSize::RANGE.end() / ring::LINE;
             while let Ok(count @ 1..) = channel.deliver(allowance, conn, sink)
                 && allowance > count
             {
@@ -385,7 +386,7 @@ impl Shm {
 impl Transport for Shm {
     fn capabilities(&self) -> Capabilities {
         // The listener chooses the size of the rings, so a message must fit the smallest.
-        let max_message = ring::max_body(*mapped::CAPACITIES.start());
+        let max_message = ring::max_body(*RingSize::RANGE.start());
         Capabilities {
             max_message,
             max_divisible: max_message,

@@ -1,8 +1,8 @@
 //! When a ring grows into the rest of its memory.
 //!
 //! A writer wins a line sooner once the reader's own cache has passed it on to the shared one,
-//! which takes a ring larger than the former. That costs memory and page faults, so only a few
-//! busy rings get it.
+//! which takes a ring larger than the former. That costs memory and page faults, so only the first
+//! few to carry much get it.
 //!
 //! Growing moves no record and needs no handshake. On each lap of the full size, the first
 //! positions lie at the same offsets under both sizes. The reader grows as it first gives back
@@ -13,7 +13,7 @@ use std::sync::{Arc, Weak};
 /// How many of a worker's rings may have grown at once.
 const FEW: usize = 4;
 /// Shorter records gain little, since their lines are won well ahead.
-const LONG: u64 = 512;
+const LEAST_MEAN_SIZE: u64 = 512;
 
 /// A worker's right to let rings grow. Each that has grown shares it.
 #[derive(Default)]
@@ -45,11 +45,12 @@ impl Growth {
 
     /// Whether to grow from `now` to `full` bytes, given the oldest position that is still
     /// `needed` and how many `records` have come in all.
-    pub fn is_granted(&mut self, (now, full): (u64, u64), needed: u64, records: u64) -> bool {
+    pub fn try_grant(&mut self, (now, full): (u64, u64), needed: u64, records: u64) -> bool {
         if now == full || self.published >= needed & !(full - 1) {
             return false;
         }
-        let were_long = (records - std::mem::replace(&mut self.records, records)) * LONG <= full;
+        let were_long =
+            (records - std::mem::replace(&mut self.records, records)) * LEAST_MEAN_SIZE <= full;
         // Doubling costs so few faults that any records are worth them.
         let pays = were_long || full == 2 * now;
         self.share = self.allowance.upgrade().filter(|it| pays && Arc::strong_count(it) <= 1 + FEW);
@@ -67,10 +68,10 @@ mod tests {
     fn only_long_records_make_a_ring_grow_and_only_as_a_lap_begins() {
         let (allowance, lap) = (Allowance::default(), SIZES.1);
         let mut growth = Growth::within(&allowance);
-        assert!(!growth.is_granted(SIZES, lap, lap / 64));
+        assert!(!growth.try_grant(SIZES, lap, lap / 64));
         growth.note_published(lap);
-        assert!(!growth.is_granted(SIZES, 2 * lap - 64, lap / 64 + 1));
-        assert!(growth.is_granted(SIZES, 2 * lap, lap / 64 + lap / 4096));
+        assert!(!growth.try_grant(SIZES, 2 * lap - 64, lap / 64 + 1));
+        assert!(growth.try_grant(SIZES, 2 * lap, lap / 64 + lap / 4096));
     }
 
     #[test]
@@ -78,7 +79,7 @@ mod tests {
         let allowance = Allowance::default();
         let grow = || {
             let mut growth = Growth::within(&allowance);
-            growth.is_granted(SIZES, SIZES.1, 1).then_some(growth)
+            growth.try_grant(SIZES, SIZES.1, 1).then_some(growth)
         };
         let mut grown = Vec::from_iter(std::iter::from_fn(grow).take(100));
         assert_eq!(grown.len(), FEW);

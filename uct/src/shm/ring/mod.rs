@@ -131,7 +131,7 @@ pub fn record_size(len: usize) -> usize {
 }
 
 /// The longest body that a ring of `capacity` takes without stalling on unpublished room.
-pub fn max_body(capacity: usize) -> usize {
+pub const fn max_body(capacity: usize) -> usize {
     capacity / 4 - LINE
 }
 

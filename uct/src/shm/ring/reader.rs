@@ -72,14 +72,14 @@ pub struct Reader<M> {
     records: u64,
     /// That count at the last sleep.
     slept_at: u64,
-    pub growth: Growth,
+    growth: Growth,
     must_fence: bool,
     /// Whether the word in memory is as our last barrier found it, unless the writer woke us.
     announced: bool,
 }
 
 impl<M: Memory> Reader<M> {
-    pub fn new(memory: M) -> Self {
+    pub fn new(memory: M, growth: Growth) -> Self {
         let publish_at = memory.capacity() as u64 / 4;
         Self {
             memory,
@@ -89,7 +89,7 @@ impl<M: Memory> Reader<M> {
             attention: 0,
             records: 0,
             slept_at: 0,
-            growth: Growth::default(),
+            growth,
             must_fence: false,
             announced: false,
         }
@@ -281,7 +281,7 @@ impl<M: Memory> Reader<M> {
         let (has_loans, lent) = (self.memory.has_loans(), self.lent.clone());
         let sizes = (self.memory.capacity() as u64, self.memory.full_capacity() as u64);
         let needed = if has_loans { lent.start } else { self.position };
-        if self.growth.is_granted(sizes, needed, self.records) {
+        if self.growth.try_grant(sizes, needed, self.records) {
             self.memory.grow();
         }
         let capacity = self.memory.capacity();

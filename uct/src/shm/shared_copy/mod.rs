@@ -13,7 +13,7 @@ mod puller;
 mod tests;
 
 pub use helper::Helper;
-pub use puller::{Puller, Turn};
+pub use puller::{MAX_PIECE, Puller, Turn};
 
 use super::mapped::Mapped;
 use super::ring::control;

@@ -14,7 +14,7 @@ const MIN_SHARED: usize = 24 << 10;
 /// With this many copies ahead, each side has whole ones to take, at half the system calls.
 const BACKLOG: usize = 4;
 /// A longer piece keeps the receiver waiting, and shorter ones cost more claims.
-const MAX_PIECE: usize = 32 << 10;
+pub const MAX_PIECE: usize = 32 << 10;
 /// A sender that has sent no piece for this long is away. A piece takes 1 to 4 µs.
 pub(super) const PATIENCE: Duration = Duration::from_micros(8);
 

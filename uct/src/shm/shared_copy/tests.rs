@@ -1,10 +1,12 @@
 use super::puller::PATIENCE;
 use super::*;
-use crate::shm::mapped::{CAPACITIES, segment_size};
+use crate::shm::mapped::segment_size;
+use crate::shm::ring::Growth;
 use crate::shm::ring::{Reader, Writer};
 use crate::{Message, Remote};
 use std::time::Instant;
 use ucs::segment::{self, Segment};
+use ucs::settings::RingSize;
 use ucs::streaming::Distance;
 use ucs::{Span, SpanMut};
 
@@ -26,7 +28,8 @@ impl Transfer {
         let file = segment::create(segment_size(capacity)).unwrap();
         let [[written, _], [read, _]] =
             [(); 2].map(|()| Mapped::pair(Segment::map(&file).unwrap()).unwrap());
-        let (mut writer, reader) = (Writer::new(written, true), Reader::new(read));
+        let (mut writer, reader) =
+            (Writer::new(written, true), Reader::new(read, Growth::default()));
         let (mut source, mut target) = (vec![0; len], vec![0; len]);
         fastrand::Rng::with_seed(1).fill(&mut source);
         // SAFETY: the vectors are dropped last, and are not resized.
@@ -83,7 +86,8 @@ const CAPACITY: usize = 256 << 10;
 fn any_order_of_turns_copies_every_byte() {
     for seed in 0..300 {
         let mut random = fastrand::Rng::with_seed(seed);
-        let (len, capacity) = (random.usize(1..700_000), CAPACITIES.start() << random.u32(0..4));
+        let (len, capacity) =
+            (random.usize(1..700_000), RingSize::RANGE.start() << random.u32(0..4));
         let (mut copy, may_write) = (Transfer::start(len, capacity, random.bool()), random.bool());
         let has_ended = (0..10_000).any(|_| {
             copy.writer.distance = if random.bool() { Distance::FAR } else { Distance::default() };
@@ -101,7 +105,7 @@ fn any_order_of_turns_copies_every_byte() {
 
 #[test]
 fn a_sender_that_keeps_up_spares_the_receiver_every_system_call() {
-    for capacity in [*CAPACITIES.start(), *CAPACITIES.end()] {
+    for capacity in [*RingSize::RANGE.start(), *RingSize::RANGE.end()] {
         let mut copy = Transfer::start(LEN, capacity, true);
         while !copy.has_ended() {
             assert_eq!(copy.fetch(), Turn::Waited);

@@ -186,7 +186,7 @@ impl Connected {
 
     pub(super) fn take_alerts(&mut self) {
         let target = self.dynamic.as_ref().map(|dynamic| dynamic.target.number());
-        // Every halted pair raises one, so no alert may cost a search.
+        // Every halted pair raises one, so they share one search.
         let mut by_number: Option<HashMap<u32, Id>> = None;
         for alert in self.inbox.take_alerts(&self.services) {
             let (pair, failure) = match alert {
@@ -199,7 +199,9 @@ impl Connected {
             };
             if let Some(target) = target {
                 // An initiator's errors come as completions too. By now it may serve another peer.
-                failure.filter(|_| pair == target).inspect(|why| self.break_down(why));
+                if let Some(why) = failure.filter(|_| pair == target) {
+                    self.break_down(&why);
+                }
                 continue;
             }
             let numbered = || self.queues.iter().map(|(id, it)| (it.pair.number(), id)).collect();
