@@ -83,17 +83,7 @@ pub fn outcome(returned: libc::c_long) -> Result<Option<usize>, Errno> {
 
 /// Writes what the socket takes of `first` and then `second`.
 pub fn write(socket: &Fd, first: Span<'_>, second: Span<'_>) -> Result<usize, Errno> {
-    write_with(socket, first, second, 0)
-}
-
-/// The same, for bytes that are to share a packet with the next.
-pub fn write_prefix(socket: &Fd, bytes: Span<'_>) -> Result<usize, Errno> {
-    write_with(socket, bytes, Span::EMPTY, libc::MSG_MORE)
-}
-
-#[inline(always)]
-fn write_with(socket: &Fd, first: Span<'_>, second: Span<'_>, flags: i32) -> Result<usize, Errno> {
-    let (socket, flags) = (socket.as_fd().as_raw_fd(), flags | libc::MSG_NOSIGNAL);
+    let (socket, flags) = (socket.as_fd().as_raw_fd(), libc::MSG_NOSIGNAL);
     let vectors = &mut [vector(first), vector(second)];
     // SAFETY: the spans are readable.
     let returned = unsafe {

@@ -1,7 +1,7 @@
 //! One established connection: coalescing on the way out, landing in place on the way in.
 
 use super::frames::{HEADER, Header, Parser};
-use super::{socket, splice};
+use super::{socket, splice::Splicer};
 use crate::{Conn, Message, Sent, Sink};
 use rustix::event::PollFlags;
 use std::time::Duration;
@@ -61,7 +61,7 @@ impl Stream {
         self.outbox.is_empty()
     }
 
-    pub fn send(&mut self, message: &Message<'_>) -> Sent {
+    pub fn send(&mut self, message: &Message<'_>, splicer: &mut Splicer) -> Sent {
         if self.blocked || self.broken {
             return Sent::Retry;
         }
@@ -79,7 +79,7 @@ impl Stream {
             std::mem::replace(&mut uncopied, Span::EMPTY).append_to(&mut self.outbox);
         }
         if !(may_wait && uncopied.is_empty() && self.outbox.len() < MAX_BURST) {
-            self.write(uncopied, message.zero_copy && !is_copied);
+            self.write(uncopied, (message.zero_copy && !is_copied).then_some(splicer));
             if self.is_flushed() && !self.broken {
                 return Sent::Done;
             }
@@ -89,10 +89,13 @@ impl Stream {
     }
 
     /// Writes the outbox and then `more`, and keeps what the kernel does not take.
-    fn write(&mut self, more: Span<'_>, zero_copy: bool) {
-        let write = if zero_copy { splice::write } else { socket::write };
+    fn write(&mut self, more: Span<'_>, splicer: Option<&mut Splicer>) {
         let waiting = &self.outbox[self.written..];
-        let Ok(taken) = write(&self.socket, waiting.into(), more) else {
+        let outcome = match splicer {
+            Some(splicer) => splicer.write(&self.socket, waiting.into(), more),
+            None => socket::write(&self.socket, waiting.into(), more),
+        };
+        let Ok(taken) = outcome else {
             // The fault may be ours alone, and then only the peer's hanging up ends the reading.
             let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Write);
             (self.broken, self.blocked, self.written) = (true, false, 0);
@@ -116,7 +119,7 @@ impl Stream {
         let writable = || wait_for(&self.socket, PollFlags::OUT, Some(Duration::ZERO));
         let ready = !self.is_flushed() && (!self.blocked || writable());
         if ready {
-            self.write(Span::EMPTY, false);
+            self.write(Span::EMPTY, None);
         }
         ready
     }

@@ -1,7 +1,8 @@
 //! A worker's TCP connections: making them, polling them and ending them.
 
+use super::splice::{self, Splicer};
 use super::stream::Stream;
-use super::{Config, frames, socket, splice};
+use super::{Config, frames, socket};
 use crate::handshake::{Call, Event, Lobby};
 use crate::{
     Caller, Capabilities, Conn, Cost, Ending, Message, Sent, Services, Sink, Target, Transport,
@@ -22,6 +23,7 @@ const MISSES_TO_COOL: u32 = 4096;
 /// sockets cost the hot ones and the other transports little.
 const EAGER_EPOLLS: u32 = 32;
 const DRAIN_CHECK: Duration = Duration::from_millis(1);
+const PIPE_CHECK: Duration = Duration::from_millis(100);
 
 struct Open {
     stream: Stream,
@@ -50,6 +52,9 @@ pub struct Tcp {
     reads_since_sleep: u32,
     /// When to look for cut links, while any may lead to another host.
     next_sweep: Option<Instant>,
+    splicer: Splicer,
+    /// When to see whether the splicer's pipe is idle, while it may have one.
+    next_pipe_check: Option<Instant>,
     scratch: Vec<u8>,
     poller: Poller,
     lobby: Lobby,
@@ -90,6 +95,8 @@ impl Tcp {
             empty_epolls: 0,
             reads_since_sleep: 0,
             next_sweep: None,
+            splicer: Splicer::default(),
+            next_pipe_check: None,
             scratch: vec![0; SCRATCH],
             poller,
             lobby: Lobby::new(
@@ -189,6 +196,14 @@ impl Tcp {
         }
         self.next_sweep =
             (!self.connections.is_empty()).then(|| now + socket::probe_period(keepalive));
+    }
+
+    fn check_pipe(&mut self, now: Instant) {
+        if self.next_pipe_check.is_none_or(|due| due <= now) {
+            self.splicer.close_if_idle();
+            self.next_pipe_check = self.splicer.has_pipe().then(|| now + PIPE_CHECK);
+        }
+        self.next_pipe_check.into_iter().for_each(|due| self.services.service_by(due));
     }
 
     #[cold]
@@ -314,7 +329,11 @@ impl Transport for Tcp {
         if !std::mem::replace(&mut open.is_sending, true) {
             self.sending.push(conn);
         }
-        open.stream.send(message)
+        let sent = open.stream.send(message, &mut self.splicer);
+        if message.zero_copy && self.next_pipe_check.is_none() {
+            self.check_pipe(Instant::now());
+        }
+        sent
     }
 
     fn prefers_zero_copy(&mut self, conn: Conn, len: usize) -> bool {
@@ -362,6 +381,7 @@ impl Transport for Tcp {
             self.sweep(now);
         }
         self.next_sweep.into_iter().for_each(|due| self.services.service_by(due));
+        self.check_pipe(now);
         self.report_ended(sink);
     }
 
