@@ -23,7 +23,7 @@ use zerocopy::{FromBytes, IntoBytes};
 const BATCH: usize = 16;
 /// A large record counts as one more for every so many bytes, so that what had to be buffered is
 /// still in the first cache when the application comes for it.
-const WEIGHT: usize = 512;
+const WEIGHT: usize = 1024;
 
 pub struct Channel {
     writer: Writer<Mapped>,
@@ -319,7 +319,8 @@ impl Channel {
         while count < enough
             && let Some(header) = self.reader.peek()
         {
-            count += match sink.run(conn, Run { reader: &mut self.reader, most: enough - count }) {
+            let run = Run { reader: &mut self.reader, most: enough - count };
+            count += match if header.may_be_in_run() { sink.run(conn, run) } else { 0 } {
                 0 => usize::from(self.deliver_any(conn, sink)?) + header.size() / WEIGHT,
                 run => run,
             };

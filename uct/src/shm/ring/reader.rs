@@ -43,6 +43,11 @@ impl Header {
         self.len() <= SHORT + LINE
     }
 
+    #[inline(always)]
+    pub fn may_be_in_run(self) -> bool {
+        self.len() <= IN_RUNS
+    }
+
     /// The size of the whole record.
     #[inline(always)]
     pub fn size(self) -> usize {
