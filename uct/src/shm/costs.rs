@@ -17,8 +17,10 @@ const CROSSING: Cost = Cost { fixed: 250.0, per_byte: 0.05 };
 /// the caches and predictors that they leave cold, they cost about this many of the measured one.
 const CALLS: f64 = 6.5;
 
-/// A shorter get is always quicker by message.
-const MIN_GET_NOW: usize = 2048;
+/// A lone record's two copies do not overlap, and between far cores they cost this many local ones.
+const LONE_COPIES: f64 = 8.0;
+/// A shorter get is always quicker by message, and for a longer one the call's own price is small.
+const GET_NOW_FROM: (usize, usize) = (2048, 48 << 10);
 /// Beyond this, two cores that copy through the ring in turn beat one that reads.
 const MAX_GET_NOW: usize = 96 << 10;
 
@@ -37,14 +39,21 @@ pub static COSTS: LazyLock<Costs> = LazyLock::new(|| {
     // If the call is refused it looks cheap, and the first use falls back on messages.
     let [call, attach] = [1, SAMPLE]
         .map(|len| quickest(|| drop(me.read(source.as_ptr() as u64, (&mut target[..len]).into()))));
-    let send = Cost { per_byte: CROSSING.per_byte + copy / SAMPLE as f64, ..CROSSING };
-    Costs {
-        send,
-        get: Cost { fixed: CALLS * call, per_byte: (attach - call).max(0.0) / (2 * SAMPLE) as f64 },
-        // The copies of a lone record do not overlap, and its lines cross one by one.
-        get_now: MIN_GET_NOW.max((call / (4.0 * send.per_byte)) as usize)..=MAX_GET_NOW,
-    }
+    let per_byte = |time: f64| time.max(0.0) / SAMPLE as f64;
+    Costs::new(call, per_byte(copy), per_byte(attach - call))
 });
+
+impl Costs {
+    /// From the nanoseconds of one call, of a byte's copy, and of a byte's cross-memory attach.
+    fn new(call: f64, copy: f64, attach: f64) -> Self {
+        let break_even = call / (LONE_COPIES * copy - attach).max(0.0);
+        Self {
+            send: Cost { per_byte: CROSSING.per_byte + copy, ..CROSSING },
+            get: Cost { fixed: CALLS * call, per_byte: attach / 2.0 },
+            get_now: (break_even as usize).clamp(GET_NOW_FROM.0, GET_NOW_FROM.1)..=MAX_GET_NOW,
+        }
+    }
+}
 
 /// In nanoseconds. The best of a few tries leaves out page faults and preemption.
 fn quickest(mut work: impl FnMut()) -> f64 {
@@ -54,4 +63,15 @@ fn quickest(mut work: impl FnMut()) -> f64 {
         start.elapsed().as_nanos() as f64
     };
     (0..6).map(time).fold(f64::INFINITY, f64::min)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_quicker_a_copy_is_beside_the_call_the_longer_the_gets_that_go_by_message() {
+        let from = |copy| *Costs::new(1000.0, copy, 0.125).get_now.start();
+        assert_eq!([0.5, 0.046875, 0.015625, 0.0].map(from), [2048, 4000, 48 << 10, 48 << 10]);
+    }
 }
