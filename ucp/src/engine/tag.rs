@@ -263,6 +263,7 @@ impl Link {
             self.consumed(hub, bytes.len());
         } else {
             hub.loans += 1;
+            body.prefetch();
             self.keep(hub, tag, Body::Borrowed(body.borrow()));
         }
         true

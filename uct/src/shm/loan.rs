@@ -1,8 +1,12 @@
 //! A message's bytes, borrowed where they lie in a ring.
 
+use super::ring::LINE;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering::Acquire, fence};
-use ucs::{Span, SpanMut, segment::Segment};
+use ucs::{Span, SpanMut, prefetch, processor::Design, segment::Segment};
+
+/// A longer copy soon has the processor's own prefetcher running ahead of it.
+const MAX_PREFETCH: usize = 8 << 10;
 
 /// One ring's hold on its segment. Every loan shares it, which is how they are counted.
 pub struct Lease(Arc<Hold>);
@@ -35,6 +39,16 @@ impl<'a> Lendable<'a> {
     #[inline(always)]
     pub fn bytes(self) -> Span<'a> {
         self.body
+    }
+
+    /// Starts to fetch the body, for a borrower that will probably read it soon.
+    #[inline(always)]
+    pub fn prefetch(self) {
+        // On Zen 4 it gains nothing, and elsewhere it is unmeasured.
+        if Design::here() == Design::Zen5 {
+            let line = |at| prefetch::to_read(self.body.as_ptr().wrapping_add(at));
+            (0..self.body.len().min(MAX_PREFETCH)).step_by(LINE).for_each(line);
+        }
     }
 
     /// The body, for any time.
