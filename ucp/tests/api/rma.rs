@@ -11,6 +11,9 @@ fn regions(context: &Context, len: usize, access: Access) -> [(Memory, RemoteKey
     })
 }
 
+/// The one length of get that shm reads directly on every machine.
+const DIRECT: usize = 96 << 10;
+
 #[test]
 fn puts_and_gets_of_every_size_need_no_progress_at_the_target() {
     each_pair(|pair| {
@@ -32,15 +35,15 @@ fn puts_and_gets_of_every_size_need_no_progress_at_the_target() {
 #[test]
 fn a_get_sees_the_put_before_it_and_ends_before_the_flush_after_it() {
     each_pair(|pair| {
-        let [_, (_memory, key)] = regions(&pair.bob.context(), 60_000, Access::ReadWrite);
+        let [_, (_memory, key)] = regions(&pair.bob.context(), DIRECT + 8, Access::ReadWrite);
         for (seed, window) in [(1, 1), (2, 1), (3, 5)] {
-            pair.to_bob.put(&key, 0, &payload(seed, 60_000)).unwrap();
-            let gets = (0..window).map(|at| pair.to_bob.start_get(&key, at, vec![0; 50_000]));
+            pair.to_bob.put(&key, 0, &payload(seed, DIRECT + 8)).unwrap();
+            let gets = (0..window).map(|at| pair.to_bob.start_get(&key, at, vec![0; DIRECT]));
             let gets: Vec<_> = gets.collect();
             pair.to_bob.flush().unwrap();
             for (at, get) in gets.into_iter().enumerate() {
                 assert!(get.is_complete());
-                assert!(pair.finish(get).unwrap() == payload(seed, 60_000)[at..at + 50_000]);
+                assert!(pair.finish(get).unwrap() == payload(seed, DIRECT + 8)[at..at + DIRECT]);
             }
         }
     });
@@ -163,7 +166,7 @@ fn a_stale_key_fails_alone() {
         let pair = &pair(context);
         for (memory, key) in regions(&pair.bob.context(), 1 << 20, Access::ReadWrite) {
             pair.to_bob.put(&key, 0, b"fresh").unwrap();
-            pair.to_bob.get(&key, 0, &mut vec![1; 50_000]).unwrap();
+            pair.to_bob.get(&key, 0, &mut vec![1; DIRECT]).unwrap();
             drop(memory);
             if is_served_by_device(pair) {
                 // A device may refuse by breaking the connection, which must harm no other peer.
@@ -174,7 +177,7 @@ fn a_stale_key_fails_alone() {
                 pair.to_bob.flush().unwrap();
                 continue;
             }
-            for len in [8, 50_000, 1 << 20] {
+            for len in [8, DIRECT, 1 << 20] {
                 assert_eq!(
                     pair.to_bob.put(&key, 0, &vec![1; len]).unwrap_err().kind(),
                     ErrorKind::InvalidKey

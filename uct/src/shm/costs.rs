@@ -17,10 +17,10 @@ const CROSSING: Cost = Cost { fixed: 250.0, per_byte: 0.05 };
 /// the caches and predictors that they leave cold, they cost about this many of the measured one.
 const CALLS: f64 = 6.5;
 
-/// A lone record's two copies do not overlap, and between far cores they cost this many local ones.
-const LONE_COPIES: f64 = 8.0;
-/// A shorter get is always quicker by message, and for a longer one the call's own price is small.
-const GET_NOW_FROM: (usize, usize) = (2048, 48 << 10);
+/// What a lone record costs in local copies, between near cores and between far ones.
+const LONE_COPIES: (f64, f64) = (2.5, 8.0);
+/// A shorter get is always quicker by message.
+const MIN_GET_NOW: usize = 2048;
 /// Beyond this, two cores that copy through the ring in turn beat one that reads.
 const MAX_GET_NOW: usize = 96 << 10;
 
@@ -46,11 +46,13 @@ pub static COSTS: LazyLock<Costs> = LazyLock::new(|| {
 impl Costs {
     /// From the nanoseconds of one call, of a byte's copy, and of a byte's cross-memory attach.
     fn new(call: f64, copy: f64, attach: f64) -> Self {
-        let break_even = call / (LONE_COPIES * copy - attach).max(0.0);
+        let (near, far) = (LONE_COPIES.0 * copy, LONE_COPIES.1 * copy);
+        // Reading directly must gain more between far cores than it loses between near ones.
+        let gain = if far - attach > attach - near { far - attach } else { 0.0 };
         Self {
             send: Cost { per_byte: CROSSING.per_byte + copy, ..CROSSING },
             get: Cost { fixed: CALLS * call, per_byte: attach / 2.0 },
-            get_now: (break_even as usize).clamp(GET_NOW_FROM.0, GET_NOW_FROM.1)..=MAX_GET_NOW,
+            get_now: ((call / gain) as usize).clamp(MIN_GET_NOW, MAX_GET_NOW)..=MAX_GET_NOW,
         }
     }
 }
@@ -72,6 +74,6 @@ mod tests {
     #[test]
     fn the_quicker_a_copy_is_beside_the_call_the_longer_the_gets_that_go_by_message() {
         let from = |copy| *Costs::new(1000.0, copy, 0.125).get_now.start();
-        assert_eq!([0.5, 0.046875, 0.015625, 0.0].map(from), [2048, 4000, 48 << 10, 48 << 10]);
+        assert_eq!([0.5, 0.046875, 0.02, 0.0].map(from), [2048, 4000, 96 << 10, 96 << 10]);
     }
 }
