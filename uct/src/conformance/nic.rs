@@ -34,12 +34,13 @@ pub fn each_cheap_put_is_copied_and_reported_once(fixture: &Fixture) {
     let registration =
         unsafe { fixture.domain.register(SpanMut::new(base as _, COUNT), Access::ReadWrite) };
     let registration = registration.unwrap().unwrap();
-    for nth in 0..COUNT {
+    let put = |rig: &mut Rig, nth: usize| {
         let to = Remote { address: base + nth as u64, base, key: registration.key() };
-        rig.until("a put to be taken", |rig| {
-            rig.near().transport.put_now(near, Span::from(&[nth as u8][..]), to)
-        });
-    }
+        rig.near().transport.put_now(near, Span::from(&[nth as u8][..]), to)
+    };
+    (0..COUNT - 2).for_each(|nth| rig.until("a put to be taken", |rig| put(rig, nth)));
+    rig.until("the first puts", |rig| rig.near().sink.puts_arrived >= COUNT - 2);
+    assert!((COUNT - 2..COUNT).all(|nth| put(&mut rig, nth)), "a second needs no progress");
     rig.until("the puts", |rig| rig.near().sink.puts_arrived >= COUNT);
     drop(registration);
     let sink = &rig.near().sink;

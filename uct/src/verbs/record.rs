@@ -74,15 +74,16 @@ impl Burst {
         self.sends > 1 && len <= 2048
     }
 
+    /// How many sends there have been since the last progress.
     #[inline]
-    pub fn has_begun(&self) -> bool {
-        self.sends > 0
+    pub fn sends(&self) -> u32 {
+        self.sends
     }
 
-    /// Counts the first send.
+    /// Counts one of the first few, which did not wait.
     #[inline]
-    pub fn begin(&mut self) {
-        self.sends = 1;
+    pub fn count(&mut self) {
+        self.sends += 1;
     }
 
     #[inline]

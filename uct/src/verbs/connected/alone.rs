@@ -12,19 +12,25 @@ use crate::{Conn, MIN_MESSAGE, Message};
 use std::mem::MaybeUninit;
 use ucs::{Result, Span, SpanMut, seldom};
 
+/// A put shares no packet, so waiting for company saves it little. And a program that polls its own
+/// memory for the answer may put again with no progress between.
+const PUTS_ALONE: u32 = 4;
+
 impl Connected {
-    /// Has `post` post one request, if the way is clear. It may decline, having done nothing.
+    /// Has `post` post one request, if the way is clear and fewer than `most` have gone since the
+    /// last progress. It may decline, having done nothing.
     #[inline(always)]
     fn post_alone(
         &mut self,
         conn: Conn,
+        most: u32,
         post: impl FnOnce(&mut Peer, &mut Queue, &mut Pool) -> Option<Result<()>>,
     ) -> bool {
         let Some(peer) = self.peers.at_mut(conn.0 as usize) else { return false };
         let Some(queue) = peer.queue.and_then(|queue| self.queues.get_mut(queue)) else {
             return false;
         };
-        let is_clear = !self.burst.has_begun()
+        let is_clear = self.burst.sends() < most
             && peer.state == State::Open
             && peer.backlog.is_empty()
             && queue.under_way() < self.depth
@@ -34,7 +40,7 @@ impl Connected {
             seldom();
             return false;
         };
-        self.burst.begin();
+        self.burst.count();
         self.budget -= 1;
         self.tally.lone += 1;
         if let Err(why) = posted {
@@ -50,6 +56,7 @@ impl Connected {
         let len = HEADER + record::OVERHEAD + message.body_len();
         self.post_alone(
             conn,
+            1,
             #[inline(always)]
             |peer, queue, buffers| {
                 if !peer.credits.can_spend() {
@@ -71,6 +78,7 @@ impl Connected {
     pub(super) fn put_inline(&mut self, conn: Conn, source: Span<'_>, far: Far) -> bool {
         self.post_alone(
             conn,
+            PUTS_ALONE,
             #[inline(always)]
             |_, queue, _| {
                 let fits = source.len() <= queue.max_inline;
@@ -85,6 +93,7 @@ impl Connected {
     pub(super) fn access_buffered(&mut self, conn: Conn, access: Access) -> bool {
         self.post_alone(
             conn,
+            1,
             #[inline(always)]
             |_, queue, buffers| {
                 let buffer = buffers.take()?;

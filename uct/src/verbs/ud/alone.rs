@@ -25,7 +25,7 @@ impl Datagrams {
         let is_clear = peer.state == State::Open
             && Header::LEN + record::OVERHEAD + message.body_len() <= peer.mtu.into()
             && self.outbox.has_room()
-            && !self.burst.has_begun();
+            && self.burst.sends() == 0;
         let Some(buffer) = is_clear.then(|| self.buffers.take()).flatten() else { return false };
         let header = Header::new(Kind::Data, peer.remote, label, peer.receiver.ack_on_data());
         Span::from(header.as_bytes()).copy_to(buffer.bytes());
@@ -39,7 +39,7 @@ impl Datagrams {
     #[inline(never)]
     fn note_posted(&mut self, conn: Conn, packet: Packet) {
         let now = self.timers.now();
-        self.burst.begin();
+        self.burst.count();
         if let Some(id) = self.peers.id_at(conn.0 as usize)
             && let Some(peer) = self.peers.get_mut(id)
         {
