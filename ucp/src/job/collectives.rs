@@ -154,8 +154,12 @@ mod tests {
 
     #[test]
     fn a_rank_that_leaves_fails_the_barrier_everywhere() {
+        let passed = Barrier::new(5);
         job(5, |rank, mut collectives| {
-            collectives.barrier(None).unwrap();
+            let first = collectives.barrier(None);
+            // Or the failure could reach a slow rank while it is still in the first.
+            passed.wait();
+            first.unwrap();
             assert!(rank == 3 || collectives.barrier(None).is_err());
         });
     }
