@@ -1,12 +1,14 @@
 //! Active messages.
 
 use crate::handle::{Handle, ucp_ep_h, ucp_worker_h};
-use crate::operation::{Operation, Params};
+use crate::operation::{Operation, Params, notify_tag};
 use crate::status::{guard, status, status_of, status_ptr};
 use crate::{abi::*, endpoint};
 use std::ffi::{c_uint, c_void};
 use std::ptr::{NonNull, null, null_mut};
-use ucp::raw::{ActiveMessage, ActiveSend, Delivery, Envelope, FrontEnd, Id, Label, Passer};
+use ucp::raw::{
+    ActiveMessage, ActiveSend, Delivery, Envelope, FrontEnd, Id, Label, Notify, Passer,
+};
 use ucs::{Result, bail, error, log, seldom};
 
 /// At most one function of the caller's, and its first argument.
@@ -21,6 +23,7 @@ pub struct Handler {
 
 impl FrontEnd for ucp_worker_h {
     const TAKES_PASSING: bool = true;
+    const NOTIFY_POSTED: Option<Notify> = Some(notify_tag);
 
     #[inline(always)]
     fn passing_message(self, Passer { endpoint, envelope, body }: Passer<'_>) -> bool {

@@ -329,7 +329,8 @@ unsafe fn notify_send(
     }
 }
 
-unsafe fn notify_tag(
+#[inline(always)]
+pub unsafe fn notify_tag(
     handle: *mut u8,
     (callback, data): (usize, usize),
     failure: Option<ErrorKind>,

@@ -3,7 +3,7 @@
 use super::request::as_callback;
 use super::sleepers::Wakers;
 use super::worker::Core;
-use super::{ActiveMessage, ConnectionRequest, Id, Passer, Worker};
+use super::{ActiveMessage, ConnectionRequest, Id, Notify, Passer, Worker};
 use crate::engine::{Event, LonePasser, Passing};
 use std::cell::RefCell;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -25,11 +25,13 @@ pub trait Handler: Send + Sync {
     fn endpoint_failed(&self, _worker: &Worker, _endpoint: Id, _error: Error) {}
 }
 
-/// What a front end brings to a call of progress, so that active messages reach it with no call
-/// through a table. It stands in for [`Handler::active_message`].
+/// What a front end brings to a call of progress, so that messages reach it with no call through
+/// a table. It stands in for [`Handler::active_message`].
 pub trait FrontEnd: Copy {
     /// Whether it is offered messages that cannot be kept.
     const TAKES_PASSING: bool = false;
+    /// The `notify` hook of every receive that it [posts at once](Worker::post_now) with one.
+    const NOTIFY_POSTED: Option<Notify> = None;
 
     /// Returns false, having done nothing, if it needs a message that can be kept.
     fn passing_message(self, _message: Passer<'_>) -> bool {
@@ -222,7 +224,7 @@ impl Worker {
     /// Events that callbacks cause wait for the next call, so that this one ends. So does whatever
     /// is left if the async thread comes between.
     #[inline(never)]
-    fn deliver_alone(&self, events: usize, front_end: impl FrontEnd) {
+    fn deliver_alone<F: FrontEnd>(&self, events: usize, front_end: F) {
         let Some(mut core) = self.glance() else { return };
         let _delivering = Delivering::begin(self, OWNER);
         for _ in 0..events {
@@ -230,7 +232,7 @@ impl Worker {
             let (mut spent, is_chain) = (None, self.chain.take_up(queue));
             if is_chain {
                 drop(core);
-                self.deliver_chain();
+                self.deliver_chain::<F>();
             } else if let Some(&Event::Received(request, word, len)) = queue.front() {
                 std::mem::forget(queue.pop_front());
                 drop(core);
@@ -261,10 +263,10 @@ impl Worker {
     }
 
     #[inline(never)]
-    fn deliver_chain(&self) {
+    fn deliver_chain<F: FrontEnd>(&self) {
         while let Some(request) = self.chain.next() {
-            // SAFETY: the cursor gives up each request once.
-            unsafe { request.announce_received() };
+            // SAFETY: the cursor gives up each request once, and each was posted at once.
+            unsafe { request.announce_received(F::NOTIFY_POSTED) };
         }
     }
 

@@ -10,7 +10,7 @@ use super::{Outcome, Worker};
 use std::cell::Cell;
 use std::mem::offset_of;
 use std::ptr::NonNull;
-use ucs::{Error, ErrorKind, pool::LINK, request_state::RequestState};
+use ucs::{Error, ErrorKind, pool::LINK, request_state::RequestState, seldom};
 
 /// How a request ended, without the text of its error.
 #[derive(Clone, Copy, Debug, Default)]
@@ -334,38 +334,58 @@ impl Request {
         unsafe { self.announce(Status { failure: None, word, len }) };
     }
 
-    /// The same, for one whose outcome has been noted.
+    /// The same, for a member of a chain. `known` is its `notify` hook, if the caller knows that.
     #[inline(always)]
-    pub(super) unsafe fn announce_received(self) {
+    pub(super) unsafe fn announce_received(self, known: Option<Notify>) {
         let (word, len) = self.received();
-        // SAFETY: rule 1.
-        unsafe { self.announce(Status { failure: None, word, len }) };
+        // SAFETY: rule 1. Only a request that has the hook joins a chain.
+        unsafe {
+            let notify = known.or((*self.0.as_ptr()).hooks.notify).unwrap_unchecked();
+            if self.call_back(notify, Status { failure: None, word, len }) {
+                self.let_go();
+            }
+        }
     }
 
     #[inline(always)]
     unsafe fn announce(self, status: Status) {
         let header = self.0.as_ptr();
+        // SAFETY: rule 1.
+        unsafe {
+            let is_held = match (*header).hooks.notify {
+                Some(notify) if (*header).state.is_threaded() => {
+                    seldom();
+                    as_callback(move || self.call_back(notify, status))
+                }
+                Some(notify) => self.call_back(notify, status),
+                None => true,
+            };
+            if is_held {
+                self.let_go();
+            }
+        }
+    }
+
+    /// Marks it complete and runs the hook. Returns whether the library still holds it.
+    #[inline(always)]
+    unsafe fn call_back(self, notify: Notify, Status { failure, word, len }: Status) -> bool {
+        let header = self.0.as_ptr();
         // SAFETY: rules 1 and 3. What is needed after the completion is read before it.
         unsafe {
-            let is_pooled = (*header).is_pooled;
-            if let Some(notify) = (*header).hooks.notify {
-                let (handle, [first, second, _]) = (self.handle(), (*header).hooks.words);
-                let Status { failure, word, len } = status;
-                let notify = || {
-                    if (*header).state.complete() {
-                        notify(handle.as_ptr(), (first, second), failure, (word, len));
-                    }
-                };
-                if (*header).state.is_threaded() {
-                    as_callback(notify)
-                } else {
-                    notify()
-                };
-                if !is_pooled {
-                    return;
-                }
+            let (is_pooled, [first, second, _]) = ((*header).is_pooled, (*header).hooks.words);
+            let handle = self.handle();
+            if (*header).state.complete() {
+                notify(handle.as_ptr(), (first, second), failure, (word, len));
             }
-            if (*header).state.finish() {
+            is_pooled
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn let_go(self) {
+        // SAFETY: rule 3.
+        unsafe {
+            if (*self.0.as_ptr()).state.finish() {
                 self.recycle();
             }
         }

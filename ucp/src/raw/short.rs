@@ -47,8 +47,8 @@ impl Worker {
     ///
     /// # Safety
     /// The bytes must stay valid until it is complete, and the storage as for
-    /// [`external_request`](Self::external_request). `prepare` must not call the worker, and
-    /// may set no `settle` hook.
+    /// [`external_request`](Self::external_request). `prepare` must not call the worker, may
+    /// set no `settle` hook, and no `notify` hook but the [front end's](super::FrontEnd::NOTIFY_POSTED).
     #[inline(always)]
     pub unsafe fn post_now(
         &self,
