@@ -23,7 +23,7 @@ use zerocopy::{FromBytes, IntoBytes};
 const BATCH: usize = 16;
 /// A large record counts as one more for every so many bytes, so that what had to be buffered is
 /// still in the first cache when the application comes for it.
-const WEIGHT: usize = 1024;
+const WEIGHT: usize = 512;
 
 pub struct Channel {
     writer: Writer<Mapped>,
@@ -195,7 +195,7 @@ impl Channel {
         };
         self.heard_at = poll;
         match is_streaming {
-            true => self.poll_batch(conn, sink),
+            true => self.poll_batch(header, conn, sink),
             false if header.is_short() => self.poll_short(header.size() > LINE, conn, sink),
             false => self.poll_long(header, conn, sink),
         }
@@ -295,8 +295,13 @@ impl Channel {
     }
 
     #[inline(never)]
-    fn poll_batch(&mut self, conn: Conn, sink: &mut dyn Sink) -> Result<usize, Corrupt> {
-        if self.writer.tactics.fetches_runs {
+    fn poll_batch(
+        &mut self,
+        first: Header,
+        conn: Conn,
+        sink: &mut dyn Sink,
+    ) -> Result<usize, Corrupt> {
+        if self.writer.tactics.fetches_runs && first.may_be_in_run() {
             self.reader.fetch_lines(BATCH);
         }
         Ok(self.deliver(BATCH, conn, sink)? + self.copy_if_any(conn, sink))
@@ -319,11 +324,16 @@ impl Channel {
         while count < enough
             && let Some(header) = self.reader.peek()
         {
-            let run = Run { reader: &mut self.reader, most: enough - count };
-            count += match if header.may_be_in_run() { sink.run(conn, run) } else { 0 } {
-                0 => usize::from(self.deliver_any(conn, sink)?) + header.size() / WEIGHT,
-                run => run,
-            };
+            let mut taken = 0;
+            if header.may_be_in_run() {
+                taken = sink.run(conn, Run { reader: &mut self.reader, most: enough - count });
+            } else if self.writer.tactics.fetches_runs {
+                self.reader.fetch_next(header);
+            }
+            if taken == 0 {
+                taken = usize::from(self.deliver_any(conn, sink)?) + header.size() / WEIGHT;
+            }
+            count += taken;
             if self.reader.has_room_to_release() {
                 break;
             }
@@ -355,7 +365,8 @@ impl Channel {
                 }
                 (PIECE, _) => self.copies.puller.land(word, body),
                 (_, Some(Mapped { lease, .. })) => {
-                    sink.lendable(conn, kind, word, Lendable { body, lease });
+                    let is_worth_fetching = self.writer.tactics.fetches_loans;
+                    sink.lendable(conn, kind, word, Lendable { body, lease, is_worth_fetching });
                 }
                 (_, None) => sink.message(conn, kind, word, body),
             },

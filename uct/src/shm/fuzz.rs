@@ -64,7 +64,9 @@ pub fn ring(bytes: &[u8]) {
                 let read = reader.read(|Arrival { word, body, .. }, lender| {
                     check(word, body);
                     if let Some(Mapped { lease, .. }) = lender.filter(|_| place % 3 == 0) {
-                        loan = loan.take().xor(Some(Lendable { body, lease }.borrow()));
+                        loan = loan
+                            .take()
+                            .xor(Some(Lendable { body, lease, is_worth_fetching: false }.borrow()));
                     }
                 });
                 assert!(!is_intact || read == Ok(true) || unread.is_empty());

@@ -3,7 +3,7 @@
 use super::ring::LINE;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering::Acquire, fence};
-use ucs::{Span, SpanMut, prefetch, processor::Design, segment::Segment};
+use ucs::{Span, SpanMut, prefetch, segment::Segment};
 
 /// A longer copy soon has the processor's own prefetcher running ahead of it.
 const MAX_PREFETCH: usize = 8 << 10;
@@ -32,6 +32,8 @@ impl Lease {
 pub struct Lendable<'a> {
     pub(super) body: Span<'a>,
     pub(super) lease: &'a Lease,
+    /// See [`Tactics::fetches_loans`](super::ring::Tactics::fetches_loans).
+    pub(super) is_worth_fetching: bool,
 }
 
 impl<'a> Lendable<'a> {
@@ -44,8 +46,7 @@ impl<'a> Lendable<'a> {
     /// Starts to fetch the body, for a borrower that will probably read it soon.
     #[inline(always)]
     pub fn prefetch(self) {
-        // On Zen 4 it gains nothing, and elsewhere it is unmeasured.
-        if Design::here() == Design::Zen5 {
+        if self.is_worth_fetching {
             let line = |at| prefetch::to_read(self.body.as_ptr().wrapping_add(at));
             (0..self.body.len().min(MAX_PREFETCH)).step_by(LINE).for_each(line);
         }

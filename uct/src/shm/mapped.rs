@@ -299,7 +299,10 @@ mod tests {
                 let take = |Arrival { word, body, .. }: Arrival<'_>, lender: Option<&Mapped>| {
                     assert_eq!(Some((word, body.to_vec())), unread.pop_front());
                     if let Some(Mapped { lease, .. }) = lender {
-                        loans.push((Lendable { body, lease }.borrow(), body.to_vec()));
+                        loans.push((
+                            Lendable { body, lease, is_worth_fetching: false }.borrow(),
+                            body.to_vec(),
+                        ));
                         lent += 1;
                     }
                 };

@@ -223,6 +223,12 @@ impl<M: Memory> Reader<M> {
         (2 * LINE..end).step_by(LINE).for_each(|ahead| line.prefetch(ahead, false));
     }
 
+    /// Starts to fetch the header after that record.
+    #[inline(always)]
+    pub fn fetch_next(&self, header: Header) {
+        self.memory.line(self.position).prefetch(header.size(), false);
+    }
+
     /// Starts to fetch the next lines together, which would else be missed one by one.
     #[inline(always)]
     pub fn fetch_lines(&self, count: usize) {

@@ -25,6 +25,8 @@ pub struct Tactics {
     pub lines_a_turn: u8,
     /// The reader fetches a run's lines together. Elsewhere that takes them from the writer.
     pub fetches_runs: bool,
+    /// The reader fetches a body that it leaves in the ring for later.
+    pub fetches_loans: bool,
     /// To a near reader, the writer's part of a shared copy is quicker through the ring.
     pub sends_pieces_near: bool,
     /// To a far reader, larger records than this go past the caches in a burst.
@@ -43,6 +45,7 @@ impl Tactics {
             wins_long_by_store: false,
             lines_a_turn: 8,
             fetches_runs: design.is_amd(),
+            fetches_loans: false,
             sends_pieces_near: true,
             streams_above: record_of(2048),
             streams_lone_above: record_of(8192),
@@ -58,7 +61,8 @@ impl Tactics {
             Design::Zen4 => {
                 Self { wins_by_store: true, lines_a_turn: 128, sends_pieces_near: false, ..usual }
             }
-            Design::Zen3 | Design::Zen5 | Design::Other => usual,
+            Design::Zen5 => Self { fetches_loans: true, ..usual },
+            Design::Zen3 | Design::Other => usual,
         }
     }
 }
