@@ -12,7 +12,7 @@ use uct::Ending;
 const LETTING_GO: Duration = Duration::from_secs(1);
 
 /// The most polls that look for an answer before a deadline counts.
-const LAST_POLLS: usize = 64;
+const POLLS_FOR_AN_ANSWER: usize = 64;
 
 #[derive(Default)]
 pub struct Timer {
@@ -78,7 +78,7 @@ impl Engine {
         if self.overdue(now).is_empty() {
             return 0;
         }
-        let count = self.poll_unread(LAST_POLLS);
+        let count = self.poll_unread(POLLS_FOR_AN_ANSWER);
         for (id, wait, limit) in self.overdue(now) {
             self.give_up(id, wait, limit);
         }

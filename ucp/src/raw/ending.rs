@@ -15,7 +15,7 @@ const NAP: Duration = Duration::from_micros(200);
 /// How long aborted connections have to let go of the application's buffers.
 const ABORT_TIMEOUT: Duration = Duration::from_secs(2);
 /// Enough to empty the largest ring. A peer that goes on sending must not hold the end up.
-const LAST_POLLS: usize = 32 << 10;
+const POLLS_FOR_A_RING: usize = 32 << 10;
 
 static LIVE: Mutex<Vec<Weak<Worker>>> = Mutex::new(Vec::new());
 
@@ -70,7 +70,7 @@ fn wind_up(workers: &[Arc<Worker>], parting: Parting) -> bool {
     let mut has_sent_all = true;
     if parting == Parting::Patient {
         // A request for a payload may lie unread.
-        each(|engine| _ = engine.poll_unread(LAST_POLLS));
+        each(|engine| _ = engine.poll_unread(POLLS_FOR_A_RING));
         has_sent_all = drive_while(workers, deadline, |engine| engine.has_unsent(true));
     }
     each(Engine::say_goodbye);
