@@ -1,5 +1,6 @@
 //! Copying bytes, by the quickest way for each length and processor.
 
+#[cfg(target_arch = "x86_64")]
 use crate::processor::Design;
 use std::{mem::MaybeUninit, ptr};
 
@@ -53,9 +54,14 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
 #[inline(never)]
 unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    if vectors::are_quicker(len) && from.addr().abs_diff(to.addr()) >= len {
-        // SAFETY: the caller's promise, and the two checks.
-        return unsafe { vectors::copy(from, to, len) };
+    if are_apart(from, to, len) {
+        if string::is_quicker(len) {
+            // SAFETY: the caller's promise, and the check.
+            return unsafe { string::copy(from, to, len) };
+        } else if vectors::are_quicker(len) {
+            // SAFETY: the caller's promise, and the two checks.
+            return unsafe { vectors::copy(from, to, len) };
+        }
     }
     // SAFETY: the caller's promise.
     unsafe { ptr::copy(from, to, len) }
@@ -67,18 +73,50 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
 /// As for [`copy`].
 #[inline(never)]
 pub unsafe fn overwrite(from: *const u8, to: *mut u8, len: usize) {
+    // There the string instruction takes them without fetching them.
+    #[cfg(target_arch = "x86_64")]
+    if Design::here() == Design::Zen5 && are_apart(from, to, len) {
+        // SAFETY: the caller's promise, and the check.
+        return unsafe { string::copy(from, to, len) };
+    }
     // SAFETY: the caller's promise.
-    unsafe {
-        match Design::here() {
-            // There the C library's string instruction takes them without fetching them.
-            Design::Zen5 => ptr::copy(from, to, len),
-            _ => copy(from, to, len),
+    unsafe { copy(from, to, len) }
+}
+
+#[cfg(target_arch = "x86_64")]
+fn are_apart(from: *const u8, to: *mut u8, len: usize) -> bool {
+    from.addr().abs_diff(to.addr()) >= len
+}
+
+/// On Zen 5 nothing beats `rep movsb` once it has got going, though C libraries may shun it.
+#[cfg(target_arch = "x86_64")]
+mod string {
+    use super::Design;
+
+    const SHORTEST: usize = 12 << 10;
+
+    pub fn is_quicker(len: usize) -> bool {
+        len >= SHORTEST && Design::here() == Design::Zen5
+    }
+
+    /// # Safety
+    /// The two runs must be apart.
+    pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+        // SAFETY: the caller's promise. Rust keeps the direction flag clear.
+        unsafe {
+            std::arch::asm!(
+                "rep movsb",
+                inout("rsi") from => _,
+                inout("rdi") to => _,
+                inout("rcx") len => _,
+                options(nostack, preserves_flags),
+            );
         }
     }
 }
 
 /// On AMD's processors `rep movsb`, which older C libraries choose, is slow on lines that another
-/// core holds, and ten times slower at some distances between source and target.
+/// core holds, and before Zen 5 ten times slower at some distances between source and target.
 #[cfg(target_arch = "x86_64")]
 mod vectors {
     use super::Design;
@@ -133,10 +171,11 @@ mod tests {
 
     #[test]
     fn every_length_and_alignment_copies_exactly() {
-        let pattern: Vec<u8> = (0..8192).map(|at| (at % 251) as u8).collect();
-        for len in (0..=80).chain(LONG - 1..LONG + 130).chain(2047..2178) {
+        let pattern: Vec<u8> = (0..28 << 10).map(|at| (at % 251) as u8).collect();
+        for len in (0..=80).chain(LONG - 1..LONG + 130).chain(2047..2178).chain(12_287..12_290) {
             // Apart at every alignment, and overlapping either way.
-            for (from, to) in (0..33).map(|shift| (1, 2300 + shift)).chain([(0, 7), (7, 0)]) {
+            let places = (0..33).map(|shift| (1, (14 << 10) + shift)).chain([(0, 7), (7, 0)]);
+            for ((from, to), copy) in places.flat_map(|it| [copy, overwrite].map(|way| (it, way))) {
                 let (mut bytes, mut expected) = (pattern.clone(), pattern.clone());
                 expected.copy_within(from..from + len, to);
                 let start = bytes.as_mut_ptr();
