@@ -228,7 +228,7 @@ mod tests {
     #[test]
     fn no_sliver_ends_a_transfer() {
         let pieces =
-            [100, 16_320, 16_384, 24_000, 1 << 20].map(|left| super::next_piece(left, 16_320));
-        assert_eq!(pieces, [100, 16_320, 8192, 12_288, 16_320]);
+            [100, 16_384, 16_400, 24_000, 1 << 20].map(|left| super::next_piece(left, 16_384));
+        assert_eq!(pieces, [100, 16_384, 12_288, 12_288, 16_384]);
     }
 }

@@ -21,8 +21,8 @@ use zerocopy::{FromBytes, IntoBytes};
 /// A poll takes no more once it has this many records, so that no ring starves the others, and
 /// callbacks run while the writer is still at work.
 const BATCH: usize = 16;
-/// A large record counts as one more for every so many bytes, so that what had to be buffered is
-/// still in the first cache when the application comes for it.
+/// Beside loans, a large record counts as one more for every so many bytes, so that what was lent
+/// is still in the first cache when the application comes for it.
 const WEIGHT: usize = 512;
 
 pub struct Channel {
@@ -331,7 +331,10 @@ impl Channel {
                 self.reader.fetch_next(header);
             }
             if taken == 0 {
-                taken = usize::from(self.deliver_any(conn, sink)?) + header.size() / WEIGHT;
+                taken = self.deliver_any(conn, sink)?.into();
+                if self.reader.memory.has_loans() {
+                    taken += header.size() / WEIGHT;
+                }
             }
             count += taken;
             if self.reader.has_room_to_release() {

@@ -39,4 +39,40 @@ impl Hole {
         let (next, end) = (self.next(position), (position | (self.capacity - 1)) + 1);
         if next.start < end { next } else { end..end }
     }
+
+    /// Where `size` bytes first fit from the start of `free` on, or else a place beyond it.
+    pub fn first_place(&self, free: Range<u64>, size: u64) -> u64 {
+        let mut place = free.start;
+        while let obstacle = self.or_end(place)
+            && place + size > obstacle.start
+            && place < free.end
+        {
+            place = obstacle.end;
+        }
+        place
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::{max_body, max_hole, record_size, stride_beside_hole};
+    use super::*;
+
+    #[test]
+    fn the_longest_record_finds_room_in_an_empty_ring_wherever_the_hole_lies() {
+        const CAPACITY: usize = 256 * LINE;
+        let (lap, size) = (CAPACITY as u64, record_size(max_body(CAPACITY)) as u64);
+        // A short record may be taken before room is seen to be due.
+        let unpublished = stride_beside_hole(CAPACITY) + 2 * LINE as u64;
+        for start in (0..=lap - max_hole(CAPACITY)).step_by(LINE) {
+            let hole = Hole::from_word(Hole::word(start..start + max_hole(CAPACITY), lap), lap);
+            for position in (start + max_hole(CAPACITY)..=start + lap).step_by(LINE) {
+                let free = position..position + lap - unpublished;
+                assert!(
+                    hole.first_place(free.clone(), size) + size <= free.end,
+                    "{start} {free:?}"
+                );
+            }
+        }
+    }
 }

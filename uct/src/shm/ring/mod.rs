@@ -132,12 +132,16 @@ pub fn record_size(len: usize) -> usize {
 
 /// The longest body that a ring of `capacity` takes without stalling on unpublished room.
 pub const fn max_body(capacity: usize) -> usize {
-    capacity / 4 - LINE
+    capacity / 4
 }
 
-/// The longest hole, and the most room that stays unpublished beside one. That leaves the three
-/// quarters that a record needs if it just misses both the place before the hole and the ring's end.
 #[inline(always)]
 fn max_hole(capacity: usize) -> u64 {
     capacity as u64 / 8
+}
+
+/// Beside a hole, room is published this often. That leaves a little over the three quarters that
+/// a record needs if it just misses both the place before the hole and the ring's end.
+fn stride_beside_hole(capacity: usize) -> u64 {
+    capacity as u64 / 16
 }

@@ -3,7 +3,7 @@
 use super::hole::Hole;
 use super::{
     ASLEEP, FENCE, GROWN, Growth, LINE, Line, Memory, PADDING, PREFIX, QUIET, SHORT, body_offset,
-    control, header, max_hole, record_size, stamp,
+    control, header, max_hole, record_size, stamp, stride_beside_hole,
 };
 use crate::Arrival;
 use std::ops::Range;
@@ -301,7 +301,9 @@ impl<M: Memory> Reader<M> {
             false => (self.position, Hole::NONE, quarter),
             // Most loans end soon, and then the writer need not hear of them.
             true if self.position - lent.start < quarter => (lent.start, Hole::NONE, quarter),
-            true => (self.position, Hole::word(lent, capacity as u64), max_hole(capacity)),
+            true => {
+                (self.position, Hole::word(lent, capacity as u64), stride_beside_hole(capacity))
+            }
         };
         self.memory.store(control::HOLE, hole, Release);
         let grown = if self.growth.has_happened() { GROWN } else { 0 };

@@ -27,6 +27,8 @@ pub struct Tactics {
     pub fetches_runs: bool,
     /// The reader fetches a body that it leaves in the ring for later.
     pub fetches_loans: bool,
+    /// Even the first piece of a long transfer is written as in a burst, into lines that are not won.
+    pub bursts_pieces: bool,
     /// To a near reader, the writer's part of a shared copy is quicker through the ring.
     pub sends_pieces_near: bool,
     /// To a far reader, larger records than this go past the caches in a burst.
@@ -46,6 +48,7 @@ impl Tactics {
             lines_a_turn: 8,
             fetches_runs: design.is_amd(),
             fetches_loans: false,
+            bursts_pieces: false,
             sends_pieces_near: true,
             streams_above: record_of(2048),
             streams_lone_above: record_of(8192),
@@ -61,7 +64,7 @@ impl Tactics {
             Design::Zen4 => {
                 Self { wins_by_store: true, lines_a_turn: 128, sends_pieces_near: false, ..usual }
             }
-            Design::Zen5 => Self { fetches_loans: true, ..usual },
+            Design::Zen5 => Self { fetches_loans: true, bursts_pieces: true, ..usual },
             Design::Zen3 | Design::Other => usual,
         }
     }

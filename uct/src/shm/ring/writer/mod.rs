@@ -104,6 +104,7 @@ impl<M: Memory> Writer<M> {
             self.suspect_until = next + self.memory.capacity() as u64;
         }
         let body = self.memory.writable(at + body_offset(len), len);
+        self.in_burst |= message.divisible && self.tactics.bursts_pieces;
         let place = body.skip(message.header.len());
         if self.streams(size, self.in_burst) {
             streaming::copy(message.payload, place);
@@ -153,13 +154,7 @@ impl<M: Memory> Writer<M> {
         let capacity = self.memory.capacity() as u64;
         let hole = Hole::from_word(self.memory.load(control::HOLE, Acquire), capacity);
         let free_until = (self.consumed.min(self.position) & !(LINE as u64 - 1)) + capacity;
-        let mut place = self.position;
-        while let obstacle = hole.or_end(place)
-            && place + size as u64 > obstacle.start
-            && place < free_until
-        {
-            place = obstacle.end;
-        }
+        let place = hole.first_place(self.position..free_until, size as u64);
         let has_room = place + size as u64 <= free_until;
         while has_room && self.position < place {
             self.pad_to(hole.or_end(self.position).end);
