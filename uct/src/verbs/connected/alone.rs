@@ -14,7 +14,7 @@ use ucs::{Result, Span, SpanMut, seldom};
 
 /// A put shares no packet, so waiting for company saves it little. And a program that polls its own
 /// memory for the answer may put again with no progress between.
-const PUTS_ALONE: u32 = 4;
+const PUTS_ALONE: u32 = 16;
 
 impl Connected {
     /// Has `post` post one request, if the way is clear and fewer than `most` have gone since the
