@@ -138,8 +138,10 @@ impl Link {
             match offered.answer.unwrap_or(Ok(None)) {
                 Ok(Some(Pull { id, len })) => {
                     let len = len.get() as usize;
+                    // No other transfer hides a lone one's extra round trip, so it must be longer.
+                    let is_lone = self.awaited.is_empty() && self.pushes.is_empty();
                     let zero_copy = offered.buffer.contiguous().is_some()
-                        && lane.transport.prefers_zero_copy(lane.conn, len);
+                        && lane.transport.prefers_zero_copy(lane.conn, len >> u8::from(is_lone));
                     let source = Source::Message(offered.buffer, offered.waiter);
                     self.pushes.push_back(Push { id: id.get(), source, sent: 0, len, zero_copy });
                 }
