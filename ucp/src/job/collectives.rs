@@ -74,11 +74,10 @@ impl<M: Threading> Collectives<M> {
             .collect::<Result<_>>()
             .map_err(blame(above))
             .and_then(|received| finish(sending, deadline).map_err(blame(below)).map(|_| received));
-        // Hanging up passes the failure on to the ranks that wait for us.
-        if let Err(error) = &outcome
-            && let Ok(partners) = std::mem::replace(&mut self.partners, Err(error.clone()))
-        {
-            partners.into_values().for_each(Endpoint::abort);
+        // Closing the endpoints passes the failure on to the ranks that wait for us. An abort could
+        // lose what a slow rank has yet to receive of an earlier barrier.
+        if let Err(error) = &outcome {
+            self.partners = Err(error.clone());
         }
         outcome
     }
@@ -153,13 +152,9 @@ mod tests {
     }
 
     #[test]
-    fn a_rank_that_leaves_fails_the_barrier_everywhere() {
-        let passed = Barrier::new(5);
+    fn a_rank_that_leaves_fails_the_next_barrier_everywhere_and_no_earlier_one() {
         job(5, |rank, mut collectives| {
-            let first = collectives.barrier(None);
-            // Or the failure could reach a slow rank while it is still in the first.
-            passed.wait();
-            first.unwrap();
+            collectives.barrier(None).unwrap();
             assert!(rank == 3 || collectives.barrier(None).is_err());
         });
     }
