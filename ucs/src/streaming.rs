@@ -66,6 +66,18 @@ pub fn overwrite(source: Span<'_>, target: SpanMut<'_>) {
     };
 }
 
+/// Like [`Span::copy_to`], for bytes that no other core has just written. For those, the way of
+/// [`overwrite`] pays sooner.
+#[inline(always)]
+pub fn copy_settled(source: Span<'_>, target: SpanMut<'_>) {
+    if source.len() < 7 << 10 {
+        source.copy_to(target);
+    } else {
+        crate::seldom();
+        overwrite(source, target);
+    }
+}
+
 /// Like [`Span::copy_to`], but the whole lines of `target` go to memory. They are there before any
 /// later store is seen.
 #[inline(never)]

@@ -9,7 +9,7 @@ use super::rendezvous::{Origin, Transfer};
 use super::short_access::Content;
 use super::wire::{self, Atomic, Extent, kind};
 use crate::memory::{RemoteKey, atomic};
-use ucs::{Error, Result, Span, SpanMut, error, slab::Id};
+use ucs::{Error, Result, Span, SpanMut, error, slab::Id, streaming::copy_settled};
 use uct::Access::ReadWrite;
 use uct::{AtomicOp, Conn, Message, Remote, Transport};
 use zerocopy::IntoBytes;
@@ -119,9 +119,9 @@ fn fetched(target: SpanMut<'_>, result: Result<u64>) -> Outcome {
 #[inline(always)]
 pub fn access_directly(action: Action, mapped: SpanMut<'_>, buffer: &Buffer) -> Outcome {
     match (action, buffer.borrowed()) {
-        (Action::Put { .. }, Some(bytes)) => drop(bytes.as_span().copy_to(mapped)),
+        (Action::Put { .. }, Some(bytes)) => copy_settled(bytes.as_span(), mapped),
         (Action::Put { .. }, None) => buffer.read(mapped),
-        (Action::Get, Some(bytes)) => drop(mapped.as_span().copy_to(bytes)),
+        (Action::Get, Some(bytes)) => copy_settled(mapped.as_span(), bytes),
         (Action::Get, None) => buffer.write(0, mapped.as_span()),
         (Action::Atomic { op, .. }, bytes) => {
             return fetched(bytes.unwrap_or(SpanMut::EMPTY), atomic::apply(mapped, op));

@@ -7,7 +7,7 @@ use super::{Action, Buffer, Class, Id, Label, Request, Started, Worker};
 use crate::RemoteKey;
 use crate::memory::atomic;
 use std::ptr::NonNull;
-use ucs::{Result, Span, SpanMut, seldom};
+use ucs::{Result, Span, SpanMut, seldom, streaming::copy_settled};
 use uct::{Access, AtomicOp, LineSent};
 
 impl Worker {
@@ -96,7 +96,7 @@ impl Worker {
         let Some(to) = self.mapped_now(endpoint, at, from.len(), Access::ReadWrite) else {
             return false;
         };
-        from.copy_to(to);
+        copy_settled(from, to);
         true
     }
 
@@ -115,7 +115,7 @@ impl Worker {
         let Some(from) = self.mapped_now(endpoint, at, to.len(), Access::Read) else {
             return false;
         };
-        from.as_span().copy_to(to);
+        copy_settled(from.as_span(), to);
         true
     }
 
