@@ -25,7 +25,7 @@ pub struct Tactics {
     pub lines_a_turn: u8,
     /// The reader fetches a run's lines together. Elsewhere that takes them from the writer.
     pub fetches_runs: bool,
-    /// The reader fetches a body that it leaves in the ring for later.
+    /// The reader fetches a body that it leaves in the ring for later. On Zen 4 that gains nothing.
     pub fetches_loans: bool,
     /// Even the first piece of a long transfer is written as in a burst, into lines that are not won.
     pub bursts_pieces: bool,
