@@ -12,11 +12,17 @@ impl Id {
         self.0 as u32 as usize
     }
 
-    /// The id of the slot's next tenant.
+    /// The same generation, with another index.
     #[inline(always)]
-    fn successor(self) -> Self {
+    fn at(self, index: u32) -> Self {
+        Self(self.0 & !u64::from(u32::MAX) | u64::from(index))
+    }
+
+    /// The id of the next generation in slot `index`.
+    #[inline(always)]
+    fn successor(self, index: u32) -> Self {
         const GENERATION: u64 = 1 << 32;
-        Self(self.0.checked_add(GENERATION).unwrap_or(GENERATION | self.index() as u64))
+        Self(self.0.checked_add(GENERATION).unwrap_or(GENERATION)).at(index)
     }
 }
 
@@ -24,6 +30,7 @@ impl Id {
 const LARGE: usize = 64;
 
 struct Slot<T> {
+    /// While it is vacant, its last tenant's generation and the index of the next vacant slot.
     id: Id,
     value: Option<T>,
 }
@@ -31,12 +38,14 @@ struct Slot<T> {
 /// Values addressed by [`Id`].
 pub struct Slab<T> {
     slots: Vec<Slot<T>>,
-    vacant: Vec<u32>,
+    /// The first vacant slot, which may be the one after the last.
+    vacant: u32,
+    len: u32,
 }
 
 impl<T> Default for Slab<T> {
     fn default() -> Self {
-        Self { slots: Vec::new(), vacant: Vec::new() }
+        Self { slots: Vec::new(), vacant: 0, len: 0 }
     }
 }
 
@@ -50,29 +59,22 @@ impl<T> Slab<T> {
     /// The same, which lets a large value be made in its slot.
     #[inline(always)]
     pub fn insert_with(&mut self, value: impl FnOnce() -> T) -> Id {
-        let index = self.vacant.pop().unwrap_or_else(|| self.grow());
-        let slot = &mut self.slots[index as usize];
-        slot.id = slot.id.successor();
+        let index = self.vacant;
+        let slot = match self.slots.get_mut(index as usize) {
+            Some(slot) => slot,
+            None => grow(&mut self.slots),
+        };
         // The slot was vacant, which the compiler cannot know.
         std::mem::forget(slot.value.replace(value()));
+        (self.vacant, self.len) = (slot.id.index() as u32, self.len + 1);
+        slot.id = slot.id.successor(index);
         slot.id
-    }
-
-    #[inline(never)]
-    fn grow(&mut self) -> u32 {
-        let index = self.slots.len();
-        if index == self.slots.capacity() && index >= LARGE {
-            self.slots.reserve_exact(index / 16);
-        }
-        self.slots.push(Slot { id: Id(index as u64), value: None });
-        index as u32
     }
 
     /// What the next [`insert`](Self::insert) will return.
     #[inline(always)]
     pub fn next_id(&self) -> Id {
-        let reused = self.vacant.last().and_then(|&index| self.slots.get(index as usize));
-        reused.map_or(Id(self.slots.len() as u64), |slot| slot.id).successor()
+        self.slots.get(self.vacant as usize).map_or(Id(0), |slot| slot.id).successor(self.vacant)
     }
 
     /// The value, unless it has been removed.
@@ -89,8 +91,16 @@ impl<T> Slab<T> {
 
     /// Takes the value out.
     pub fn remove(&mut self, id: Id) -> Option<T> {
-        let value = self.slots.get_mut(id.index()).filter(|slot| slot.id == id)?.value.take()?;
-        self.vacant.push(id.index() as u32);
+        self.remove_if(id, |_| true)
+    }
+
+    /// Takes the value out if it is `wanted`. Only the parts that the caller then uses are moved.
+    #[inline(always)]
+    pub fn remove_if(&mut self, id: Id, wanted: impl FnOnce(&T) -> bool) -> Option<T> {
+        let slot = self.slots.get_mut(id.index()).filter(|slot| slot.id == id)?;
+        let value = slot.value.take_if(|value| wanted(value))?;
+        slot.id = id.at(self.vacant);
+        (self.vacant, self.len) = (id.index() as u32, self.len - 1);
         Some(value)
     }
 
@@ -99,8 +109,9 @@ impl<T> Slab<T> {
     pub fn discard(&mut self, id: Id) {
         let is_tenant = |slot: &&mut Slot<T>| slot.id == id && slot.value.is_some();
         if let Some(slot) = self.slots.get_mut(id.index()).filter(is_tenant) {
+            slot.id = id.at(self.vacant);
+            (self.vacant, self.len) = (id.index() as u32, self.len - 1);
             slot.value = None;
-            self.vacant.push(id.index() as u32);
         }
     }
 
@@ -123,7 +134,7 @@ impl<T> Slab<T> {
     /// How many values there are.
     #[inline]
     pub fn len(&self) -> usize {
-        self.slots.len() - self.vacant.len()
+        self.len as usize
     }
 
     /// How many slots there are, vacant or not.
@@ -153,6 +164,17 @@ impl<T> Slab<T> {
     }
 }
 
+#[cold]
+#[inline(never)]
+fn grow<T>(slots: &mut Vec<Slot<T>>) -> &mut Slot<T> {
+    let index = slots.len();
+    if index == slots.capacity() && index >= LARGE {
+        slots.reserve_exact(index / 16);
+    }
+    slots.push(Slot { id: Id(index as u64 + 1), value: None });
+    &mut slots[index]
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -166,6 +188,35 @@ mod tests {
         assert_eq!(second.index(), first.index());
         assert_eq!((slab.remove(first), slab.get(Id(0))), (None, None));
         assert_eq!(slab.get(second), Some(&'b'));
+    }
+
+    #[test]
+    fn it_agrees_with_a_map_and_stays_as_dense_as_its_peak() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let (mut slab, mut model) = (Slab::default(), std::collections::HashMap::new());
+        let (mut ids, mut peak) = (vec![Id(0)], 0);
+        for value in 0..20_000 {
+            let id = ids[random.usize(ids.len().saturating_sub(200)..ids.len())];
+            match random.u8(..8) {
+                0 => {
+                    let foretold = slab.next_id();
+                    assert_eq!(
+                        (slab.insert(value), model.insert(foretold, value)),
+                        (foretold, None)
+                    );
+                    ids.push(foretold);
+                }
+                1..5 => assert_eq!(slab.remove(id), model.remove(&id)),
+                5 => {
+                    slab.discard(id);
+                    model.remove(&id);
+                }
+                _ => assert_eq!(slab.remove_if(id, |_| false), None),
+            }
+            peak = model.len().max(peak);
+            assert_eq!((slab.get(id), slab.len()), (model.get(&id), model.len()));
+        }
+        assert_eq!(slab.slots(), peak);
     }
 
     #[test]
