@@ -19,10 +19,10 @@ use ucs::async_thread::{Cause, Channel, Client};
 /// The counter is sampled this soon at first, and less often while it moves.
 const FIRST_LOOK: Duration = Duration::from_millis(1);
 const LONGEST_LOOK: Duration = Duration::from_millis(8);
-/// Each look takes the owner's core. Where that is slow, as under emulation, they are spaced to
-/// take no more than one part in this many, up to a point.
-const LOOK_SHARE: u32 = 256;
-const LONGEST_COSTLY_LOOK: Duration = Duration::from_millis(64);
+/// Each look takes the owner's core. Where that is slow, as under emulation, they are spaced by
+/// this many times what the cheapest took, up to a point.
+const LOOK_SHARE: u32 = 1024;
+const LONGEST_COSTLY_LOOK: Duration = Duration::from_millis(256);
 /// After this long, a turn gives the lock and the thread to others.
 const TURN: Duration = Duration::from_micros(200);
 
