@@ -43,6 +43,12 @@ impl Pacer {
         Rest::None
     }
 
+    /// Records that a wait begins, as if a poll had been empty.
+    #[inline(always)]
+    pub fn begin_waiting(&mut self) {
+        self.empty_polls |= 1;
+    }
+
     /// Records an empty poll.
     #[inline(always)]
     pub fn found_nothing(&mut self) -> Rest {

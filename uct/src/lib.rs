@@ -41,7 +41,7 @@ pub use services::{Identity, Services};
 pub use shm::{Lendable, LineSent, Loan, Run, Sighting};
 pub use transport::{
     Arrival, AtomicOp, Caller, Capabilities, Conn, Cost, Ending, Exposure, MAX_EXPOSURE_KEY,
-    MAX_HEADER, MIN_MESSAGE, Message, Remote, Sent, Sink, Target, Transport, Witness,
+    MAX_HEADER, MIN_MESSAGE, Message, Put, Remote, Sent, Sink, Target, Transport, Witness,
 };
 
 /// Changes whenever two builds could not understand each other.

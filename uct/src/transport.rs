@@ -102,6 +102,17 @@ pub enum Sent {
     Retry,
 }
 
+/// What became of a [`Transport::put_now`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Put {
+    /// Nothing happened.
+    Declined,
+    /// It is on its way, and only the report of a later one will tell of its arrival.
+    Silent,
+    /// It is on its way, and a [`Sink::puts_arrived`] will follow.
+    Reported,
+}
+
 /// How to end a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
@@ -222,8 +233,8 @@ pub trait Sink {
     /// A put is remotely complete, a get has landed, or an atomic has returned the old value.
     fn completed(&mut self, conn: Conn, token: u64, result: Result<u64>);
 
-    /// One [`Transport::put_now`] is remotely complete.
-    fn put_arrived(&mut self, _conn: Conn) {}
+    /// The puts up to the oldest that is yet to be [reported](Put::Reported) are remotely complete.
+    fn puts_arrived(&mut self, _conn: Conn) {}
 
     /// The connection is over: `Ok` after [`Transport::close`], and otherwise why.
     fn closed(&mut self, conn: Conn, result: Result<()>);
@@ -336,10 +347,13 @@ pub trait Transport: Any + Send {
     }
 
     /// A cheaper [`put`](Self::put), which either has copied `source` or has no effect. A transport
-    /// may decline for any reason. Success goes to [`Sink::put_arrived`], and failure ends the connection.
-    fn put_now(&mut self, _conn: Conn, _source: Span<'_>, _to: Remote<'_>) -> bool {
-        false
+    /// may decline for any reason, and may report without being asked to. Failure ends the connection.
+    fn put_now(&mut self, _: Conn, _source: Span<'_>, _to: Remote<'_>, _wants_report: bool) -> Put {
+        Put::Declined
     }
+
+    /// Asks for a [`Sink::puts_arrived`] after all, when the last put was [silent](Put::Silent).
+    fn report_puts(&mut self, _conn: Conn) {}
 
     /// Starts a 64-bit `Add` or `CompareSwap` by the NIC, reported like a [`get`](Self::get).
     fn atomic(&mut self, _conn: Conn, _op: AtomicOp, _at: Remote<'_>, _token: u64) -> Result<()> {

@@ -17,7 +17,7 @@ mod rc {
     conformance_tests!(lossy("rc", "0"));
     conformance_tests!(lossy("rc", "0");
         atomics_take_effect_in_order_and_return_the_old_value
-        each_cheap_put_is_copied_and_reported_once
+        cheap_puts_are_copied_and_reported_as_promised
         a_put_past_the_region_fails_only_its_connection
     );
 }

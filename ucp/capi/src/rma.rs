@@ -37,15 +37,21 @@ unsafe fn access(
             Params::new(param).plain_bytes(data, REMOTE_LAYOUT | UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
         match (bytes.filter(|bytes| !bytes.is_empty()), action) {
             (Some(bytes), _) if access_now(ep, action, bytes, (&key, address)) => null_mut(),
-            (Some(bytes), Action::Get) => access_plainly::<true>(ep, bytes, (key, address), param),
-            (Some(bytes), _) => put_unmapped(ep, bytes, (key, address), param),
+            (Some(bytes), Action::Get) if key.has_device_key() => {
+                get_unmapped::<true>(ep, bytes, (key, address), param)
+            }
+            (Some(bytes), Action::Get) => get_unmapped::<false>(ep, bytes, (key, address), param),
+            (Some(bytes), _) if key.has_device_key() => {
+                put_by_device(ep, bytes, (key, address), param)
+            }
+            (Some(bytes), _) => access_plainly::<false>(ep, bytes, (key, address), param),
             (None, _) => access_in_general(ep, action, data, (key, address), param),
         }
     }
 }
 
 #[inline(never)]
-unsafe fn put_unmapped(
+unsafe fn put_by_device(
     ep: ucp_ep_h,
     bytes: SpanMut<'static>,
     (key, address): (ucp_rkey_h, u64),
@@ -56,6 +62,28 @@ unsafe fn put_unmapped(
     }
     // SAFETY: the same contract.
     unsafe { access_plainly::<false>(ep, bytes, (key, address), param) }
+}
+
+#[inline(never)]
+unsafe fn get_unmapped<const BY_DEVICE: bool>(
+    ep: ucp_ep_h,
+    bytes: SpanMut<'static>,
+    (key, address): (ucp_rkey_h, u64),
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the same contract.
+    unsafe {
+        let (worker, params, at) = (&*ep.worker.raw, Params::new(param), (&*key, address));
+        let operation = Operation::send(worker, params);
+        let equip = |request| operation.equip(request, None);
+        if params.may_wait()
+            && let Some(handle) =
+                worker.start_get_now::<BY_DEVICE>(ep.id, at, bytes, operation.storage(), equip)
+        {
+            return handle.as_ptr().cast();
+        }
+        access_plainly::<true>(ep, bytes, (key, address), param)
+    }
 }
 
 /// Compiled once for each action, and for one run of bytes, which leaves few questions to ask.

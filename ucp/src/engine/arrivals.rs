@@ -196,10 +196,10 @@ impl Sink for Arrivals<'_> {
         }
     }
 
-    fn put_arrived(&mut self, conn: Conn) {
+    fn puts_arrived(&mut self, conn: Conn) {
+        let in_place = self.in_place;
         if let Some((link, hub)) = self.subject(conn) {
-            link.ordering.device_accesses -= 1;
-            link.reconsider(hub);
+            link.on_puts_arrived(hub, in_place);
         }
     }
 

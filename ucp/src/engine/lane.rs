@@ -123,6 +123,8 @@ impl Link {
     pub fn pump(&mut self, hub: &mut Hub, lane: &mut Lane<'_>) -> bool {
         if self.closing.is_silent {
             return self.send_replies(lane).is_err();
+        } else if self.closing.has_begun() {
+            self.ordering.ask_about_puts(lane.transport, lane.conn);
         }
         while let Some(id) = self.to_fetch.pop_front() {
             self.act_on_offer(hub, lane, id);
@@ -158,7 +160,10 @@ impl Link {
                 Op::Notice(kind) => self.emit(lane, &Message::new(*kind, 0, &[], Span::EMPTY)),
                 Op::Send(send) => self.advance_send(hub, lane, send),
                 Op::Access(access) => self.advance_access(hub, lane, access),
-                Op::Fence => self.ordering.pass_fence(),
+                Op::Fence => {
+                    self.ordering.ask_about_puts(lane.transport, lane.conn);
+                    self.ordering.pass_fence()
+                }
                 Op::Flush(waiter) => {
                     self.settle(lane).map(|result| hub.complete(*waiter, result.into()))
                 }

@@ -170,6 +170,8 @@ pub struct Link {
     pub can_get: bool,
     /// The context whose keys are good here. Zero unless the lane is open.
     pub peer_context: u32,
+    /// The id of the lane's kind of transport, by which a key knows it.
+    pub lane_kind: u8,
     pub ordering: Ordering,
     /// How often the transport has told of anything but a message: a sign of life for deadlines.
     pub reports: u64,
@@ -208,6 +210,7 @@ impl Link {
             is_held: false,
             can_get: true,
             peer_context: 0,
+            lane_kind: 0,
             ordering: Ordering::default(),
             reports: 0,
             posted: (0, 0),

@@ -33,6 +33,9 @@ impl Engine {
     }
 
     pub fn flush(&mut self, id: Id, waiter: Waiter) -> Result<()> {
+        if self.flush_device(id, waiter) {
+            return Ok(());
+        }
         match self.state.link(id) {
             // It fails behind the others, once the transport has let go of their buffers.
             Some((link, hub)) if link.closing.failure.is_some() && !link.closing.is_over => {
@@ -43,19 +46,24 @@ impl Engine {
         }
     }
 
-    /// Whether a flush of the endpoint would have nothing to wait for.
+    /// Notes a flush of the endpoint, and says whether it has nothing to wait for.
     #[inline]
-    pub fn is_flushed(&self, id: Id) -> bool {
-        self.state.endpoints.get(id).is_some_and(|endpoint| {
-            endpoint.link.as_ref().is_none_or(|link| link.lane.is_some() && link.is_settled())
+    pub fn is_flushed(&mut self, id: Id) -> bool {
+        self.state.endpoints.get_mut(id).is_some_and(|endpoint| {
+            endpoint.link.as_mut().is_none_or(|link| {
+                link.ordering.cadence.note_wait();
+                link.lane.is_some() && link.is_settled()
+            })
         })
     }
 
-    /// Drops the endpoints that have nothing outstanding from the list, and says if any are left.
+    /// Notes a flush or a fence of the worker. Drops the endpoints that have nothing outstanding
+    /// from the list, and says if any are left.
     pub fn has_unsettled(&mut self) -> bool {
         let endpoints = &mut self.state.endpoints;
         self.state.hub.unsettled.retain(|&id| {
             endpoints.get_mut(id).and_then(|endpoint| endpoint.link.as_mut()).is_some_and(|link| {
+                link.ordering.cadence.note_wait();
                 link.is_unsettled = match link.closing.is_over {
                     true => link.ordering.unreported.is_some(),
                     false => !link.is_settled(),
@@ -136,6 +144,11 @@ impl Engine {
 
 impl Link {
     fn is_settled(&self) -> bool {
-        self.backlog.is_empty() && self.ordering.is_settled() && self.posted.0 == self.posted.1
+        self.backlog.is_empty() && self.has_nothing_outstanding()
+    }
+
+    #[inline(always)]
+    pub(super) fn has_nothing_outstanding(&self) -> bool {
+        self.ordering.is_settled() && self.posted.0 == self.posted.1
     }
 }

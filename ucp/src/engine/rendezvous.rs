@@ -182,24 +182,16 @@ impl Link {
         }
     }
 
-    /// The transport has finished a put, a get or an atomic.
-    #[inline(always)]
-    pub fn on_completed(&mut self, hub: &mut Hub, id: Id, result: Result<u64>, in_place: bool) {
-        match self.awaited.get(id) {
-            Some(Awaited::Transfer(_)) => self.end_read(hub, id, result),
-            _ => self.end_device_access(hub, id, result, in_place),
-        }
-    }
-
+    /// The transport has finished reading an offer.
     #[inline(never)]
-    fn end_read(&mut self, hub: &mut Hub, id: Id, result: Result<u64>) {
+    pub fn end_read(&mut self, hub: &mut Hub, id: Id, result: Result<u64>) {
         match (self.awaited.get(id), result) {
             (Some(Awaited::Transfer(Transfer { origin: Origin::Offer(offer), .. })), Ok(_)) => {
                 self.reply(hub, kind::REPLY, offer.id.get(), &[]);
                 self.end_transfer(hub, id, None);
             }
-            (_, Err(why)) => self.fall_back(hub, id, &why),
-            (_, Ok(_)) => {}
+            (Some(Awaited::Transfer(_)), Err(why)) => self.fall_back(hub, id, &why),
+            _ => {}
         }
     }
 

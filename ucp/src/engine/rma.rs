@@ -2,6 +2,7 @@
 //! a direct mapping, the device, and messages that the target's worker serves.
 
 use super::buffer::Buffer;
+use super::cadence::Cadence;
 use super::hub::{Hub, Outcome, Waiter};
 use super::lane::{Lane, Stalled, Step};
 use super::link::{Awaited, Inflow, Link};
@@ -57,7 +58,10 @@ pub struct Ordering {
     last_atomic: u64,
     /// Gets by message.
     pub reads: usize,
+    /// Silent puts count as one, together with the report that ends them.
     pub device_accesses: usize,
+    has_silent_puts: bool,
+    pub cadence: Cadence,
     device_atomics: usize,
     /// The first refusal of an access that nobody waited for.
     pub unreported: Option<Error>,
@@ -73,6 +77,20 @@ impl Ordering {
         self.writes += 1;
         if is_atomic {
             self.last_atomic = self.writes;
+        }
+    }
+
+    #[inline(always)]
+    pub fn count_device_put(&mut self, is_silent: bool) {
+        let follows_silent = std::mem::replace(&mut self.has_silent_puts, is_silent);
+        self.device_accesses += usize::from(!follows_silent);
+        self.cadence.note_put();
+    }
+
+    /// Has silent puts reported, since something is to wait for them.
+    pub fn ask_about_puts(&mut self, transport: &mut dyn Transport, conn: Conn) {
+        if std::mem::take(&mut self.has_silent_puts) {
+            transport.report_puts(conn);
         }
     }
 
@@ -95,6 +113,12 @@ impl Ordering {
     #[inline(always)]
     pub fn allows(&self, action: Action, is_direct: bool) -> bool {
         self.device_atomics == 0 && (!is_direct || self.precondition(action) <= self.confirmed)
+    }
+
+    /// Whether the device has accesses to report, and no write by message needs asking about.
+    #[inline(always)]
+    pub fn awaits_only_device(&self) -> bool {
+        self.device_accesses > 0 && self.confirmed == self.writes
     }
 
     pub fn is_settled(&self) -> bool {
@@ -210,6 +234,7 @@ impl Link {
 
     /// Waits until everything before is complete at both ends, and gives any unreported refusal.
     pub fn settle(&mut self, lane: &mut Lane<'_>) -> Step<Result<()>> {
+        self.ordering.ask_about_puts(lane.transport, lane.conn);
         self.await_confirmation(lane, self.ordering.writes)?;
         if self.ordering.reads + self.ordering.device_accesses > 0 || self.posted.0 > self.posted.1
         {
@@ -294,8 +319,14 @@ impl Link {
             unsafe { access.action.start(lane.transport, lane.conn, bytes, at, id.0) }
         });
         if let Err(error) = started {
-            self.end_device_access(hub, id, Err(error), false);
+            self.refuse_device_access(hub, id, error);
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub fn refuse_device_access(&mut self, hub: &mut Hub, id: Id, error: Error) {
+        self.on_completed(hub, id, Err(error), false);
     }
 
     #[inline(always)]
@@ -310,19 +341,14 @@ impl Link {
         self.awaited.insert_with(|| Awaited::Device { waiter, buffer, old_value })
     }
 
+    /// The transport has finished a put, a get or an atomic.
     #[inline(always)]
-    pub fn end_device_access(
-        &mut self,
-        hub: &mut Hub,
-        id: Id,
-        result: Result<u64>,
-        in_place: bool,
-    ) {
-        let Some(&Awaited::Device { waiter, old_value, ref buffer }) = self.awaited.get(id) else {
-            return;
+    pub fn on_completed(&mut self, hub: &mut Hub, id: Id, result: Result<u64>, in_place: bool) {
+        let access = self.awaited.remove_if(id, |it| matches!(it, Awaited::Device { .. }));
+        let Some(Awaited::Device { waiter, old_value, buffer }) = access else {
+            return self.end_read(hub, id, result);
         };
         let len = buffer.len();
-        self.awaited.discard(id);
         self.ordering.device_accesses -= 1;
         if let Some(target) = old_value {
             self.ordering.device_atomics -= 1;

@@ -113,16 +113,19 @@ impl Engine {
     /// since a mapping outlives its owner and only the connection tells of that death.
     #[inline(always)]
     pub fn may_access_directly(&self, id: Id, action: Action, key: &RemoteKey) -> bool {
-        let Some(link) = self.state.endpoints.get(id).and_then(|it| it.link.as_ref()) else {
-            return false;
-        };
-        link.backlog.is_empty()
-            && link.ordering.allows(action, true)
-            && link.peer_context == key.owner()
+        let link = self.state.endpoints.get(id).and_then(|it| it.link.as_ref());
+        link.is_some_and(|link| link.may_access_directly(action, key))
     }
 }
 
 impl Link {
+    #[inline(always)]
+    pub(super) fn may_access_directly(&self, action: Action, key: &RemoteKey) -> bool {
+        self.backlog.is_empty()
+            && self.ordering.allows(action, true)
+            && self.peer_context == key.owner()
+    }
+
     /// Whether `payload` goes in one message, and nothing waits to go before it.
     #[inline(always)]
     pub(super) fn is_clear_for(&self, payload: Span<'_>) -> bool {

@@ -51,7 +51,7 @@ impl Engine {
         let (link, hub) = self.state.link(id)?;
         let payload = if matches!(action, Action::Put { .. }) { bytes } else { Span::EMPTY };
         let route = link.lane.filter(|_| link.is_clear_for(payload))?;
-        let device_key = || key.device_key(self.carriers[route.transport].kind.id);
+        let device_key = || key.device_key(link.lane_kind);
         let device_key = match action {
             Action::Atomic { .. } if key.has_device_atomics() => Some(device_key()?),
             Action::Atomic { .. } => None,
@@ -62,21 +62,6 @@ impl Engine {
             link.peer_context == key.owner() && link.ordering.allows(action, by_device.is_some());
         let transport = &mut self.transports[route.transport];
         is_clear.then_some(Way { link, hub, transport, conn: route.conn, by_device })
-    }
-
-    /// Has the device put `bytes` and be through with them, by [`Transport::put_now`].
-    #[inline(always)]
-    pub fn put_by_device(&mut self, id: Id, at: (&RemoteKey, u64), bytes: Span<'_>) -> bool {
-        let way = self.way(id, Action::Put { confirmed: false }, at, Span::EMPTY);
-        let Some(Way { link, hub, transport, conn, by_device: Some(to) }) = way else {
-            return false;
-        };
-        let is_posted = transport.put_now(conn, bytes, to);
-        if is_posted {
-            link.ordering.device_accesses += 1;
-            link.unsettle(hub);
-        }
-        is_posted
     }
 
     /// The short path of a put or an atomic that goes by message and wants no answer.

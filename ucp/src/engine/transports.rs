@@ -25,6 +25,12 @@ impl Transports {
         self.boxed.push(None);
     }
 
+    /// A transport that is not the inlined one.
+    #[inline(always)]
+    pub fn boxed(&mut self, number: usize) -> Option<&mut dyn Transport> {
+        self.boxed.get_mut(number)?.as_deref_mut()
+    }
+
     /// [`Transport::send_now`], with no call for the inlined one.
     #[inline(always)]
     pub fn send_now(&mut self, route: Route, kind: u8, word: u64, payload: Span<'_>) -> bool {

@@ -260,6 +260,7 @@ impl Engine {
             link.inlined = route.conn;
         }
         link.peer_context = crate::raw::Context::number_of(endpoint.peer.worker);
+        link.lane_kind = carrier.kind.id;
         link.short_limit =
             carrier.thresholds.rendezvous.min(carrier.capabilities.max_message - uct::MAX_HEADER);
         match link.wireup.passed_over.is_empty() {

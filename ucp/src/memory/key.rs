@@ -173,13 +173,17 @@ impl RemoteKey {
         self.0.description.bounds.check(address, len, needed).map(drop)
     }
 
-    /// Whether a put there is allowed, and would best go by a device.
+    /// Whether an access there is allowed, and no mapping serves it.
     #[inline(always)]
-    pub(crate) fn lets_device_write(&self, address: u64, len: usize) -> bool {
-        let Unpacked { description, mapping, device_keys } = &*self.0;
-        mapping.is_none()
-            && !device_keys.is_empty()
-            && description.bounds.admit(address, len, Access::ReadWrite).is_some()
+    pub(crate) fn admits_unmapped(&self, address: u64, len: usize, needed: Access) -> bool {
+        !self.is_mapped() && self.0.description.bounds.admit(address, len, needed).is_some()
+    }
+
+    /// Whether any device may reach the region.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn has_device_key(&self) -> bool {
+        !self.0.device_keys.is_empty()
     }
 
     /// The bytes of a checked access, if it can go through our own mapping.

@@ -1,5 +1,6 @@
 //! Starting puts, gets and atomics: through a mapping, by the short path, or from the queue.
 
+use super::worker::Core;
 use super::{Action, Buffer, Id, Prepare, Request, Started, Worker};
 use crate::RemoteKey;
 use crate::engine::{Access, Op, Short, Waiter, access_directly};
@@ -36,7 +37,7 @@ impl Worker {
             (None, Some(bytes)) if action.wants_no_answer() => {
                 let at = (key, address);
                 let (engine, bytes) = (&mut self.enter()?.engine, bytes.as_span());
-                match !is_atomic && key.lets_device_write(address, len) {
+                match !is_atomic && key.has_device_key() {
                     true if engine.put_by_device(endpoint, at, bytes) => (Short::Done, 0),
                     _ => (engine.write_short(endpoint, action, at, bytes), 0),
                 }
@@ -80,11 +81,16 @@ impl Worker {
         request: Request,
     ) -> bool {
         let Ok(mut core) = self.enter() else { return false };
-        core.is_primed = false;
+        core.await_answer();
         request.set_place(endpoint.0);
-        // No descriptor would tell a sleeper of a get that is done at once.
-        let is_polled = !(core.is_armed || self.has_sleepers.load(Relaxed));
+        let is_polled = self.is_polled(&core);
         core.engine.start_short(endpoint, action, at, bytes, (Waiter::Request(request), is_polled))
+    }
+
+    /// No descriptor would tell a sleeper of a get that is done at once.
+    #[inline(always)]
+    pub(super) fn is_polled(&self, core: &Core) -> bool {
+        !(core.is_armed || self.has_sleepers.load(Relaxed))
     }
 
     #[inline(never)]

@@ -5,6 +5,7 @@
 
 use super::{Action, Buffer, Class, Id, Label, Request, Started, Worker};
 use crate::RemoteKey;
+use crate::engine::Waiter;
 use crate::memory::atomic;
 use std::ptr::NonNull;
 use ucs::{Result, Span, SpanMut, seldom, streaming::copy_settled};
@@ -103,7 +104,7 @@ impl Worker {
     /// Puts a few bytes by the device, which copies them.
     #[inline(always)]
     pub fn put_by_device(&self, endpoint: Id, at: (&RemoteKey, u64), from: Span<'_>) -> bool {
-        at.0.lets_device_write(at.1, from.len())
+        at.0.admits_unmapped(at.1, from.len(), Access::ReadWrite)
             && self
                 .enter_now()
                 .is_some_and(|mut core| core.engine.put_by_device(endpoint, at, from))
@@ -117,6 +118,52 @@ impl Worker {
         };
         copy_settled(from.as_span(), to);
         true
+    }
+
+    /// Starts a get that no mapping serves, and returns its handle. The request is as for
+    /// [`post_now`](Self::post_now), but may have any hooks. `BY_DEVICE` is a guess that makes it
+    /// shorter, and a wrong one makes it decline.
+    ///
+    /// # Safety
+    /// The bytes must stay valid until it is complete, and the storage as for
+    /// [`external_request`](Self::external_request). `prepare` must not call the worker.
+    #[inline(always)]
+    pub unsafe fn start_get_now<const BY_DEVICE: bool>(
+        &self,
+        endpoint: Id,
+        at: (&RemoteKey, u64),
+        to: SpanMut<'static>,
+        storage: Option<NonNull<u8>>,
+        prepare: impl FnOnce(Request),
+    ) -> Option<NonNull<u8>> {
+        if !at.0.admits_unmapped(at.1, to.len(), Access::Read) {
+            return None;
+        }
+        let mut core = self.enter_now()?;
+        // SAFETY: the caller's promise. The pool's requests are clean, and a worker that can be
+        // entered now is not shared.
+        unsafe {
+            let handle = match storage {
+                Some(handle) => handle,
+                None => self.requests.take_alone()?,
+            };
+            let request = Request::begin(handle, self, storage.is_none(), false);
+            prepare(request);
+            request.set_place(endpoint.0);
+            let waiter = Waiter::Request(request);
+            let is_started = if BY_DEVICE {
+                core.engine.get_by_device(endpoint, at, to, waiter)
+            } else {
+                let is_polled = self.is_polled(&core);
+                core.engine.start_short(endpoint, Action::Get, at, to, (waiter, is_polled))
+            };
+            if is_started {
+                core.await_answer();
+            } else if storage.is_none() {
+                self.requests.put_alone(handle);
+            }
+            is_started.then_some(handle)
+        }
     }
 
     /// Changes a word through our own mapping of the peer's region, and returns the old value.

@@ -52,6 +52,13 @@ pub(super) struct Core {
 }
 
 impl Core {
+    /// Follows a lone request, so that the next progress is the short one that watches.
+    #[inline(always)]
+    pub fn await_answer(&mut self) {
+        self.is_primed = false;
+        self.pacer.begin_waiting();
+    }
+
     /// Sends whatever a change has called for.
     #[inline(always)]
     pub fn catch_up(&mut self) {

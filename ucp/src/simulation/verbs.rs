@@ -43,6 +43,13 @@ impl<const N: usize> Cluster<N> {
         self.workers[from].connect(self.workers[to].address()).unwrap()
     }
 
+    /// Has the second worker call a listener of the first, and returns the client and the server.
+    fn call(&self) -> (Endpoint, Endpoint) {
+        let listener = self.workers[0].listen("127.0.0.1:0".parse().unwrap()).unwrap();
+        let client = self.workers[1].call(listener.local_address()).unwrap();
+        (client, listener.next_caller().wait_timeout(PATIENCE).unwrap().accept().unwrap())
+    }
+
     #[track_caller]
     fn until(&self, mut is_done: impl FnMut() -> bool) {
         let start = Instant::now();
@@ -245,6 +252,42 @@ fn short_accesses_agree_alone_and_in_bursts() {
     });
 }
 
+/// The runs are of any length, so most end with a put that the device was not asked to report.
+#[test]
+fn every_kind_of_wait_ends_after_any_number_of_puts() {
+    on_each::<2>(&[], |cluster| {
+        let ([origin, target], mut random) = (&cluster.workers, fastrand::Rng::with_seed(1));
+        let memory = target.context().register(vec![0; 200], Access::ReadWrite).unwrap();
+        let key = origin.context().unpack_key(&memory.pack_key()).unwrap();
+        let mut peer = cluster.connect(0, 1);
+        for round in 1..=120 {
+            let count = random.usize(1..if round % 7 == 0 { 200 } else { 6 });
+            for at in 0..count {
+                let put = peer.post_put(&key, at, vec![round]);
+                cluster.until(|| put.is_complete());
+                if random.bool() {
+                    origin.progress();
+                }
+            }
+            let wait = match round % 4 {
+                0 => peer.start_flush(),
+                1 => origin.start_flush(),
+                2 => std::mem::replace(&mut peer, cluster.connect(0, 1)).start_close(),
+                _ => {
+                    origin.fence().unwrap();
+                    let behind = peer.start_get(&key, count - 1, vec![0]);
+                    cluster.until(|| behind.is_complete());
+                    assert_eq!(behind.wait().unwrap(), [round]);
+                    continue;
+                }
+            };
+            cluster.until(|| wait.is_complete());
+            wait.wait().unwrap();
+            assert_eq!(memory.to_vec()[..count], vec![round; count]);
+        }
+    });
+}
+
 #[test]
 fn a_flush_reports_a_lone_put_that_was_refused_or_lost() {
     on_each::<3>(&[("KEEPALIVE_TIMEOUT", "400ms")], |cluster| {
@@ -270,9 +313,7 @@ fn a_flush_reports_a_lone_put_that_was_refused_or_lost() {
 fn a_put_is_confirmed_before_a_server_follows_its_client_in_closing() {
     on_each::<2>(&[("ASYNC_PROGRESS", "n")], |cluster| {
         let [host, guest] = &cluster.workers;
-        let listener = host.listen("127.0.0.1:0".parse().unwrap()).unwrap();
-        let client = guest.call(listener.local_address()).unwrap();
-        let server = listener.next_caller().wait_timeout(PATIENCE).unwrap().accept().unwrap();
+        let (client, server) = cluster.call();
         let memory = guest.context().register(vec![0; 4], Access::ReadWrite).unwrap();
         let key = host.context().unpack_key(&memory.pack_key()).unwrap();
         let first = server.start_put(&key, 0, b"open");
@@ -290,6 +331,23 @@ fn a_put_is_confirmed_before_a_server_follows_its_client_in_closing() {
             Ok(_) => assert_eq!(memory.to_vec(), b"last"),
             Err(kind) => assert_eq!(kind, ErrorKind::Disconnected),
         }
+    });
+}
+
+#[test]
+fn puts_that_nobody_waits_for_do_not_keep_a_server_from_following_its_client() {
+    on_each::<2>(&[("CLOSE_TIMEOUT", "600s")], |cluster| {
+        let [host, guest] = &cluster.workers;
+        let (client, server) = cluster.call();
+        let memory = guest.context().register(vec![0; 1], Access::ReadWrite).unwrap();
+        let key = host.context().unpack_key(&memory.pack_key()).unwrap();
+        for byte in 1..=4 {
+            drop(server.post_put(&key, 0, vec![byte]));
+            cluster.until(|| memory.to_vec() == [byte]);
+        }
+        client.close().unwrap();
+        cluster.until(|| server.failure().now().is_some());
+        host.flush().unwrap();
     });
 }
 

@@ -1,7 +1,7 @@
 //! Further cases, for transports whose device reads and writes memory.
 
 use super::rig::{Fixture, Rig};
-use crate::{Access, AtomicOp, Message, Remote};
+use crate::{Access, AtomicOp, Message, Put, Remote};
 use ucs::{ErrorKind, Span, SpanMut};
 
 pub fn atomics_take_effect_in_order_and_return_the_old_value(fixture: &Fixture) {
@@ -26,26 +26,33 @@ pub fn atomics_take_effect_in_order_and_return_the_old_value(fixture: &Fixture) 
 }
 
 /// Only for a transport that takes [`put_now`](crate::Transport::put_now) on an idle connection.
-pub fn each_cheap_put_is_copied_and_reported_once(fixture: &Fixture) {
-    const COUNT: usize = 200;
+/// The first half is more than a send queue holds, and wants no report.
+pub fn cheap_puts_are_copied_and_reported_as_promised(fixture: &Fixture) {
+    const COUNT: usize = 400;
     let (mut rig, mut memory) = (Rig::new(fixture), [0u8; COUNT]);
     let ((near, _), base) = (rig.connect(0), memory.as_mut_ptr() as u64);
     // SAFETY: `memory` outlives the registration.
     let registration =
         unsafe { fixture.domain.register(SpanMut::new(base as _, COUNT), Access::ReadWrite) };
     let registration = registration.unwrap().unwrap();
-    let put = |rig: &mut Rig, nth: usize| {
+    let mut promised = 0;
+    let mut put = |rig: &mut Rig, nth: usize| {
         let to = Remote { address: base + nth as u64, base, key: registration.key() };
-        rig.near().transport.put_now(near, Span::from(&[nth as u8][..]), to)
+        let wants_report = nth > COUNT / 2 && nth.is_multiple_of(7);
+        let put = rig.near().transport.put_now(near, (&[nth as u8][..]).into(), to, wants_report);
+        assert!(!wants_report || put != Put::Silent);
+        promised += usize::from(put == Put::Reported);
+        put != Put::Declined
     };
     (0..COUNT - 2).for_each(|nth| rig.until("a put to be taken", |rig| put(rig, nth)));
-    rig.until("the first puts", |rig| rig.near().sink.puts_arrived >= COUNT - 2);
+    rig.near().progress();
     assert!((COUNT - 2..COUNT).all(|nth| put(&mut rig, nth)), "a second needs no progress");
-    rig.until("the puts", |rig| rig.near().sink.puts_arrived >= COUNT);
+    rig.near().transport.report_puts(near);
+    rig.until("the reports", |rig| rig.near().sink.put_reports > promised);
     drop(registration);
     let sink = &rig.near().sink;
-    assert_eq!((sink.puts_arrived, sink.completed.len()), (COUNT, 0));
-    assert!(memory.into_iter().eq(0..COUNT as u8));
+    assert_eq!((sink.put_reports, sink.completed.len()), (promised + 1, 0));
+    assert!(promised < COUNT / 4 && memory.into_iter().eq((0..COUNT).map(|nth| nth as u8)));
 }
 
 pub fn a_put_past_the_region_fails_only_its_connection(fixture: &Fixture) {

@@ -59,7 +59,7 @@ pub struct Recorder {
     pub messages: Vec<Arrival>,
     pub sent: usize,
     pub completed: Vec<(u64, Result<u64>)>,
-    pub puts_arrived: usize,
+    pub put_reports: usize,
     pub closed: Vec<(Conn, Result<()>)>,
     /// How many had been accepted at the last close.
     pub accepted_before_close: usize,
@@ -97,8 +97,8 @@ impl Sink for Recorder {
         self.completed.push((token, result));
     }
 
-    fn put_arrived(&mut self, _: Conn) {
-        self.puts_arrived += 1;
+    fn puts_arrived(&mut self, _: Conn) {
+        self.put_reports += 1;
     }
 
     fn closed(&mut self, conn: Conn, result: Result<()>) {

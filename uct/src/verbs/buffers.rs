@@ -105,6 +105,19 @@ impl Pool {
         })
     }
 
+    /// The same, and one more buffer that is the caller's for as long as the pool lives.
+    pub fn with_spare(
+        device: &Arc<dyn Device>,
+        services: &Arc<Services>,
+        size: usize,
+        [first, count]: [usize; 2],
+    ) -> Result<(Self, Buffer)> {
+        let mut pool = Self::new(device, services, size, [first + 1, count])?;
+        pool.total = first;
+        let spare = pool.free.remove(first);
+        Ok((pool, spare))
+    }
+
     /// Whether `count` are free. If not, more are ordered.
     #[inline]
     pub fn reserve(&mut self, count: usize, holds_none: bool) -> bool {

@@ -35,6 +35,8 @@ pub struct Port {
     /// Zero if the device has no shared receive queues.
     pub max_shared_receives: usize,
     pub atomics: bool,
+    /// Whether it is known to take a write of no bytes, as some devices do not.
+    pub empty_writes: bool,
     /// Where buffers belong.
     pub numa_node: Option<u32>,
 }
@@ -83,7 +85,7 @@ pub struct Route {
 }
 
 /// Registered bytes of this process.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Segment {
     pub address: u64,
     pub len: u32,
@@ -91,7 +93,7 @@ pub struct Segment {
 }
 
 /// Registered bytes of a peer.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Far {
     pub address: u64,
     pub key: u32,
@@ -135,6 +137,15 @@ pub struct Work {
     pub signalled: bool,
     /// It wakes a receiver that listens for [`Notify::Solicited`].
     pub solicited: bool,
+}
+
+impl Work {
+    /// A request that has a completion, for a connected queue pair.
+    #[inline(always)]
+    pub fn new(id: u64, verb: Verb, local: Segment) -> Self {
+        let to = Destination::default();
+        Self { id, verb, local, to, inline: false, signalled: true, solicited: false }
+    }
 }
 
 /// A request for a receive queue.
@@ -287,11 +298,38 @@ pub trait QueuePair: Send + Sync {
     /// is halted.
     unsafe fn post(&self, work: &[Work]) -> Result<()>;
 
-    /// Posts one inline send to a connected queue pair's partner.
+    /// Posts one send to a connected queue pair's partner.
+    ///
+    /// # Safety
+    /// As for [`post`](Self::post).
+    unsafe fn send(&self, id: u64, from: Segment, signalled: bool) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.post(&[Work { signalled, ..Work::new(id, Verb::Send, from) }]) }
+    }
+
+    /// Posts one signalled read from there.
+    ///
+    /// # Safety
+    /// As for [`post`](Self::post).
+    unsafe fn read(&self, id: u64, into: Segment, from: Far) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.post(&[Work::new(id, Verb::Read(from), into)]) }
+    }
+
+    /// Posts one inline send there.
     fn send_inline(&self, id: u64, bytes: Span<'_>, signalled: bool) -> Result<()>;
 
-    /// Posts one signalled inline write there.
-    fn write_inline(&self, id: u64, bytes: Span<'_>, to: Far) -> Result<()>;
+    /// Posts one inline write there.
+    fn write_inline(&self, id: u64, bytes: Span<'_>, to: Far, signalled: bool) -> Result<()>;
+
+    /// Posts one send on a datagram queue pair.
+    ///
+    /// # Safety
+    /// As for [`post`](Self::post).
+    unsafe fn send_datagram(&self, work: &Work) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.post(std::slice::from_ref(work)) }
+    }
 
     /// # Safety
     /// As for [`Station::post_receives`].

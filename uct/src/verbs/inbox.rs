@@ -48,6 +48,17 @@ impl Inbox {
         self.station.poll(&mut self.batch).min(BATCH)
     }
 
+    /// The same, but at most one after a poll that found nothing.
+    #[inline(always)]
+    pub fn poll_after(&mut self, was_quiet: bool) -> usize {
+        if !was_quiet {
+            return self.poll();
+        }
+        let Some(completion) = self.station.poll_one() else { return 0 };
+        self.batch[0] = completion;
+        1
+    }
+
     /// One of those that the last poll fetched.
     #[inline]
     pub fn completion(&self, index: usize) -> Completion {

@@ -31,15 +31,22 @@ pub fn write(message: &mut Message<'_>, room: SpanMut<'_>) -> usize {
     OVERHEAD + len
 }
 
-/// The same, for a message that fits.
+/// Writes a packet of a `header` and one message, which must fit, and returns its length.
 #[inline(always)]
-pub fn write_whole(message: &Message<'_>, room: SpanMut<'_>) -> usize {
-    let len = message.body_len();
-    assert!(room.len() >= OVERHEAD && room.len() - OVERHEAD >= len);
-    write_head(message, len as u16, room);
-    let body = room.skip(OVERHEAD);
-    message.payload.copy_to(body.skip(Span::from(message.header).copy_to(body)));
-    OVERHEAD + len
+pub fn write_packet(header: &[u8], message: &Message<'_>, packet: SpanMut<'_>) -> usize {
+    let (start, len) = (header.len() + OVERHEAD, message.body_len());
+    // Ahead of the copies, this spares each of them its own check.
+    assert!(packet.len() >= start && packet.len() - start >= len);
+    Span::from(header).copy_to(packet);
+    write_head(message, len as u16, packet.skip(header.len()));
+    let mut body = packet.skip(start);
+    if !message.header.is_empty() {
+        body = body.skip(Span::from(message.header).copy_to(body));
+    }
+    if !message.payload.is_empty() {
+        message.payload.copy_to(body);
+    }
+    start + len
 }
 
 #[inline(always)]

@@ -1,7 +1,7 @@
 //! What the device reports: packets that have arrived, and requests that have landed.
 
 use super::control::Note;
-use super::queue::{self, Flight, LONE_PUT};
+use super::queue::{self, Flight, LONE_PUT, News};
 use super::{Connected, HEADER, Header, Operation, Peer, State, conn};
 use crate::verbs::buffers::{Pool, RECEIVE};
 use crate::verbs::device::{Completion, Status};
@@ -28,34 +28,49 @@ impl Connected {
     #[inline(always)]
     pub(super) fn poll_one(&mut self, sink: &mut dyn Sink) -> usize {
         let Some(completion) = self.inbox.station.poll_one() else { return 0 };
-        if completion.id & LONE_PUT == 0 || !self.complete_lone_put(completion, sink) {
+        if completion.id & RECEIVE == 0 {
+            self.complete_send(completion, sink);
+        } else {
             self.is_quiet = false;
-            self.complete(completion, sink);
+            self.complete_receive(completion, sink);
         }
         1
-    }
-
-    /// Returns false, having done nothing, if it is not the last request or others wait for it.
-    #[inline(always)]
-    fn complete_lone_put(&mut self, completion: Completion, sink: &mut dyn Sink) -> bool {
-        let Some(queue) = queue::find(&mut self.queues, completion.id) else { return false };
-        let is_alone = completion.status == Status::Done
-            && queue.under_way() == 1
-            && queue.is_under_way(completion.id)
-            && self.stalled.is_empty();
-        let is_idle = |id: &Id| self.peers.get(*id).is_some_and(|peer| peer.backlog.is_empty());
-        let Some(holder) = queue.holder.filter(|id| is_alone && is_idle(id)) else { return false };
-        self.tally.send_completions += 1;
-        self.budget += queue.land(completion.id);
-        sink.put_arrived(conn(holder));
-        true
     }
 
     #[inline(always)]
     fn complete(&mut self, completion: Completion, sink: &mut dyn Sink) {
         match completion.id & RECEIVE {
-            0 => self.complete_sends(completion.id, completion.status, sink),
+            0 => self.complete_send(completion, sink),
             _ => self.complete_receive(completion, sink),
+        }
+    }
+
+    /// Most lone requests have no flights, and nobody waits for the room that they took: a backlog
+    /// that is neither dirty nor stalled has a full queue.
+    #[inline(always)]
+    fn complete_send(&mut self, Completion { id, status, .. }: Completion, sink: &mut dyn Sink) {
+        self.tally.send_completions += 1;
+        let Some(queue) = queue::find(&mut self.queues, id) else { return };
+        let Some(holder) = queue.holder.filter(|_| queue.is_under_way(id)) else { return };
+        let is_plain = status == Status::Done
+            && queue.flights.is_empty()
+            && queue.under_way() < self.depth
+            && self.stalled.is_empty();
+        if !is_plain {
+            return self.complete_flights(holder, id, status, sink);
+        }
+        self.budget += queue.land(id);
+        // More may be there already.
+        self.is_quiet &= queue.under_way() == 0;
+        self.land_lone(holder, id, sink);
+    }
+
+    #[inline(always)]
+    fn land_lone(&mut self, holder: Id, id: u64, sink: &mut dyn Sink) {
+        if self.berth.holds(id) {
+            self.berth.land(sink);
+        } else if id & LONE_PUT != 0 {
+            sink.puts_arrived(conn(holder));
         }
     }
 
@@ -138,10 +153,9 @@ impl Connected {
     }
 
     #[inline(never)]
-    fn complete_sends(&mut self, id: u64, status: Status, sink: &mut dyn Sink) {
-        self.tally.send_completions += 1;
+    fn complete_flights(&mut self, holder: Id, id: u64, status: Status, sink: &mut dyn Sink) {
+        self.is_quiet = false;
         let Some(queue) = queue::find(&mut self.queues, id) else { return };
-        let Some(holder) = queue.holder.filter(|_| queue.is_under_way(id)) else { return };
         if status != Status::Done {
             queue.has_failed = true;
             if status == Status::Flushed {
@@ -159,11 +173,13 @@ impl Connected {
                 sink,
             );
             flight.recycle(&mut self.buffers, &self.memory, &self.services);
-            has_parted |= flight.is_farewell;
+            has_parted |= flight.news == Some(News::Parted);
             queue.flights.pop_front();
         }
-        if id & LONE_PUT != 0 && status == Status::Done {
-            sink.put_arrived(conn(holder));
+        if status == Status::Done {
+            self.land_lone(holder, id, sink);
+        } else if self.berth.holds(id) {
+            self.berth.fail(status.error(), sink);
         }
         let is_waiting = |peer: &Peer| !peer.backlog.is_empty();
         if self.dynamic.is_some() || self.peers.get(holder).is_some_and(is_waiting) {
@@ -183,6 +199,9 @@ impl Connected {
 impl Flight {
     #[inline(always)]
     fn report(&self, conn: Conn, result: Result<()>, sink: &mut dyn Sink) {
+        if self.news == Some(News::PutsArrived) && result.is_ok() {
+            sink.puts_arrived(conn);
+        }
         let Some(access) = &self.access else { return };
         let landed = self.buffer.as_ref().map_or(Span::EMPTY, |buffer| buffer.bytes().as_span());
         if let (Operation::Get | Operation::PledgedGet(_), Ok(())) = (access.operation, &result) {

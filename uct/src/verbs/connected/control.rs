@@ -317,7 +317,7 @@ impl Connected {
         if queue.receives.is_some() {
             // Half the budget stays for sends, of which only then one is sure to be signalled.
             if self.budget < PRIVATE_RECEIVES
-                || 2 * (self.queues.len() + 1) * PRIVATE_RECEIVES > self.full_budget
+                || (self.queues.len() + 1) * PRIVATE_RECEIVES > self.low_budget
             {
                 self.jobs.discard(queue);
                 bail!(

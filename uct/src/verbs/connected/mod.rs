@@ -5,6 +5,7 @@
 //! handshake, credits and keepalives.
 
 mod alone;
+mod berth;
 mod completions;
 mod control;
 mod credits;
@@ -24,9 +25,10 @@ use super::record::{self, Burst};
 use super::ud::{Datagrams, Purpose};
 use crate::pin::Pinner;
 use crate::{
-    AtomicOp, Caller, Capabilities, Conn, Cost, Ending, Exposure, MIN_MESSAGE, Message, Remote,
-    Sent, Services, Sink, Target, Transport,
+    AtomicOp, Caller, Capabilities, Conn, Cost, Ending, Exposure, MIN_MESSAGE, Message, Put,
+    Remote, Sent, Services, Sink, Target, Transport,
 };
+use berth::Berth;
 use credits::Credits;
 use initiators::Initiators;
 use pledging::{Pledged, Pledging};
@@ -56,6 +58,7 @@ const SHARED_RECEIVES: usize = 256;
 /// The packets that a peer may have under way, into a shared receive queue or its own.
 const SHARED_WINDOW: u32 = 64;
 const PRIVATE_WINDOW: u32 = 8;
+const SIGNAL_EVERY: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum State {
@@ -104,6 +107,8 @@ enum Item {
     Access(Access),
     /// An empty packet. Once it completes, the peer has all that went before.
     Farewell,
+    /// An empty write. Once it completes, so have the silent puts before it.
+    Report,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -167,6 +172,7 @@ pub struct Connected {
     peers: Slab<Peer>,
     exposures: Slab<Exposed>,
     buffers: Pool,
+    berth: Berth,
     control: control::Control,
     /// Peers that the next `tend` must look at.
     dirty: Vec<Id>,
@@ -181,9 +187,13 @@ pub struct Connected {
     chain: posting::Chain,
     /// How many more requests the completion queue could take, were all to fail at once.
     budget: usize,
-    full_budget: usize,
+    /// At or under this, the budget runs low.
+    low_budget: usize,
     depth: usize,
+    /// At least one request in this many has a completion.
+    signal_every: usize,
     window: u32,
+    has_empty_writes: bool,
     burst: Burst,
     /// The last poll found nothing.
     is_quiet: bool,
@@ -232,13 +242,16 @@ impl Connected {
             dynamic =
                 Some(Dynamic { target, key, initiators, pledging: Pledging::new(&**device)? });
         }
+        let (buffers, berth) =
+            Pool::with_spare(device, services, PACKET, [while_idle(PACKET, 128), 128])?;
         Ok(Self {
             queues,
             dynamic,
             shared_receives,
             peers: Slab::default(),
             exposures: Slab::default(),
-            buffers: Pool::new(device, services, PACKET, [while_idle(PACKET, 128), 128])?,
+            buffers,
+            berth: Berth::new(berth),
             control: control::Control::new(Datagrams::open(
                 device,
                 services,
@@ -253,9 +266,11 @@ impl Connected {
             spare_backlogs: Vec::new(),
             chain: posting::Chain::default(),
             budget,
-            full_budget: budget,
+            low_budget: budget / 2,
             depth,
+            signal_every: SIGNAL_EVERY.min(depth / 2),
             window: if shared > 0 { SHARED_WINDOW } else { PRIVATE_WINDOW },
+            has_empty_writes: port.empty_writes,
             burst: Burst::default(),
             is_quiet: false,
             jobs: Jobs::new(services),
@@ -434,8 +449,16 @@ impl Transport for Connected {
         self.access(conn, Operation::Put, source, to, token)
     }
 
-    fn put_now(&mut self, conn: Conn, source: Span<'_>, to: Remote<'_>) -> bool {
-        posting::far(to).is_some_and(|far| self.put_inline(conn, source, far))
+    fn put_now(&mut self, conn: Conn, source: Span<'_>, to: Remote<'_>, wants_report: bool) -> Put {
+        let Some(far) = posting::far(to) else { return Put::Declined };
+        self.put_inline(conn, source, far, wants_report)
+    }
+
+    fn report_puts(&mut self, conn: Conn) {
+        if let Ok(id) = self.open_peer(conn) {
+            self.push(id, Item::Report);
+            self.pump(id);
+        }
     }
 
     fn atomic(&mut self, conn: Conn, op: AtomicOp, at: Remote<'_>, token: u64) -> Result<()> {

@@ -90,7 +90,7 @@ impl Connected {
     ) -> Result<()> {
         let far = far(remote).ok_or_else(damaged_key)?;
         let access = || Access { operation, local, far, token, pin: None };
-        if local.len() <= PACKET && self.access_buffered(conn, access()) {
+        if local.len() <= PACKET && self.access_alone(conn, &access()) {
             return Ok(());
         }
         self.enqueue_access(conn, access())
@@ -187,11 +187,11 @@ impl Connected {
             if self.chain.work.len() == BATCH || (!goes_on && !self.chain.work.is_empty()) {
                 // Only a completion gives back an initiator, or buffers and budget that run low.
                 let is_short =
-                    self.buffers.runs_low(RESERVED_BUFFERS) || 2 * self.budget < self.full_budget;
+                    self.buffers.runs_low(RESERVED_BUFFERS) || self.budget <= self.low_budget;
                 self.chain.is_awaited |= is_short || self.dynamic.is_some();
                 self.tally.requests += self.chain.work.len() as u64;
                 self.tally.doorbells += 1;
-                posted = self.chain.ring(queue, &mut self.buffers, self.depth);
+                posted = self.chain.ring(queue, &mut self.buffers, self.signal_every);
             } else if !goes_on {
                 break;
             } else {
@@ -264,16 +264,16 @@ impl Connected {
 impl Chain {
     #[inline]
     fn add(&mut self, queue: &mut Queue, peer: &Peer, verb: Verb, local: Segment, flight: Flight) {
-        let inline =
-            matches!(verb, Verb::Send | Verb::Write(_)) && local.len as usize <= queue.max_inline;
-        self.is_awaited |= flight.access.is_some() || flight.is_farewell;
+        let inline = matches!(verb, Verb::Send | Verb::Write(_))
+            && (1..=queue.max_inline).contains(&(local.len as usize));
+        self.is_awaited |= flight.access.is_some() || flight.news.is_some();
         let (id, to) = (queue.launch(flight), peer.to);
         self.work.push(Work { id, verb, local, to, inline, signalled: false, solicited: false });
     }
 
     #[inline]
-    fn ring(&mut self, queue: &mut Queue, buffers: &mut Pool, depth: usize) -> Result<()> {
-        let signalled = queue.signals(self.work.len(), std::mem::take(&mut self.is_awaited), depth);
+    fn ring(&mut self, queue: &mut Queue, buffers: &mut Pool, every: usize) -> Result<()> {
+        let signalled = queue.signals(self.work.len(), std::mem::take(&mut self.is_awaited), every);
         self.work.last_mut().into_iter().for_each(|last| last.signalled = signalled);
         // SAFETY: each flight keeps its buffer or pin until it lands or the queue pair is halted,
         // the caller of `get` or `put` keeps its memory as long, and routes outlive queue pairs.
@@ -301,20 +301,22 @@ impl Peer {
                 Some(buffer) => self.send(buffer, HEADER, window),
                 None => self.stall(Item::Farewell),
             },
+            Some(Item::Report) => {
+                let (nowhere, nothing) = Default::default();
+                Step::Post(Verb::Write(nowhere), nothing, Flight::of_report())
+            }
             None => Step::Stall,
         }
     }
 
-    /// Writes a packet's header.
-    #[inline]
-    pub(super) fn address(&mut self, packet: SpanMut<'_>, window: u32) {
-        let header = Header { to: self.remote.into(), grant: self.credits.grant(window).into() };
-        Span::from(header.as_bytes()).copy_to(packet);
+    #[inline(always)]
+    pub(super) fn header(&mut self, window: u32) -> Header {
+        Header { to: self.remote.into(), grant: self.credits.grant(window).into() }
     }
 
     #[inline]
     fn send(&mut self, buffer: Buffer, len: usize, window: u32) -> Step {
-        self.address(buffer.bytes(), window);
+        Span::from(self.header(window).as_bytes()).copy_to(buffer.bytes());
         let local = buffer.segment(len);
         Step::Post(Verb::Send, local, Flight::of_packet(buffer, len == HEADER))
     }
@@ -381,7 +383,7 @@ impl Access {
     /// The request for an access whose bytes pass through `buffer`. A put's are copied there.
     #[inline(always)]
     pub(super) fn through(&self, buffer: &Buffer) -> (Verb, Segment) {
-        if self.operation == Operation::Put {
+        if let Operation::Put = self.operation {
             self.local.as_span().copy_to(buffer.bytes());
         }
         let (verb, len) = self.verb();

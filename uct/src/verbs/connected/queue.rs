@@ -8,10 +8,7 @@ use std::sync::Arc;
 use ucs::Result;
 use ucs::slab::{Id, Slab};
 
-/// At least one send in this many has a completion.
-const SIGNAL_EVERY: usize = 64;
-
-/// Marks the id of an inline put, which needs no flight since it has a completion of its own.
+/// Marks the id of an inline put, which has no flight. If it has a completion, the sink is told.
 pub const LONE_PUT: u64 = 1 << 62;
 const MARKS: u64 = RECEIVE | LONE_PUT;
 
@@ -22,18 +19,34 @@ pub struct Flight {
     pub buffer: Option<Buffer>,
     /// What is over when this completes.
     pub access: Option<Access>,
-    pub is_farewell: bool,
+    pub news: Option<News>,
+}
+
+/// What the completion of a request that is no access tells.
+#[derive(Clone, Copy, PartialEq)]
+pub enum News {
+    Parted,
+    PutsArrived,
 }
 
 impl Flight {
     #[inline(always)]
     pub fn of(access: Access, buffer: Option<Buffer>) -> Self {
-        Self { count: 0, buffer, access: Some(access), is_farewell: false }
+        Self { count: 0, buffer, access: Some(access), news: None }
     }
 
     #[inline(always)]
     pub fn of_packet(buffer: Buffer, is_farewell: bool) -> Self {
-        Self { count: 0, buffer: Some(buffer), access: None, is_farewell }
+        Self {
+            count: 0,
+            buffer: Some(buffer),
+            access: None,
+            news: is_farewell.then_some(News::Parted),
+        }
+    }
+
+    pub fn of_report() -> Self {
+        Self { news: Some(News::PutsArrived), ..Self::default() }
     }
 
     #[inline(always)]
@@ -113,9 +126,9 @@ impl Queue {
 
     /// Counts requests that are posted together, and says whether the last needs a completion.
     #[inline]
-    pub fn signals(&mut self, count: usize, is_awaited: bool, depth: usize) -> bool {
+    pub fn signals(&mut self, count: usize, is_awaited: bool, every: usize) -> bool {
         self.unsignalled += count;
-        let signals = is_awaited || self.unsignalled >= SIGNAL_EVERY.min(depth / 2);
+        let signals = is_awaited || self.unsignalled >= every;
         if signals {
             self.unsignalled = 0;
         }

@@ -161,12 +161,13 @@ impl Connected {
             }
         }
         let Some(peer) = self.peers.remove(id) else { return };
+        self.berth.evict(conn(id));
         let mut pins = Vec::new();
         for item in peer.backlog {
             match item {
                 Item::Packet { buffer, .. } => self.buffers.put(buffer),
                 Item::Access(access) => pins.extend(access.pin),
-                Item::Farewell => {}
+                Item::Farewell | Item::Report => {}
             }
         }
         let exposures = self.exposures.ids_where(|exposed| exposed.peer == id);

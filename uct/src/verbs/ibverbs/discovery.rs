@@ -11,6 +11,10 @@ use ucs::settings::Values;
 use ucs::topology::{Locality, Topology};
 use ucs::{Result, bail, error, log};
 
+/// Vendors, by their numbers.
+const MELLANOX: u32 = 0x02c9;
+const SOFT_ROCE: u32 = 0xff_ffff;
+
 const LINK_LAYER_ETHERNET: u8 = 2;
 const GRH_REQUIRED: u8 = 1;
 
@@ -185,6 +189,7 @@ fn describe(
         max_completions: count(limits.max_cqe),
         max_shared_receives: if limits.max_srq > 0 { count(limits.max_srq_wr) } else { 0 },
         atomics: limits.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE,
+        empty_writes: matches!(limits.vendor_id, MELLANOX | SOFT_ROCE),
         numa_node: None,
     };
     Ok((port, gid.map_or(0, |gid| gid.index)))

@@ -3,10 +3,11 @@
 use super::station::{self, Queues};
 use super::{Owned, Plain, check, mlx5};
 use crate::verbs::device::{
-    BATCH, Far, MAX_INLINE, Partner, QueuePair, Receive, Role, Segment, Verb, Work,
+    BATCH, Destination, Far, MAX_INLINE, Partner, QueuePair, Receive, Role, Segment, Verb, Work,
 };
 use ibv_qp_attr_mask as Mask;
 use ibv_qp_state::*;
+use ibv_wr_opcode::*;
 use rdma_sys::*;
 use std::mem::MaybeUninit;
 use std::ptr::null_mut;
@@ -30,6 +31,13 @@ pub struct Pair {
     max_inline: usize,
     initiator: Option<mlx5::Initiator>,
     station: Arc<Queues>,
+}
+
+/// Where a lone request goes.
+enum Place {
+    Partner,
+    Memory(Far),
+    Queue(Destination),
 }
 
 impl Pair {
@@ -134,50 +142,63 @@ impl Pair {
         check(unsafe { ibv_post_send(self.pair.raw(), first, &mut null_mut()) }, "post a send")
     }
 
-    /// Posts a send, or a write `to` a place, and fills in only what that needs.
+    /// Posts a send, a read or a write, and fills in only what that needs.
+    ///
+    /// # Safety
+    /// As for [`QueuePair::post`], unless the `flags` say that it is inline.
     #[inline(always)]
-    fn post_inline(
+    unsafe fn post_lone(
         &self,
         id: u64,
-        bytes: Span<'_>,
-        to: Option<Far>,
-        signalled: bool,
+        (opcode, place): (ibv_wr_opcode::Type, Place),
+        mut segment: ibv_sge,
+        flags: u32,
     ) -> Result<()> {
-        use ibv_send_flags as Flags;
-        let mut segment =
-            ibv_sge { addr: bytes.as_ptr() as u64, length: bytes.len() as u32, lkey: 0 };
         let mut request = MaybeUninit::<ibv_send_wr>::uninit();
         let request = request.as_mut_ptr();
-        // SAFETY: over a connection neither uses any other field, and inline bytes are copied.
+        // SAFETY: the caller's promise. These verbs use no other field.
         unsafe {
             ((*request).wr_id, (*request).next) = (id, null_mut());
             ((*request).sg_list, (*request).num_sge) = (&mut segment, 1);
-            (*request).opcode = ibv_wr_opcode::IBV_WR_SEND;
-            if let Some(Far { address, key }) = to {
-                (*request).opcode = ibv_wr_opcode::IBV_WR_RDMA_WRITE;
-                (*request).wr.rdma = rdma_t { remote_addr: address, rkey: key };
+            ((*request).opcode, (*request).send_flags) = (opcode, flags);
+            match place {
+                Place::Partner => {}
+                Place::Memory(at) => (*request).wr.rdma = rdma(at),
+                Place::Queue(to) => (*request).wr.ud = datagram(to),
             }
-            (*request).send_flags =
-                Flags::IBV_SEND_INLINE.0 | (Flags::IBV_SEND_SIGNALED.0 * u32::from(signalled));
             self.post_from(request)
         }
     }
 
     #[inline(always)]
+    fn post_inline(
+        &self,
+        id: u64,
+        verb: (ibv_wr_opcode::Type, Place),
+        bytes: Span<'_>,
+        signalled: bool,
+    ) -> Result<()> {
+        let segment = ibv_sge { addr: bytes.as_ptr() as u64, length: bytes.len() as u32, lkey: 0 };
+        let flags = ibv_send_flags::IBV_SEND_INLINE.0 | signal_if(signalled);
+        // SAFETY: inline bytes are copied.
+        unsafe { self.post_lone(id, verb, segment, flags) }
+    }
+
+    #[inline(always)]
     fn request(&self, work: &Work) -> ibv_send_wr {
-        use ibv_wr_opcode::*;
+        // To some devices a segment of no bytes is the longest.
+        let num_sge = (work.local.len > 0).into();
         let mut request =
-            ibv_send_wr { wr_id: work.id, num_sge: 1, send_flags: flags(work), ..Plain::zeroed() };
+            ibv_send_wr { wr_id: work.id, num_sge, send_flags: flags(work), ..Plain::zeroed() };
         let atomic = |at: Far, compare_add, swap| wr_t {
             atomic: atomic_t { remote_addr: at.address, compare_add, swap, rkey: at.key },
         };
-        let rdma = |at: Far| wr_t { rdma: rdma_t { remote_addr: at.address, rkey: at.key } };
-        let ud =
-            ud_t { ah: work.to.route as *mut _, remote_qpn: work.to.queue, remote_qkey: QUEUE_KEY };
         (request.opcode, request.wr) = match work.verb {
-            Verb::Send => (IBV_WR_SEND, wr_t { ud }),
-            Verb::Write(to) => (IBV_WR_RDMA_WRITE, rdma(to)),
-            Verb::Read(from) | Verb::FencedRead(from) => (IBV_WR_RDMA_READ, rdma(from)),
+            Verb::Send => (IBV_WR_SEND, wr_t { ud: datagram(work.to) }),
+            Verb::Write(to) => (IBV_WR_RDMA_WRITE, wr_t { rdma: rdma(to) }),
+            Verb::Read(from) | Verb::FencedRead(from) => {
+                (IBV_WR_RDMA_READ, wr_t { rdma: rdma(from) })
+            }
             Verb::Add(at, addend) => (IBV_WR_ATOMIC_FETCH_AND_ADD, atomic(at, addend, 0)),
             Verb::CompareSwap { at, expected, new } => {
                 (IBV_WR_ATOMIC_CMP_AND_SWP, atomic(at, expected, new))
@@ -218,6 +239,16 @@ pub(super) fn segment(Segment { address, len, key }: Segment) -> ibv_sge {
     ibv_sge { addr: address, length: len, lkey: key }
 }
 
+#[inline(always)]
+fn rdma(Far { address, key }: Far) -> rdma_t {
+    rdma_t { remote_addr: address, rkey: key }
+}
+
+#[inline(always)]
+fn datagram(Destination { route, queue, .. }: Destination) -> ud_t {
+    ud_t { ah: route as *mut _, remote_qpn: queue, remote_qkey: QUEUE_KEY }
+}
+
 fn sending() -> Mask {
     Mask::IBV_QP_SQ_PSN
         | Mask::IBV_QP_TIMEOUT
@@ -230,10 +261,15 @@ fn mtu_code(mtu: u16) -> ibv_mtu::Type {
     (mtu / 128).ilog2()
 }
 
+#[inline(always)]
+fn signal_if(signalled: bool) -> u32 {
+    ibv_send_flags::IBV_SEND_SIGNALED.0 * u32::from(signalled)
+}
+
 #[inline]
 pub(super) fn flags(work: &Work) -> u32 {
     let flag = |is_set: bool, flag: ibv_send_flags| if is_set { flag.0 } else { 0 };
-    flag(work.signalled, ibv_send_flags::IBV_SEND_SIGNALED)
+    signal_if(work.signalled)
         | flag(work.solicited, ibv_send_flags::IBV_SEND_SOLICITED)
         | flag(work.inline, ibv_send_flags::IBV_SEND_INLINE)
         | flag(matches!(work.verb, Verb::FencedRead(_)), ibv_send_flags::IBV_SEND_FENCE)
@@ -280,12 +316,38 @@ impl QueuePair for Pair {
         unsafe { self.post_from(&mut request) }
     }
 
-    fn send_inline(&self, id: u64, bytes: Span<'_>, signalled: bool) -> Result<()> {
-        self.post_inline(id, bytes, None, signalled)
+    unsafe fn send(&self, id: u64, from: Segment, signalled: bool) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.post_lone(id, (IBV_WR_SEND, Place::Partner), segment(from), signal_if(signalled))
+        }
     }
 
-    fn write_inline(&self, id: u64, bytes: Span<'_>, to: Far) -> Result<()> {
-        self.post_inline(id, bytes, Some(to), true)
+    unsafe fn read(&self, id: u64, into: Segment, from: Far) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.post_lone(
+                id,
+                (IBV_WR_RDMA_READ, Place::Memory(from)),
+                segment(into),
+                signal_if(true),
+            )
+        }
+    }
+
+    fn send_inline(&self, id: u64, bytes: Span<'_>, signalled: bool) -> Result<()> {
+        self.post_inline(id, (IBV_WR_SEND, Place::Partner), bytes, signalled)
+    }
+
+    fn write_inline(&self, id: u64, bytes: Span<'_>, to: Far, signalled: bool) -> Result<()> {
+        self.post_inline(id, (IBV_WR_RDMA_WRITE, Place::Memory(to)), bytes, signalled)
+    }
+
+    unsafe fn send_datagram(&self, work: &Work) -> Result<()> {
+        let (verb, work) =
+            ((IBV_WR_SEND, Place::Queue(work.to)), Work { verb: Verb::Send, ..*work });
+        // SAFETY: the caller's promise.
+        unsafe { self.post_lone(work.id, verb, segment(work.local), flags(&work)) }
     }
 
     unsafe fn post_receives(&self, receives: &[Receive]) -> Result<()> {

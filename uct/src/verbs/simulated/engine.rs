@@ -317,6 +317,7 @@ impl Engine {
         assert!(pair.posted - pair.freed <= pair.max_sends as u64, "a send queue has overrun");
         assert!(work.local.len <= model.max_transfer);
         let mut copy = Vec::new();
+        assert!(work.local.len > 0 || model.empty_writes);
         if work.inline {
             assert!(
                 work.local.len as usize <= model.max_inline
@@ -417,6 +418,7 @@ impl Engine {
         let done = match work.verb {
             Verb::Send if is_datagram => return self.scatter(other, source(), work.solicited),
             Verb::Send => return self.deliver(other, source(), work.solicited),
+            Verb::Write(_) if work.local.len == 0 => Some(0),
             Verb::Write(to) => far(to, &[Shared]).map(|to| source().copy_to(to)),
             Verb::Read(from) | Verb::FencedRead(from) => far(from, &[Source, Shared])
                 .map(|from| from.as_span().copy_to(local(&[Local, Shared]))),

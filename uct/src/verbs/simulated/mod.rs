@@ -33,6 +33,8 @@ pub struct Model {
     pub max_work: usize,
     /// Whether it has shared receive queues.
     pub shared_receives: bool,
+    /// Whether it takes a write of no bytes.
+    pub empty_writes: bool,
 }
 
 impl Model {
@@ -43,6 +45,7 @@ impl Model {
         max_transfer: 1 << 30,
         max_work: 32768,
         shared_receives: true,
+        empty_writes: true,
     };
     /// With little of everything.
     pub const POOR: Self = Self {
@@ -51,6 +54,7 @@ impl Model {
         max_transfer: 20_000,
         max_work: 16,
         shared_receives: false,
+        empty_writes: false,
     };
 }
 
@@ -77,6 +81,7 @@ impl Fabric {
             max_completions: 1 << 16,
             max_shared_receives: if model.shared_receives { model.max_work } else { 0 },
             atomics: true,
+            empty_writes: model.empty_writes,
             numa_node: None,
         };
         super::domain(Arc::new(Nic { fabric: self.clone(), port }), service, settings)
@@ -296,8 +301,8 @@ impl QueuePair for End {
         self.post_inline(id, bytes, Verb::Send, signalled)
     }
 
-    fn write_inline(&self, id: u64, bytes: Span<'_>, to: Far) -> Result<()> {
-        self.post_inline(id, bytes, Verb::Write(to), true)
+    fn write_inline(&self, id: u64, bytes: Span<'_>, to: Far, signalled: bool) -> Result<()> {
+        self.post_inline(id, bytes, Verb::Write(to), signalled)
     }
 
     unsafe fn post(&self, work: &[Work]) -> Result<()> {

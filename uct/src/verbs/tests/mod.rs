@@ -6,8 +6,8 @@ mod many_peers;
 use super::Service;
 use super::simulated::{Fabric, Model};
 use crate::conformance::{Fixture, Node, Rig};
-use crate::{Conn, Message};
-use ucs::Settings;
+use crate::{Access, Conn, Message, Put, Remote};
+use ucs::{Settings, SpanMut};
 
 /// Ports of one fabric.
 struct Lab {
@@ -87,8 +87,22 @@ macro_rules! accesses {
 
 crate::conformance_tests!(
     Lab::new(Service::Rc, &[]).port(Model::RICH);
-    each_cheap_put_is_copied_and_reported_once
+    cheap_puts_are_copied_and_reported_as_promised
 );
+
+#[test]
+fn a_device_without_empty_writes_reports_every_put() {
+    let fixture = Lab::new(Service::Rc, &[]).port(Model { empty_writes: false, ..Model::RICH });
+    let (mut rig, mut byte) = (Rig::new(&fixture), 0u8);
+    let ((near, _), address) = (rig.connect(0), &raw mut byte as u64);
+    // SAFETY: `byte` outlives the registration.
+    let registration =
+        unsafe { fixture.domain.register(SpanMut::new(address as _, 1), Access::ReadWrite) };
+    let registration = registration.unwrap().unwrap();
+    let to = Remote { address, base: address, key: registration.key() };
+    assert_eq!(rig.near().transport.put_now(near, b"x"[..].into(), to, false), Put::Reported);
+    rig.until("the report", |rig| rig.near().sink.put_reports == 1);
+}
 
 accesses! {
     rc_accesses: Rc;

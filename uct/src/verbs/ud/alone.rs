@@ -10,7 +10,6 @@ use crate::verbs::buffers::RECEIVE;
 use crate::verbs::device::{ROUTING_HEADER, Status};
 use crate::verbs::record;
 use crate::{Conn, Message, Sink};
-use ucs::Span;
 use ucs::slab::Id;
 use zerocopy::IntoBytes;
 
@@ -28,8 +27,7 @@ impl Datagrams {
             && self.burst.sends() == 0;
         let Some(buffer) = is_clear.then(|| self.buffers.take()).flatten() else { return false };
         let header = Header::new(Kind::Data, peer.remote, label, peer.receiver.ack_on_data());
-        Span::from(header.as_bytes()).copy_to(buffer.bytes());
-        let len = Header::LEN + record::write_whole(message, buffer.bytes().skip(Header::LEN));
+        let len = record::write_packet(header.as_bytes(), message, buffer.bytes());
         let urgent = message.kind >= URGENT;
         self.outbox.send(to, buffer.segment(len), urgent);
         self.note_posted(conn, Packet { buffer, len: len as u16, urgent });

@@ -159,6 +159,8 @@ pub struct Datagrams {
     unbooked: Option<(Id, Ack)>,
     timers: timers::Timers,
     burst: Burst,
+    /// The last poll found nothing.
+    is_quiet: bool,
     neighbours: Neighbours,
     jobs: Jobs<Finished>,
     is_reviving: bool,
@@ -207,6 +209,7 @@ impl Datagrams {
             unbooked: None,
             timers: timers::Timers::new(),
             burst: Burst::default(),
+            is_quiet: false,
             neighbours,
             jobs: Jobs::new(services),
             is_reviving: false,
@@ -259,6 +262,7 @@ impl Datagrams {
         // What a process sent before it exited is in the queue by now.
         let (exited, finished) = (self.neighbours.exited(), self.jobs.take_finished());
         let mut work = exited.len() + usize::from(self.buffers.restock() | self.outbox.restock());
+        self.is_quiet = false;
         for _ in 0..self.inbox.polls_to_drain {
             match self.poll(sink) {
                 0 => break,

@@ -89,7 +89,10 @@ impl Outbox {
     pub fn send(&mut self, to: Destination, local: Segment, solicited: bool) {
         self.ring();
         let work = self.request(to, local, solicited);
-        Self::post(&*self.queue, &[work], &mut self.failure);
+        // SAFETY: as in `ring`.
+        if let Err(why) = unsafe { self.queue.send_datagram(&work) } {
+            self.failure.get_or_insert(why);
+        }
         self.tally.lone += 1;
     }
 
@@ -128,19 +131,14 @@ impl Outbox {
     #[inline(always)]
     pub fn ring(&mut self) {
         if !self.staged.is_empty() {
-            Self::post(&*self.queue, &self.staged, &mut self.failure);
+            // SAFETY: scratch is reused only after its completion, a peer's buffers only after its
+            // answer or a long silence, and routes outlive the queue pair.
+            if let Err(why) = unsafe { self.queue.post(&self.staged) } {
+                self.failure.get_or_insert(why);
+            }
             self.tally.requests += self.staged.len() as u64;
             self.tally.doorbells += 1;
             self.staged.clear();
-        }
-    }
-
-    #[inline(always)]
-    fn post(queue: &dyn QueuePair, work: &[Work], failure: &mut Option<Error>) {
-        // SAFETY: scratch is reused only after its completion, a peer's buffers only after its
-        // answer or a long silence, and routes outlive the queue pair.
-        if let Err(why) = unsafe { queue.post(work) } {
-            failure.get_or_insert(why);
         }
     }
 

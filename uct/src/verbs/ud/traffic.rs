@@ -126,7 +126,8 @@ impl Datagrams {
         self.catch_up();
         // The receives that the last poll used: an answer has not had to wait for them.
         self.refill(self.inbox.polls_to_drain.min(16));
-        let count = self.inbox.poll();
+        let count = self.inbox.poll_after(self.is_quiet);
+        self.is_quiet = count == 0;
         let kept =
             if count > 0 && self.options.loss_percent > 0 { self.lose_some(count) } else { count };
         if kept > 1 || (kept == 1 && !self.receive_alone(sink)) {

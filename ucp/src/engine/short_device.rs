@@ -1,0 +1,96 @@
+//! The shortest paths through a device: a few bytes put, a get, and the flush that follows them.
+
+use super::Engine;
+use super::hub::{Hub, Waiter};
+use super::link::{Link, Op};
+use super::rma::Action;
+use crate::memory::RemoteKey;
+use ucs::{Span, SpanMut, slab::Id};
+use uct::{Conn, Put, Remote, Transport};
+
+/// An endpoint whose device may access a place now.
+struct Way<'a> {
+    link: &'a mut Link,
+    hub: &'a mut Hub,
+    transport: &'a mut dyn Transport,
+    conn: Conn,
+    place: Remote<'a>,
+}
+
+impl Engine {
+    #[inline(always)]
+    fn device_way<'a>(
+        &'a mut self,
+        id: Id,
+        (key, address): (&'a RemoteKey, u64),
+    ) -> Option<Way<'a>> {
+        let (link, hub) = self.state.link(id)?;
+        let is_clear = link.is_clear_for(Span::EMPTY) && link.may_access_directly(Action::Get, key);
+        let route = link.lane.filter(|_| is_clear)?;
+        let place = Remote { address, base: key.address(), key: key.device_key(link.lane_kind)? };
+        let transport = self.transports.boxed(route.transport)?;
+        Some(Way { link, hub, transport, conn: route.conn, place })
+    }
+
+    /// Has the device put `bytes` and be through with them, by [`Transport::put_now`].
+    #[inline(always)]
+    pub fn put_by_device(&mut self, id: Id, at: (&RemoteKey, u64), bytes: Span<'_>) -> bool {
+        let Some(Way { link, hub, transport, conn, place }) = self.device_way(id, at) else {
+            return false;
+        };
+        let put = transport.put_now(conn, bytes, place, link.ordering.cadence.expects_wait());
+        if put != Put::Declined {
+            link.ordering.count_device_put(put == Put::Silent);
+            link.unsettle(hub);
+        }
+        put != Put::Declined
+    }
+
+    /// Has the device start to fill `bytes`.
+    #[inline(always)]
+    pub fn get_by_device(
+        &mut self,
+        id: Id,
+        at: (&RemoteKey, u64),
+        bytes: SpanMut<'static>,
+        waiter: Waiter,
+    ) -> bool {
+        let Some(Way { link, hub, transport, conn, place }) = self.device_way(id, at) else {
+            return false;
+        };
+        link.unsettle(hub);
+        let token = link.await_device(waiter, bytes.into(), None);
+        // SAFETY: the access ends only on `completed`, or once the connection has closed.
+        if let Err(error) = unsafe { transport.get(conn, bytes, place, token.0) } {
+            link.refuse_device_access(hub, token, error);
+        }
+        true
+    }
+
+    /// Queues a flush that waits for the device. Its endpoint needs no turn before that reports.
+    #[inline(always)]
+    pub(super) fn flush_device(&mut self, id: Id, waiter: Waiter) -> bool {
+        let Some((link, hub)) = self.state.link(id) else { return false };
+        let is_plain = link.is_clear_for(Span::EMPTY) && link.ordering.awaits_only_device();
+        let Some(route) = link.lane.filter(|_| is_plain) else { return false };
+        link.ordering.ask_about_puts(&mut self.transports[route.transport], route.conn);
+        link.busy_since = hub.clock.now();
+        link.backlog.push_back(Op::Flush(waiter));
+        true
+    }
+}
+
+impl Link {
+    /// Takes a report of puts, and ends a flush that waited for nothing else.
+    #[inline(always)]
+    pub fn on_puts_arrived(&mut self, hub: &mut Hub, in_place: bool) {
+        self.ordering.device_accesses -= 1;
+        if let Some(&Op::Flush(waiter)) = self.backlog.front()
+            && self.has_nothing_outstanding()
+        {
+            self.backlog.pop_front();
+            hub.succeed(waiter, (0, 0), in_place);
+        }
+        self.reconsider(hub);
+    }
+}
