@@ -122,8 +122,10 @@ programs: all
 	    $(CARGO) test $(NETWORKED) --test $$name \
 	        $(RUNNER)"['sh', '-c', 'cp \$$0 $(abspath $(PROGRAMS))/$$name']" || exit; \
 	done
-	$(CC) -O1 -g -Wall -Wextra -Werror -o $(PROGRAMS)/peers test/tests/places/peers.c \
-	    $$(pkg-config --cflags --libs $(CURDIR)/dist/lib/pkgconfig/ferrule.pc)
+	for name in places/peers abi/memory; do \
+	    $(CC) -O1 -g -Wall -Wextra -Werror -o $(PROGRAMS)/$${name#*/} test/tests/$$name.c \
+	        $$(pkg-config --cflags --libs $(CURDIR)/dist/lib/pkgconfig/ferrule.pc) || exit; \
+	done
 	for name in point_to_point collectives one_sided; do \
 	    mpicc.openmpi -O1 -o $(PROGRAMS)/mpi_$$name test/tests/mpi/$$name.c || exit; \
 	done

@@ -48,11 +48,38 @@ static void withdraw(struct region region)
     OK(ucp_mem_unmap(context, region.memh));
 }
 
+/* An access that the target's NIC refuses takes the endpoint with it. */
+static void expect_stale_key(ucs_status_t status)
+{
+    const char *transport = getenv("UCX_TLS");
+    const int has_nic = transport && !strncmp(transport, "rc", 2);
+    CHECK(status == UCS_ERR_INVALID_PARAM || (has_nic && status == UCS_ERR_CONNECTION_RESET));
+    if (has_nic) {
+        OK(await(ucp_ep_close_nbx(ep, FLAGGED(UCP_EP_CLOSE_FLAG_FORCE))));
+        ep = connect_workers(sender, receiver);
+    }
+}
+
+static void get_in_own_storage(void *in, size_t size, uint64_t at, ucp_rkey_h key)
+{
+    ucp_context_attr_t attr = {.field_mask = UCP_ATTR_FIELD_REQUEST_SIZE};
+    OK(ucp_context_query(context, &attr));
+    struct outcome seen = {0};
+    char *storage = patterned(attr.request_size, 1);
+    ucp_request_param_t *param = CALLING(send, record, &seen, UCP_OP_ATTR_FIELD_REQUEST);
+    param->request = storage + attr.request_size;
+    void *request = ucp_get_nbx(ep, in, size, at, key, param);
+    CHECK(!request || request == param->request);
+    PROGRESS_UNTIL(!request || seen.calls);
+    CHECK(seen.calls == !!request && seen.status == UCS_OK);
+    free(storage);
+}
+
 static void puts_and_gets(struct region r, size_t size)
 {
     char *out = zeroed(size), *in = zeroed(size);
     const uint64_t at = r.at + 3;
-    for (size_t way = 0; way < 4; way++) {
+    for (size_t way = 0; way < 5; way++) {
         fill(out, size, way);
         if (way == 0) {
             OK(await(ucp_put_nbx(ep, out, size, at, r.key, &plain)));
@@ -69,10 +96,14 @@ static void puts_and_gets(struct region r, size_t size)
             OK(ucp_worker_fence(sender));
             CHECK(ucp_get_nbi(ep, in, size, at, r.key) >= 0);
             OK(await(ucp_worker_flush_nbx(sender, &plain)));
-        } else {
+        } else if (way == 3) {
             OK(ucp_put(ep, out, size, at, r.key));
             OK(ucp_ep_flush(ep));
             OK(ucp_get(ep, in, size, at, r.key));
+        } else {
+            OK(ucp_put(ep, out, size, at, r.key));
+            OK(ucp_worker_flush(sender));
+            get_in_own_storage(in, size, at, r.key);
         }
         CHECK(matches(in, size, way));
     }
@@ -207,7 +238,7 @@ static void a_bad_access_fails_alone_and_changes_nothing(struct region r)
     CHECK(ucp_put(ep, out, 8, readable.at, readable.key) == UCS_ERR_INVALID_ADDR);
     CHECK(ucp_get(ep, in, 8, readable.at, readable.key) == UCS_OK && !memcmp(in, "constant", 8));
     OK(ucp_mem_unmap(context, readable.memh));
-    CHECK(ucp_get(ep, in, 8, readable.at, readable.key) == UCS_ERR_INVALID_PARAM);
+    expect_stale_key(ucp_get(ep, in, 8, readable.at, readable.key));
     ucp_rkey_destroy(readable.key);
 
     OK(ucp_get(ep, in, 8, r.at + LENGTH - 8, r.key));
@@ -277,7 +308,7 @@ static void a_flush_reports_a_get_that_nobody_waits_for(void)
     const struct region gone = expose(&word, sizeof word, 0, 0);
     OK(ucp_mem_unmap(context, gone.memh));
     const ucs_status_t started = ucp_get_nbi(ep, &read, sizeof read, gone.at, gone.key);
-    CHECK(started < 0 || await(ucp_ep_flush_nbx(ep, &plain)) == UCS_ERR_INVALID_PARAM);
+    expect_stale_key(started < 0 ? started : await(ucp_ep_flush_nbx(ep, &plain)));
     ucp_rkey_destroy(gone.key);
 }
 

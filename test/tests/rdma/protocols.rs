@@ -86,13 +86,22 @@ fn the_other_faults() {
     fault_tests_pass(&["deaths::"]);
 }
 
-#[test]
-fn c_programs_survive_their_peers() {
+fn c_program_passes(name: &str) {
     for transport in ["rc", "ud"] {
-        let mut program = Command::new(example("peers"));
+        let mut program = Command::new(example(name));
         over(transport, &mut program).envs([SLOWNESS]);
         Process::spawn(&mut program).within(PATIENCE).wait().succeeded();
     }
+}
+
+#[test]
+fn c_programs_survive_their_peers() {
+    c_program_passes("peers");
+}
+
+#[test]
+fn c_programs_access_memory() {
+    c_program_passes("memory");
 }
 
 #[test]
