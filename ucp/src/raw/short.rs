@@ -60,17 +60,25 @@ impl Worker {
     ) -> Option<NonNull<u8>> {
         let mut core = self.glance()?;
         let vacancy = core.engine.vacancy()?;
-        // SAFETY: the caller's promise. The pool's requests are clean, and a worker that allows a
-        // glance is not shared.
+        // SAFETY: the caller's promise. A worker that allows a glance is not shared.
         unsafe {
-            let handle = match storage {
-                Some(handle) => handle,
-                None => self.requests.take_alone()?,
-            };
-            let request = Request::begin(handle, self, storage.is_none(), false);
+            let (handle, request) = self.request_now(storage)?;
             prepare(request);
             vacancy.fill(filter, bytes.detach(), request);
             Some(handle)
+        }
+    }
+
+    /// A pending request and its handle, unless the pool would have to grow.
+    ///
+    /// # Safety
+    /// The worker must not be shared, and `storage` must be as for [`post_now`](Self::post_now).
+    #[inline(always)]
+    unsafe fn request_now(&self, storage: Option<NonNull<u8>>) -> Option<(NonNull<u8>, Request)> {
+        // SAFETY: the caller's promise. The pool's requests are clean.
+        unsafe {
+            let handle = storage.or_else(|| self.requests.take_alone())?;
+            Some((handle, Request::begin(handle, self, storage.is_none(), false)))
         }
     }
 
@@ -140,14 +148,9 @@ impl Worker {
             return None;
         }
         let mut core = self.enter_now()?;
-        // SAFETY: the caller's promise. The pool's requests are clean, and a worker that can be
-        // entered now is not shared.
+        // SAFETY: the caller's promise. A worker that can be entered now is not shared.
         unsafe {
-            let handle = match storage {
-                Some(handle) => handle,
-                None => self.requests.take_alone()?,
-            };
-            let request = Request::begin(handle, self, storage.is_none(), false);
+            let (handle, request) = self.request_now(storage)?;
             prepare(request);
             request.set_place(endpoint.0);
             let waiter = Waiter::Request(request);
