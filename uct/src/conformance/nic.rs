@@ -2,6 +2,7 @@
 
 use super::rig::{Fixture, Rig};
 use crate::{Access, AtomicOp, Message, Put, Remote};
+use std::cell::Cell;
 use ucs::{ErrorKind, Span, SpanMut};
 
 pub fn atomics_take_effect_in_order_and_return_the_old_value(fixture: &Fixture) {
@@ -35,18 +36,23 @@ pub fn cheap_puts_are_copied_and_reported_as_promised(fixture: &Fixture) {
     let registration =
         unsafe { fixture.domain.register(SpanMut::new(base as _, COUNT), Access::ReadWrite) };
     let registration = registration.unwrap().unwrap();
-    let mut promised = 0;
-    let mut put = |rig: &mut Rig, nth: usize| {
+    let promised = Cell::new(0);
+    let put = |rig: &mut Rig, nth: usize| {
         let to = Remote { address: base + nth as u64, base, key: registration.key() };
-        let wants_report = nth > COUNT / 2 && nth.is_multiple_of(7);
+        let wants_report = nth > COUNT / 2 && nth.is_multiple_of(9);
         let put = rig.near().transport.put_now(near, (&[nth as u8][..]).into(), to, wants_report);
         assert!(!wants_report || put != Put::Silent);
-        promised += usize::from(put == Put::Reported);
-        put != Put::Declined
+        promised.set(promised.get() + usize::from(put == Put::Reported));
+        put
     };
-    (0..COUNT - 2).for_each(|nth| rig.until("a put to be taken", |rig| put(rig, nth)));
+    for nth in 0..COUNT - 2 {
+        rig.until("a put to be taken", |rig| put(rig, nth) != Put::Declined);
+    }
+    rig.until("the first reports", |rig| rig.near().sink.put_reports >= promised.get());
     rig.near().progress();
-    assert!((COUNT - 2..COUNT).all(|nth| put(&mut rig, nth)), "a second needs no progress");
+    let last = [COUNT - 2, COUNT - 1].map(|nth| put(&mut rig, nth));
+    assert_eq!(last, [Put::Silent; 2], "a second needs no progress");
+    let promised = promised.get();
     rig.near().transport.report_puts(near);
     rig.until("the reports", |rig| rig.near().sink.put_reports > promised);
     drop(registration);
