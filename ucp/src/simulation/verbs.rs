@@ -3,7 +3,9 @@
 //! A kill is a port that is unplugged, and so is found by the device's retries or by keepalive.
 
 use super::model::{MAX_LEN, pattern};
-use crate::{Access, Atomic, Context, Endpoint, ErrorKind, Filter, Settings, Worker};
+use crate::{
+    Access, Atomic, Context, Endpoint, ErrorKind, Filter, Memory, RemoteKey, Settings, Worker,
+};
 use std::time::{Duration, Instant};
 use uct::registry::{KINDS, Opened};
 use uct::verbs::Service;
@@ -43,6 +45,14 @@ impl<const N: usize> Cluster<N> {
         self.workers[from].connect(self.workers[to].address()).unwrap()
     }
 
+    /// Zeroed memory of worker `owner`, and the first worker's key to it.
+    fn expose(&self, owner: usize, len: usize) -> (Memory, RemoteKey) {
+        let context = self.workers[owner].context();
+        let memory = context.register(vec![0; len], Access::ReadWrite).unwrap();
+        let key = self.workers[0].context().unpack_key(&memory.pack_key()).unwrap();
+        (memory, key)
+    }
+
     /// Has the second worker call a listener of the first, and returns the client and the server.
     fn call(&self) -> (Endpoint, Endpoint) {
         let listener = self.workers[0].listen("127.0.0.1:0".parse().unwrap()).unwrap();
@@ -78,9 +88,7 @@ fn a_kill_at_any_moment_ends_its_own_requests_and_no_others() {
         let (survivor, to_bystander) = (&cluster.workers[0], cluster.connect(0, 1));
         for victim in 2..6 {
             let (doomed, back) = (cluster.connect(0, victim), cluster.connect(victim, 0));
-            let context = cluster.workers[victim].context();
-            let memory = context.register(vec![0; MAX_LEN], Access::ReadWrite).unwrap();
-            let key = survivor.context().unpack_key(&memory.pack_key()).unwrap();
+            let (_memory, key) = cluster.expose(victim, MAX_LEN);
             // The first dies in wireup, and the others ever later.
             if victim > 2 {
                 back.send(9, pattern(9, 0, 8)).unwrap();
@@ -222,9 +230,7 @@ fn a_flooded_receiver_holds_back_its_sender_and_nobody_else() {
 #[test]
 fn short_accesses_agree_alone_and_in_bursts() {
     on_each::<2>(&[], |cluster| {
-        let (peer, context) = (cluster.connect(0, 1), cluster.workers[1].context());
-        let memory = context.register(vec![0; 8 + 5 * 600], Access::ReadWrite).unwrap();
-        let key = peer.worker().context().unpack_key(&memory.pack_key()).unwrap();
+        let (peer, (_memory, key)) = (cluster.connect(0, 1), cluster.expose(1, 8 + 5 * 600));
         let mut added = 0;
         for round in 0..200 {
             let (slots, len) =
@@ -256,9 +262,8 @@ fn short_accesses_agree_alone_and_in_bursts() {
 #[test]
 fn every_kind_of_wait_ends_after_any_number_of_puts() {
     on_each::<2>(&[], |cluster| {
-        let ([origin, target], mut random) = (&cluster.workers, fastrand::Rng::with_seed(1));
-        let memory = target.context().register(vec![0; 200], Access::ReadWrite).unwrap();
-        let key = origin.context().unpack_key(&memory.pack_key()).unwrap();
+        let (origin, mut random) = (&cluster.workers[0], fastrand::Rng::with_seed(1));
+        let (memory, key) = cluster.expose(1, 200);
         let mut peer = cluster.connect(0, 1);
         for round in 1..=120 {
             let count = random.usize(1..if round % 7 == 0 { 200 } else { 6 });
@@ -292,9 +297,7 @@ fn every_kind_of_wait_ends_after_any_number_of_puts() {
 fn a_flush_reports_a_lone_put_that_was_refused_or_lost() {
     on_each::<3>(&[("KEEPALIVE_TIMEOUT", "400ms")], |cluster| {
         for target in [1, 2] {
-            let (peer, context) = (cluster.connect(0, target), cluster.workers[target].context());
-            let memory = context.register(vec![0; 8], Access::ReadWrite).unwrap();
-            let key = peer.worker().context().unpack_key(&memory.pack_key()).unwrap();
+            let (peer, (memory, key)) = (cluster.connect(0, target), cluster.expose(target, 8));
             peer.put(&key, 0, b"fresh").unwrap();
             if target == 1 {
                 drop(memory)
@@ -314,8 +317,7 @@ fn a_put_is_confirmed_before_a_server_follows_its_client_in_closing() {
     on_each::<2>(&[("ASYNC_PROGRESS", "n")], |cluster| {
         let [host, guest] = &cluster.workers;
         let (client, server) = cluster.call();
-        let memory = guest.context().register(vec![0; 4], Access::ReadWrite).unwrap();
-        let key = host.context().unpack_key(&memory.pack_key()).unwrap();
+        let (memory, key) = cluster.expose(1, 4);
         let first = server.start_put(&key, 0, b"open");
         cluster.until(|| first.is_complete());
         while host.progress() | guest.progress() {}
@@ -337,26 +339,22 @@ fn a_put_is_confirmed_before_a_server_follows_its_client_in_closing() {
 #[test]
 fn puts_that_nobody_waits_for_do_not_keep_a_server_from_following_its_client() {
     on_each::<2>(&[("CLOSE_TIMEOUT", "600s")], |cluster| {
-        let [host, guest] = &cluster.workers;
         let (client, server) = cluster.call();
-        let memory = guest.context().register(vec![0; 1], Access::ReadWrite).unwrap();
-        let key = host.context().unpack_key(&memory.pack_key()).unwrap();
+        let (memory, key) = cluster.expose(1, 1);
         for byte in 1..=4 {
             drop(server.post_put(&key, 0, vec![byte]));
             cluster.until(|| memory.to_vec() == [byte]);
         }
         client.close().unwrap();
         cluster.until(|| server.failure().now().is_some());
-        host.flush().unwrap();
+        cluster.workers[0].flush().unwrap();
     });
 }
 
 #[test]
 fn a_flush_of_a_failing_endpoint_waits_until_the_device_has_let_go() {
     on_each::<2>(&[], |cluster| {
-        let (peer, context) = (cluster.connect(0, 1), cluster.workers[1].context());
-        let memory = context.register(vec![0; MAX_LEN], Access::ReadWrite).unwrap();
-        let key = peer.worker().context().unpack_key(&memory.pack_key()).unwrap();
+        let (peer, (_memory, key)) = (cluster.connect(0, 1), cluster.expose(1, MAX_LEN));
         peer.put(&key, 0, b"connected").unwrap();
         cluster.fabric.unplug(2);
         let get = peer.start_get(&key, 0, vec![0; MAX_LEN]);

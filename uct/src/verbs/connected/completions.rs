@@ -28,12 +28,8 @@ impl Connected {
     #[inline(always)]
     pub(super) fn poll_one(&mut self, sink: &mut dyn Sink) -> usize {
         let Some(completion) = self.inbox.station.poll_one() else { return 0 };
-        if completion.id & RECEIVE == 0 {
-            self.complete_send(completion, sink);
-        } else {
-            self.is_quiet = false;
-            self.complete_receive(completion, sink);
-        }
+        self.is_quiet = completion.id & RECEIVE == 0;
+        self.complete(completion, sink);
         1
     }
 

@@ -8,8 +8,8 @@ mod engine;
 
 use super::Service;
 use super::device::{
-    Address, Alert, BATCH, Completion, Destination, Device, Far, Notify, Partner, Port, QueuePair,
-    Receive, Region, Rights, Role, Route, Segment, Station, Verb, Work,
+    Address, Alert, BATCH, Completion, Device, Far, Notify, Partner, Port, QueuePair, Receive,
+    Region, Rights, Role, Route, Segment, Station, Verb, Work,
 };
 use crate::Domain;
 use engine::{Engine, Pair, Queues};
@@ -275,11 +275,8 @@ struct End {
 impl End {
     fn post_inline(&self, id: u64, bytes: Span<'_>, verb: Verb, signalled: bool) -> Result<()> {
         let local = Segment { address: bytes.as_ptr() as u64, len: bytes.len() as u32, key: 0 };
-        let to = Destination::default();
         // SAFETY: an inline request is through with its bytes when the call returns.
-        unsafe {
-            self.post(&[Work { id, verb, local, to, inline: true, signalled, solicited: false }])
-        }
+        unsafe { self.post(&[Work { inline: true, signalled, ..Work::new(id, verb, local) }]) }
     }
 }
 
