@@ -58,6 +58,12 @@ impl<'a> Span<'a> {
         Self { len: self.len.min(count), ..self }
     }
 
+    /// The first `count` bytes, if there are that many.
+    #[inline(always)]
+    pub fn exactly(self, count: usize) -> Option<Self> {
+        (self.len >= count).then_some(Self { len: count, ..self })
+    }
+
     /// What follows the first `count` bytes.
     #[inline(always)]
     pub fn skip(self, count: usize) -> Self {

@@ -149,6 +149,12 @@ impl Pool {
         self.free.pop()
     }
 
+    /// The one that [`take`](Self::take) will give.
+    #[inline]
+    pub fn next(&self) -> Option<&Buffer> {
+        self.free.last()
+    }
+
     pub fn take_all(&mut self) -> Vec<Buffer> {
         std::mem::take(&mut self.free)
     }

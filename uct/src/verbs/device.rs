@@ -1,5 +1,6 @@
 //! What the transports need of an RDMA device: the verbs, reduced to those in use.
 
+use super::handles::{PairHandle, StationHandle};
 use std::any::Any;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
@@ -239,18 +240,14 @@ pub trait Device: Send + Sync {
     fn route(&self, to: Address) -> Result<Route>;
 
     /// With no `shared_receives`, each queue pair has a receive queue of its own.
-    fn station(&self, completions: usize, shared_receives: usize) -> Result<Arc<dyn Station>>;
+    fn station(&self, completions: usize, shared_receives: usize) -> Result<StationHandle>;
 }
 
 /// A completion queue with its channel, and perhaps a shared receive queue.
 pub trait Station: Send + Sync {
     /// Slow. Only a [`Role::Connected`] one needs [`QueuePair::connect`] before use.
-    fn queue_pair(
-        self: Arc<Self>,
-        role: Role,
-        sends: usize,
-        receives: usize,
-    ) -> Result<Arc<dyn QueuePair>>;
+    fn queue_pair(self: Arc<Self>, role: Role, sends: usize, receives: usize)
+    -> Result<PairHandle>;
 
     /// # Safety
     /// The device may write each segment until its completion, or until its region is dropped.

@@ -5,14 +5,14 @@
 //! computes, and ordinary traffic costs no interrupts. For a sleeping owner, every completion
 //! raises one.
 
-use super::device::{Alert, BATCH, Completion, Notify, Station};
+use super::device::{Alert, BATCH, Completion, Notify};
+use super::handles::StationHandle;
 use crate::Services;
-use std::sync::Arc;
 use ucs::poller::{Interest, Signal};
 use ucs::{Result, log};
 
 pub struct Inbox {
-    pub station: Arc<dyn Station>,
+    pub station: StationHandle,
     /// This many polls reach everything that was in the queue before the first.
     pub polls_to_drain: usize,
     batch: [Completion; BATCH],
@@ -29,7 +29,7 @@ enum Owner {
 }
 
 impl Inbox {
-    pub fn new(station: Arc<dyn Station>, depth: usize, services: &Services) -> Result<Self> {
+    pub fn new(station: StationHandle, depth: usize, services: &Services) -> Result<Self> {
         let wake = Signal::new()?;
         services.data.add(&wake, 0, Interest::IN)?;
         services.data.add(station.events(), 0, Interest::IN)?;
@@ -48,15 +48,9 @@ impl Inbox {
         self.station.poll(&mut self.batch).min(BATCH)
     }
 
-    /// The same, but at most one after a poll that found nothing.
-    #[inline(always)]
-    pub fn poll_after(&mut self, was_quiet: bool) -> usize {
-        if !was_quiet {
-            return self.poll();
-        }
-        let Some(completion) = self.station.poll_one() else { return 0 };
+    /// Makes one that was fetched by itself the whole of the batch.
+    pub fn hold(&mut self, completion: Completion) {
         self.batch[0] = completion;
-        1
     }
 
     /// One of those that the last poll fetched.

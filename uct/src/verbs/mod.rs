@@ -7,6 +7,7 @@ mod buffers;
 mod connected;
 mod contact;
 mod device;
+mod handles;
 #[cfg(feature = "verbs")]
 mod ibverbs;
 mod inbox;

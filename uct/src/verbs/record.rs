@@ -31,22 +31,21 @@ pub fn write(message: &mut Message<'_>, room: SpanMut<'_>) -> usize {
     OVERHEAD + len
 }
 
-/// Writes a packet of a `header` and one message, which must fit, and returns its length.
+/// Writes all of a message, which must fit, and returns the bytes used.
 #[inline(always)]
-pub fn write_packet(header: &[u8], message: &Message<'_>, packet: SpanMut<'_>) -> usize {
-    let (start, len) = (header.len() + OVERHEAD, message.body_len());
+pub fn write_whole(message: &Message<'_>, room: SpanMut<'_>) -> usize {
+    let len = message.body_len();
     // Ahead of the copies, this spares each of them its own check.
-    assert!(packet.len() >= start && packet.len() - start >= len);
-    Span::from(header).copy_to(packet);
-    write_head(message, len as u16, packet.skip(header.len()));
-    let mut body = packet.skip(start);
+    assert!(room.len() >= OVERHEAD && room.len() - OVERHEAD >= len);
+    write_head(message, len as u16, room);
+    let mut body = room.skip(OVERHEAD);
     if !message.header.is_empty() {
         body = body.skip(Span::from(message.header).copy_to(body));
     }
     if !message.payload.is_empty() {
         message.payload.copy_to(body);
     }
-    start + len
+    OVERHEAD + len
 }
 
 #[inline(always)]
@@ -56,15 +55,29 @@ fn write_head(message: &Message<'_>, len: u16, room: SpanMut<'_>) {
     Span::from(&message.word.to_le_bytes()[..]).copy_to(room.skip(3));
 }
 
+/// The length with its mark, and the record with all that follows as its body.
+#[inline(always)]
+fn read_head(packet: Span<'_>) -> Option<(u16, Record<'_>)> {
+    let (fields, body) = (packet.exactly(OVERHEAD)?, packet.skip(OVERHEAD));
+    let head = u16::from_le_bytes(fields.array()?);
+    let ([kind], word) = (fields.skip(2).array()?, u64::from_le_bytes(fields.skip(3).array()?));
+    Some((head, Record { kind, word, body, continued: head & CONTINUED != 0 }))
+}
+
 /// Takes a record off the front of `packet`. If there is none, what is left is malformed.
-#[inline]
+#[inline(always)]
 pub fn read<'a>(packet: &mut Span<'a>) -> Option<Record<'a>> {
-    let [low, high, kind, word @ ..] = packet.array::<OVERHEAD>()?;
-    let head = u16::from_le_bytes([low, high]);
-    let len = usize::from(head & !CONTINUED);
-    let body = Some(packet.skip(OVERHEAD).take(len)).filter(|body| body.len() == len)?;
-    *packet = packet.skip(OVERHEAD + len);
-    Some(Record { kind, word: u64::from_le_bytes(word), body, continued: head & CONTINUED != 0 })
+    let (head, record) = read_head(*packet)?;
+    let body = record.body.exactly((head & !CONTINUED).into())?;
+    *packet = record.body.skip(body.len());
+    Some(Record { body, ..record })
+}
+
+/// The record that fills `packet`, if one does and it ends its message.
+#[inline(always)]
+pub fn read_whole(packet: Span<'_>) -> Option<Record<'_>> {
+    let (head, record) = read_head(packet)?;
+    (!record.continued && usize::from(head) == record.body.len()).then_some(record)
 }
 
 /// Tells a lone send, which must not wait, from a burst, which is cheaper sent together.

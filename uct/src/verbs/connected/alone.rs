@@ -167,6 +167,8 @@ impl Peer {
     #[inline(always)]
     fn pack(&mut self, message: &Message<'_>, packet: SpanMut<'_>, window: u32) -> usize {
         self.credits.spend();
-        record::write_packet(self.header(window).as_bytes(), message, packet)
+        assert!(packet.len() >= HEADER);
+        Span::from(self.header(window).as_bytes()).copy_to(packet);
+        HEADER + record::write_whole(message, packet.skip(HEADER))
     }
 }

@@ -17,7 +17,8 @@ mod teardown;
 
 use super::Options;
 use super::buffers::{Buffer, Chunk, Pool, Receives, while_idle};
-use super::device::{Destination, Device, Far, QueuePair, Rights, Role};
+use super::device::{Destination, Device, Far, Rights, Role};
+use super::handles::PairHandle;
 use super::inbox::{Inbox, Tally};
 use super::jobs::Jobs;
 use super::memory::{Memory, Pin};
@@ -157,7 +158,7 @@ enum Finished {
 
 /// What `dc` has in place of a queue pair for each peer.
 struct Dynamic {
-    target: Arc<dyn QueuePair>,
+    target: PairHandle,
     key: u64,
     initiators: Initiators<Id, Id>,
     pledging: Pledging,
@@ -232,9 +233,9 @@ impl Connected {
         let (mut queues, mut dynamic) = (Slab::default(), None);
         if initiators > 0 {
             let key = ucs::random()?;
-            let target = station.clone().queue_pair(Role::Target { key }, 0, 0)?;
+            let target = station.queue_pair(Role::Target { key }, 0, 0)?;
             let initiator = |_| {
-                let pair = station.clone().queue_pair(Role::Initiator, depth, 0)?;
+                let pair = station.queue_pair(Role::Initiator, depth, 0)?;
                 Ok(queue::adopt(&mut queues, Queue::new(pair, None)))
             };
             let initiators =

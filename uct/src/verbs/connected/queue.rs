@@ -2,9 +2,8 @@
 
 use super::Access;
 use crate::verbs::buffers::{Buffer, RECEIVE, Receives};
-use crate::verbs::device::QueuePair;
+use crate::verbs::handles::PairHandle;
 use std::collections::VecDeque;
-use std::sync::Arc;
 use ucs::Result;
 use ucs::slab::{Id, Slab};
 
@@ -56,7 +55,7 @@ impl Flight {
 }
 
 pub struct Queue {
-    pub pair: Arc<dyn QueuePair>,
+    pub pair: PairHandle,
     /// On a device without shared receive queues.
     pub receives: Option<Box<Receives>>,
     pub holder: Option<Id>,
@@ -79,7 +78,7 @@ pub struct Queue {
 }
 
 impl Queue {
-    pub fn new(pair: Arc<dyn QueuePair>, receives: Option<Box<Receives>>) -> Self {
+    pub fn new(pair: PairHandle, receives: Option<Box<Receives>>) -> Self {
         let (max_inline, flights) = (pair.max_inline(), VecDeque::new());
         Self {
             pair,

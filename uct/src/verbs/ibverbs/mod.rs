@@ -2,10 +2,11 @@
 
 mod discovery;
 mod mlx5;
-mod queue_pair;
-mod station;
+pub mod queue_pair;
+pub mod station;
 
-use super::device::{Address, Device, Port, Region, Rights, Route, Station};
+use super::device::{Address, Device, Port, Region, Rights, Route};
+use super::handles::StationHandle;
 pub use discovery::open;
 use parking_lot::Mutex;
 use rdma_sys::*;
@@ -205,8 +206,9 @@ impl Device for Arc<Nic> {
         })
     }
 
-    fn station(&self, completions: usize, shared_receives: usize) -> Result<Arc<dyn Station>> {
-        Ok(Arc::new(blame_memlock(station::Queues::new(self, completions, shared_receives), 0)?))
+    fn station(&self, completions: usize, shared_receives: usize) -> Result<StationHandle> {
+        let queues = blame_memlock(station::Queues::new(self, completions, shared_receives), 0)?;
+        Ok(StationHandle(Arc::new(queues)))
     }
 }
 

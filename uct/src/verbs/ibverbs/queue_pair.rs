@@ -316,6 +316,7 @@ impl QueuePair for Pair {
         unsafe { self.post_from(&mut request) }
     }
 
+    #[inline(always)]
     unsafe fn send(&self, id: u64, from: Segment, signalled: bool) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
@@ -323,6 +324,7 @@ impl QueuePair for Pair {
         }
     }
 
+    #[inline(always)]
     unsafe fn read(&self, id: u64, into: Segment, from: Far) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
@@ -335,14 +337,17 @@ impl QueuePair for Pair {
         }
     }
 
+    #[inline(always)]
     fn send_inline(&self, id: u64, bytes: Span<'_>, signalled: bool) -> Result<()> {
         self.post_inline(id, (IBV_WR_SEND, Place::Partner), bytes, signalled)
     }
 
+    #[inline(always)]
     fn write_inline(&self, id: u64, bytes: Span<'_>, to: Far, signalled: bool) -> Result<()> {
         self.post_inline(id, (IBV_WR_RDMA_WRITE, Place::Memory(to)), bytes, signalled)
     }
 
+    #[inline(always)]
     unsafe fn send_datagram(&self, work: &Work) -> Result<()> {
         let (verb, work) =
             ((IBV_WR_SEND, Place::Queue(work.to)), Work { verb: Verb::Send, ..*work });

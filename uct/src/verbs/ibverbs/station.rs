@@ -2,9 +2,8 @@
 
 use super::queue_pair::{Pair, segment};
 use super::{Nic, Owned, blame_memlock, check};
-use crate::verbs::device::{
-    Alert, BATCH, Completion, Notify, QueuePair, Receive, Role, Station, Status,
-};
+use crate::verbs::device::{Alert, BATCH, Completion, Notify, Receive, Role, Station, Status};
+use crate::verbs::handles::PairHandle;
 use parking_lot::Mutex;
 use rdma_sys::*;
 use rustix::fs::{OFlags, fcntl_setfl};
@@ -175,8 +174,8 @@ impl Station for Queues {
         role: Role,
         sends: usize,
         receives: usize,
-    ) -> Result<Arc<dyn QueuePair>> {
-        Ok(Arc::new(blame_memlock(Pair::new(self, role, sends, receives), 0)?))
+    ) -> Result<PairHandle> {
+        Ok(PairHandle(Arc::new(blame_memlock(Pair::new(self, role, sends, receives), 0)?)))
     }
 
     unsafe fn post_receives(&self, receives: &[Receive]) -> Result<()> {
@@ -186,6 +185,7 @@ impl Station for Queues {
         post_receives(receives, |first, bad| unsafe { ibv_post_srq_recv(shared.raw(), first, bad) })
     }
 
+    #[inline(never)]
     fn poll(&self, completions: &mut [Completion; BATCH]) -> usize {
         let mut batch = [const { MaybeUninit::<ibv_wc>::uninit() }; BATCH];
         // SAFETY: there is room for `BATCH`. A broken queue is reported as a fault.
@@ -199,6 +199,7 @@ impl Station for Queues {
         count
     }
 
+    #[inline(always)]
     fn poll_one(&self) -> Option<Completion> {
         let mut entry = MaybeUninit::<ibv_wc>::uninit();
         // SAFETY: as above.

@@ -11,6 +11,7 @@ use super::device::{
     Address, Alert, BATCH, Completion, Device, Far, Notify, Partner, Port, QueuePair, Receive,
     Region, Rights, Role, Route, Segment, Station, Verb, Work,
 };
+use super::handles::{PairHandle, StationHandle};
 use crate::Domain;
 use engine::{Engine, Pair, Queues};
 use parking_lot::Mutex;
@@ -179,7 +180,7 @@ impl Device for Nic {
         Ok(Route { address, handle: address.lid.into(), _owner: Box::new(()) })
     }
 
-    fn station(&self, depth: usize, shared_receives: usize) -> Result<Arc<dyn Station>> {
+    fn station(&self, depth: usize, shared_receives: usize) -> Result<StationHandle> {
         assert!(
             depth <= self.port.max_completions && shared_receives <= self.port.max_shared_receives
         );
@@ -193,11 +194,8 @@ impl Device for Nic {
         let mut engine = self.fabric.0.lock();
         let number = engine.next_number();
         engine.stations.insert(number, queues);
-        Ok(Arc::new(Stop {
-            handle: Handle { fabric: self.fabric.clone(), number },
-            events,
-            alerts,
-        }))
+        let handle = Handle { fabric: self.fabric.clone(), number };
+        Ok(StationHandle(Arc::new(Stop { handle, events, alerts })))
     }
 }
 
@@ -219,14 +217,12 @@ impl Station for Stop {
         role: Role,
         sends: usize,
         receives: usize,
-    ) -> Result<Arc<dyn QueuePair>> {
+    ) -> Result<PairHandle> {
         let number = self
             .handle
             .with(|engine, station| engine.create(Pair::new(station, role, sends, receives)))?;
-        Ok(Arc::new(End {
-            handle: Handle { fabric: self.handle.fabric.clone(), number },
-            _station: self,
-        }))
+        let handle = Handle { fabric: self.handle.fabric.clone(), number };
+        Ok(PairHandle(Arc::new(End { handle, _station: self })))
     }
 
     unsafe fn post_receives(&self, receives: &[Receive]) -> Result<()> {

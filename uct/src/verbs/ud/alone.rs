@@ -7,72 +7,92 @@ use super::reliability::Micros;
 use super::wire::{Header, Kind};
 use super::{Datagrams, Packet, State, URGENT, conn};
 use crate::verbs::buffers::RECEIVE;
-use crate::verbs::device::{ROUTING_HEADER, Status};
+use crate::verbs::device::{Completion, ROUTING_HEADER, Status};
 use crate::verbs::record;
 use crate::{Conn, Message, Sink};
+use ucs::seldom;
 use ucs::slab::Id;
-use zerocopy::IntoBytes;
 
 impl Datagrams {
     /// Posts a message that fits in a packet, if nothing is in its way.
     #[inline(always)]
     pub(super) fn post_alone(&mut self, conn: Conn, message: &Message<'_>) -> bool {
         let Some(peer) = self.peers.at_mut(conn.0 as usize) else { return false };
-        let (Some(to), Some(label)) = (peer.destination(), peer.sender.next_label()) else {
-            return false;
-        };
-        let is_clear = peer.state == State::Open
-            && Header::LEN + record::OVERHEAD + message.body_len() <= peer.mtu.into()
-            && self.outbox.has_room()
-            && self.burst.sends() == 0;
-        let Some(buffer) = is_clear.then(|| self.buffers.take()).flatten() else { return false };
-        let header = Header::new(Kind::Data, peer.remote, label, peer.receiver.ack_on_data());
-        let len = record::write_packet(header.as_bytes(), message, buffer.bytes());
-        let urgent = message.kind >= URGENT;
-        self.outbox.send(to, buffer.segment(len), urgent);
-        self.note_posted(conn, Packet { buffer, len: len as u16, urgent });
-        true
+        let len = Header::LEN + record::OVERHEAD + message.body_len();
+        let is_clear = self.burst.sends() == 0
+            && peer.state == State::Open
+            && len <= peer.mtu.into()
+            && self.outbox.is_clear();
+        if is_clear
+            && let Some(buffer) = self.buffers.next()
+            && let Some(to) = peer.destination()
+            && let Some(label) = peer.sender.next_label()
+        {
+            let (kind, ack) = (Kind::Data, peer.receiver.ack_on_data());
+            let room = Header { to: peer.remote, kind, label, ack }.write(buffer.bytes());
+            record::write_whole(message, room);
+            let urgent = message.kind >= URGENT;
+            self.outbox.send(to, buffer.segment(len), urgent);
+            self.note_posted(conn, len as u16, urgent);
+            return true;
+        }
+        seldom();
+        false
     }
 
     #[inline(never)]
-    fn note_posted(&mut self, conn: Conn, packet: Packet) {
+    fn note_posted(&mut self, conn: Conn, len: u16, urgent: bool) {
         let now = self.timers.now();
         self.burst.count();
+        self.outbox.tally.lone += 1;
         if let Some(id) = self.peers.id_at(conn.0 as usize)
             && let Some(peer) = self.peers.get_mut(id)
+            && let Some(buffer) = self.buffers.take()
         {
-            peer.sender.push_sent(packet, now);
+            peer.sender.push_sent(Packet { buffer, len, urgent }, now);
             self.timers.watch(id, peer);
         }
         self.keep_books(now);
     }
 
-    /// Delivers the poll's one completion, if it is the packet that is next in its peer's order.
+    /// Stands in for [`poll`](Self::poll) after one that found nothing, and left nothing put off.
     #[inline(always)]
-    pub(super) fn receive_alone(&mut self, sink: &mut dyn Sink) -> bool {
-        let completion = self.inbox.completion(0);
-        let is_receive = completion.status == Status::Done && completion.id & RECEIVE != 0;
-        if !is_receive {
+    pub(super) fn poll_one(&mut self, sink: &mut dyn Sink) -> usize {
+        let Some(completion) = self.inbox.station.poll_one() else { return 0 };
+        self.is_quiet = false;
+        if !self.receive_alone(completion, sink) {
+            seldom();
+            self.inbox.hold(completion);
+            self.handle_batch(1, sink);
+        }
+        1
+    }
+
+    /// Delivers a packet that is one whole message, and next in its peer's order.
+    #[inline(always)]
+    pub(super) fn receive_alone(&mut self, completion: Completion, sink: &mut dyn Sink) -> bool {
+        if completion.status != Status::Done || completion.id & RECEIVE == 0 {
             return false;
         }
         // SAFETY: the packet is not used after this call.
         let packet = unsafe { self.receives.peek(completion.id, completion.len) };
-        let packet = packet.skip(ROUTING_HEADER);
-        let Some(header) = Header::read_data(packet) else { return false };
-        let id = Id(header.to.get() ^ self.salt);
-        let Some(peer) = self.peers.get_mut(id).filter(|peer| peer.state == State::Open) else {
-            return false;
-        };
-        if !peer.receiver.arrive_in_turn(header.label()) {
-            return false;
+        if packet.len() >= ROUTING_HEADER + Header::LEN + record::OVERHEAD
+            && let packet = packet.skip(ROUTING_HEADER)
+            && let Some(header @ Header { kind: Kind::Data, .. }) = Header::read(packet)
+            && let Some(record) = record::read_whole(packet.skip(Header::LEN))
+            && let id = Id(header.to ^ self.salt)
+            && let Some(peer) = self.peers.get_mut(id)
+            && peer.state == State::Open
+            && peer.partial.is_empty()
+            && peer.receiver.arrive_in_turn(header.label)
+        {
+            self.unbooked = Some((id, header.ack));
+            sink.message(conn(id), record.kind, record.word, record.body);
+            self.receives.release(completion.id);
+            self.outbox.tally.receive_completions += 1;
+            return true;
         }
-        self.receives.release(completion.id);
-        self.outbox.tally.receive_completions += 1;
-        self.unbooked = Some((id, header.ack(None)));
-        if !peer.deliver(conn(id), packet.skip(Header::LEN), sink) {
-            self.reject_packet(id, sink);
-        }
-        true
+        false
     }
 
     /// Does what [`receive_alone`](Self::receive_alone) has put off.
@@ -89,7 +109,7 @@ impl Datagrams {
             && let Some(peer) = self.peers.get_mut(id).filter(|peer| peer.is_established())
         {
             peer.note_life(now);
-            peer.sender.acknowledge(now, ack, |packet| self.buffers.put(packet.buffer));
+            peer.sender.acknowledge(now, ack, None, |packet| self.buffers.put(packet.buffer));
             peer.receiver.start_delay(now);
             self.timers.watch(id, peer);
             if peer.needs_tending(now) {

@@ -82,7 +82,7 @@ impl Datagrams {
 
     /// Handles a control packet.
     pub(super) fn hear(&mut self, header: Header, card: Card, now: Micros, sink: &mut dyn Sink) {
-        let id = Id(header.to.get() ^ self.salt);
+        let id = Id(header.to ^ self.salt);
         let peer = self.peers.get_mut(id);
         match (header.kind, peer) {
             (Kind::Greeting, Some(peer)) if peer.state == State::Knocking => {

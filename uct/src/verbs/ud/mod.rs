@@ -159,7 +159,7 @@ pub struct Datagrams {
     unbooked: Option<(Id, Ack)>,
     timers: timers::Timers,
     burst: Burst,
-    /// The last poll found nothing.
+    /// The last poll found nothing, and no loss is injected.
     is_quiet: bool,
     neighbours: Neighbours,
     jobs: Jobs<Finished>,
@@ -189,7 +189,7 @@ impl Datagrams {
         let limit = port.max_work.min(port.max_completions / 2);
         let (sends, receives) = (limit.min(128), limit.min(512));
         let station = device.station(sends + receives, 0)?;
-        let queue = station.clone().queue_pair(Role::Datagram, sends, receives)?;
+        let queue = station.queue_pair(Role::Datagram, sends, receives)?;
         let neighbours = Neighbours::new(services)?;
         let (address, process) = (port.address, neighbours.own);
         let contact = Contact { address, queue: queue.number(), mtu: port.mtu, process };
@@ -262,7 +262,6 @@ impl Datagrams {
         // What a process sent before it exited is in the queue by now.
         let (exited, finished) = (self.neighbours.exited(), self.jobs.take_finished());
         let mut work = exited.len() + usize::from(self.buffers.restock() | self.outbox.restock());
-        self.is_quiet = false;
         for _ in 0..self.inbox.polls_to_drain {
             match self.poll(sink) {
                 0 => break,
@@ -344,11 +343,11 @@ impl Transport for Datagrams {
     fn progress(&mut self, sink: &mut dyn Sink) -> usize {
         self.inbox.note_progress();
         self.burst.end();
-        let mut work = self.poll(sink);
-        if !self.dirty.is_empty() || self.timers.is_worth_a_look() {
-            work += self.do_chores(sink);
+        let work = if self.is_quiet { self.poll_one(sink) } else { self.poll(sink) };
+        match !self.dirty.is_empty() || self.timers.has_come_due() {
+            true => work + self.do_chores(sink),
+            false => work,
         }
-        work
     }
 
     fn service(&mut self, _now: Instant, sink: &mut dyn Sink) {

@@ -1,10 +1,11 @@
 //! The send queue that all peers share.
 
-use super::reliability::{Ack, Label};
+use super::reliability::{Ack, Held, Label};
 use super::wire::{Card, Header, Kind};
 use crate::Services;
 use crate::verbs::buffers::{Buffer, Pool, while_idle};
-use crate::verbs::device::{BATCH, Destination, Device, QueuePair, Segment, Verb, Work};
+use crate::verbs::device::{BATCH, Destination, Device, Segment, Verb, Work};
+use crate::verbs::handles::PairHandle;
 use crate::verbs::inbox::Tally;
 use std::sync::Arc;
 use ucs::{Error, Result, Span, error};
@@ -14,7 +15,7 @@ use zerocopy::IntoBytes;
 const STILL_LOOKS: u8 = 3;
 
 pub struct Outbox {
-    pub queue: Arc<dyn QueuePair>,
+    pub queue: PairHandle,
     pub tally: Tally,
     /// Set when the queue pair fails, until it has been revived.
     pub failure: Option<Error>,
@@ -33,7 +34,7 @@ pub struct Outbox {
 
 impl Outbox {
     pub fn new(
-        queue: Arc<dyn QueuePair>,
+        queue: PairHandle,
         device: &Arc<dyn Device>,
         services: &Arc<Services>,
         packet: usize,
@@ -84,16 +85,27 @@ impl Outbox {
         }
     }
 
-    /// Like [`stage`](Self::stage) and [`ring`](Self::ring), for a packet that is one message.
+    /// Whether there is room, and nothing is staged.
+    #[inline(always)]
+    pub fn is_clear(&self) -> bool {
+        self.has_room() && self.staged.is_empty()
+    }
+
+    /// Like [`stage`](Self::stage) and [`ring`](Self::ring), for a packet that is one message. The
+    /// way must [be clear](Self::is_clear).
     #[inline(always)]
     pub fn send(&mut self, to: Destination, local: Segment, solicited: bool) {
-        self.ring();
         let work = self.request(to, local, solicited);
         // SAFETY: as in `ring`.
         if let Err(why) = unsafe { self.queue.send_datagram(&work) } {
-            self.failure.get_or_insert(why);
+            self.fail(why);
         }
-        self.tally.lone += 1;
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn fail(&mut self, why: Error) {
+        self.failure.get_or_insert(why);
     }
 
     #[inline(always)]
@@ -111,19 +123,18 @@ impl Outbox {
     pub fn stage_copy(&mut self, to: Destination, header: Header, body: Span<'_>, solicited: bool) {
         if self.has_room() {
             let buffer = &self.scratch[self.posted as usize % self.scratch.len()];
-            Span::from(header.as_bytes()).copy_to(buffer.bytes());
-            let len = Header::LEN + body.copy_to(buffer.bytes().skip(Header::LEN));
+            let len = Header::LEN + body.copy_to(header.write(buffer.bytes()));
             self.stage(to, buffer.segment(len), solicited);
         }
     }
 
-    pub fn stage_ack(&mut self, to: Destination, remote: u64, ack: Ack) {
-        let header = Header::new(Kind::Ack, remote, Label::default(), ack);
-        self.stage_copy(to, header, ack.held.unwrap_or(0).to_le_bytes()[..].into(), false);
+    pub fn stage_ack(&mut self, to: Destination, remote: u64, (ack, held): (Ack, Held)) {
+        let header = Header { to: remote, kind: Kind::Ack, label: Label::default(), ack };
+        self.stage_copy(to, header, held.to_le_bytes()[..].into(), false);
     }
 
     pub fn stage_card(&mut self, to: Destination, remote: u64, kind: Kind, card: Card) {
-        let header = Header::new(kind, remote, Label::default(), Ack::default());
+        let header = Header { to: remote, kind, label: Label::default(), ack: Ack::default() };
         self.stage_copy(to, header, card.as_bytes().into(), true);
     }
 
@@ -134,7 +145,7 @@ impl Outbox {
             // SAFETY: scratch is reused only after its completion, a peer's buffers only after its
             // answer or a long silence, and routes outlive the queue pair.
             if let Err(why) = unsafe { self.queue.post(&self.staged) } {
-                self.failure.get_or_insert(why);
+                self.fail(why);
             }
             self.tally.requests += self.staged.len() as u64;
             self.tally.doorbells += 1;

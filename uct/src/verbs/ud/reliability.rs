@@ -11,7 +11,7 @@ use std::collections::VecDeque;
 pub type Micros = u64;
 pub const NEVER: Micros = Micros::MAX;
 
-/// The most packets beyond the first unacknowledged one; the width of [`Ack::held`].
+/// The most packets beyond the first unacknowledged one; the width of [`Held`].
 pub const WINDOW: usize = 128;
 /// Close to the wrap, so that every connection exercises it.
 const FIRST_SEQUENCE: u32 = u32::MAX - 40;
@@ -27,7 +27,7 @@ const FIRST_TIMEOUT: Micros = 10_000;
 const MAX_TIMEOUT: Micros = 250_000;
 
 /// What a data packet says about itself.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Label {
     pub sequence: u32,
     pub stamp: u16,
@@ -35,15 +35,16 @@ pub struct Label {
 }
 
 /// What a receiver has.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Ack {
     /// Everything before this.
     pub next: u32,
     /// The stamp that arrived last.
     pub echo: u16,
-    /// Bit `n` stands for packet `next + n`. An ack that rides on data leaves this out.
-    pub held: Option<u128>,
 }
+
+/// What else it has: bit `n` stands for packet `next + n`. An ack that rides on data leaves this out.
+pub type Held = u128;
 
 pub struct Transmission<'a, P> {
     pub label: Label,
@@ -212,8 +213,14 @@ impl<P> Sender<P> {
     }
 
     /// Hands the packets that `ack` covers to `release`. A stale or forged one does nothing.
-    #[inline]
-    pub fn acknowledge(&mut self, now: Micros, ack: Ack, mut release: impl FnMut(P)) {
+    #[inline(always)]
+    pub fn acknowledge(
+        &mut self,
+        now: Micros,
+        ack: Ack,
+        held: Option<Held>,
+        mut release: impl FnMut(P),
+    ) {
         let count = ack.next.wrapping_sub(self.first) as usize;
         if count > usize::from(self.sent) {
             return;
@@ -226,7 +233,7 @@ impl<P> Sender<P> {
         self.first = ack.next;
         self.sent -= count as u8;
         self.recovering = self.recovering.saturating_sub(count as u8);
-        if let Some(held) = ack.held {
+        if let Some(held) = held {
             let held = (1..usize::from(self.sent)).filter(|index| held >> index & 1 != 0);
             news += held.filter(|&index| self.settle(now, index, ack.echo)).count();
             self.find_losses(ack.echo);
@@ -324,7 +331,7 @@ impl<P> Sender<P> {
 
 /// Packets that came early, by their sequence modulo [`WINDOW`].
 struct Early<P> {
-    held: u128,
+    held: Held,
     packets: [Option<P>; WINDOW],
 }
 
@@ -413,9 +420,9 @@ impl<P> Receiver<P> {
         self.deadline
     }
 
-    pub fn ack(&mut self) -> Ack {
+    pub fn ack(&mut self) -> (Ack, Held) {
         self.urgent = false;
-        Ack { held: Some(self.early.as_ref().map_or(0, |early| early.held)), ..self.ack_on_data() }
+        (self.ack_on_data(), self.early.as_ref().map_or(0, |early| early.held))
     }
 
     /// The acknowledgement for a data packet to carry.
@@ -423,6 +430,6 @@ impl<P> Receiver<P> {
         if !self.urgent {
             (self.deadline, self.unacked) = (NEVER, 0);
         }
-        Ack { next: self.next, echo: self.echo, held: None }
+        Ack { next: self.next, echo: self.echo }
     }
 }

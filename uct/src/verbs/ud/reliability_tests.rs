@@ -1,6 +1,6 @@
 //! Two ends of a connection on a virtual clock, over a wire whose faults come from a seed.
 
-use super::reliability::{Ack, Label, Micros, NEVER, Receiver, Sender, WINDOW};
+use super::reliability::{Ack, Held, Label, Micros, NEVER, Receiver, Sender, WINDOW};
 use std::collections::BTreeMap;
 
 const LATENCY: Micros = 5;
@@ -9,6 +9,7 @@ const LATENCY: Micros = 5;
 struct Packet {
     data: Option<(Label, u32)>,
     ack: Ack,
+    held: Option<Held>,
 }
 
 #[derive(Default)]
@@ -28,13 +29,13 @@ fn count(counter: &mut u32, number: u32) {
 }
 
 impl End {
-    fn acknowledge(&mut self, now: Micros, ack: Ack) {
-        self.sender.acknowledge(now, ack, |number| count(&mut self.released, number));
+    fn acknowledge(&mut self, now: Micros, ack: Ack, held: Option<Held>) {
+        self.sender.acknowledge(now, ack, held, |number| count(&mut self.released, number));
     }
 
     fn keep_books(&mut self, now: Micros) {
         if let Some(ack) = self.unbooked.take() {
-            self.acknowledge(now, ack);
+            self.acknowledge(now, ack, None);
             self.receiver.start_delay(now);
         }
     }
@@ -83,8 +84,11 @@ impl Run {
         for (nth, number) in end.unqueued.by_ref().take(room).enumerate() {
             // As in the transport, the first of a burst takes the short path if it can.
             if let (0, Some(label)) = (nth, end.sender.next_label()) {
-                packets
-                    .push(Packet { data: Some((label, number)), ack: end.receiver.ack_on_data() });
+                packets.push(Packet {
+                    data: Some((label, number)),
+                    ack: end.receiver.ack_on_data(),
+                    held: None,
+                });
                 end.sender.push_sent(number, self.now);
             } else {
                 end.sender.push(number);
@@ -98,10 +102,12 @@ impl Run {
             packets.push(Packet {
                 data: Some((next.label, *next.packet)),
                 ack: end.receiver.ack_on_data(),
+                held: None,
             });
         }
         if end.receiver.deadline() <= self.now {
-            packets.push(Packet { data: None, ack: end.receiver.ack() });
+            let (ack, held) = end.receiver.ack();
+            packets.push(Packet { data: None, ack, held: Some(held) });
         }
         for packet in packets {
             for delay in delays(&packet) {
@@ -121,7 +127,7 @@ impl Run {
             end.unbooked = Some(packet.ack);
             return count(&mut end.delivered, number);
         }
-        end.acknowledge(self.now, packet.ack);
+        end.acknowledge(self.now, packet.ack, packet.held);
         if let Some((label, number)) = packet.data
             && end.receiver.arrive(self.now, label, || number)
         {
@@ -202,7 +208,8 @@ fn the_window_opens_on_acks_and_closes_on_loss() {
             receiver.arrive(0, label, || ());
             while receiver.pop().is_some() {}
         }
-        sender.acknowledge(0, receiver.ack(), drop);
+        let (ack, held) = receiver.ack();
+        sender.acknowledge(0, ack, Some(held), drop);
     }
     assert_eq!(sizes, [16, 32, 64, 32]);
 }
@@ -219,12 +226,12 @@ fn forged_acks_and_labels_break_nothing() {
             latest = next.label;
         }
         let near = latest.sequence.wrapping_add_signed(random.i32(-140..10));
-        let ack = Ack { next: near, echo: random.u16(..), held: Some(random.u128(..)) };
-        sender.acknowledge(now, ack, |number| {
+        let ack = Ack { next: near, echo: random.u16(..) };
+        sender.acknowledge(now, ack, Some(random.u128(..)), |number| {
             assert_eq!(number, released);
             released += 1;
         });
-        let sequence = receiver.ack().next.wrapping_add(random.u32(0..140));
+        let sequence = receiver.ack().0.next.wrapping_add(random.u32(0..140));
         if receiver.arrive(now, Label { sequence, ..latest }, || sequence) {
             let rest: Vec<_> = std::iter::from_fn(|| receiver.pop()).collect();
             assert!((1..).zip(rest).all(|(step, held)| held == sequence.wrapping_add(step)));

@@ -74,11 +74,16 @@ impl Timers {
         read_clock() - self.epoch_reading
     }
 
-    /// Spares most empty polls a reading of the clock.
-    #[inline]
-    pub fn is_worth_a_look(&mut self) -> bool {
+    /// Counts a poll, and says whether a deadline has passed. Only one in sixteen reads the clock.
+    #[inline(always)]
+    pub fn has_come_due(&mut self) -> bool {
         self.polls = self.polls.wrapping_add(1);
-        self.due != NEVER && self.polls.is_multiple_of(16)
+        self.polls.is_multiple_of(16) && self.is_overdue()
+    }
+
+    #[inline(never)]
+    fn is_overdue(&self) -> bool {
+        self.due != NEVER && self.now() >= self.due
     }
 
     /// To be called whenever one of a peer's deadlines may have come closer.

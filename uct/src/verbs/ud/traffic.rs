@@ -1,6 +1,6 @@
 //! Messages into packets, and packets into messages.
 
-use super::reliability::{Micros, WINDOW};
+use super::reliability::{Held, Micros, WINDOW};
 use super::wire::{Card, Header, Kind};
 use super::{Datagrams, MAX_MESSAGE, Packet, Peer, Purpose, State, URGENT, conn};
 use crate::verbs::buffers::RECEIVE;
@@ -9,7 +9,6 @@ use crate::verbs::record;
 use crate::{Conn, Message, Sent, Sink};
 use ucs::slab::Id;
 use ucs::{Span, error};
-use zerocopy::IntoBytes;
 
 impl Datagrams {
     #[inline(never)]
@@ -71,15 +70,15 @@ impl Datagrams {
             && let Some(next) = peer.sender.transmit(now)
         {
             let Packet { buffer, len, urgent } = next.packet;
-            let header =
-                Header::new(Kind::Data, peer.remote, next.label, peer.receiver.ack_on_data());
+            let (label, ack) = (next.label, peer.receiver.ack_on_data());
+            let header = Header { to: peer.remote, kind: Kind::Data, label, ack };
             let solicited = *urgent || next.after_timeout || peer.state == State::Draining;
             if next.repeated {
                 let body = buffer.bytes().as_span().take((*len).into()).skip(Header::LEN);
                 self.outbox.stage_copy(to, header, body, solicited);
                 self.outbox.tally.resends += 1;
             } else {
-                Span::from(header.as_bytes()).copy_to(buffer.bytes());
+                header.write(buffer.bytes());
                 self.outbox.stage(to, buffer.segment((*len).into()), solicited);
             }
         }
@@ -121,23 +120,22 @@ impl Datagrams {
     }
 
     /// Handles one batch of completions, and returns its size.
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn poll(&mut self, sink: &mut dyn Sink) -> usize {
         self.catch_up();
         // The receives that the last poll used: an answer has not had to wait for them.
         self.refill(self.inbox.polls_to_drain.min(16));
-        let count = self.inbox.poll_after(self.is_quiet);
-        self.is_quiet = count == 0;
-        let kept =
-            if count > 0 && self.options.loss_percent > 0 { self.lose_some(count) } else { count };
-        if kept > 1 || (kept == 1 && !self.receive_alone(sink)) {
+        let (count, is_lossy) = (self.inbox.poll(), self.options.loss_percent > 0);
+        self.is_quiet = count == 0 && !is_lossy;
+        let kept = if count > 0 && is_lossy { self.lose_some(count) } else { count };
+        if kept > 1 || (kept == 1 && !self.receive_alone(self.inbox.completion(0), sink)) {
             self.handle_batch(kept, sink);
         }
         count
     }
 
     #[inline(never)]
-    fn handle_batch(&mut self, count: usize, sink: &mut dyn Sink) {
+    pub(super) fn handle_batch(&mut self, count: usize, sink: &mut dyn Sink) {
         let now = self.timers.now();
         for index in 0..count {
             let completion = self.inbox.completion(index);
@@ -187,19 +185,19 @@ impl Datagrams {
     #[inline(always)]
     fn receive(&mut self, packet: Span<'_>, now: Micros, sink: &mut dyn Sink) {
         let Some(header) = Header::read(packet) else { return };
-        let (id, body) = (Id(header.to.get() ^ self.salt), packet.skip(Header::LEN));
+        let (id, body) = (Id(header.to ^ self.salt), packet.skip(Header::LEN));
         let held = match header.kind {
             Kind::Data => None,
-            Kind::Ack => body.array().map(u128::from_le_bytes),
+            Kind::Ack => body.array().map(Held::from_le_bytes),
             _ => return self.receive_card(header, body, now, sink),
         };
         let Some(peer) = self.peers.get_mut(id).filter(|peer| peer.is_established()) else {
             return;
         };
         peer.note_life(now);
-        peer.sender.acknowledge(now, header.ack(held), |packet| self.buffers.put(packet.buffer));
+        peer.sender.acknowledge(now, header.ack, held, |packet| self.buffers.put(packet.buffer));
         if header.kind == Kind::Data
-            && peer.receiver.arrive(now, header.label(), || body.to_vec().into())
+            && peer.receiver.arrive(now, header.label, || body.to_vec().into())
         {
             let mut is_sound = peer.deliver(conn(id), body, sink);
             while is_sound && let Some(early) = peer.receiver.pop() {
@@ -216,7 +214,7 @@ impl Datagrams {
     }
 
     #[cold]
-    pub(super) fn reject_packet(&mut self, id: Id, sink: &mut dyn Sink) {
+    fn reject_packet(&mut self, id: Id, sink: &mut dyn Sink) {
         let why = error!(Protocol, "the peer sent a malformed datagram");
         self.leave(id, Err(why), self.timers.now(), sink);
     }
@@ -237,12 +235,7 @@ impl Peer {
 
     /// False if the packet is malformed.
     #[inline(always)]
-    pub(super) fn deliver(
-        &mut self,
-        conn: Conn,
-        mut records: Span<'_>,
-        sink: &mut dyn Sink,
-    ) -> bool {
+    fn deliver(&mut self, conn: Conn, mut records: Span<'_>, sink: &mut dyn Sink) -> bool {
         if self.state != State::Open {
             return true;
         }

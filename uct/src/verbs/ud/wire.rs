@@ -2,12 +2,11 @@
 
 use super::reliability::{Ack, Label};
 use crate::verbs::contact::Contact;
-use std::mem::offset_of;
-use ucs::Span;
-use zerocopy::little_endian::{U16, U32, U64};
+use ucs::{Span, SpanMut};
+use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes, Unaligned};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable, Unaligned)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
 #[repr(u8)]
 pub enum Kind {
     /// Records follow.
@@ -30,55 +29,62 @@ pub enum Kind {
     Reset,
 }
 
-#[derive(Clone, Copy, TryFromBytes, IntoBytes, Immutable, Unaligned)]
-#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Header {
     /// The connection, as the receiver knows it.
-    pub to: U64,
+    pub to: u64,
     pub kind: Kind,
-    ack_now: u8,
-    stamp: U16,
-    sequence: U32,
-    next: U32,
-    echo: U16,
+    pub label: Label,
+    pub ack: Ack,
+}
+
+/// Where each little-endian field of a header lies. They go one by one between registers and the
+/// packet, since a copy of the whole would pass through the stack.
+mod place {
+    pub const TO: usize = 0;
+    pub const KIND: usize = 8;
+    pub const ACK_NOW: usize = 9;
+    pub const STAMP: usize = 10;
+    pub const SEQUENCE: usize = 12;
+    pub const NEXT: usize = 16;
+    pub const ECHO: usize = 20;
 }
 
 impl Header {
-    pub const LEN: usize = size_of::<Self>();
+    pub const LEN: usize = place::ECHO + 2;
 
-    #[inline]
-    pub fn new(kind: Kind, to: u64, label: Label, ack: Ack) -> Self {
-        Self {
-            to: to.into(),
-            kind,
-            ack_now: label.ack_now.into(),
-            stamp: label.stamp.into(),
-            sequence: label.sequence.into(),
-            next: ack.next.into(),
-            echo: ack.echo.into(),
-        }
-    }
-
-    #[inline]
-    pub fn read(packet: Span<'_>) -> Option<Self> {
-        Self::try_read_from_bytes(&packet.array::<{ Self::LEN }>()?).ok()
-    }
-
-    /// The same, if it is a data packet's.
     #[inline(always)]
-    pub fn read_data(packet: Span<'_>) -> Option<Self> {
-        let is_data = packet.skip(offset_of!(Self, kind)).array() == Some([Kind::Data as u8]);
-        if is_data { Self::read(packet) } else { None }
+    pub fn read(packet: Span<'_>) -> Option<Self> {
+        let packet = packet.exactly(Self::LEN)?;
+        let at = |place| packet.skip(place);
+        Some(Self {
+            to: u64::from_le_bytes(at(place::TO).array()?),
+            kind: zerocopy::try_transmute!(at(place::KIND).array::<1>()?).ok()?,
+            label: Label {
+                sequence: u32::from_le_bytes(at(place::SEQUENCE).array()?),
+                stamp: u16::from_le_bytes(at(place::STAMP).array()?),
+                ack_now: at(place::ACK_NOW).array()? != [0],
+            },
+            ack: Ack {
+                next: u32::from_le_bytes(at(place::NEXT).array()?),
+                echo: u16::from_le_bytes(at(place::ECHO).array()?),
+            },
+        })
     }
 
-    #[inline]
-    pub fn label(&self) -> Label {
-        Label { sequence: self.sequence.get(), stamp: self.stamp.get(), ack_now: self.ack_now != 0 }
-    }
-
-    #[inline]
-    pub fn ack(&self, held: Option<u128>) -> Ack {
-        Ack { next: self.next.get(), echo: self.echo.get(), held }
+    /// Returns the rest of the `packet`, which must have room.
+    #[inline(always)]
+    pub fn write(self, packet: SpanMut<'_>) -> SpanMut<'_> {
+        assert!(packet.len() >= Self::LEN);
+        let put = |place, bytes: &[u8]| Span::from(bytes).copy_to(packet.skip(place));
+        put(place::TO, &self.to.to_le_bytes());
+        put(place::KIND, &[self.kind as u8]);
+        put(place::ACK_NOW, &[self.label.ack_now.into()]);
+        put(place::STAMP, &self.label.stamp.to_le_bytes());
+        put(place::SEQUENCE, &self.label.sequence.to_le_bytes());
+        put(place::NEXT, &self.ack.next.to_le_bytes());
+        put(place::ECHO, &self.ack.echo.to_le_bytes());
+        packet.skip(Self::LEN)
     }
 }
 
@@ -100,5 +106,27 @@ pub struct Card {
 impl Card {
     pub fn read(body: Span<'_>) -> Option<Self> {
         body.array::<{ size_of::<Self>() }>().map(|bytes| zerocopy::transmute!(bytes))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_header_has_its_bytes_and_no_others_are_one() {
+        let label = Label { sequence: 0x0f0e_0d0c, stamp: 0x0b0a, ack_now: true };
+        let ack = Ack { next: 0x1312_1110, echo: 0x1514 };
+        let header = Header { to: 0x0706_0504_0302_0100, kind: Kind::Reset, label, ack };
+        let mut bytes = [0xff; Header::LEN];
+        assert!(header.write(bytes[..].as_mut().into()).is_empty());
+        assert_eq!(
+            bytes,
+            std::array::from_fn(|at| if at == place::ACK_NOW { 1 } else { at as u8 })
+        );
+        assert_eq!(Header::read(bytes[..].into()), Some(header));
+        assert_eq!(Header::read(bytes[..Header::LEN - 1].into()), None);
+        bytes[place::KIND] += 1;
+        assert_eq!(Header::read(bytes[..].into()), None);
     }
 }
