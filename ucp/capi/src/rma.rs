@@ -38,14 +38,17 @@ unsafe fn access(
         match (bytes.filter(|bytes| !bytes.is_empty()), action) {
             (Some(bytes), _) if access_now(ep, action, bytes, (&key, address)) => null_mut(),
             (Some(bytes), Action::Get) if key.has_device_key() => {
-                get_unmapped::<true>(ep, bytes, (key, address), param)
+                get_unmapped::<true>(ep, bytes.as_ptr(), bytes.len(), address, key, param)
             }
-            (Some(bytes), Action::Get) => get_unmapped::<false>(ep, bytes, (key, address), param),
+            (Some(bytes), Action::Get) => {
+                get_unmapped::<false>(ep, bytes.as_ptr(), bytes.len(), address, key, param)
+            }
             (Some(bytes), _) if key.has_device_key() => {
                 put_by_device(ep, bytes, (key, address), param)
             }
             (Some(bytes), _) => access_plainly::<false>(ep, bytes, (key, address), param),
-            (None, _) => access_in_general(ep, action, data, (key, address), param),
+            (None, Action::Get) => access_in_general::<true>(ep, data, (key, address), param),
+            (None, _) => access_in_general::<false>(ep, data, (key, address), param),
         }
     }
 }
@@ -64,16 +67,20 @@ unsafe fn put_by_device(
     unsafe { access_plainly::<false>(ep, bytes, (key, address), param) }
 }
 
+/// It has the arguments of `ucp_get_nbx`, which jumps to it.
 #[inline(never)]
-unsafe fn get_unmapped<const BY_DEVICE: bool>(
+unsafe extern "C" fn get_unmapped<const BY_DEVICE: bool>(
     ep: ucp_ep_h,
-    bytes: SpanMut<'static>,
-    (key, address): (ucp_rkey_h, u64),
+    start: *mut u8,
+    len: usize,
+    address: u64,
+    key: ucp_rkey_h,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     // SAFETY: the same contract.
     unsafe {
-        let (worker, params, at) = (&*ep.worker.raw, Params::new(param), (&*key, address));
+        let (worker, params) = (&*ep.worker.raw, Params::new(param));
+        let (bytes, at) = (SpanMut::new(start, len), (&*key, address));
         let operation = Operation::send(worker, params);
         let equip = |request| operation.equip(request, None);
         if params.may_wait()
@@ -113,9 +120,8 @@ fn start(
 }
 
 #[inline(never)]
-unsafe fn access_in_general(
+unsafe fn access_in_general<const IS_GET: bool>(
     ep: ucp_ep_h,
-    action: Action,
     (buffer, count): (*const c_void, usize),
     (key, address): (ucp_rkey_h, u64),
     param: *const ucp_request_param_t,
@@ -131,7 +137,7 @@ unsafe fn access_in_general(
             // As on UCX, it needs no key.
             return Operation::send(&ep.worker.raw, params).conclude(Started::Done(0));
         }
-        start(ep, action, buffer, (key, address), params)
+        start(ep, if IS_GET { Action::Get } else { PUT }, buffer, (key, address), params)
     })
 }
 

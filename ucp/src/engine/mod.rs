@@ -171,6 +171,11 @@ impl Engine {
     /// Polls the transports that have a bit in `left`.
     #[inline(never)]
     fn poll_boxed(&mut self, left: u32, in_place: bool) -> usize {
+        self.poll_boxed_inline(left, in_place)
+    }
+
+    #[inline(always)]
+    fn poll_boxed_inline(&mut self, left: u32, in_place: bool) -> usize {
         if left == 0 || left & (left - 1) != 0 {
             return self.poll_several(left, in_place);
         }

@@ -49,9 +49,8 @@ impl Engine {
     /// The id comes back, so that no register is spent on keeping it for [`Self::rouse`].
     #[inline(always)]
     pub fn send_line(&mut self, id: Id, label: Label, bytes: Span<'_>) -> (LineSent, Id) {
-        let Some((link, _)) = self.state.link(id) else { return (LineSent::No, id) };
-        let Some(inlined) = self.transports.inlined.as_mut().filter(|_| link.may_send(bytes))
-        else {
+        let Some(inlined) = &mut self.transports.inlined else { return (LineSent::No, id) };
+        let Some((link, _)) = self.state.link(id).filter(|(link, _)| link.may_send(bytes)) else {
             return (LineSent::No, id);
         };
         let sent = inlined.send_line(link.inlined, label.kind, label.word, bytes);

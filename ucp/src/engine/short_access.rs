@@ -99,9 +99,9 @@ impl Engine {
 
     /// The short path of an access that `waiter` is to hear the end of.
     ///
-    /// If the worker `is_polled`, a get may be done here and now while no other access is under way.
-    /// It counts as one until the next poll, so the rest of a window goes by message, which is
-    /// quicker for those.
+    /// If the worker `is_polled`, the inlined transport may do a get here and now while no other
+    /// access is under way. It counts as one until the next poll, so the rest of a window goes by
+    /// message, which is quicker for those.
     #[inline(always)]
     pub fn start_short(
         &mut self,
@@ -118,14 +118,12 @@ impl Engine {
         };
         let token = link.awaited.next_id().0;
         let is_got = matches!(action, Action::Get)
+            && conn == link.inlined
             && by_device.is_none()
             && is_polled
             && link.ordering.is_settled()
             && transport.get_now(conn, bytes, (address, key.witness()), token);
-        let mut send = |kind, header: &[u8]| {
-            let message = Message::new(kind, key.region(), header, Span::EMPTY);
-            link.send_past(hub, transport, conn, &message) != Short::Declined
-        };
+        let region = key.region();
         match (action, by_device) {
             (_, Some(at)) => {
                 // SAFETY: the access ends only on `completed`, or once the connection has closed.
@@ -135,9 +133,11 @@ impl Engine {
                 link.await_device(waiter, bytes.into(), action.old_value(bytes));
             }
             (Action::Get, None) if is_got => drop(link.await_device(waiter, bytes.into(), None)),
-            (Action::Get, None)
-                if send(kind::GET, Extent::new(token, address, bytes.len()).as_bytes()) =>
-            {
+            (Action::Get, None) => {
+                let request = Extent::new(token, address, bytes.len());
+                if !link.ask(hub, transport, conn, (kind::GET, region), request.as_bytes()) {
+                    return false;
+                }
                 link.awaited.insert_with(|| {
                     Awaited::Transfer(Transfer {
                         buffer: bytes.into(),
@@ -151,9 +151,11 @@ impl Engine {
                 });
                 link.ordering.reads += 1;
             }
-            (Action::Atomic { op, width, fetch: true }, None)
-                if send(kind::ATOMIC, wire::Atomic::new(token, address, op, width).as_bytes()) =>
-            {
+            (Action::Atomic { op, width, fetch: true }, None) => {
+                let request = wire::Atomic::new(token, address, op, width);
+                if !link.ask(hub, transport, conn, (kind::ATOMIC, region), request.as_bytes()) {
+                    return false;
+                }
                 link.expect_reply(waiter, 1, bytes);
                 link.ordering.count_write(true);
             }
@@ -185,6 +187,24 @@ impl Engine {
 }
 
 impl Link {
+    /// Sends a request past the queues, the cheaper way if the transport has one.
+    #[inline(always)]
+    fn ask(
+        &mut self,
+        hub: &mut Hub,
+        transport: &mut dyn Transport,
+        conn: Conn,
+        (kind, word): (u8, u64),
+        request: &[u8],
+    ) -> bool {
+        if transport.send_now(conn, kind, word, request.into()) {
+            self.sent += 1;
+            return true;
+        }
+        let message = Message::new(kind, word, request, Span::EMPTY);
+        self.send_past(hub, transport, conn, &message) != Short::Declined
+    }
+
     #[inline(always)]
     pub fn answer_with(&mut self, hub: &mut Hub, id: u64, content: Content) {
         if hub.answer.is_none() && self.replies.is_empty() && self.pushes.is_empty() {
@@ -223,7 +243,8 @@ impl Link {
         let is_whole = get.is_get() && get.received == 0 && get.expected == bytes.len();
         let Some(target) = get.buffer.borrowed().filter(|_| is_whole) else { return false };
         hub.succeed(get.waiter, (0, bytes.copy_to(target)), in_place);
-        self.awaited.discard(id);
+        // It owns nothing, and finding that out would take a call.
+        std::mem::forget(self.awaited.remove_if(id, |_| true));
         self.ordering.reads -= 1;
         true
     }

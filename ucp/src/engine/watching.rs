@@ -37,7 +37,7 @@ impl Engine {
                 return sighting;
             }
         }
-        let count = self.poll_boxed(polled & !bit, true) + self.do_any_chores();
+        let count = self.poll_boxed_inline(polled & !bit, true) + self.do_any_chores();
         if count + self.state.hub.events.len() > 0 { Sighting::Done } else { Sighting::Nothing }
     }
 }
