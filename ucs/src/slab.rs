@@ -104,15 +104,10 @@ impl<T> Slab<T> {
         Some(value)
     }
 
-    /// Drops the value where it is, which spares a large one the move.
+    /// Removes a value that owns nothing, and spares it the move and the drop.
     #[inline(always)]
-    pub fn discard(&mut self, id: Id) {
-        let is_tenant = |slot: &&mut Slot<T>| slot.id == id && slot.value.is_some();
-        if let Some(slot) = self.slots.get_mut(id.index()).filter(is_tenant) {
-            slot.id = id.at(self.vacant);
-            (self.vacant, self.len) = (id.index() as u32, self.len - 1);
-            slot.value = None;
-        }
+    pub fn forget(&mut self, id: Id) {
+        std::mem::forget(self.remove_if(id, |_| true));
     }
 
     /// The id of the value in slot `index`.
@@ -208,7 +203,7 @@ mod tests {
                 }
                 1..5 => assert_eq!(slab.remove(id), model.remove(&id)),
                 5 => {
-                    slab.discard(id);
+                    slab.forget(id);
                     model.remove(&id);
                 }
                 _ => assert_eq!(slab.remove_if(id, |_| false), None),
@@ -225,7 +220,7 @@ mod tests {
         for _ in 0..3 {
             let foretold = slab.next_id();
             assert_eq!(slab.insert(()), foretold);
-            (0..2).for_each(|_| slab.discard(foretold));
+            (0..2).for_each(|_| slab.forget(foretold));
             assert!(slab.is_empty() && slab.slots() == 1);
         }
     }

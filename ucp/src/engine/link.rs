@@ -342,7 +342,7 @@ impl Link {
                 self.schedule(hub);
             }
             Some(&mut Awaited::Reply { waiter, writes, old_value, .. }) => {
-                self.awaited.discard(Id(id));
+                self.awaited.forget(Id(id));
                 self.ordering.confirm(writes);
                 match result {
                     Ok(old) => {

@@ -242,9 +242,9 @@ impl Link {
         let Some(Awaited::Transfer(get)) = self.awaited.get(id) else { return false };
         let is_whole = get.is_get() && get.received == 0 && get.expected == bytes.len();
         let Some(target) = get.buffer.borrowed().filter(|_| is_whole) else { return false };
-        hub.succeed(get.waiter, (0, bytes.copy_to(target)), in_place);
-        // It owns nothing, and finding that out would take a call.
-        std::mem::forget(self.awaited.remove_if(id, |_| true));
+        let waiter = get.waiter;
+        self.awaited.forget(id);
+        hub.succeed(waiter, (0, bytes.copy_to(target)), in_place);
         self.ordering.reads -= 1;
         true
     }
