@@ -111,3 +111,31 @@ impl Burst {
         self.sends = 0;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parts(record: Option<Record<'_>>) -> Option<(u8, u64, Vec<u8>, bool)> {
+        record.map(|it| (it.kind, it.word, it.body.to_vec(), it.continued))
+    }
+
+    #[test]
+    fn only_a_record_that_fills_its_packet_and_ends_its_message_is_whole() {
+        let message = Message::new(7, u64::MAX - 1, b"ab", b"cde"[..].into());
+        let mut packet = [0; 2 * OVERHEAD + 5];
+        let len = write_whole(&message, packet[..].as_mut().into());
+        let expected = Some((7, u64::MAX - 1, b"abcde".to_vec(), false));
+        for cut in 0..=packet.len() {
+            let mut bytes = Span::from(&packet[..cut]);
+            assert_eq!(parts(read_whole(bytes)), expected.clone().filter(|_| cut == len));
+            assert_eq!(parts(read(&mut bytes)), expected.clone().filter(|_| cut >= len));
+            assert_eq!(bytes.len(), cut.checked_sub(len).unwrap_or(cut));
+        }
+
+        let len = write(&mut { message }, packet[..OVERHEAD + 3].as_mut().into());
+        let mut first_part = Span::from(&packet[..len]);
+        assert!(read_whole(first_part).is_none());
+        assert_eq!(parts(read(&mut first_part)), Some((7, u64::MAX - 1, b"abc".to_vec(), true)));
+    }
+}
