@@ -5,7 +5,7 @@ use super::hub::Hub;
 use super::lane::Carrier;
 use super::link::Link;
 use std::time::{Duration, Instant};
-use ucs::{error, settings::Values, slab::Id};
+use ucs::{error, log, settings::Values, slab::Id};
 use uct::Ending;
 
 /// How long a close waits for a connection that has been shut to let go of buffers.
@@ -71,6 +71,13 @@ impl Link {
     }
 }
 
+pub fn warn_of_close_timeout(timeout: Duration) {
+    log!(
+        Warn,
+        "a peer did not take all data in {timeout:?} (FERRULE_CLOSE_TIMEOUT); closing all the same"
+    );
+}
+
 impl Engine {
     /// Returns how much it found to do first, since the answer may lie unread while the owner
     /// is away.
@@ -79,9 +86,12 @@ impl Engine {
             return 0;
         }
         let count = self.poll_unread(POLLS_FOR_AN_ANSWER);
-        for (id, wait, limit) in self.overdue(now) {
-            self.give_up(id, wait, limit);
+        let overdue = self.overdue(now);
+        // Whoever has dropped an endpoint, its close or its worker gets no error to tell of this.
+        if overdue.iter().any(|(_, wait, _)| matches!(wait, Wait::Close)) {
+            warn_of_close_timeout(self.settings.close_timeout.0);
         }
+        overdue.into_iter().for_each(|(id, wait, limit)| self.give_up(id, wait, limit));
         count
     }
 

@@ -41,6 +41,7 @@ mod wireup;
 pub use active::ActiveMessage;
 pub use buffer::Buffer;
 pub use clock::Clock;
+pub use deadlines::warn_of_close_timeout;
 pub use hub::{Event, Outcome, Waiter, would_wait};
 pub use link::Op;
 pub use listeners::ConnectionRequest;

@@ -1,7 +1,7 @@
 //! Ending a worker, by its owner or at exit, so that completed sends are not lost.
 
 use super::Worker;
-use crate::engine::Engine;
+use crate::engine::{Engine, warn_of_close_timeout};
 use parking_lot::Mutex;
 use rustix::event::PollFlags;
 use std::os::fd::AsFd;
@@ -78,10 +78,7 @@ fn wind_up(workers: &[Arc<Worker>], parting: Parting) -> bool {
     each(|engine| engine.shut_all(Ending::Drain));
     let mut is_quiet = drive_while(workers, deadline, Engine::has_connections);
     if !(is_quiet && has_sent_all) {
-        log!(
-            Warn,
-            "a peer did not take all data in {timeout:?} (FERRULE_CLOSE_TIMEOUT); closing all the same"
-        );
+        warn_of_close_timeout(timeout);
     }
     if !is_quiet {
         each(|engine| engine.shut_all(Ending::Abort));

@@ -5,7 +5,7 @@ use crate::{Scene, on_each_transport, scaled};
 use ferrule_test::{listen, say};
 use std::io::Read;
 use std::time::Duration;
-use ucp::{ErrorKind, Filter};
+use ucp::{Endpoint, ErrorKind, Filter};
 
 on_each_transport! {
     close_ends_if_the_peer_is_gone,
@@ -16,6 +16,7 @@ on_each_transport! {
     a_completed_send_survives_the_exit_of_its_process,
     a_send_is_delivered_whole_or_cancelled,
     a_stream_that_is_cut_short_does_not_read_as_whole,
+    a_close_that_gives_up_warns_though_nobody_waits_for_it,
 }
 
 fn close_ends_if_the_peer_is_gone(scene: &Scene) {
@@ -134,8 +135,7 @@ fn a_send_is_delivered_whole_or_cancelled(scene: &Scene) {
     let mut delivered = vec![0];
     for tag in 2..scaled(END).max(20) {
         let bytes = bytes_of(tag, SIZES[tag as usize % 4]);
-        let start =
-            if random.bool() { ucp::Endpoint::start_send } else { ucp::Endpoint::start_send_sync };
+        let start = if random.bool() { Endpoint::start_send } else { Endpoint::start_send_sync };
         let mut sending = start(&endpoint, tag, bytes);
         sending.completes_within(Duration::from_micros(random.u64(..200)));
         sending.cancel();
@@ -158,4 +158,23 @@ fn a_stream_that_is_cut_short_does_not_read_as_whole(scene: &Scene) {
     let said = peer.wait().succeeded().stderr;
     assert!(said.contains("FERRULE_CLOSE_TIMEOUT"), "{said}");
     assert!(endpoint.into_stream().read_to_end(&mut Vec::new()).is_err());
+}
+
+/// The endpoint's own time-out comes first here, so the worker ends with nothing left to send.
+fn a_close_that_gives_up_warns_though_nobody_waits_for_it(scene: &Scene) {
+    fn give_up(close: fn(Endpoint)) {
+        let peer = meet();
+        peer.establish().unwrap();
+        let sending = peer.start_stream_send(vec![0; 64 << 20]);
+        close(peer);
+        assert_eq!(sending.wait().unwrap_err().error.kind(), ErrorKind::TimedOut);
+    }
+    let roles: [fn(); 2] = [|| give_up(drop), || give_up(|peer| drop(peer.start_close()))];
+    for role in roles {
+        let worker = scene.with("UNEXPECTED_BUDGET", "64K").worker();
+        let (peer, endpoint) = scene.with("CLOSE_TIMEOUT", "200ms").peer(&worker, role);
+        let finished = peer.wait().succeeded();
+        assert!(finished.stderr.contains("FERRULE_CLOSE_TIMEOUT"), "{finished}");
+        assert!(endpoint.into_stream().read_to_end(&mut Vec::new()).is_err());
+    }
 }
