@@ -111,6 +111,34 @@ static void puts_and_gets(struct region r, size_t size)
     free(in);
 }
 
+/* More than go at once, and of lengths on both sides of what fits in a device's request. */
+static void a_burst_of_puts_ends_each_once_and_frees_its_buffer(struct region r)
+{
+    enum { PUTS = 80, STRIDE = 512 };
+    static const size_t lengths[] = {1, 8, 8, 64, STRIDE};
+    struct outcome seen[PUTS] = {0};
+    void *requests[PUTS];
+    char *out = zeroed(PUTS * STRIDE);
+    for (size_t n = 0; n < PUTS; n++) {
+        const size_t at = n * STRIDE, length = lengths[n % COUNT(lengths)];
+        fill(out + at, length, n);
+        requests[n] = ucp_put_nbx(ep, out + at, length, r.at + at, r.key,
+                                  n % 2 ? CALLING(send, record, &seen[n], 0) : &plain);
+        if (!requests[n])
+            memset(out + at, 0, length);
+    }
+    for (size_t n = 0; n < PUTS; n++) {
+        OK(await(requests[n]));
+        memset(out + n * STRIDE, 0, STRIDE);
+    }
+    OK(await(ucp_ep_flush_nbx(ep, &plain)));
+    for (size_t n = 0; n < PUTS; n++) {
+        CHECK(seen[n].calls == (n % 2 && requests[n]) && seen[n].status == UCS_OK);
+        CHECK(matches(r.bytes + n * STRIDE, lengths[n % COUNT(lengths)], n));
+    }
+    free(out);
+}
+
 static uint64_t load(const void *word, size_t width)
 {
     return width == 4 ? *(const uint32_t *)word : *(const uint64_t *)word;
@@ -338,6 +366,7 @@ int main(void)
         a_callback_may_access_memory(regions[r]);
         for (size_t s = 0; s < COUNT(sizes); s++)
             puts_and_gets(regions[r], sizes[s]);
+        a_burst_of_puts_ends_each_once_and_frees_its_buffer(regions[r]);
         atomics(regions[r], 4);
         atomics(regions[r], 8);
         blocking_atomics(regions[r]);

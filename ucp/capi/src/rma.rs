@@ -7,7 +7,7 @@ use crate::status::{pointer_to, status, status_in, status_ptr};
 use std::ffi::{c_uint, c_void};
 use std::ptr::null_mut;
 use ucp::RemoteKey;
-use ucp::raw::{Action, Buffer, Started};
+use ucp::raw::{Action, Buffer, Put, Started};
 use ucs::{Result, SpanMut, bail};
 
 /// A put is complete when its buffer is free. The next flush reports the target's refusal.
@@ -38,10 +38,10 @@ unsafe fn access(
         match (bytes.filter(|bytes| !bytes.is_empty()), action) {
             (Some(bytes), _) if access_now(ep, action, bytes, (&key, address)) => null_mut(),
             (Some(bytes), Action::Get) if key.has_device_key() => {
-                get_unmapped::<true>(ep, bytes.as_ptr(), bytes.len(), address, key, param)
+                start_unmapped::<true, true>(ep, bytes.as_ptr(), bytes.len(), address, key, param)
             }
             (Some(bytes), Action::Get) => {
-                get_unmapped::<false>(ep, bytes.as_ptr(), bytes.len(), address, key, param)
+                start_unmapped::<true, false>(ep, bytes.as_ptr(), bytes.len(), address, key, param)
             }
             (Some(bytes), _) if key.has_device_key() => {
                 put_by_device(ep, bytes, (key, address), param)
@@ -60,16 +60,21 @@ unsafe fn put_by_device(
     (key, address): (ucp_rkey_h, u64),
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    if ep.worker.raw.put_by_device(ep.id, (&key, address), bytes.as_span()) {
-        return null_mut();
-    }
     // SAFETY: the same contract.
-    unsafe { access_plainly::<false>(ep, bytes, (key, address), param) }
+    unsafe {
+        match ep.worker.raw.put_by_device(ep.id, (&key, address), bytes.as_span()) {
+            Some(Put::Silent | Put::Reported) => null_mut(),
+            Some(Put::Declined) => {
+                start_unmapped::<false, true>(ep, bytes.as_ptr(), bytes.len(), address, key, param)
+            }
+            None => access_plainly::<false>(ep, bytes, (key, address), param),
+        }
+    }
 }
 
 /// It has the arguments of `ucp_get_nbx`, which jumps to it.
 #[inline(never)]
-unsafe extern "C" fn get_unmapped<const BY_DEVICE: bool>(
+unsafe extern "C" fn start_unmapped<const IS_GET: bool, const BY_DEVICE: bool>(
     ep: ucp_ep_h,
     start: *mut u8,
     len: usize,
@@ -82,14 +87,15 @@ unsafe extern "C" fn get_unmapped<const BY_DEVICE: bool>(
         let (worker, params) = (&*ep.worker.raw, Params::new(param));
         let (bytes, at) = (SpanMut::new(start, len), (&*key, address));
         let operation = Operation::send(worker, params);
+        let (action, storage) = (if IS_GET { Action::Get } else { PUT }, operation.storage());
         let equip = |request| operation.equip(request, None);
         if params.may_wait()
             && let Some(handle) =
-                worker.start_get_now::<BY_DEVICE>(ep.id, at, bytes, operation.storage(), equip)
+                worker.start_access_now::<BY_DEVICE>(ep.id, action, at, bytes, storage, equip)
         {
             return handle.as_ptr().cast();
         }
-        access_plainly::<true>(ep, bytes, (key, address), param)
+        access_plainly::<IS_GET>(ep, bytes, (key, address), param)
     }
 }
 

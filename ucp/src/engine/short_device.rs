@@ -1,4 +1,4 @@
-//! The shortest paths through a device: a few bytes put, a get, and the flush that follows them.
+//! The shortest paths through a device: a put, a get, and the flush that follows them.
 
 use super::Engine;
 use super::hub::{Hub, Waiter};
@@ -32,25 +32,25 @@ impl Engine {
         Some(Way { link, hub, transport, conn: route.conn, place })
     }
 
-    /// Has the device put `bytes` and be through with them, by [`Transport::put_now`].
+    /// Has the device put `bytes` and be through with them, by [`Transport::put_now`]. `None` if
+    /// the endpoint has no device that may access the place now.
     #[inline(always)]
-    pub fn put_by_device(&mut self, id: Id, at: (&RemoteKey, u64), bytes: Span<'_>) -> bool {
-        let Some(Way { link, hub, transport, conn, place }) = self.device_way(id, at) else {
-            return false;
-        };
+    pub fn put_by_device(&mut self, id: Id, at: (&RemoteKey, u64), bytes: Span<'_>) -> Option<Put> {
+        let Way { link, hub, transport, conn, place } = self.device_way(id, at)?;
         let put = transport.put_now(conn, bytes, place, link.ordering.cadence.expects_wait());
         if put != Put::Declined {
             link.ordering.count_device_put(put == Put::Silent);
             link.unsettle(hub);
         }
-        put != Put::Declined
+        Some(put)
     }
 
-    /// Has the device start to fill `bytes`.
+    /// Has the device start a put or a get.
     #[inline(always)]
-    pub fn get_by_device(
+    pub fn start_by_device(
         &mut self,
         id: Id,
+        action: Action,
         at: (&RemoteKey, u64),
         bytes: SpanMut<'static>,
         waiter: Waiter,
@@ -61,7 +61,7 @@ impl Engine {
         link.unsettle(hub);
         let token = link.await_device(waiter, bytes.into(), None);
         // SAFETY: the access ends only on `completed`, or once the connection has closed.
-        if let Err(error) = unsafe { transport.get(conn, bytes, place, token.0) } {
+        if let Err(error) = unsafe { action.start(transport, conn, bytes, place, token.0) } {
             link.refuse_device_access(hub, token, error);
         }
         true

@@ -34,4 +34,5 @@ pub use request_pool::ClientArea;
 pub use sleep::Reactor;
 pub use sleepers::Interest;
 pub use ucs::slab::Id;
+pub use uct::Put;
 pub use worker::{Worker, WorkerOptions};

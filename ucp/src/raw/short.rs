@@ -9,7 +9,7 @@ use crate::engine::Waiter;
 use crate::memory::atomic;
 use std::ptr::NonNull;
 use ucs::{Result, Span, SpanMut, seldom, streaming::copy_settled};
-use uct::{Access, AtomicOp, LineSent};
+use uct::{Access, AtomicOp, LineSent, Put};
 
 impl Worker {
     /// Sends a message that fits one cache line. Its caller need save no registers.
@@ -109,13 +109,18 @@ impl Worker {
         true
     }
 
-    /// Puts a few bytes by the device, which copies them.
+    /// Puts a few bytes by the device, which copies them. `None` if no device is to put them now.
     #[inline(always)]
-    pub fn put_by_device(&self, endpoint: Id, at: (&RemoteKey, u64), from: Span<'_>) -> bool {
-        at.0.admits_unmapped(at.1, from.len(), Access::ReadWrite)
-            && self
-                .enter_now()
-                .is_some_and(|mut core| core.engine.put_by_device(endpoint, at, from))
+    pub fn put_by_device(
+        &self,
+        endpoint: Id,
+        at: (&RemoteKey, u64),
+        from: Span<'_>,
+    ) -> Option<Put> {
+        if !at.0.admits_unmapped(at.1, from.len(), Access::ReadWrite) {
+            return None;
+        }
+        self.enter_now()?.engine.put_by_device(endpoint, at, from)
     }
 
     /// Gets through our own mapping of the peer's region.
@@ -128,7 +133,7 @@ impl Worker {
         true
     }
 
-    /// Starts a get that no mapping serves, and returns its handle. The request is as for
+    /// Starts a put or a get that no mapping serves, and returns its handle. The request is as for
     /// [`post_now`](Self::post_now), but may have any hooks. `BY_DEVICE` is a guess that makes it
     /// shorter, and a wrong one makes it decline.
     ///
@@ -136,15 +141,17 @@ impl Worker {
     /// The bytes must stay valid until it is complete, and the storage as for
     /// [`external_request`](Self::external_request). `prepare` must not call the worker.
     #[inline(always)]
-    pub unsafe fn start_get_now<const BY_DEVICE: bool>(
+    pub unsafe fn start_access_now<const BY_DEVICE: bool>(
         &self,
         endpoint: Id,
+        action: Action,
         at: (&RemoteKey, u64),
-        to: SpanMut<'static>,
+        bytes: SpanMut<'static>,
         storage: Option<NonNull<u8>>,
         prepare: impl FnOnce(Request),
     ) -> Option<NonNull<u8>> {
-        if !at.0.admits_unmapped(at.1, to.len(), Access::Read) {
+        let (len, needed) = action.extent(&bytes.into());
+        if !at.0.admits_unmapped(at.1, len, needed) {
             return None;
         }
         let mut core = self.enter_now()?;
@@ -155,10 +162,10 @@ impl Worker {
             request.set_place(endpoint.0);
             let waiter = Waiter::Request(request);
             let is_started = if BY_DEVICE {
-                core.engine.get_by_device(endpoint, at, to, waiter)
+                core.engine.start_by_device(endpoint, action, at, bytes, waiter)
             } else {
                 let is_polled = self.is_polled(&core);
-                core.engine.start_short(endpoint, Action::Get, at, to, (waiter, is_polled))
+                core.engine.start_short(endpoint, action, at, bytes, (waiter, is_polled))
             };
             if is_started {
                 core.await_answer();
