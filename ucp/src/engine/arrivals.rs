@@ -184,8 +184,9 @@ impl Sink for Arrivals<'_> {
     }
 
     fn sent(&mut self, conn: Conn, count: usize) {
+        let in_place = self.in_place;
         if let Some((link, hub)) = self.subject(conn) {
-            link.on_sent(hub, count);
+            link.on_sent(hub, count, in_place);
         }
     }
 

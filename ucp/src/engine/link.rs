@@ -260,20 +260,34 @@ impl Link {
         self.schedule(hub);
     }
 
+    /// Whether the transport has yet to send some of the messages that it has taken.
+    #[inline(always)]
+    pub fn has_posted(&self) -> bool {
+        self.posted.0 > self.posted.1
+    }
+
+    /// Has `waiter` wait for those messages. False if there are none.
+    #[inline(always)]
+    pub fn wait_until_sent(&mut self, waiter: Waiter) -> bool {
+        if self.has_posted() {
+            self.waiting_for_posted.push_back((self.posted.0, waiter));
+        }
+        self.has_posted()
+    }
+
     /// Completes `waiter` once everything that has been posted so far is done.
     pub fn complete_when_sent(&mut self, hub: &mut Hub, waiter: Waiter) {
-        match self.posted {
-            (posted, done) if posted > done => self.waiting_for_posted.push_back((posted, waiter)),
-            _ => hub.complete(waiter, Outcome::default()),
+        if !self.wait_until_sent(waiter) {
+            hub.complete(waiter, Outcome::default());
         }
     }
 
-    pub fn on_sent(&mut self, hub: &mut Hub, count: usize) {
+    pub fn on_sent(&mut self, hub: &mut Hub, count: usize, in_place: bool) {
         self.posted.1 += count as u64;
         while let Some((_, waiter)) =
             self.waiting_for_posted.pop_front_if(|(until, _)| *until <= self.posted.1)
         {
-            hub.complete(waiter, Outcome::default());
+            hub.succeed(waiter, (0, 0), in_place);
         }
         self.reconsider(hub);
     }

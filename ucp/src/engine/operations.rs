@@ -1,6 +1,7 @@
 //! Starting, ordering and cancelling operations.
 
 use super::Engine;
+use super::endpoints::gone;
 use super::hub::{Group, Outcome, Waiter};
 use super::link::{Link, Op};
 use super::send::Stage;
@@ -9,18 +10,14 @@ use crate::raw::Request;
 use ucs::{Result, error, slab::Id};
 
 impl Engine {
-    pub fn await_posted(&mut self, id: Id, waiter: Waiter) -> Result<()> {
-        let (link, hub) = self.state.activate(id)?;
-        match link
-            .closing
-            .failure
-            .clone()
-            .filter(|_| link.closing.is_over && link.posted.0 > link.posted.1)
-        {
-            Some(failure) => return Err(failure),
-            None => link.complete_when_sent(hub, waiter),
+    /// Has `waiter` hear when the endpoint's posted messages have left. False if they have.
+    #[inline(always)]
+    pub fn await_posted(&mut self, id: Id, waiter: Waiter) -> Result<bool> {
+        let (link, _) = self.state.link(id).ok_or_else(gone)?;
+        match &link.closing.failure {
+            Some(failure) if link.closing.is_over && link.has_posted() => Err(failure.clone()),
+            _ => Ok(link.wait_until_sent(waiter)),
         }
-        Ok(())
     }
 
     pub fn submit(&mut self, id: Id, op: Op) -> Result<()> {
@@ -149,6 +146,6 @@ impl Link {
 
     #[inline(always)]
     pub(super) fn has_nothing_outstanding(&self) -> bool {
-        self.ordering.is_settled() && self.posted.0 == self.posted.1
+        self.ordering.is_settled() && !self.has_posted()
     }
 }

@@ -236,8 +236,7 @@ impl Link {
     pub fn settle(&mut self, lane: &mut Lane<'_>) -> Step<Result<()>> {
         self.ordering.ask_about_puts(lane.transport, lane.conn);
         self.await_confirmation(lane, self.ordering.writes)?;
-        if self.ordering.reads + self.ordering.device_accesses > 0 || self.posted.0 > self.posted.1
-        {
+        if self.ordering.reads + self.ordering.device_accesses > 0 || self.has_posted() {
             return Err(Stalled);
         }
         Ok(self.ordering.unreported.take().map_or(Ok(()), Err))

@@ -75,6 +75,8 @@ impl Engine {
     pub fn send_now(&mut self, id: Id, Label { kind, word }: Label, bytes: Span<'_>) -> bool {
         if let Some((link, _)) = self.state.link(id)
             && link.may_send(bytes)
+            // Amid a burst, the transport would only decline.
+            && !link.has_posted()
             && let Some(route) = link.lane
             && self.transports.send_now(route, kind, word, bytes)
         {

@@ -74,6 +74,17 @@ impl Worker {
         Started::of(request, outcome)
     }
 
+    /// Has `request` end when the message that the short path has just posted has left.
+    #[inline(never)]
+    fn await_posted(&self, endpoint: Id, request: Request) -> Started {
+        let waits = self.enter().and_then(|mut core| {
+            core.is_primed = false;
+            request.set_place(endpoint.0);
+            core.engine.await_posted(endpoint, Waiter::Request(request))
+        });
+        Started::of(request, waits.map(|waits| (!waits).then(Outcome::default)))
+    }
+
     /// Follows up on a try at the short path.
     #[inline(always)]
     pub(super) fn conclude(
@@ -86,11 +97,9 @@ impl Worker {
         Ok(match short {
             Short::Done => Started::Done(0),
             // The message has gone, so the lack of a request must not make the caller resend it.
-            Short::Posted => prepare().map_or(Started::Done(0), |request| {
-                self.start(endpoint, request, |engine, waiter| {
-                    engine.await_posted(endpoint, waiter)
-                })
-            }),
+            Short::Posted => {
+                prepare().map_or(Started::Done(0), |request| self.await_posted(endpoint, request))
+            }
             Short::Declined => self
                 .start(endpoint, prepare()?, |engine, waiter| engine.submit(endpoint, op(waiter))),
         })
