@@ -121,6 +121,13 @@ impl<T> Slab<T> {
         self.slots.get_mut(index)?.value.as_mut()
     }
 
+    /// The same, with its id.
+    #[inline(always)]
+    pub fn entry_at(&mut self, index: usize) -> Option<(Id, &mut T)> {
+        let slot = self.slots.get_mut(index)?;
+        Some((slot.id, slot.value.as_mut()?))
+    }
+
     /// Takes the value out of slot `index`.
     pub fn remove_at(&mut self, index: usize) -> Option<T> {
         self.remove(self.id_at(index)?)

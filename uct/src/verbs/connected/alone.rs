@@ -30,8 +30,8 @@ struct Way<'a> {
 }
 
 impl Connected {
-    /// Has `post` post one request, if the way is clear and fewer than `most` have gone since the
-    /// last progress. It may decline, having done nothing.
+    /// Has `post` post one request, if the way is clear and fewer than `most` have gone to this
+    /// peer since the last progress. It may decline, having done nothing.
     #[inline(always)]
     fn post_alone(
         &mut self,
@@ -43,7 +43,7 @@ impl Connected {
         let Some(queue) = peer.queue.and_then(|queue| self.queues.get_mut(queue)) else {
             return false;
         };
-        let is_clear = self.burst.sends() < most
+        let is_clear = peer.burst(self.round).sends() < most
             && peer.state == State::Open
             && peer.backlog.is_empty()
             && queue.under_way() < self.depth
@@ -54,7 +54,7 @@ impl Connected {
             seldom();
             return false;
         };
-        self.burst.count();
+        peer.burst.count();
         self.budget -= 1;
         self.tally.lone += 1;
         if let Err(why) = posted {
@@ -158,7 +158,7 @@ fn send_buffered(
     let signalled = queue.signals(1, is_wanted, every);
     // SAFETY: the flight keeps the buffer until it lands or the queue pair is halted.
     let posted = unsafe { queue.pair.send(queue.next_id(), local, signalled) };
-    queue.launch(Flight::of_packet(buffer, false));
+    queue.launch(Flight::of_message(Some(buffer), None));
     Some(posted)
 }
 

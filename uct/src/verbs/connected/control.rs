@@ -161,6 +161,8 @@ impl Connected {
             to: Destination::default(),
             max_transfer: 0,
             sent: 0,
+            burst: Default::default(),
+            round: self.round,
             state: State::Wiring,
             was_opened: false,
             is_closed: false,

@@ -6,6 +6,7 @@
 
 mod alone;
 mod berth;
+mod chain;
 mod completions;
 mod control;
 mod credits;
@@ -88,6 +89,9 @@ struct Peer {
     max_transfer: u32,
     /// Sends that were answered [`Sent::Posted`], and have since been posted.
     sent: u32,
+    /// It holds only for the `round` beside it.
+    burst: Burst,
+    round: u32,
     state: State,
     /// The sink has been told that it can be used.
     was_opened: bool,
@@ -185,7 +189,7 @@ pub struct Connected {
     next_wake: Instant,
     /// Empty backlogs, so that an idle peer holds no memory and a busy one allocates none.
     spare_backlogs: Vec<VecDeque<Item>>,
-    chain: posting::Chain,
+    chain: chain::Chain,
     /// How many more requests the completion queue could take, were all to fail at once.
     budget: usize,
     /// At or under this, the budget runs low.
@@ -195,7 +199,8 @@ pub struct Connected {
     signal_every: usize,
     window: u32,
     has_empty_writes: bool,
-    burst: Burst,
+    /// Counts the calls of progress, each of which ends every burst.
+    round: u32,
     /// The last poll found nothing.
     is_quiet: bool,
     jobs: Jobs<Finished>,
@@ -265,14 +270,14 @@ impl Connected {
             halted: Vec::new(),
             next_wake: Instant::now(),
             spare_backlogs: Vec::new(),
-            chain: posting::Chain::default(),
+            chain: chain::Chain::default(),
             budget,
             low_budget: budget / 2,
             depth,
             signal_every: SIGNAL_EVERY.min(depth / 2),
             window: if shared > 0 { SHARED_WINDOW } else { PRIVATE_WINDOW },
             has_empty_writes: port.empty_writes,
-            burst: Burst::default(),
+            round: 0,
             is_quiet: false,
             jobs: Jobs::new(services),
             broken: None,
@@ -286,10 +291,8 @@ impl Connected {
         })
     }
 
-    fn open_peer(&self, conn: Conn) -> Result<Id> {
-        let is_open = |id: &Id| self.peers.get(*id).is_some_and(|peer| peer.state == State::Open);
-        let found = self.peers.id_at(conn.0 as usize).filter(is_open);
-        found.ok_or_else(|| error!(Disconnected, "the connection is not open"))
+    fn open_peer(&mut self, conn: Conn) -> Result<Id> {
+        Ok(open(&mut self.peers, conn).ok_or_else(not_open)?.0)
     }
 
     #[inline(never)]
@@ -305,16 +308,25 @@ impl Connected {
     }
 
     fn mark_dirty(&mut self, id: Id) {
-        if let Some(peer) = self.peers.get_mut(id)
-            && !std::mem::replace(&mut peer.is_dirty, true)
-        {
-            self.dirty.push(id);
+        if let Some(peer) = self.peers.get_mut(id) {
+            peer.mark_dirty(id, &mut self.dirty);
         }
     }
 }
 
 fn conn(id: Id) -> Conn {
     Conn(id.index() as u32)
+}
+
+/// The peer of a connection that is open.
+#[inline(always)]
+fn open(peers: &mut Slab<Peer>, conn: Conn) -> Option<(Id, &mut Peer)> {
+    peers.entry_at(conn.0 as usize).filter(|(_, peer)| peer.state == State::Open)
+}
+
+#[cold]
+fn not_open() -> Error {
+    error!(Disconnected, "the connection is not open")
 }
 
 impl Transport for Connected {
@@ -349,7 +361,7 @@ impl Transport for Connected {
         if self.send_alone(conn, message) {
             return Sent::Done;
         }
-        self.peers.id_at(conn.0 as usize).map_or(Sent::Retry, |id| self.enqueue(id, *message))
+        self.enqueue(conn, message)
     }
 
     fn send_now(&mut self, conn: Conn, kind: u8, word: u64, payload: Span<'_>) -> bool {
@@ -369,7 +381,7 @@ impl Transport for Connected {
     #[inline]
     fn progress(&mut self, sink: &mut dyn Sink) -> usize {
         self.inbox.note_progress();
-        self.burst.end();
+        self.round = self.round.wrapping_add(1);
         let work = if self.is_quiet { self.poll_one(sink) } else { self.poll(sink) };
         match self.control.is_due() || !self.dirty.is_empty() {
             true => work + self.do_chores(sink),
@@ -413,7 +425,7 @@ impl Transport for Connected {
 
     fn exposure_key(&mut self, _conn: Conn, exposure: Exposure) -> Poll<Result<&[u8]>> {
         let Some(Exposed { peer, pin, key }) = self.exposures.get_mut(Id(exposure.0)) else {
-            return Poll::Ready(Err(error!(Disconnected, "the connection is not open")));
+            return Poll::Ready(Err(not_open()));
         };
         let pledging = self.dynamic.as_ref().map(|dynamic| &dynamic.pledging);
         pin.region().map_ok(|region| pledging::write_key(key, region, conn(*peer), pledging))

@@ -1,53 +1,32 @@
 //! From the caller to a backlog, and from there to the device.
 
-use super::queue::{Flight, Queue};
+use super::chain::Loader;
+use super::queue::Queue;
 use super::{
-    Access, Connected, HEADER, Header, Item, Operation, PACKET, Peer, Pledged, State, conn,
+    Access, Connected, HEADER, Item, Operation, PACKET, Peer, Pledged, State, conn, not_open, open,
 };
 use crate::pin::Pinner;
-use crate::pledge::Pledge;
-use crate::verbs::buffers::{Buffer, Pool};
-use crate::verbs::device::{BATCH, Far, Rights, Segment, Verb, Work};
-use crate::verbs::record;
+use crate::verbs::device::{Far, Rights};
+use crate::verbs::record::{self, Burst};
 use crate::{Conn, Message, Remote, Sent, Sink};
-use std::task::Poll;
+use std::collections::VecDeque;
 use ucs::slab::Id;
-use ucs::{Error, Result, Span, SpanMut, error};
-use zerocopy::{FromBytes, IntoBytes};
+use ucs::{Error, Result, SpanMut, error};
+use zerocopy::FromBytes;
 
 /// Messages leave these buffers for accesses, which they may be queued behind.
 pub const RESERVED_BUFFERS: usize = 8;
 const _: () = assert!(crate::verbs::buffers::IDLE / super::PACKET > RESERVED_BUFFERS);
 const MAX_SPARE_BACKLOGS: usize = 64;
 
-/// Requests that go to the device with one doorbell.
-#[derive(Default)]
-pub struct Chain {
-    work: Vec<Work>,
-    /// Somebody waits for one of them to complete.
-    is_awaited: bool,
-    /// Accesses whose memory could not be registered, for the next `tend` to report.
-    refused: Vec<(Id, u64, Error)>,
-}
-
-/// What the front of a backlog became.
-enum Step {
-    Post(Verb, Segment, Flight),
-    Refuse(u64, Error),
-    /// It waits for a buffer or a registration.
-    Stall,
-}
-
 impl Connected {
     #[inline(never)]
-    pub(super) fn enqueue(&mut self, id: Id, mut message: Message<'_>) -> Sent {
-        let Some(peer) = self.peers.get_mut(id).filter(|peer| peer.state == State::Open) else {
-            return Sent::Retry;
-        };
+    pub(super) fn enqueue(&mut self, conn: Conn, message: &Message<'_>) -> Sent {
+        let Some((id, peer)) = open(&mut self.peers, conn) else { return Sent::Retry };
         let (size, mut defer) = (message.body_len(), true);
         match peer.backlog.back_mut() {
             Some(Item::Packet { buffer, len, .. }) if *len + record::OVERHEAD + size <= PACKET => {
-                *len += record::write(&mut message, buffer.bytes().skip(*len));
+                *len += record::write_whole(message, buffer.bytes().skip(*len));
             }
             tail => {
                 // A full packet has nothing more to wait for.
@@ -60,23 +39,17 @@ impl Connected {
                     return Sent::Retry;
                 };
                 peer.credits.spend();
-                let len = HEADER + record::write(&mut message, buffer.bytes().skip(HEADER));
-                self.push(id, Item::Packet { buffer, len, deferred: 0 });
+                let len = HEADER + record::write(&mut { *message }, buffer.bytes().skip(HEADER));
+                peer.push(Item::Packet { buffer, len, deferred: 0 }, &mut self.spare_backlogs);
             }
         }
         self.tally.messages += 1;
-        if self.burst.defers(size) && defer {
-            self.mark_dirty(id);
-        } else {
-            self.pump(id);
+        if peer.burst(self.round).defers(size) && defer {
+            peer.mark_dirty(id, &mut self.dirty);
+            return peer.account_for_last();
         }
-        match self.peers.get_mut(id).and_then(|peer| peer.backlog.back_mut()) {
-            Some(Item::Packet { deferred, .. }) => {
-                *deferred += 1;
-                Sent::Posted
-            }
-            _ => Sent::Done,
-        }
+        self.pump(id);
+        self.peers.get_mut(id).map_or(Sent::Done, Peer::account_for_last)
     }
 
     #[inline(always)]
@@ -112,26 +85,23 @@ impl Connected {
 
     #[inline(never)]
     fn enqueue_access(&mut self, conn: Conn, access: Access) -> Result<()> {
-        let (id, Access { operation, local, .. }) = (self.open_peer(conn)?, &access);
-        let rights = if *operation == Operation::Put { Rights::Source } else { Rights::Local };
-        let len = local.len();
-        let pin = (len > PACKET).then(|| self.memory.pin(local.as_span(), rights, &self.services));
-        self.push(id, Item::Access(Access { pin, ..access }));
+        let (id, peer) = open(&mut self.peers, conn).ok_or_else(not_open)?;
+        let (len, bytes) = (access.local.len(), access.local.as_span());
+        let rights =
+            if access.operation == Operation::Put { Rights::Source } else { Rights::Local };
+        let pin = (len > PACKET).then(|| self.memory.pin(bytes, rights, &self.services));
+        peer.push(Item::Access(Access { pin, ..access }), &mut self.spare_backlogs);
         self.tally.messages += 1;
-        match self.burst.defers(len) {
-            true => self.mark_dirty(id),
+        match peer.burst(self.round).defers(len) {
+            true => peer.mark_dirty(id, &mut self.dirty),
             false => self.pump(id),
         }
         Ok(())
     }
 
-    #[inline]
     pub(super) fn push(&mut self, id: Id, item: Item) {
         if let Some(peer) = self.peers.get_mut(id) {
-            if peer.backlog.capacity() == 0 {
-                peer.backlog = self.spare_backlogs.pop().unwrap_or_default();
-            }
-            peer.backlog.push_back(item);
+            peer.push(item, &mut self.spare_backlogs);
         }
     }
 
@@ -173,37 +143,26 @@ impl Connected {
         }
         let Some(queue) = peer.queue.and_then(|queue| self.queues.get_mut(queue)) else { return };
         queue.holder = Some(id);
+        let has_room = |queue: &Queue| {
+            queue.under_way() < self.depth
+                && self.dynamic.as_ref().is_none_or(|it| it.initiators.allows(queue.used))
+        };
         let (mut is_stalled, mut posted) = (false, Ok(()));
-        loop {
-            let may_post = !peer.backlog.is_empty()
-                && posted.is_ok()
-                && queue.under_way() < self.depth
-                && self
-                    .dynamic
-                    .as_ref()
-                    .is_none_or(|dynamic| dynamic.initiators.allows(queue.used));
-            is_stalled |= may_post && self.budget == 0;
-            let goes_on = may_post && !is_stalled;
-            if self.chain.work.len() == BATCH || (!goes_on && !self.chain.work.is_empty()) {
-                // Only a completion gives back an initiator, or buffers and budget that run low.
-                let is_short =
-                    self.buffers.runs_low(RESERVED_BUFFERS) || self.budget <= self.low_budget;
-                self.chain.is_awaited |= is_short || self.dynamic.is_some();
-                self.tally.requests += self.chain.work.len() as u64;
-                self.tally.doorbells += 1;
-                posted = self.chain.ring(queue, &mut self.buffers, self.signal_every);
-            } else if !goes_on {
+        while !peer.backlog.is_empty() && posted.is_ok() && !is_stalled {
+            let (chain, buffers, budget) = (&mut self.chain, &mut self.buffers, &mut self.budget);
+            let mut loader =
+                Loader { id, peer, queue, chain, buffers, budget, window: self.window };
+            is_stalled = loader.fill(has_room).is_err();
+            if self.chain.len() == 0 {
                 break;
-            } else {
-                match peer.step(&mut self.buffers, self.window) {
-                    Step::Post(verb, local, flight) => {
-                        self.budget -= 1;
-                        self.chain.add(queue, peer, verb, local, flight);
-                    }
-                    Step::Refuse(token, why) => self.chain.refused.push((id, token, why)),
-                    Step::Stall => is_stalled = true,
-                }
             }
+            // Only a completion gives back an initiator, or buffers and budget that run low.
+            let is_short =
+                self.buffers.runs_low(RESERVED_BUFFERS) || self.budget <= self.low_budget;
+            self.chain.is_awaited |= is_short || self.dynamic.is_some();
+            self.tally.requests += self.chain.len() as u64;
+            self.tally.doorbells += 1;
+            posted = self.chain.ring(queue, &mut self.buffers, self.signal_every);
         }
         if is_stalled && !std::mem::replace(&mut peer.is_stalled, true) {
             self.stalled.push(id);
@@ -261,133 +220,40 @@ impl Connected {
     }
 }
 
-impl Chain {
-    #[inline]
-    fn add(&mut self, queue: &mut Queue, peer: &Peer, verb: Verb, local: Segment, flight: Flight) {
-        let inline = matches!(verb, Verb::Send | Verb::Write(_))
-            && (1..=queue.max_inline).contains(&(local.len as usize));
-        self.is_awaited |= flight.access.is_some() || flight.news.is_some();
-        let (id, to) = (queue.launch(flight), peer.to);
-        self.work.push(Work { id, verb, local, to, inline, signalled: false, solicited: false });
-    }
-
-    #[inline]
-    fn ring(&mut self, queue: &mut Queue, buffers: &mut Pool, every: usize) -> Result<()> {
-        let signalled = queue.signals(self.work.len(), std::mem::take(&mut self.is_awaited), every);
-        self.work.last_mut().into_iter().for_each(|last| last.signalled = signalled);
-        // SAFETY: each flight keeps its buffer or pin until it lands or the queue pair is halted,
-        // the caller of `get` or `put` keeps its memory as long, and routes outlive queue pairs.
-        let posted = unsafe { queue.pair.post(&self.work) };
-        for (work, flight) in self.work.drain(..).rev().zip(queue.flights.iter_mut().rev()) {
-            if let Some(buffer) = flight.buffer.take_if(|_| work.inline) {
-                buffers.put(buffer);
-            }
-        }
-        posted
-    }
-}
-
 impl Peer {
-    /// Turns the front of the backlog, or a piece of it, into a request.
-    #[inline]
-    fn step(&mut self, buffers: &mut Pool, window: u32) -> Step {
-        match self.backlog.pop_front() {
-            Some(Item::Packet { buffer, len, deferred }) => {
-                self.sent += deferred;
-                self.send(buffer, len, window)
-            }
-            Some(Item::Access(access)) => self.step_access(access, buffers),
-            Some(Item::Farewell) => match buffers.take() {
-                Some(buffer) => self.send(buffer, HEADER, window),
-                None => self.stall(Item::Farewell),
-            },
-            Some(Item::Report) => {
-                let (nowhere, nothing) = Default::default();
-                Step::Post(Verb::Write(nowhere), nothing, Flight::of_report())
-            }
-            None => Step::Stall,
-        }
-    }
-
     #[inline(always)]
-    pub(super) fn header(&mut self, window: u32) -> Header {
-        Header { to: self.remote.into(), grant: self.credits.grant(window).into() }
-    }
-
-    #[inline]
-    fn send(&mut self, buffer: Buffer, len: usize, window: u32) -> Step {
-        Span::from(self.header(window).as_bytes()).copy_to(buffer.bytes());
-        let local = buffer.segment(len);
-        Step::Post(Verb::Send, local, Flight::of_packet(buffer, len == HEADER))
-    }
-
-    fn stall(&mut self, item: Item) -> Step {
-        self.backlog.push_front(item);
-        Step::Stall
-    }
-
-    /// The step that posts the last of an access.
-    fn finish(
-        &mut self,
-        access: Access,
-        (verb, local): (Verb, Segment),
-        via: Option<Buffer>,
-    ) -> Step {
-        if let Operation::PledgedGet(pledged) = access.operation {
-            let (operation, far) = (Operation::Check(pledged), pledged.count());
-            let check = Access { operation, local: SpanMut::EMPTY, far, pin: None, ..access };
-            self.backlog.push_front(Item::Access(check));
+    fn push(&mut self, item: Item, spare_backlogs: &mut Vec<VecDeque<Item>>) {
+        if self.backlog.capacity() == 0 {
+            self.backlog = spare_backlogs.pop().unwrap_or_default();
         }
-        Step::Post(verb, local, Flight::of(access, via))
+        self.backlog.push_back(item);
     }
 
-    fn step_access(&mut self, mut access: Access, buffers: &mut Pool) -> Step {
-        let key = match access.pin.as_ref().map(|pin| pin.region()) {
-            Some(Poll::Ready(Ok(region))) => region.local_key,
-            Some(Poll::Ready(Err(why))) => return Step::Refuse(access.token, why),
-            Some(Poll::Pending) => return self.stall(Item::Access(access)),
-            None => {
-                let Some(buffer) = buffers.take() else { return self.stall(Item::Access(access)) };
-                let (verb, local) = access.through(&buffer);
-                return self.finish(access, (verb, local), Some(buffer));
-            }
+    /// Says what has become of the message that was queued last, and counts it if it waits.
+    #[inline(always)]
+    fn account_for_last(&mut self) -> Sent {
+        let Some(Item::Packet { deferred, .. }) = self.backlog.back_mut() else {
+            return Sent::Done;
         };
-        let (verb, len) = access.verb();
-        let piece = len.min(self.max_transfer as usize);
-        let local = Segment { address: access.local.as_ptr() as u64, len: piece as u32, key };
-        if piece == len {
-            return self.finish(access, (verb, local), None);
-        }
-        access.local = access.local.skip(piece);
-        access.far.address = access.far.address.wrapping_add(piece as u64);
-        self.backlog.push_front(Item::Access(access));
-        Step::Post(verb, local, Flight::default())
-    }
-}
-
-impl Access {
-    /// What the device is to do, and to how many bytes.
-    #[inline(always)]
-    fn verb(&self) -> (Verb, usize) {
-        match self.operation {
-            Operation::Get | Operation::PledgedGet(_) => (Verb::Read(self.far), self.local.len()),
-            Operation::Check(_) => (Verb::FencedRead(self.far), Pledge::LEN),
-            Operation::Put => (Verb::Write(self.far), self.local.len()),
-            Operation::Add(addend) => (Verb::Add(self.far, addend), 8),
-            Operation::CompareSwap { expected, new } => {
-                (Verb::CompareSwap { at: self.far, expected, new }, 8)
-            }
-        }
+        *deferred += 1;
+        Sent::Posted
     }
 
-    /// The request for an access whose bytes pass through `buffer`. A put's are copied there.
+    /// What it has been sent in this `round`. Only requests for one peer can share a doorbell.
     #[inline(always)]
-    pub(super) fn through(&self, buffer: &Buffer) -> (Verb, Segment) {
-        if let Operation::Put = self.operation {
-            self.local.as_span().copy_to(buffer.bytes());
+    pub(super) fn burst(&mut self, round: u32) -> &mut Burst {
+        if std::mem::replace(&mut self.round, round) != round {
+            self.burst.end();
         }
-        let (verb, len) = self.verb();
-        (verb, buffer.segment(len))
+        &mut self.burst
+    }
+
+    /// Has the next `tend` look at this peer, which is `id`.
+    #[inline(always)]
+    pub(super) fn mark_dirty(&mut self, id: Id, dirty: &mut Vec<Id>) {
+        if !std::mem::replace(&mut self.is_dirty, true) {
+            dirty.push(id);
+        }
     }
 }
 

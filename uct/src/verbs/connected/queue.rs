@@ -34,18 +34,10 @@ impl Flight {
         Self { count: 0, buffer, access: Some(access), news: None }
     }
 
+    /// That of a packet or a report. One that was sent inline holds no buffer.
     #[inline(always)]
-    pub fn of_packet(buffer: Buffer, is_farewell: bool) -> Self {
-        Self {
-            count: 0,
-            buffer: Some(buffer),
-            access: None,
-            news: is_farewell.then_some(News::Parted),
-        }
-    }
-
-    pub fn of_report() -> Self {
-        Self { news: Some(News::PutsArrived), ..Self::default() }
+    pub fn of_message(buffer: Option<Buffer>, news: Option<News>) -> Self {
+        Self { count: 0, buffer, access: None, news }
     }
 
     #[inline(always)]
@@ -100,6 +92,12 @@ impl Queue {
     #[inline]
     pub fn under_way(&self) -> usize {
         self.next.wrapping_sub(self.oldest).into()
+    }
+
+    /// Whether `len` bytes are copied into their request.
+    #[inline(always)]
+    pub fn takes_inline(&self, len: usize) -> bool {
+        (1..=self.max_inline).contains(&len)
     }
 
     #[inline]

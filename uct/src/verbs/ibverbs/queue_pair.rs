@@ -123,12 +123,10 @@ impl Pair {
             // SAFETY: the caller's promise.
             return unsafe { initiator.post(work) };
         }
-        let mut list = [const { MaybeUninit::<(ibv_send_wr, ibv_sge)>::uninit() }; BATCH];
+        let mut list = [const { (MaybeUninit::uninit(), MaybeUninit::uninit()) }; BATCH];
         let mut next = null_mut();
-        for (place, work) in list[..work.len()].iter_mut().zip(work).rev() {
-            let (request, segment) = place.write((self.request(work), segment(work.local)));
-            (request.sg_list, request.next) = (segment, next);
-            next = request;
+        for ((request, piece), work) in list[..work.len()].iter_mut().zip(work).rev() {
+            next = describe(work, piece.write(segment(work.local)), next, request);
         }
         // SAFETY: the caller's promise.
         unsafe { self.post_from(next) }
@@ -183,29 +181,41 @@ impl Pair {
         // SAFETY: inline bytes are copied.
         unsafe { self.post_lone(id, verb, segment, flags) }
     }
+}
 
-    #[inline(always)]
-    fn request(&self, work: &Work) -> ibv_send_wr {
-        // To some devices a segment of no bytes is the longest.
-        let num_sge = (work.local.len > 0).into();
-        let mut request =
-            ibv_send_wr { wr_id: work.id, num_sge, send_flags: flags(work), ..Plain::zeroed() };
-        let atomic = |at: Far, compare_add, swap| wr_t {
-            atomic: atomic_t { remote_addr: at.address, compare_add, swap, rkey: at.key },
-        };
-        (request.opcode, request.wr) = match work.verb {
-            Verb::Send => (IBV_WR_SEND, wr_t { ud: datagram(work.to) }),
-            Verb::Write(to) => (IBV_WR_RDMA_WRITE, wr_t { rdma: rdma(to) }),
-            Verb::Read(from) | Verb::FencedRead(from) => {
-                (IBV_WR_RDMA_READ, wr_t { rdma: rdma(from) })
-            }
-            Verb::Add(at, addend) => (IBV_WR_ATOMIC_FETCH_AND_ADD, atomic(at, addend, 0)),
-            Verb::CompareSwap { at, expected, new } => {
-                (IBV_WR_ATOMIC_CMP_AND_SWP, atomic(at, expected, new))
-            }
-        };
-        request
+/// Writes the request for `work` where it is to be posted from, and returns that place.
+#[inline(always)]
+fn describe(
+    work: &Work,
+    segment: *mut ibv_sge,
+    next: *mut ibv_send_wr,
+    place: &mut MaybeUninit<ibv_send_wr>,
+) -> *mut ibv_send_wr {
+    let request = place.write(Plain::zeroed());
+    (request.wr_id, request.next, request.send_flags) = (work.id, next, flags(work));
+    // To some devices a segment of no bytes is the longest.
+    (request.sg_list, request.num_sge) = (segment, (work.local.len > 0).into());
+    let atomic = |at: Far, compare_add, swap| atomic_t {
+        remote_addr: at.address,
+        compare_add,
+        swap,
+        rkey: at.key,
+    };
+    let (opcode, wr) = (&mut request.opcode, &mut request.wr);
+    match work.verb {
+        Verb::Send => (*opcode, wr.ud) = (IBV_WR_SEND, datagram(work.to)),
+        Verb::Write(to) => (*opcode, wr.rdma) = (IBV_WR_RDMA_WRITE, rdma(to)),
+        Verb::Read(from) | Verb::FencedRead(from) => {
+            (*opcode, wr.rdma) = (IBV_WR_RDMA_READ, rdma(from));
+        }
+        Verb::Add(at, addend) => {
+            (*opcode, wr.atomic) = (IBV_WR_ATOMIC_FETCH_AND_ADD, atomic(at, addend, 0));
+        }
+        Verb::CompareSwap { at, expected, new } => {
+            (*opcode, wr.atomic) = (IBV_WR_ATOMIC_CMP_AND_SWP, atomic(at, expected, new));
+        }
     }
+    request
 }
 
 /// Also returns how much it can send inline.
@@ -310,10 +320,9 @@ impl QueuePair for Pair {
             // SAFETY: the caller's promise.
             return unsafe { self.post_list(work) };
         };
-        let mut segment = segment(lone.local);
-        let mut request = ibv_send_wr { sg_list: &mut segment, ..self.request(lone) };
+        let (mut segment, mut request) = (segment(lone.local), MaybeUninit::uninit());
         // SAFETY: as above.
-        unsafe { self.post_from(&mut request) }
+        unsafe { self.post_from(describe(lone, &mut segment, null_mut(), &mut request)) }
     }
 
     #[inline(always)]

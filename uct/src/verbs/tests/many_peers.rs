@@ -1,6 +1,7 @@
 //! Peers that share a queue pair, a receive queue or a pool of initiators.
 
 use super::*;
+use crate::Sent;
 
 const PEERS: usize = 12;
 const COUNT: usize = 200;
@@ -26,6 +27,25 @@ fn one_to_many_is_ordered_and_initiators_are_shared_fairly() {
         });
         assert!(rig.nodes[1..].iter().all(|node| has_in_order(node, COUNT)), "{service:?}");
         assert!(service != Service::Dc || first_done_saw_all_served == Some(true));
+    }
+}
+
+#[test]
+fn a_message_waits_for_company_only_behind_another_to_the_same_peer() {
+    for service in [Service::Rc, Service::Dc] {
+        let mut rig = Lab::new(service, &[]).rig(&[Model::RICH; PEERS + 1]);
+        let conns: Vec<_> = (1..=PEERS).map(|peer| connect_to(&mut rig, peer).0).collect();
+        for (word, expected) in [Sent::Done, Sent::Posted].repeat(2).into_iter().enumerate() {
+            for &conn in &conns {
+                let sent = rig.near().transport.send(conn, &numbered(word, b"x"));
+                assert_eq!(sent, expected, "message {word} over {service:?}");
+            }
+            if expected == Sent::Posted {
+                rig.until("both messages", |rig| {
+                    rig.nodes[1..].iter().all(|node| has_in_order(node, word + 1))
+                });
+            }
+        }
     }
 }
 
