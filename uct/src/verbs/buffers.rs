@@ -207,6 +207,8 @@ pub struct Receives {
     buffers: Vec<Segment>,
     /// Their ids.
     unposted: Vec<u64>,
+    /// How many of those a refill leaves out.
+    resting: usize,
     batch: Vec<Receive>,
     /// How many more it is to have once its transport meets a peer.
     missing: usize,
@@ -215,7 +217,7 @@ pub struct Receives {
 impl Receives {
     pub fn new(device: &dyn Device, size: usize, count: usize) -> Result<Self> {
         let (chunks, buffers, unposted, batch) = Default::default();
-        let mut receives = Self { chunks, buffers, unposted, batch, missing: 0 };
+        let mut receives = Self { chunks, buffers, unposted, resting: 0, batch, missing: 0 };
         receives.add(Chunk::new(device, size, count)?);
         Ok(receives)
     }
@@ -250,6 +252,11 @@ impl Receives {
             self.buffers.push(into);
         }
         self.chunks.push(chunk);
+    }
+
+    /// Keeps only `count` in use. They are used in turn, so the fewer there are, the warmer.
+    pub fn circulate(&mut self, count: usize) {
+        self.resting = self.buffers.len().saturating_sub(count);
     }
 
     /// Takes every buffer to be unposted. `tag` goes into their ids, above the low 16 bits.
@@ -292,18 +299,18 @@ impl Receives {
         at_least: usize,
         post: impl Fn(&[Receive]) -> Result<()>,
     ) -> Result<()> {
-        if self.unposted.len() < at_least { Ok(()) } else { self.post(post) }
+        if self.unposted.len() < self.resting + at_least { Ok(()) } else { self.post(post) }
     }
 
     #[inline(never)]
     fn post(&mut self, post: impl Fn(&[Receive]) -> Result<()>) -> Result<()> {
-        let posted = self.unposted.chunks(BATCH).try_for_each(|ids| {
+        let posted = self.unposted[self.resting..].chunks(BATCH).try_for_each(|ids| {
             let receive = |&id| Receive { id, into: self.buffers[usize::from(id as u16)] };
             self.batch.clear();
             self.batch.extend(ids.iter().map(receive));
             post(&self.batch)
         });
-        self.unposted.clear();
+        self.unposted.truncate(self.resting);
         posted
     }
 }

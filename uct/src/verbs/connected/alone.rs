@@ -74,7 +74,7 @@ impl Connected {
     /// Posts a message, from the stack if it fits in its request.
     #[inline(always)]
     pub(super) fn send_alone(&mut self, conn: Conn, message: &Message<'_>) -> bool {
-        let (window, every) = (self.window, self.signal_every);
+        let every = self.signal_every;
         let len = HEADER + record::OVERHEAD + message.body_len();
         self.post_alone(
             conn,
@@ -84,11 +84,11 @@ impl Connected {
                 if !peer.credits.can_spend() {
                     return None;
                 } else if len > MAX_INLINE || len > queue.max_inline {
-                    return send_buffered(peer, queue, buffers, *message, (window, every));
+                    return send_buffered(peer, queue, buffers, *message, every);
                 }
                 let mut packet = [const { MaybeUninit::<u8>::uninit() }; MAX_INLINE];
                 let packet = SpanMut::from(&mut packet[..]);
-                peer.pack(message, packet, window);
+                peer.pack(message, packet);
                 let (signalled, id) = (queue.signals(1, false, every), queue.count());
                 Some(queue.pair.send_inline(id, packet.as_span().take(len), signalled))
             },
@@ -148,11 +148,11 @@ fn send_buffered(
     queue: &mut Queue,
     buffers: &mut Pool,
     message: Message<'_>,
-    (window, every): (u32, usize),
+    every: usize,
 ) -> Option<Result<()>> {
     let fits = message.body_len() <= MIN_MESSAGE && buffers.reserve(RESERVED_BUFFERS + 1, true);
     let buffer = fits.then(|| buffers.take())??;
-    let local = buffer.segment(peer.pack(&message, buffer.bytes(), window));
+    let local = buffer.segment(peer.pack(&message, buffer.bytes()));
     // Only a completion gives a buffer back.
     let is_wanted = local.len >= WORTH_REUSING || buffers.runs_low(RESERVED_BUFFERS);
     let signalled = queue.signals(1, is_wanted, every);
@@ -165,10 +165,10 @@ fn send_buffered(
 impl Peer {
     /// Writes a packet of one message, which must fit, and returns its length.
     #[inline(always)]
-    fn pack(&mut self, message: &Message<'_>, packet: SpanMut<'_>, window: u32) -> usize {
+    fn pack(&mut self, message: &Message<'_>, packet: SpanMut<'_>) -> usize {
         self.credits.spend();
         assert!(packet.len() >= HEADER);
-        Span::from(self.header(window).as_bytes()).copy_to(packet);
+        Span::from(self.header().as_bytes()).copy_to(packet);
         HEADER + record::write_whole(message, packet.skip(HEADER))
     }
 }

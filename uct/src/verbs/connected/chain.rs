@@ -54,7 +54,6 @@ pub struct Loader<'a> {
     pub chain: &'a mut Chain,
     pub buffers: &'a mut Pool,
     pub budget: &'a mut usize,
-    pub window: u32,
 }
 
 impl Loader<'_> {
@@ -150,7 +149,7 @@ impl Loader<'_> {
 
     #[inline(always)]
     fn send(&mut self, buffer: Buffer, len: usize, news: Option<News>) {
-        Span::from(self.peer.header(self.window).as_bytes()).copy_to(buffer.bytes());
+        Span::from(self.peer.header().as_bytes()).copy_to(buffer.bytes());
         let (local, mut buffer) = (buffer.segment(len), Some(buffer));
         self.chain.copied.extend(buffer.take_if(|_| self.queue.takes_inline(len)));
         self.add((Verb::Send, local), Flight::of_message(buffer, news));
@@ -170,8 +169,8 @@ impl Loader<'_> {
 
 impl Peer {
     #[inline(always)]
-    pub(super) fn header(&mut self, window: u32) -> Header {
-        Header { to: self.remote.into(), grant: self.credits.grant(window).into() }
+    pub(super) fn header(&mut self) -> Header {
+        Header { to: self.remote.into(), grant: self.credits.grant().into() }
     }
 }
 

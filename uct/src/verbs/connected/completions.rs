@@ -2,7 +2,7 @@
 
 use super::control::Note;
 use super::queue::{self, Flight, LONE_PUT, News};
-use super::{Connected, HEADER, Header, Operation, Peer, State, conn};
+use super::{Connected, HEADER, Header, Operation, Peer, STREAM_WINDOW, State, conn};
 use crate::verbs::buffers::{Pool, RECEIVE};
 use crate::verbs::device::{Completion, Status};
 use crate::verbs::memory::Memory;
@@ -12,15 +12,21 @@ use std::sync::Arc;
 use ucs::slab::Id;
 use ucs::{Result, Span, error};
 
+/// Shared receives are posted again this many at a time. No poll leaves twice as many waiting.
+const REFILL: usize = 8;
+
 impl Connected {
     /// Handles one batch of completions, and returns its size.
     #[inline(never)]
     pub(super) fn poll(&mut self, sink: &mut dyn Sink) -> usize {
         // The receives that the last poll used: an answer has not had to wait for them.
-        self.refill_shared(self.inbox.polls_to_drain.min(8));
+        self.refill_shared(self.inbox.polls_to_drain.min(REFILL));
         let count = self.inbox.poll();
         self.is_quiet = count == 0;
         (0..count).for_each(|index| self.complete(self.inbox.completion(index), sink));
+        if count > REFILL {
+            self.refill_shared(1);
+        }
         count
     }
 
@@ -70,8 +76,27 @@ impl Connected {
         }
     }
 
+    /// Keeps shared receives posted for so many `packets`, as far as they go.
+    pub(super) fn promise(&mut self, packets: usize) {
+        self.promised = packets;
+        if let Some(receives) = &mut self.shared_receives {
+            receives.circulate(packets + 2 * REFILL);
+            self.refill_shared(1);
+        }
+    }
+
+    /// A peer has used half its window, with no packet of ours for a grant to ride on.
+    #[inline(never)]
+    fn grant_to_stream(&mut self, id: Id) {
+        if let Some(peer) = self.peers.get_mut(id).filter(|_| self.shared_receives.is_some()) {
+            let growth = peer.credits.widen(STREAM_WINDOW);
+            self.promise(self.promised + growth as usize);
+        }
+        self.control.tell(id, Note::Grant);
+    }
+
     #[inline(always)]
-    pub(super) fn refill_shared(&mut self, at_least: usize) {
+    fn refill_shared(&mut self, at_least: usize) {
         if let Some(receives) = &mut self.shared_receives {
             // SAFETY: the buffers are read only once their receives have completed.
             let post = |receives: &_| unsafe { self.inbox.station.post_receives(receives) };
@@ -131,8 +156,8 @@ impl Connected {
         }
         if !records.is_empty() {
             self.end(id, Some(error!(Protocol, "the peer sent a malformed packet")));
-        } else if peer.credits.consume(self.window) {
-            self.control.tell(id, Note::Grant);
+        } else if peer.credits.consume() {
+            self.grant_to_stream(id);
         }
     }
 

@@ -5,7 +5,7 @@
 
 use super::credits::Credits;
 use super::queue::{self, Queue};
-use super::{Connected, Finished, PACKET, PRIVATE_WINDOW, Peer, State, conn};
+use super::{Connected, FIRST_WINDOW, Finished, PACKET, Peer, State, conn};
 use crate::verbs::buffers::Receives;
 use crate::verbs::device::{Destination, Partner, Role};
 use crate::verbs::ud::{Datagrams, URGENT};
@@ -17,7 +17,7 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// A connection's receives, with one for its farewell, where there is no shared queue.
-pub const PRIVATE_RECEIVES: usize = PRIVATE_WINDOW as usize + 1;
+pub const PRIVATE_RECEIVES: usize = FIRST_WINDOW as usize + 1;
 
 /// What is urgent wakes the async thread, so progress seldom spends a poll on the link.
 const POLLS_SKIPPED: u32 = 64;
@@ -152,7 +152,7 @@ impl Connected {
         self.buffers.expect_traffic();
         let id = self.peers.insert(Peer {
             backlog: VecDeque::new(),
-            credits: Credits::default(),
+            credits: Credits::new(FIRST_WINDOW),
             caller: caller.map(Box::new),
             failure: None,
             queue: None,
@@ -173,6 +173,7 @@ impl Connected {
         let (peers, index) = (&mut self.control.peers, control.0 as usize);
         peers.resize(peers.len().max(index + 1), Id(0));
         peers[index] = id;
+        self.promise(self.promised + FIRST_WINDOW as usize + 1);
         id
     }
 
@@ -204,12 +205,12 @@ impl Connected {
             key: key.into(),
             queue: pair.map_or(0, |pair| pair.number()).into(),
             max_transfer: port.max_transfer.into(),
-            window: self.window.into(),
+            window: peer.credits.window().into(),
             mtu: port.mtu.into(),
             max_reads: port.max_reads,
         };
         let body = if note == Note::Terms { terms.as_bytes() } else { &[] };
-        let word = if note == Note::Grant { peer.credits.grant(self.window) } else { 0 };
+        let word = if note == Note::Grant { peer.credits.grant() } else { 0 };
         let message = Message::new(note as u8, word.into(), body, Span::EMPTY);
         self.control.link.send(control, &message) != Sent::Retry || note == Note::Wake
     }

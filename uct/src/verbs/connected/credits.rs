@@ -2,7 +2,6 @@
 //!
 //! Grants are running totals, so they may arrive by any path and in any order.
 
-#[derive(Default)]
 pub struct Credits {
     spent: u32,
     /// What `spent` may reach.
@@ -10,9 +9,26 @@ pub struct Credits {
     consumed: u32,
     /// `consumed`, when the peer was last granted anything.
     granted_at: u32,
+    /// How many packets the peer may have under way.
+    window: u32,
 }
 
 impl Credits {
+    pub fn new(window: u32) -> Self {
+        Self { spent: 0, limit: 0, consumed: 0, granted_at: 0, window }
+    }
+
+    pub fn window(&self) -> u32 {
+        self.window
+    }
+
+    /// Says by how much it grew. It never shrinks, since a grant cannot be taken back.
+    pub fn widen(&mut self, window: u32) -> u32 {
+        let growth = window.saturating_sub(self.window);
+        self.window += growth;
+        growth
+    }
+
     #[inline]
     pub fn can_spend(&self) -> bool {
         self.spent != self.limit
@@ -32,15 +48,15 @@ impl Credits {
 
     /// Counts a packet, and says whether a grant can no longer wait for a packet to ride on.
     #[inline]
-    pub fn consume(&mut self, window: u32) -> bool {
+    pub fn consume(&mut self) -> bool {
         self.consumed = self.consumed.wrapping_add(1);
-        self.consumed.wrapping_sub(self.granted_at) == window.div_ceil(2)
+        self.consumed.wrapping_sub(self.granted_at) == self.window.div_ceil(2)
     }
 
     #[inline]
-    pub fn grant(&mut self, window: u32) -> u32 {
+    pub fn grant(&mut self) -> u32 {
         self.granted_at = self.consumed;
-        self.consumed.wrapping_add(window)
+        self.consumed.wrapping_add(self.window)
     }
 }
 
@@ -53,9 +69,10 @@ mod tests {
         for seed in 0..100 {
             let mut random = fastrand::Rng::with_seed(seed);
             let (window, start) = (random.u32(1..70), u32::MAX - 100);
-            let new = || Credits { spent: start, limit: start, consumed: start, granted_at: start };
+            let [spent, limit, consumed, granted_at] = [start; 4];
+            let new = || Credits { spent, limit, consumed, granted_at, window };
             let (mut sender, mut receiver) = (new(), new());
-            let (mut grants, mut unconsumed) = (vec![receiver.grant(window)], 0);
+            let (mut grants, mut unconsumed) = (vec![receiver.grant()], 0);
             for _ in 0..5000 {
                 match random.u8(..3) {
                     0 if sender.can_spend() => {
@@ -64,8 +81,9 @@ mod tests {
                     }
                     1 if unconsumed > 0 => {
                         unconsumed -= 1;
-                        if receiver.consume(window) || random.u8(..20) == 0 {
-                            grants.push(receiver.grant(window));
+                        if receiver.consume() || random.u8(..20) == 0 {
+                            receiver.widen(random.u32(..70));
+                            grants.push(receiver.grant());
                         }
                     }
                     2 if !grants.is_empty() => {
@@ -73,7 +91,7 @@ mod tests {
                     }
                     _ => {}
                 }
-                assert!(unconsumed <= window, "seed {seed}");
+                assert!(unconsumed <= receiver.window(), "seed {seed}");
                 assert!(sender.can_spend() || unconsumed > 0 || !grants.is_empty(), "seed {seed}");
             }
         }

@@ -57,9 +57,10 @@ struct Header {
 const HEADER: usize = size_of::<Header>();
 const PACKET: usize = HEADER + record::OVERHEAD + MIN_MESSAGE;
 const SHARED_RECEIVES: usize = 256;
-/// The packets that a peer may have under way, into a shared receive queue or its own.
-const SHARED_WINDOW: u32 = 64;
-const PRIVATE_WINDOW: u32 = 8;
+/// The packets that a peer may have under way: at first, and once it streams into a shared receive
+/// queue.
+const FIRST_WINDOW: u32 = 8;
+const STREAM_WINDOW: u32 = 64;
 const SIGNAL_EVERY: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -197,7 +198,8 @@ pub struct Connected {
     depth: usize,
     /// At least one request in this many has a completion.
     signal_every: usize,
-    window: u32,
+    /// The packets that all peers together may have under way, with their farewells.
+    promised: usize,
     has_empty_writes: bool,
     /// Counts the calls of progress, each of which ends every burst.
     round: u32,
@@ -275,7 +277,7 @@ impl Connected {
             low_budget: budget / 2,
             depth,
             signal_every: SIGNAL_EVERY.min(depth / 2),
-            window: if shared > 0 { SHARED_WINDOW } else { PRIVATE_WINDOW },
+            promised: 0,
             has_empty_writes: port.empty_writes,
             round: 0,
             is_quiet: false,

@@ -95,11 +95,10 @@ impl Connected {
             }
             Finished::Joined(id, joined) => (id, joined.map(|()| self.note_joined(id, sink))),
             Finished::Receives(rest) => {
-                self.shared_receives
-                    .iter_mut()
-                    .zip([rest])
-                    .for_each(|(all, rest)| all.complete(rest));
-                return self.refill_shared(1);
+                if let Some(receives) = &mut self.shared_receives {
+                    receives.complete(rest);
+                }
+                return self.promise(self.promised);
             }
             Finished::Halted(id) => return self.halted.push((id, Instant::now() + FLUSH_TIME)),
             Finished::Released(id, remains) => return self.bury(id, Some(remains), sink),
@@ -162,6 +161,7 @@ impl Connected {
         }
         let Some(peer) = self.peers.remove(id) else { return };
         self.berth.evict(conn(id));
+        self.promise(self.promised - peer.credits.window() as usize - 1);
         let mut pins = Vec::new();
         for item in peer.backlog {
             match item {

@@ -70,6 +70,10 @@ impl Queues {
         }
     }
 
+    pub fn posted_receives(&self) -> usize {
+        self.receives.len()
+    }
+
     pub fn arm(&mut self, of: Notify) {
         self.armed = self.armed.max(Some(of));
     }

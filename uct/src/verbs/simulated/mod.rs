@@ -127,7 +127,8 @@ impl Fabric {
     pub fn census(&self) -> Census {
         let engine = self.0.lock();
         let registered_bytes = engine.regions.values().map(|(_, bytes, _)| bytes.len()).sum();
-        Census { registered_bytes, queue_pairs: engine.pairs.len() }
+        let shared_receives = engine.stations.values().map(Queues::posted_receives).sum();
+        Census { registered_bytes, queue_pairs: engine.pairs.len(), shared_receives }
     }
 }
 
@@ -138,6 +139,8 @@ pub struct Census {
     pub registered_bytes: usize,
     /// Of every kind.
     pub queue_pairs: usize,
+    /// Those that are posted.
+    pub shared_receives: usize,
 }
 
 /// Removes something from the fabric when it is dropped.

@@ -69,3 +69,30 @@ fn many_to_one_survives_a_full_receive_queue() {
         }
     }
 }
+
+#[test]
+fn few_receives_are_posted_for_a_dialogue_and_enough_for_a_stream() {
+    for service in [Service::Rc, Service::Dc] {
+        let lab = Lab::new(service, &[]);
+        let mut rig = lab.rig(&[Model::RICH; 2]);
+        let ((near, far), mut sent) = (rig.connect(0), 0);
+        while sent < COUNT {
+            rig.send(near, &numbered(sent, b"ping"));
+            rig.until("the ping", |rig| has_in_order(rig.far(), sent + 1));
+            assert!(rig.far().try_send(far, &numbered(sent, b"pong")));
+            sent += 1;
+            rig.until("the pong", |rig| has_in_order(rig.near(), sent));
+        }
+        assert!(lab.fabric.census().shared_receives < 2 * 32, "{service:?}");
+
+        rig.until("a long burst", |rig| {
+            let posted = lab.fabric.census().shared_receives;
+            let is_taken = |&word: &usize| rig.near().try_send(near, &numbered(word, &[0; 8000]));
+            let burst = (sent..).take_while(is_taken).count();
+            assert_eq!(lab.fabric.census().shared_receives + burst, posted, "{service:?}");
+            sent += burst;
+            rig.until("its messages", |rig| has_in_order(rig.far(), sent));
+            burst >= 32
+        });
+    }
+}
