@@ -54,6 +54,9 @@ pub struct Loader<'a> {
     pub chain: &'a mut Chain,
     pub buffers: &'a mut Pool,
     pub budget: &'a mut usize,
+    /// The last of the budget is given out one request at a time. Peers that have stopped
+    /// answering would otherwise hold all of it.
+    pub reserve: usize,
 }
 
 impl Loader<'_> {
@@ -63,13 +66,18 @@ impl Loader<'_> {
         while self.chain.len() < BATCH && has_room(self.queue) {
             match self.peer.backlog.front() {
                 None => break,
-                Some(_) if *self.budget == 0 => return Err(Stalled),
+                Some(_) if !self.may_spend() => return Err(Stalled),
                 Some(Item::Access(Access { pin: None, .. })) => self.load_short_access()?,
                 Some(Item::Access(_)) => self.load_pinned_access()?,
                 Some(_) => self.load_packet_or_report()?,
             }
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    fn may_spend(&self) -> bool {
+        *self.budget > self.reserve || (*self.budget > 0 && self.queue.awaits_no_completion())
     }
 
     #[inline(always)]

@@ -94,6 +94,11 @@ impl Queue {
         self.next.wrapping_sub(self.oldest).into()
     }
 
+    /// Whether all that is under way has been posted, and none of it signalled.
+    pub fn awaits_no_completion(&self) -> bool {
+        self.under_way() == self.unsignalled
+    }
+
     /// Whether `len` bytes are copied into their request.
     #[inline(always)]
     pub fn takes_inline(&self, len: usize) -> bool {

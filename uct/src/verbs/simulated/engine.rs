@@ -26,6 +26,8 @@ pub struct Engine {
     pub refuses_memory: bool,
     ports: Vec<Model>,
     unplugged: BTreeSet<u16>,
+    /// The ports that leave connections' requests unanswered, while their retries last.
+    pub stalled: BTreeSet<u16>,
     /// The queue pairs whose next request waits for a receive.
     blocked: BTreeSet<u32>,
     last_number: u32,
@@ -404,6 +406,9 @@ impl Engine {
         let Some(other) = self.resolve(number, work) else {
             return Some(if is_datagram { Status::Done } else { Status::Unanswered });
         };
+        if !is_datagram && self.stalled.contains(&self.port_of(other)) {
+            return None;
+        }
         let local = |allowed| {
             self.bytes(number, work.local, allowed).expect("a local key covers its segment")
         };

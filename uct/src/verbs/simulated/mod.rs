@@ -108,6 +108,11 @@ impl Fabric {
         self.0.lock().unplug(port);
     }
 
+    /// From now on reliable requests to the port neither complete nor fail.
+    pub fn stall(&self, port: u16) {
+        self.0.lock().stalled.insert(port);
+    }
+
     /// Takes the port's device away, as unloading its driver would.
     pub fn remove(&self, port: u16) {
         self.0.lock().remove(port);

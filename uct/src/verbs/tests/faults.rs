@@ -29,6 +29,23 @@ fn a_peer_that_is_cut_off_fails_alone() {
 }
 
 #[test]
+fn peers_that_never_answer_leave_room_for_one_that_does() {
+    let lab = Lab::new(Service::Rc, &[("KEEPALIVE_TIMEOUT", "inf")]);
+    let mut rig = lab.rig(&[Model::RICH; 3]);
+    let mute: Vec<_> = (0..40).map(|_| connect_to(&mut rig, 1).0).collect();
+    let (healthy, _) = connect_to(&mut rig, 2);
+    lab.fabric.stall(2);
+    let nowhere = Remote { address: 0, base: 0, key: &[0; 4] };
+    for conn in mute.repeat(200) {
+        // SAFETY: the source is static.
+        unsafe { rig.near().transport.put(conn, b"x"[..].into(), nowhere, 0) }.unwrap();
+    }
+    (0..300).for_each(|word| rig.send(healthy, &numbered(word, &[0; 5000])));
+    rig.until("the other peer's messages", |rig| has_in_order(rig.far(), 300));
+    assert!(rig.near().sink.completed.is_empty() && rig.near().sink.closed.is_empty());
+}
+
+#[test]
 fn a_silent_peer_is_found_by_keepalive_and_an_idle_one_is_not_blamed() {
     for service in SERVICES {
         let lab = Lab::new(service, &[("KEEPALIVE_TIMEOUT", "100ms")]);
