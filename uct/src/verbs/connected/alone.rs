@@ -105,14 +105,13 @@ impl Connected {
         wants_report: bool,
     ) -> Put {
         let (mut put, every) = (Put::Declined, self.signal_every);
-        let must_report = wants_report || !self.has_empty_writes;
         self.post_alone(
             conn,
             PUTS_ALONE,
             #[inline(always)]
-            |Way { queue, .. }| {
+            |Way { peer, queue, .. }| {
                 let id = (source.len() <= queue.max_inline).then(|| queue.count() | LONE_PUT)?;
-                let signalled = queue.signals(1, must_report, every);
+                let signalled = queue.signals(1, wants_report || !peer.has_empty_writes, every);
                 put = if signalled { Put::Reported } else { Put::Silent };
                 Some(queue.pair.write_inline(id, source, far, signalled))
             },

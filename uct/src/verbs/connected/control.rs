@@ -44,6 +44,7 @@ struct Terms {
     window: U32,
     mtu: U16,
     max_reads: u8,
+    takes_empty_writes: u8,
 }
 
 enum Event {
@@ -164,6 +165,7 @@ impl Connected {
             burst: Default::default(),
             round: self.round,
             state: State::Wiring,
+            has_empty_writes: false,
             was_opened: false,
             is_closed: false,
             is_dirty: false,
@@ -208,6 +210,7 @@ impl Connected {
             window: peer.credits.window().into(),
             mtu: port.mtu.into(),
             max_reads: port.max_reads,
+            takes_empty_writes: port.empty_writes.into(),
         };
         let body = if note == Note::Terms { terms.as_bytes() } else { &[] };
         let word = if note == Note::Grant { peer.credits.grant() } else { 0 };
@@ -284,6 +287,7 @@ impl Connected {
         peer.remote = terms.id.get();
         peer.to = Destination { route: route.handle, queue, key: terms.key.get() };
         peer.max_transfer = port.max_transfer.min(terms.max_transfer.get());
+        peer.has_empty_writes = port.empty_writes && terms.takes_empty_writes != 0;
         peer.credits.accept_grant(terms.window.get());
         // Both ends derive one number, which differs from that of the queue pairs' last users.
         let mixed = (id.0 ^ peer.remote).wrapping_mul(0x9e37_79b9_7f4a_7c15);

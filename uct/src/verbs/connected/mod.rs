@@ -94,6 +94,8 @@ struct Peer {
     burst: Burst,
     round: u32,
     state: State,
+    /// The devices at both ends take a write of no bytes.
+    has_empty_writes: bool,
     /// The sink has been told that it can be used.
     was_opened: bool,
     /// Its owner has closed it.
@@ -200,7 +202,6 @@ pub struct Connected {
     signal_every: usize,
     /// The packets that all peers together may have under way, with their farewells.
     promised: usize,
-    has_empty_writes: bool,
     /// Counts the calls of progress, each of which ends every burst.
     round: u32,
     /// The last poll found nothing.
@@ -278,7 +279,6 @@ impl Connected {
             depth,
             signal_every: SIGNAL_EVERY.min(depth / 2),
             promised: 0,
-            has_empty_writes: port.empty_writes,
             round: 0,
             is_quiet: false,
             jobs: Jobs::new(services),

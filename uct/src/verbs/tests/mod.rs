@@ -91,17 +91,22 @@ crate::conformance_tests!(
 );
 
 #[test]
-fn a_device_without_empty_writes_reports_every_put() {
-    let fixture = Lab::new(Service::Rc, &[]).port(Model { empty_writes: false, ..Model::RICH });
-    let (mut rig, mut byte) = (Rig::new(&fixture), 0u8);
-    let ((near, _), address) = (rig.connect(0), &raw mut byte as u64);
-    // SAFETY: `byte` outlives the registration.
-    let registration =
-        unsafe { fixture.domain.register(SpanMut::new(address as _, 1), Access::ReadWrite) };
-    let registration = registration.unwrap().unwrap();
-    let to = Remote { address, base: address, key: registration.key() };
-    assert_eq!(rig.near().transport.put_now(near, b"x"[..].into(), to, false), Put::Reported);
-    rig.until("the report", |rig| rig.near().sink.put_reports == 1);
+fn every_put_is_reported_if_either_device_lacks_empty_writes() {
+    let lacking = Model { empty_writes: false, ..Model::RICH };
+    for models in [[lacking, Model::RICH], [Model::RICH, lacking]] {
+        let lab = Lab::new(Service::Rc, &[]);
+        let ports = models.map(|model| lab.port(model).domain);
+        let mut rig = Rig { nodes: ports.iter().map(|port| Node::new(&**port)).collect() };
+        let mut byte = 0u8;
+        let ((near, _), address) = (rig.connect(0), &raw mut byte as u64);
+        // SAFETY: `byte` outlives the registration.
+        let registration =
+            unsafe { ports[1].register(SpanMut::new(address as _, 1), Access::ReadWrite) };
+        let registration = registration.unwrap().unwrap();
+        let to = Remote { address, base: address, key: registration.key() };
+        assert_eq!(rig.near().transport.put_now(near, b"x"[..].into(), to, false), Put::Reported);
+        rig.until("the report", |rig| rig.near().sink.put_reports == 1);
+    }
 }
 
 accesses! {
