@@ -2,6 +2,7 @@
 
 use super::device::{BATCH, Device, Receive, Region, Rights, Segment};
 use super::jobs::Jobs;
+use super::memory::making_room;
 use crate::Services;
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use std::sync::Arc;
@@ -26,7 +27,8 @@ impl Chunk {
         if let Some(node) = device.port().numa_node {
             ucs::topology::prefer_node(bytes.clone(), node);
         }
-        Ok(Self { region: device.register(bytes, Rights::Local)?, memory, size })
+        let region = making_room(|| device.register(bytes.clone(), Rights::Local))?;
+        Ok(Self { region, memory, size })
     }
 
     fn buffers(&self) -> impl Iterator<Item = Buffer> {

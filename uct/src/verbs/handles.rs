@@ -2,7 +2,8 @@
 //!
 //! A build that has no simulated device knows their types, so its posts and polls are inlined.
 
-use super::device::{QueuePair, Role, Station};
+use super::device::{Device, QueuePair, Role, Station};
+use super::memory::making_room;
 use std::ops::Deref;
 use std::sync::Arc;
 use ucs::Result;
@@ -21,9 +22,14 @@ pub struct PairHandle(pub Arc<AnyPair>);
 pub struct StationHandle(pub Arc<AnyStation>);
 
 impl StationHandle {
+    /// See [`Device::station`].
+    pub fn new(device: &dyn Device, completions: usize, shared_receives: usize) -> Result<Self> {
+        making_room(|| device.station(completions, shared_receives))
+    }
+
     /// See [`Station::queue_pair`].
     pub fn queue_pair(&self, role: Role, sends: usize, receives: usize) -> Result<PairHandle> {
-        self.0.clone().queue_pair(role, sends, receives)
+        making_room(|| self.0.clone().queue_pair(role, sends, receives))
     }
 }
 

@@ -3,13 +3,31 @@
 use super::device::{Device, Region, Rights};
 use crate::Services;
 use crate::pin::Pinner;
+use parking_lot::Mutex;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::Poll;
 use ucs::Result;
+use ucs::fork::Generation;
 use ucs::rcache::Cache;
 
 pub type Pin = crate::pin::Pin<Region>;
+
+/// They all count against one limit, the process's on locked memory.
+static ALL: Mutex<Vec<(Generation, Weak<Memory>)>> = Mutex::new(Vec::new());
+
+/// Makes a slow call that locks memory. If it fails, every cache makes room and it tries again.
+pub fn making_room<T>(call: impl Fn() -> Result<T>) -> Result<T> {
+    call().or_else(|_| {
+        let all = ALL.lock().clone();
+        let ours = all.iter().filter(|(generation, _)| generation.is_current());
+        for memory in ours.filter_map(|(_, memory)| memory.upgrade()) {
+            memory.sources.clear();
+            memory.targets.clear();
+        }
+        call()
+    })
+}
 
 /// The registrations of one device.
 pub struct Memory {
@@ -27,19 +45,18 @@ impl Pinner for Memory {
         if rights == Rights::Source { &self.sources } else { &self.targets }
     }
 
-    /// If it fails, what is cached makes room and it tries again.
     fn register(&self, bytes: Range<usize>, rights: Rights) -> Result<Region> {
-        self.device.register(bytes.clone(), rights).or_else(|_| {
-            self.sources.clear();
-            self.targets.clear();
-            self.device.register(bytes, rights)
-        })
+        making_room(|| self.device.register(bytes.clone(), rights))
     }
 }
 
 impl Memory {
-    pub fn new(device: Arc<dyn Device>, max_cached: usize) -> Self {
-        Self { device, sources: Cache::new(max_cached / 2), targets: Cache::new(max_cached / 2) }
+    pub fn new(device: Arc<dyn Device>, max_cached: usize) -> Arc<Self> {
+        let [sources, targets] = [max_cached / 2; 2].map(Cache::new);
+        let (memory, mut all) = (Arc::new(Self { device, sources, targets }), ALL.lock());
+        all.retain(|(_, memory)| memory.strong_count() > 0);
+        all.push((Generation::current(), Arc::downgrade(&memory)));
+        memory
     }
 
     /// Drops a pin. Ending a registration is slow, so that happens outside the lock.

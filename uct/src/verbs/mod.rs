@@ -56,7 +56,7 @@ fn domain(device: Arc<dyn Device>, service: Service, settings: &Values) -> Resul
         stats: settings.stats,
     };
     let initiators = if service == Service::Dc { settings.dc_initiators.0 as usize } else { 0 };
-    let memory = Arc::new(Memory::new(device.clone(), options.max_cached));
+    let memory = Memory::new(device.clone(), options.max_cached);
     Ok(Arc::new(Rdma { service, initiators, options, memory, device }))
 }
 

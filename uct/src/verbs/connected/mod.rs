@@ -19,7 +19,7 @@ mod teardown;
 use super::Options;
 use super::buffers::{Buffer, Chunk, Pool, Receives, while_idle};
 use super::device::{Destination, Device, Far, Rights, Role};
-use super::handles::PairHandle;
+use super::handles::{PairHandle, StationHandle};
 use super::inbox::{Inbox, Tally};
 use super::jobs::Jobs;
 use super::memory::{Memory, Pin};
@@ -231,7 +231,7 @@ impl Connected {
         // A device adds an entry to the completion queue, and rounds it up to a power of two.
         let entries = completions.min(if shared > 0 { 4095 } else { 8191 });
         let (depth, budget) = (port.max_work.min(128), entries - shared);
-        let station = device.station(shared + budget, shared)?;
+        let station = StationHandle::new(&**device, shared + budget, shared)?;
         let mut shared_receives = None;
         if shared > 0 {
             let receives = shared_receives.insert(Receives::idle(&**device, PACKET, shared)?);

@@ -23,7 +23,7 @@ pub struct Engine {
     pub disorder: Option<Disorder>,
     /// Longer datagrams are lost.
     pub path_mtu: Option<u32>,
-    pub refuses_memory: bool,
+    pub max_registered: Option<usize>,
     ports: Vec<Model>,
     unplugged: BTreeSet<u16>,
     /// The ports that leave connections' requests unanswered, while their retries last.
@@ -127,6 +127,10 @@ impl Engine {
 
     pub fn has_port(&self, lid: u16) -> bool {
         (1..=self.ports.len()).contains(&lid.into())
+    }
+
+    pub fn registered_bytes(&self) -> usize {
+        self.regions.values().map(|(_, bytes, _)| bytes.len()).sum()
     }
 
     pub fn next_number(&mut self) -> u32 {

@@ -98,9 +98,10 @@ impl Fabric {
         self.0.lock().path_mtu = Some(mtu);
     }
 
-    /// From now on no memory can be registered.
-    pub fn refuse_memory(&self) {
-        self.0.lock().refuses_memory = true;
+    /// From now on only so many bytes `more` than now can be registered at a time.
+    pub fn cap_memory(&self, more: usize) {
+        let mut engine = self.0.lock();
+        engine.max_registered = Some(engine.registered_bytes() + more);
     }
 
     /// From now on nothing reaches the port, or leaves it.
@@ -131,7 +132,7 @@ impl Fabric {
     /// What exists now, on all ports.
     pub fn census(&self) -> Census {
         let engine = self.0.lock();
-        let registered_bytes = engine.regions.values().map(|(_, bytes, _)| bytes.len()).sum();
+        let registered_bytes = engine.registered_bytes();
         let shared_receives = engine.stations.values().map(Queues::posted_receives).sum();
         Census { registered_bytes, queue_pairs: engine.pairs.len(), shared_receives }
     }
@@ -172,7 +173,8 @@ impl Device for Nic {
 
     fn register(&self, bytes: Range<usize>, rights: Rights) -> Result<Region> {
         let mut engine = self.fabric.0.lock();
-        if engine.refuses_memory {
+        if engine.max_registered.is_some_and(|most| engine.registered_bytes() + bytes.len() > most)
+        {
             bail!(LimitExceeded, "the fabric takes no more memory");
         }
         let number = engine.next_number();

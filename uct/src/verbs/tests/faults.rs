@@ -1,7 +1,7 @@
 //! What fails harms only the connections concerned, and leaves nothing behind.
 
 use super::*;
-use crate::Ending;
+use crate::{Ending, Identity, Services};
 use ucs::ErrorKind;
 
 const SERVICES: [Service; 3] = [Service::Rc, Service::Ud, Service::Dc];
@@ -116,7 +116,7 @@ fn messages_flow_with_only_the_buffers_of_an_idle_transport() {
     for service in SERVICES {
         let lab = Lab::new(service, &[]);
         let mut rig = lab.rig(&[Model::RICH; 2]);
-        lab.fabric.refuse_memory();
+        lab.fabric.cap_memory(0);
         let (near, _) = rig.connect(0);
         for word in 0..200 {
             rig.send(near, &numbered(word, &[0; 5000]));
@@ -130,13 +130,32 @@ fn messages_flow_with_only_the_buffers_of_an_idle_transport() {
 fn a_message_that_can_never_have_its_buffers_fails_its_connection() {
     let lab = Lab::new(Service::Ud, &[]);
     let mut rig = lab.rig(&[Model::RICH, Model::POOR]);
-    lab.fabric.refuse_memory();
+    lab.fabric.cap_memory(0);
     let (near, _) = rig.connect(0);
     rig.until("the failure", |rig| {
         assert!(!rig.near().try_send(near, &numbered(0, &[0; 16_000])));
         !rig.near().sink.closed.is_empty()
     });
     assert_eq!(rig.near().sink.closed[0].1.clone().unwrap_err().kind(), ErrorKind::LimitExceeded);
+}
+
+#[test]
+fn cached_registrations_make_room_for_another_transport() {
+    static PAYLOAD: [u8; 1 << 20] = [0; _];
+    // A simulated region names addresses, not pages, so no test misses the reports.
+    ucs::rcache::set_external_reports(true);
+    let lab = Lab::new(Service::Rc, &[]);
+    let mut rig = lab.rig(&[Model::RICH; 2]);
+    let (near, _) = rig.connect(0);
+    lab.fabric.cap_memory(PAYLOAD.len() + rustix::param::page_size());
+    // SAFETY: the source is static.
+    let exposure = unsafe { rig.near().transport.expose(near, PAYLOAD[..].into()) }.unwrap();
+    rig.until("the key", |rig| {
+        rig.near().transport.exposure_key(near, exposure).map(Result::unwrap).is_ready()
+    });
+    rig.near().transport.conceal(near, exposure);
+    let services = Services::new(Identity::generate().unwrap(), None).unwrap();
+    assert_eq!(lab.port(Model::RICH).domain.open(&services).err(), None);
 }
 
 #[test]

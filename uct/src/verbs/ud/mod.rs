@@ -16,6 +16,7 @@ use super::Options;
 use super::buffers::{Buffer, Chunk, Pool, Receives, while_idle};
 use super::contact::Contact;
 use super::device::{Address, Destination, Device, ROUTING_HEADER, Role, Route};
+use super::handles::StationHandle;
 use super::inbox::Inbox;
 use super::jobs::Jobs;
 use super::record::Burst;
@@ -188,7 +189,7 @@ impl Datagrams {
         let packet = if purpose == Purpose::Data { usize::from(port.mtu) } else { 256 };
         let limit = port.max_work.min(port.max_completions / 2);
         let (sends, receives) = (limit.min(128), limit.min(512));
-        let station = device.station(sends + receives, 0)?;
+        let station = StationHandle::new(&**device, sends + receives, 0)?;
         let queue = station.queue_pair(Role::Datagram, sends, receives)?;
         let neighbours = Neighbours::new(services)?;
         let (address, process) = (port.address, neighbours.own);
