@@ -271,6 +271,17 @@ impl Engine {
             .for_each(|number| self.pair(number).is_jammed = true);
     }
 
+    pub fn unsent(&self, port: u16) -> usize {
+        self.datagram_queues(port).iter().map(|number| self.pairs[number].sends.len()).sum()
+    }
+
+    pub fn unjam(&mut self, port: u16) {
+        for number in self.datagram_queues(port) {
+            self.pair(number).is_jammed = false;
+            self.run(number);
+        }
+    }
+
     pub fn poll(&mut self, station: u32) -> Option<Completion> {
         let (completion, pair, freed) = self.station(station).completions.pop_front()?;
         freed.inspect(|&freed| self.pair(pair).freed = freed);

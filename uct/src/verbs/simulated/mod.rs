@@ -129,6 +129,16 @@ impl Fabric {
         self.0.lock().jam_datagram_queues(port);
     }
 
+    /// How many requests wait in them.
+    pub fn unsent(&self, port: u16) -> usize {
+        self.0.lock().unsent(port)
+    }
+
+    /// Has them go on where they stopped.
+    pub fn unjam(&self, port: u16) {
+        self.0.lock().unjam(port);
+    }
+
     /// What exists now, on all ports.
     pub fn census(&self) -> Census {
         let engine = self.0.lock();

@@ -1,6 +1,7 @@
 //! What fails harms only the connections concerned, and leaves nothing behind.
 
 use super::*;
+use crate::verbs::ud::MAX_BYES;
 use crate::{Ending, Identity, Services};
 use ucs::ErrorKind;
 
@@ -97,6 +98,22 @@ fn a_datagram_queue_that_stops_without_a_word_is_reset() {
     lab.fabric.jam_datagram_queues(1);
     (0..10).for_each(|word| rig.send(near, &numbered(word, &[3; 6000])));
     rig.until("every message", |rig| has_in_order(rig.far(), 10));
+}
+
+#[test]
+fn a_buffer_is_not_reused_while_a_paused_queue_has_yet_to_read_it() {
+    let lab = Lab::new(Service::Ud, &[("KEEPALIVE_TIMEOUT", "inf")]);
+    let mut rig = lab.rig(&[Model::RICH; 2]);
+    let ((ended, _), (healthy, far)) = (rig.connect(0), rig.connect(1));
+    lab.fabric.jam_datagram_queues(1);
+    rig.send(ended, &numbered(9, &[1; 1000]));
+    rig.near().transport.close(ended, Ending::Abort);
+    rig.until("goodbyes beyond the last", |_| lab.fabric.unsent(1) > 1 + usize::from(MAX_BYES));
+    rig.send(healthy, &numbered(0, &[2; 3000]));
+    lab.fabric.unjam(1);
+    rig.until("both messages", |rig| rig.far().sink.messages.len() == 2);
+    let [first, second] = &rig.far().sink.messages[..] else { unreachable!() };
+    assert!(first.body == [1; 1000] && second.body == [2; 3000] && second.conn == far);
 }
 
 #[test]

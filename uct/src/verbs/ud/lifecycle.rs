@@ -1,9 +1,8 @@
 //! How connections begin and end, and what becomes of them when the device fails.
 
 use super::reliability::Micros;
-use super::timers::MAX_BYES;
 use super::wire::{Card, Header, Kind};
-use super::{Datagrams, Dial, Finished, Peer, State, conn};
+use super::{Datagrams, Dial, Finished, MAX_BYES, Peer, State, conn};
 use crate::verbs::buffers::RECEIVE;
 use crate::verbs::contact::Contact;
 use crate::verbs::device::{Address, Alert, Destination, Route};
@@ -210,6 +209,9 @@ impl Datagrams {
             sink.sent(conn(id), peer.posted as usize);
         }
         peer.posted = 0;
+        if peer.state != State::Leaving {
+            peer.last_request = self.outbox.last_request();
+        }
         match std::mem::replace(&mut peer.state, State::Leaving) {
             State::Leaving => {}
             State::Draining | State::Aborted => sink.closed(conn(id), Ok(())),

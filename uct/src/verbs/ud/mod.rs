@@ -37,6 +37,8 @@ const MAX_MESSAGE: usize = 16 * 1024 + 256;
 const MAX_DIVISIBLE: usize = 32 * 1024;
 /// Messages of this kind and above wake the receiver's async thread.
 pub const URGENT: u8 = 128;
+/// How often a peer that does not answer is told that its connection has ended.
+pub const MAX_BYES: u8 = 10;
 
 /// What an instance is for.
 #[derive(Clone, Copy, PartialEq)]
@@ -85,6 +87,8 @@ struct Peer {
     heard: Micros,
     /// When to repeat the control packet that awaits an answer.
     chase: Micros,
+    /// Once it is leaving, the last request that may read its buffers.
+    last_request: u64,
     queue: u32,
     /// Its process, if that is watched.
     process: u32,
@@ -113,6 +117,7 @@ impl Peer {
             remote: 0,
             heard: now,
             chase: NEVER,
+            last_request: 0,
             queue: contact.queue,
             process: 0,
             posted: 0,

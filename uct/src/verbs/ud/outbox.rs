@@ -143,7 +143,7 @@ impl Outbox {
     pub fn ring(&mut self) {
         if !self.staged.is_empty() {
             // SAFETY: scratch is reused only after its completion, a peer's buffers only after its
-            // answer or a long silence, and routes outlive the queue pair.
+            // answer or their completion, and routes outlive the queue pair.
             if let Err(why) = unsafe { self.queue.post(&self.staged) } {
                 self.fail(why);
             }
@@ -157,6 +157,19 @@ impl Outbox {
     pub fn ring_signalled(&mut self) {
         self.staged.last_mut().into_iter().for_each(|work| work.signalled = true);
         self.ring();
+    }
+
+    /// Has the next request report that it, and all before it, have left.
+    pub fn signal_next(&mut self) {
+        self.next_signalled = 0;
+    }
+
+    pub fn last_request(&self) -> u64 {
+        self.posted
+    }
+
+    pub fn has_completed(&self, request: u64) -> bool {
+        self.completed >= request
     }
 
     pub fn is_idle(&self) -> bool {

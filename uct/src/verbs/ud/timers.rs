@@ -4,7 +4,7 @@
 //! for so seldom that a busy worker hardly notices it.
 
 use super::reliability::{Micros, NEVER};
-use super::{Datagrams, Finished, Peer, State};
+use super::{Datagrams, Finished, MAX_BYES, Peer, State};
 use crate::{Sink, neighbours};
 use rustix::time::{ClockId, clock_gettime};
 use std::time::{Duration, Instant};
@@ -25,7 +25,6 @@ const SWEEP_STEP: usize = 256;
 const MIN_PROBES: u8 = 4;
 /// No mere loss takes the same packet this often, and spares the answers to probes.
 const MIN_UNHEEDED: u16 = 16;
-pub const MAX_BYES: u8 = 10;
 
 pub(super) struct Timers {
     epoch: Instant,
@@ -251,11 +250,17 @@ impl Datagrams {
             peer.heard = now;
         }
         let is_dead = tries >= MIN_PROBES && now.saturating_sub(peer.heard) >= keepalive;
+        let may_be_read = peer.sender.queued() > 0
+            && !self.outbox.has_completed(peer.last_request)
+            && self.broken.is_none();
         self.mark_dirty(id);
         match state {
             _ if !is_due => {}
-            State::Leaving if tries >= MAX_BYES => self.remove(id),
-            State::Leaving => self.chase(id, now),
+            State::Leaving if tries >= MAX_BYES && !may_be_read => self.remove(id),
+            State::Leaving => {
+                self.outbox.signal_next();
+                self.chase(id, now);
+            }
             _ if is_dead => {
                 let timeout = self.options.keepalive;
                 let why = match state {
