@@ -13,6 +13,7 @@ use ucs::{Result, bail, error, log};
 
 /// Vendors, by their numbers.
 const MELLANOX: u32 = 0x02c9;
+const BROADCOM: u32 = 0x14e4;
 const SOFT_ROCE: u32 = 0xff_ffff;
 
 const LINK_LAYER_ETHERNET: u8 = 2;
@@ -178,6 +179,8 @@ fn describe(
         None => None,
     };
     let lid = if is_ethernet { 0 } else { port.lid };
+    // Broadcom's library hides a shared receive that was flushed, which would be lost for good.
+    let shares_receives = limits.max_srq > 0 && limits.vendor_id != BROADCOM;
     let count = |limit: i32| limit.max(0) as usize;
     let port = Port {
         name,
@@ -187,7 +190,7 @@ fn describe(
         max_reads: limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom).clamp(0, 16) as u8,
         max_work: count(limits.max_qp_wr),
         max_completions: count(limits.max_cqe),
-        max_shared_receives: if limits.max_srq > 0 { count(limits.max_srq_wr) } else { 0 },
+        max_shared_receives: if shares_receives { count(limits.max_srq_wr) } else { 0 },
         atomics: limits.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE,
         empty_writes: matches!(limits.vendor_id, MELLANOX | SOFT_ROCE),
         numa_node: None,
