@@ -106,3 +106,20 @@ fn a_port_that_cannot_be_used_says_why() {
         assert!(why.contains(reason), "{why}");
     }
 }
+
+/// This kernel copies pinned pages at a fork, so they need not be kept from children.
+#[test]
+fn a_forked_child_would_have_the_pages_of_a_registered_buffer() {
+    let mut rig = Rig::new(&lossy("rc", "0"));
+    let (ends, source) = (rig.connect(0), vec![1; 1 << 18]);
+    read(&mut rig, ends, &source, &mut vec![0; source.len()]);
+    let holds_source = |line: &str| {
+        let address = |digits| usize::from_str_radix(digits, 16).ok();
+        let (start, end) = line.split_once(' ')?.0.split_once('-')?;
+        Some((address(start)?..address(end)?).contains(&source.as_ptr().addr()))
+    };
+    let mappings = std::fs::read_to_string("/proc/self/smaps").unwrap();
+    let mut lines = mappings.lines().skip_while(|line| holds_source(line) != Some(true));
+    let flags = lines.find(|line| line.starts_with("VmFlags:")).unwrap();
+    assert!(!flags.contains(" dc"), "{flags}");
+}

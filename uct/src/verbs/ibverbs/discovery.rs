@@ -3,10 +3,11 @@
 use super::{Nic, Owned, Plain, check, mlx5};
 use crate::verbs::device::{Address, Device, Port};
 use rdma_sys::*;
-use std::ffi::CStr;
+use std::ffi::{CStr, c_int};
 use std::net::Ipv6Addr;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
+use ucs::dynamic::SharedLibrary;
 use ucs::settings::Values;
 use ucs::topology::{Locality, Topology};
 use ucs::{Result, bail, error, log};
@@ -56,6 +57,24 @@ fn sysfs(device: &str) -> std::path::PathBuf {
     Path::new("/sys/class/infiniband").join(device)
 }
 
+/// An old kernel may leave the pages that a device uses to a forked child, and give the parent
+/// copies. The library can keep those pages from children, but some versions would on any kernel.
+fn survive_forks() {
+    const DISABLED: c_int = 0;
+    // SAFETY: the library is loaded already, and that is the function's type.
+    let status = unsafe {
+        SharedLibrary::load(c"libibverbs.so.1", libc::RTLD_LOCAL, "libibverbs1")
+            .and_then(|it| it.function::<extern "C" fn() -> c_int>(c"ibv_is_fork_initialized"))
+    };
+    if status.is_ok_and(|status| status() != DISABLED) {
+        return;
+    }
+    // SAFETY: it refuses if memory has been registered already.
+    if let Err(why) = check(unsafe { ibv_fork_init() }, "protect RDMA memory from forks") {
+        log!(Warn, "{why}; set RDMAV_FORK_SAFE=1 if this program forks");
+    }
+}
+
 /// Opens the nearest port that works. An error gives each device's reason.
 pub fn open(settings: &Values, needs_dc: bool) -> Result<Arc<dyn Device>> {
     let list = List::new();
@@ -64,6 +83,8 @@ pub fn open(settings: &Values, needs_dc: bool) -> Result<Arc<dyn Device>> {
     if devices.is_empty() {
         bail!(NoDevice, "this host has no RDMA device that libibverbs knows; see `ibv_devinfo`");
     }
+    static FORKS: Once = Once::new();
+    FORKS.call_once(survive_forks);
     let topology = Topology::of_this_thread();
     devices.sort_by_cached_key(|(locality, name, _)| (topology.distance(locality), name.clone()));
     let mut reasons = Vec::new();
