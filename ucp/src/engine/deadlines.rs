@@ -95,9 +95,11 @@ impl Engine {
         count
     }
 
-    /// Reads what has piled up, since one poll may take only the first of it.
+    /// Reads what has piled up. One poll may take only the first of it, and only the look that
+    /// follows arming is sure to include the quiet connections.
     pub fn poll_unread(&mut self, most_polls: usize) -> usize {
-        (0..most_polls).map(|_| self.poll()).take_while(|&count| count > 0).sum()
+        let look = |_| Some(self.poll()).filter(|&count| count > 0).unwrap_or_else(|| self.arm());
+        (0..most_polls).map(look).take_while(|&count| count > 0).sum()
     }
 
     /// The links that have passed a limit. Those that no longer wait leave the list.

@@ -159,6 +159,23 @@ fn a_worker_that_is_dropped_finds_a_request_for_a_payload_behind_other_messages(
 }
 
 #[test]
+fn a_worker_that_is_dropped_finds_a_request_for_a_payload_on_a_quiet_socket() {
+    let changes = [("TLS", "tcp"), ("RNDV_THRESH", "1K"), ("ASYNC_PROGRESS", "n")];
+    let context = Context::with_settings(&settings(&changes)).unwrap();
+    for idle_polls in 40..48 {
+        let pair = pair(&context);
+        drop(pair.to_bob.start_send(1, payload(1, 10_000)));
+        pair.until(|| pair.bob.probe(1).now().is_some());
+        pair.until(|| pair.alice.arm().unwrap());
+        (0..idle_polls).for_each(|_| _ = pair.alice.progress());
+        let receiving = pair.bob.start_recv(1, vec![0; 10_000]);
+        while pair.bob.progress() {}
+        drop((pair.to_bob, pair.alice));
+        assert!(receiving.wait_timeout(PATIENCE).unwrap().1 == payload(1, 10_000));
+    }
+}
+
+#[test]
 fn an_abort_cancels_what_is_unfinished_and_fails_the_peers_endpoint() {
     each_transport(|context| {
         let Pair { alice: _alice, bob, to_bob, to_alice } = pair(context);
