@@ -1,7 +1,7 @@
 //! Moving an endpoint's queues into its transport.
 
 use super::buffer::Buffer;
-use super::hub::Hub;
+use super::hub::{Hub, Waiter};
 use super::link::{Awaited, Link, Op, Push, Source};
 use super::select::Thresholds;
 use super::wire::kind;
@@ -172,7 +172,14 @@ impl Link {
                     if !self.awaited.is_empty() {
                         self.reply(hub, kind::STREAM_END, 0, &[]);
                     }
-                    hub.complete(*waiter, result.into());
+                    match (result, *waiter) {
+                        // The worker's flush may come too late to find it here.
+                        (Err(why), Waiter::Nobody) => {
+                            log!(Warn, "an access of an endpoint that was dropped failed: {why}");
+                            self.ordering.unreported = Some(why);
+                        }
+                        (result, waiter) => hub.complete(waiter, result.into()),
+                    }
                 }),
             };
             if step.is_err() {

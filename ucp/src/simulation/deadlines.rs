@@ -54,6 +54,19 @@ fn a_close_waits_for_as_long_as_the_device_completes_accesses() {
 }
 
 #[test]
+fn a_workers_flush_reports_a_refused_put_of_an_endpoint_that_was_dropped() {
+    let (workers @ [origin, target], now) =
+        (&pair(Weather { has_device: false, ..Weather::CALM }), Instant::now());
+    let packed = target.context().allocate(8, Access::ReadWrite).unwrap().pack_key();
+    let key = origin.context().unpack_key(&packed).unwrap();
+    drop(origin.connect(target.address()).unwrap().post_put(&key, 0, vec![7; 8]));
+    let flushing = origin.start_flush();
+    turns(workers, now);
+    assert!(flushing.is_complete());
+    assert_eq!(flushing.wait().unwrap_err().error.kind(), ErrorKind::InvalidKey);
+}
+
+#[test]
 fn a_close_fails_if_a_peer_that_has_closed_never_confirms_a_put() {
     let (workers @ [origin, target], now) =
         (&pair(Weather { has_device: false, ..Weather::CALM }), Instant::now());
