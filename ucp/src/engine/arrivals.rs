@@ -248,7 +248,7 @@ impl Link {
                 self.closing.heard_done = true;
                 self.stream.end(hub, stream::ended());
             }
-            kind::UNPAIRED => self.stream.end(hub, stream::unpaired()),
+            kind::UNPAIRED => self.on_unpaired(hub),
             kind::STREAM_END => self.stream.end(hub, stream::ended()),
             kind::GOODBYE => {
                 self.closing.heard_goodbye = true;

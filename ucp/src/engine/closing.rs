@@ -67,7 +67,7 @@ impl Link {
         self.closing.open.extend(lane.into_iter().chain(inbound.filter(|_| inbound != lane)));
         hub.to_close.extend(self.closing.open.iter().map(|&route| (route, ending)));
         self.wireup.introduction = None;
-        self.wireup.attempt.take().into_iter().for_each(|route| hub.discard(route));
+        self.wireup.stop_dialling(hub, None);
         self.schedule(hub);
     }
 

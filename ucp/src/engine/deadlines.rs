@@ -51,7 +51,7 @@ impl Link {
         }
     }
 
-    /// What it waits for, each with its limit, the graver first.
+    /// What it waits for, each with its limit. Of two that have passed, the first counts.
     fn waits(&self, settings: &Values, carriers: &[Carrier]) -> [Option<(Wait, Duration)>; 2] {
         let wireup = &self.wireup;
         // A fabric that drops packets must leave time for the next transport.
@@ -64,10 +64,9 @@ impl Link {
         };
         // A peer that has hung up may hold on to what it cannot give back.
         let is_withdrawing = self.closing.has_withdrawn && self.closing.failure.is_none();
-        [
-            (self.has_unfinished_close() || is_withdrawing).then_some(close),
-            self.is_connecting().then_some((Wait::Connection, patience)),
-        ]
+        let close = (self.has_unfinished_close() || is_withdrawing).then_some(close);
+        let connection = self.is_connecting().then_some((Wait::Connection, patience));
+        if is_hurried { [connection, close] } else { [close, connection] }
     }
 }
 
@@ -129,9 +128,7 @@ impl Engine {
             (Wait::Connection, None) => link.shut(hub, Ending::Abort, silence("CONNECT_TIMEOUT")),
             (Wait::Connection, Some(route)) => {
                 let name = self.carriers[route.transport].kind.name();
-                link.wireup.passed_over.push((name, silence("CONNECT_TIMEOUT")));
-                link.wireup.attempt = None;
-                hub.discard(route);
+                link.wireup.pass_over(hub, name, silence("CONNECT_TIMEOUT"));
                 link.schedule(hub);
             }
         }

@@ -8,18 +8,28 @@ use super::Engine;
 use super::endpoints::{CLIENT_SERVER, State, TWIN};
 use super::hub::{Hub, Route, Routes};
 use super::link::{Link, Op};
+use super::stream;
 use super::wire::kind;
 use crate::Address;
 use std::net::SocketAddr;
 use ucs::{Error, ErrorKind, Result, error, fork::Fd, log, slab::Id};
-use uct::{Caller, Identity, Target};
+use uct::{Caller, Ending, Identity, Target};
 
+#[derive(Default)]
 pub struct Wireup {
     chooses: bool,
     /// Whether it has ever had a lane, and on which transport.
     pub transport: Option<usize>,
     /// Our own dial, until it is adopted or closed.
     pub attempt: Option<Route>,
+    /// The connection of that dial has come up.
+    is_answered: bool,
+    /// Dials that ran out of time. They stay open, since the peer may have chosen one and sent on it.
+    overdue: Vec<Route>,
+    /// The peer's own endpoint has called this one, or has answered a dial that was then lost.
+    has_met: bool,
+    /// The peer has said that its own endpoint is gone.
+    is_unpaired: bool,
     /// The peer's connections that are not the lane.
     pub accepted: Vec<Route>,
     /// The transports that are still to be tried, last first. `None` before the first dial.
@@ -34,18 +44,22 @@ pub struct Wireup {
 
 impl Wireup {
     pub fn new(chooses: bool) -> Self {
-        let (transport, attempt, accepted, untried, passed_over, socket_addresses, introduction) =
-            Default::default();
-        Self {
-            chooses,
-            transport,
-            attempt,
-            accepted,
-            untried,
-            passed_over,
-            socket_addresses,
-            introduction,
+        Self { chooses, ..Self::default() }
+    }
+
+    /// Gives up waiting for the dial, so that the next transport is tried.
+    pub fn pass_over(&mut self, hub: &mut Hub, name: &'static str, why: Error) {
+        self.passed_over.push((name, why));
+        match self.attempt.take() {
+            Some(route) if self.chooses => hub.discard(route),
+            route => self.overdue.extend(route),
         }
+    }
+
+    /// Drops our own dials, but for the `lane`.
+    pub fn stop_dialling(&mut self, hub: &mut Hub, lane: Option<Route>) {
+        let dials = self.attempt.take().into_iter().chain(std::mem::take(&mut self.overdue));
+        dials.filter(|&dial| Some(dial) != lane).for_each(|dial| hub.discard(dial));
     }
 
     pub fn reasons(&self) -> String {
@@ -65,13 +79,23 @@ impl Link {
         self.inbound.get_or_insert(route);
         self.wireup.introduction = None;
         self.wireup.accepted.retain(|&other| other != route);
-        self.wireup
-            .attempt
-            .take()
-            .filter(|&ours| ours != route)
-            .into_iter()
-            .for_each(|ours| hub.discard(ours));
+        self.wireup.stop_dialling(hub, Some(route));
         self.schedule(hub);
+    }
+
+    /// The lane leads to a stand-in for the peer's endpoint, which had gone.
+    pub fn on_unpaired(&mut self, hub: &mut Hub) {
+        self.wireup.is_unpaired = true;
+        self.stream.end(hub, stream::unpaired());
+        self.notice_abort(hub);
+    }
+
+    /// An endpoint that is in use and closes in good order stays until this one is done too. So
+    /// one that was met and is gone has failed, and its own connection may never say so.
+    fn notice_abort(&mut self, hub: &mut Hub) {
+        if self.wireup.has_met && self.wireup.is_unpaired {
+            self.shut(hub, Ending::Abort, stream::unpaired());
+        }
     }
 }
 
@@ -104,6 +128,8 @@ impl State {
             earlier.into_iter().for_each(|earlier| hub.discard(earlier));
         } else {
             link.wireup.accepted.push(route);
+            link.wireup.has_met = true;
+            link.notice_abort(hub);
             self.choose(id, route, true);
         }
     }
@@ -112,6 +138,9 @@ impl State {
         let id = self.hub.routes[route.transport].owner(route.conn);
         let announce =
             self.endpoints.get(id).is_some_and(|endpoint| !self.is_reflexive(endpoint.peer));
+        if let Some((link, _)) = self.link(id) {
+            link.wireup.is_answered |= link.wireup.attempt == Some(route);
+        }
         self.choose(id, route, announce);
     }
 
@@ -162,7 +191,9 @@ impl State {
         let Some((link, hub)) = self.link(id) else { return };
         link.schedule(hub);
         link.wireup.accepted.retain(|&other| other != route);
+        link.wireup.overdue.retain(|&other| other != route);
         if link.wireup.attempt.take_if(|&mut ours| ours == route).is_some() {
+            link.wireup.has_met |= link.wireup.is_answered;
             link.wireup.passed_over.extend(result.err().map(|why| (name, why)));
         } else if link.is_connecting() {
             link.inbound.take_if(|&mut inbound| inbound == route);
@@ -219,6 +250,7 @@ impl Engine {
                     hub.routes[transport].assign(conn, id);
                     hub.note_opened(transport);
                     link.wireup.attempt = Some(Route { transport, conn });
+                    link.wireup.is_answered = false;
                     link.closing.timer.restart();
                     return Ok(());
                 }

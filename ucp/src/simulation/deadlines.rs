@@ -12,7 +12,7 @@ fn pair(weather: Weather) -> [Worker; 2] {
     [1, 2].map(|id| Worker::simulated(&network, &Settings::default(), id))
 }
 
-fn turns(workers: &[Worker], now: Instant) {
+pub fn turns(workers: &[Worker], now: Instant) {
     (0..100).for_each(|_| workers.iter().for_each(|worker| _ = worker.turn(now)));
 }
 

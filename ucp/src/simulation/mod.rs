@@ -8,6 +8,7 @@ mod deadlines;
 mod model;
 mod node;
 mod verbs;
+mod wireup;
 
 use crate::Settings;
 use model::Model;

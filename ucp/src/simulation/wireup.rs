@@ -1,0 +1,65 @@
+//! Dials that cross an abort, a close or their own deadline.
+
+use super::deadlines::turns;
+use crate::{ErrorKind, Settings, Worker};
+use std::time::{Duration, Instant};
+use uct::sim::{Network, Weather};
+
+const SECOND: Duration = Duration::from_secs(1);
+
+/// The first has the lower id, and so chooses between connections.
+fn pair(seed: u64, weather: Weather) -> [Worker; 2] {
+    let network = Network::new(seed, weather);
+    [1, 2].map(|id| Worker::simulated(&network, &Settings::default(), id))
+}
+
+#[test]
+fn a_dial_that_has_been_chosen_outlasts_its_deadline() {
+    for seed in 0..8 {
+        let workers @ [lower, higher] = &pair(seed, Weather { delay: 10_000, ..Weather::CALM });
+        let (down, now) = (higher.connect(lower.address()).unwrap(), Instant::now());
+        let (_connecting, receiving) = (down.start_establish(), higher.start_recv(1, vec![0]));
+        higher.turn(now);
+        while !lower.dump().contains("connected") {
+            turns(&workers[..1], now);
+        }
+        let up = lower.connect(higher.address()).unwrap();
+        assert!(up.start_send(1, vec![7]).is_complete());
+        higher.raw().service(now + 11 * SECOND);
+        (0..200).for_each(|_| turns(workers, now + 11 * SECOND));
+        assert!(up.failure().now().is_none() && down.failure().now().is_none(), "seed {seed}");
+        assert!(receiving.is_complete() && receiving.wait().unwrap().1 == [7], "seed {seed}");
+    }
+}
+
+#[test]
+fn an_abort_amid_wireup_fails_the_peers_endpoint() {
+    for seed in 0..200 {
+        let (mut random, now) = (fastrand::Rng::with_seed(seed), Instant::now());
+        let mut workers = pair(seed, Weather::CALM);
+        random.shuffle(&mut workers);
+        let [quitter, other] = &workers;
+        let (aborted, back) =
+            (quitter.connect(other.address()).unwrap(), other.connect(quitter.address()).unwrap());
+        let (_connecting, sending) = (back.start_establish(), aborted.start_send(1, vec![7]));
+        while !sending.is_complete() {
+            workers[random.usize(..2)].turn(now);
+        }
+        aborted.abort();
+        (0..300).for_each(|_| _ = workers[random.usize(..2)].turn(now));
+        let failure = back.failure().now().map(|error| error.kind());
+        assert_eq!(failure, Some(ErrorKind::Disconnected), "seed {seed}\n{}", other.dump());
+    }
+}
+
+#[test]
+fn a_close_leaves_time_for_the_next_transport() {
+    for seed in 0..32 {
+        let workers @ [sender, receiver] = &pair(seed, Weather { bad_dial: 1.0, ..Weather::CALM });
+        let (endpoint, now) = (sender.connect(receiver.address()).unwrap(), Instant::now());
+        let (sending, closing) = (endpoint.start_send(1, vec![7]), endpoint.start_close());
+        (0..15).for_each(|seconds| turns(workers, now + seconds * SECOND));
+        assert!(closing.is_complete(), "seed {seed}");
+        assert!(sending.wait().is_ok() && closing.wait().is_ok(), "seed {seed}");
+    }
+}
