@@ -200,7 +200,7 @@ pub struct Connected {
     depth: usize,
     /// At least one request in this many has a completion.
     signal_every: usize,
-    /// The packets that all peers together may have under way, with their farewells.
+    /// The packets that all peers together may have under way, and one more for each there has been.
     promised: usize,
     /// Counts the calls of progress, each of which ends every burst.
     round: u32,

@@ -161,7 +161,8 @@ impl Connected {
         }
         let Some(peer) = self.peers.remove(id) else { return };
         self.berth.evict(conn(id));
-        self.promise(self.promised - peer.credits.window() as usize - 1);
+        // One stays, in place of a receive that the device may not have given back.
+        self.promise(self.promised - peer.credits.window() as usize);
         let mut pins = Vec::new();
         for item in peer.backlog {
             match item {

@@ -23,6 +23,7 @@ pub struct Engine {
     pub disorder: Option<Disorder>,
     /// Longer datagrams are lost.
     pub path_mtu: Option<u32>,
+    pub loses_receives: bool,
     pub max_registered: Option<usize>,
     ports: Vec<Model>,
     unplugged: BTreeSet<u16>,
@@ -218,7 +219,7 @@ impl Engine {
                 self.station(station).flushing.push((pair, held, true));
                 self.station(station).events_and_alerts[1].raise();
                 continue;
-            } else if let Some(Receive { id, .. }) = held {
+            } else if let Some(Receive { id, .. }) = held.filter(|_| !self.loses_receives) {
                 self.complete(pair, Completion { id, status: Status::Flushed, len: 0 }, None, true);
             }
             self.station(station).alerts.push(Alert::PairFlushed(pair));

@@ -104,6 +104,11 @@ impl Fabric {
         engine.max_registered = Some(engine.registered_bytes() + more);
     }
 
+    /// From now on a queue pair that is halted keeps the shared receive that it was filling.
+    pub fn lose_receives(&self) {
+        self.0.lock().loses_receives = true;
+    }
+
     /// From now on nothing reaches the port, or leaves it.
     pub fn unplug(&self, port: u16) {
         self.0.lock().unplug(port);

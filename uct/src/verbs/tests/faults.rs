@@ -3,7 +3,7 @@
 use super::*;
 use crate::verbs::ud::MAX_BYES;
 use crate::{Ending, Identity, Services};
-use ucs::ErrorKind;
+use ucs::{ErrorKind, Span};
 
 const SERVICES: [Service; 3] = [Service::Rc, Service::Ud, Service::Dc];
 
@@ -35,13 +35,21 @@ fn peers_that_never_answer_leave_room_for_one_that_does() {
     let mut rig = lab.rig(&[Model::RICH; 3]);
     let mute: Vec<_> = (0..40).map(|_| connect_to(&mut rig, 1).0).collect();
     let (healthy, _) = connect_to(&mut rig, 2);
+    // A lone access behind a silent message ends with nothing under way.
+    let (nowhere, nothing) = (Remote { address: 0, base: 0, key: &[0; 4] }, Span::EMPTY);
+    rig.send(healthy, &numbered(0, b"x"));
+    rig.step();
+    // SAFETY: there are no bytes.
+    unsafe { rig.near().transport.put(healthy, nothing, nowhere, 0) }.unwrap();
+    rig.until("the put", |rig| rig.near().sink.completed.pop() == Some((0, Ok(0))));
+
     lab.fabric.stall(2);
-    let nowhere = Remote { address: 0, base: 0, key: &[0; 4] };
     for conn in mute.repeat(200) {
         // SAFETY: the source is static.
         unsafe { rig.near().transport.put(conn, b"x"[..].into(), nowhere, 0) }.unwrap();
     }
-    (0..300).for_each(|word| rig.send(healthy, &numbered(word, &[0; 5000])));
+    rig.step();
+    (1..300).for_each(|word| rig.send(healthy, &numbered(word, &[0; 5000])));
     rig.until("the other peer's messages", |rig| has_in_order(rig.far(), 300));
     assert!(rig.near().sink.completed.is_empty() && rig.near().sink.closed.is_empty());
 }
@@ -229,6 +237,21 @@ fn connections_that_end_at_any_moment_leave_nothing_behind() {
         drop(rig);
         assert_eq!(lab.fabric.census(), Default::default(), "{service:?}");
     }
+}
+
+#[test]
+fn a_shared_receive_that_goes_with_its_queue_pair_is_replaced() {
+    let lab = Lab::new(Service::Rc, &[]);
+    let mut rig = lab.rig(&[Model::RICH; 2]);
+    lab.fabric.lose_receives();
+    for round in 0..40 {
+        let (near, _) = rig.connect(round);
+        rig.near().transport.close(near, Ending::Abort);
+        rig.until("the end", |rig| rig.nodes.iter().all(|it| it.sink.closed.len() as u64 > round));
+    }
+    let (near, _) = rig.connect(0);
+    (0..100).for_each(|word| rig.send(near, &numbered(word, &[0; 5000])));
+    rig.until("a last connection's messages", |rig| has_in_order(rig.far(), 100));
 }
 
 /// Handshakes and farewells too must survive a wire that loses, repeats and reorders.
