@@ -9,6 +9,7 @@ struct cursor {
     size_t size;
 };
 static int started, finished;
+static struct cursor *newest;
 static pthread_t main_thread;
 static ucp_datatype_t generic, destroy_on_finish;
 
@@ -18,7 +19,7 @@ static void *start_unpack(void *owner, void *buffer, size_t count)
     struct cursor *cursor = zeroed(sizeof *cursor);
     *cursor = (struct cursor){buffer, count};
     started++;
-    return cursor;
+    return newest = cursor;
 }
 
 static void *start_pack(void *owner, const void *buffer, size_t count)
@@ -142,6 +143,18 @@ static void a_generic_receive_finishes_once_however_it_ends(void)
     CHECK(await(receive) == UCS_ERR_MESSAGE_TRUNCATED && finished == started);
 }
 
+/* Open MPI frees its convertors before it destroys its worker. */
+static void a_receive_that_outlives_its_worker_is_not_finished(void)
+{
+    char in[2 * ELEMENT];
+    const int before = finished;
+    ucp_worker_h spare = make_worker(UCS_THREAD_MODE_SINGLE);
+    CHECK(UCS_PTR_IS_PTR(ucp_tag_recv_nbx(spare, in, ELEMENT, 2, EXACT, TYPED(generic))));
+    free(newest);
+    ucp_worker_destroy(spare);
+    CHECK(finished == before);
+}
+
 int main(void)
 {
     main_thread = pthread_self();
@@ -151,6 +164,7 @@ int main(void)
         for (int pair = 0; pair < 2 * KINDS * KINDS; pair++)
             transfer(pair % KINDS, pair / KINDS % KINDS, sizes[i] % 300007, pair >= KINDS * KINDS);
     a_generic_receive_finishes_once_however_it_ends();
+    a_receive_that_outlives_its_worker_is_not_finished();
     ucp_dt_destroy(generic);
     return tear_down();
 }

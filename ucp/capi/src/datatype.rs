@@ -83,6 +83,11 @@ pub struct Unpacking {
 }
 
 impl Unpacking {
+    /// Does not finish: Open MPI frees its states before it destroys its worker.
+    pub fn abandon(self) {
+        std::mem::forget(self.pass);
+    }
+
     /// Unpacks what was received, and finishes.
     pub fn settle(self, outcome: &mut Outcome) {
         let has_data = outcome.error.as_ref().is_none_or(|it| it.kind() == ErrorKind::Truncated);

@@ -7,7 +7,9 @@ use crate::{abi::*, request::code_of};
 use std::ffi::c_void;
 use std::mem::transmute;
 use std::ptr::{NonNull, null_mut};
-use ucp::raw::{Buffer, Hooks, Notify, Outcome, Prepare, Request, Started, Worker, would_wait};
+use ucp::raw::{
+    Buffer, Hooks, Notify, Outcome, Prepare, Request, Settle, Started, Worker, would_wait,
+};
 use ucs::{ErrorKind, Result, Span, SpanMut, bail};
 
 /// The fields that say what and where the data is.
@@ -161,7 +163,7 @@ pub struct Operation<'a> {
     worker: &'a Worker,
     params: Params,
     notify: Notify,
-    settle: Option<unsafe fn(&[usize; 3], &mut Outcome)>,
+    settle: Option<Settle>,
 }
 
 impl<'a> Operation<'a> {
@@ -301,18 +303,22 @@ pub fn finish(worker: &Worker, started: Result<Started>) -> Result<()> {
 }
 
 /// Logs why an operation was refused. An endpoint logs its own failure, once.
-fn explain(_: &[usize; 3], outcome: &mut Outcome) {
+fn explain(_: &[usize; 3], outcome: Option<&mut Outcome>) {
     use ErrorKind::{AccessDenied, InvalidInput, InvalidKey, OutOfRange, Unsupported};
-    if let Some(error) = &outcome.error
+    if let Some(Outcome { error: Some(error), .. }) = outcome
         && let AccessDenied | InvalidInput | InvalidKey | OutOfRange | Unsupported = error.kind()
     {
         report(error);
     }
 }
 
-unsafe fn unpack(&[.., unpacking]: &[usize; 3], outcome: &mut Outcome) {
+unsafe fn unpack(&[.., unpacking]: &[usize; 3], outcome: Option<&mut Outcome>) {
     // SAFETY: `request_with` left it there, and this hook runs once.
-    unsafe { Box::from_raw(unpacking as *mut Unpacking).settle(outcome) }
+    let unpacking = unsafe { Box::from_raw(unpacking as *mut Unpacking) };
+    match outcome {
+        Some(outcome) => unpacking.settle(outcome),
+        None => unpacking.abandon(),
+    }
 }
 
 unsafe fn notify_send(

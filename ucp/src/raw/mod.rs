@@ -29,7 +29,7 @@ pub use context::Context;
 pub use delivery::{FrontEnd, Handler};
 pub use ending::Parting;
 pub use operations::{ActiveSend, Prepare, Started};
-pub use request::{Hooks, Notify, Request, Status};
+pub use request::{Hooks, Notify, Request, Settle, Status};
 pub use request_pool::ClientArea;
 pub use sleep::Reactor;
 pub use sleepers::Interest;

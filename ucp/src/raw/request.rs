@@ -26,12 +26,16 @@ pub struct Status {
 /// Takes the handle, the first two words and the fields of a [`Status`], which all fit in registers.
 pub type Notify = unsafe fn(*mut u8, (usize, usize), Option<ErrorKind>, (u64, usize));
 
+/// See [`Hooks::settle`].
+pub type Settle = unsafe fn(words: &[usize; 3], Option<&mut Outcome>);
+
 /// What a front end has run when a request completes. No lock is held.
 #[derive(Clone, Copy, Default)]
 pub struct Hooks {
     /// Runs once, before the request reads as complete: for unpacking a datatype. A send or an
-    /// access that succeeds may skip it.
-    pub settle: Option<unsafe fn(words: &[usize; 3], &mut Outcome)>,
+    /// access that succeeds may skip it. With no outcome, the worker has ended, and no code of the
+    /// client's may run.
+    pub settle: Option<Settle>,
     /// Runs afterwards, unless the request was released and muted: for the client's callback.
     pub notify: Option<Notify>,
     /// The front end's own.
@@ -415,7 +419,7 @@ impl Request {
         unsafe {
             if let Some(settle) = (*header).hooks.settle {
                 (*header).hooks.settle = None;
-                settle(&(*header).hooks.words, &mut outcome);
+                settle(&(*header).hooks.words, Some(&mut outcome));
             }
             let Outcome { error, word, len } = outcome;
             let failure = error.as_ref().map(Error::kind);
@@ -443,10 +447,11 @@ impl Request {
     }
 
     /// Frees what a pooled request, in use or not, still holds when its worker has ended.
-    pub(super) unsafe fn dismantle(self, cancelled: &Error) {
+    pub(super) unsafe fn dismantle(self) {
         // SAFETY: the engine has let go of it.
         unsafe {
-            self.record(cancelled.clone().into());
+            let hooks = &mut (*self.0.as_ptr()).hooks;
+            hooks.settle.take().into_iter().for_each(|settle| settle(&hooks.words, None));
             self.clean();
         }
     }

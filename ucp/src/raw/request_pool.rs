@@ -6,7 +6,7 @@ use std::ffi::c_void;
 use std::ptr::NonNull;
 use ucs::lock::AdaptiveLock;
 use ucs::pool::{Chunk, Pool};
-use ucs::{Result, error, headroom};
+use ucs::{Result, headroom};
 
 const CHUNK: usize = 64;
 /// About what the engine keeps for a pending request.
@@ -113,12 +113,11 @@ impl RequestPool {
     /// # Safety
     /// No request may be used again, by the client or by the engine.
     pub unsafe fn dismantle(&self) {
-        let (pool, cancelled) =
-            (self.with(std::mem::take), error!(Cancelled, "the worker has ended"));
+        let pool = self.with(std::mem::take);
         for handle in pool.blocks().map(handle_in) {
             // SAFETY: the caller's promise.
             unsafe {
-                Request::from_handle(handle).dismantle(&cancelled);
+                Request::from_handle(handle).dismantle();
                 self.area.cleanup.into_iter().for_each(|cleanup| cleanup(handle.as_ptr().cast()));
             }
         }
