@@ -294,6 +294,47 @@ static void a_keeper_amid_passing_messages_holds_its_place(void)
     }
 }
 
+enum { DEPTH = 3, KEPT = 8 };
+static struct {
+    int count;
+    void *data[DEPTH + KEPT];
+} nest;
+
+static void send_nested(int number)
+{
+    OK(await(ucp_am_send_nbx(ep, NUMBERED, &number, sizeof number, "data", 5, &plain)));
+}
+
+/* The innermost of DEPTH handlers gives up the data of all. Later ones keep theirs. */
+static ucs_status_t on_nested(void *worker, const void *header, size_t header_length, void *data,
+                              size_t length, const ucp_am_recv_param_t *param)
+{
+    const int number = nest.count++;
+    CHECK(length && param->recv_attr & UCP_AM_RECV_ATTR_FLAG_DATA);
+    nest.data[number] = data;
+    for (int outer = 0; number == DEPTH - 1 && outer < DEPTH; outer++)
+        ucp_am_data_release(worker, nest.data[outer]);
+    if (number + 1 < DEPTH + KEPT)
+        send_nested(number + 1);
+    if (number >= DEPTH)
+        return UCS_INPROGRESS;
+    PROGRESS_UNTIL(nest.count == DEPTH + KEPT);
+    CHECK(header_length == sizeof number && !memcmp(header, &number, sizeof number));
+    return number % 2 ? UCS_INPROGRESS : UCS_OK;
+}
+
+static void a_nested_handler_may_give_up_an_outer_message(void)
+{
+    handle_by(receiver, NUMBERED, UCP_AM_FLAG_PERSISTENT_DATA, on_nested, receiver);
+    send_nested(0);
+    PROGRESS_UNTIL(nest.count == DEPTH + KEPT);
+    for (int i = 0; i < DEPTH + KEPT; i++)
+        for (int earlier = 0; earlier < i; earlier++)
+            CHECK(nest.data[earlier] != nest.data[i]);
+    for (int i = DEPTH; i < DEPTH + KEPT; i++)
+        ucp_am_data_release(receiver, nest.data[i]);
+}
+
 static void the_header_limit_is_exact(void)
 {
     ucp_worker_attr_t attr = {.field_mask = UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER};
@@ -351,6 +392,7 @@ int main(void)
     a_handler_may_wait_for_any_amount_behind_its_message();
     handlers_that_flush_do_not_pile_up(0);
     handlers_that_flush_do_not_pile_up(UCP_AM_FLAG_PERSISTENT_DATA);
+    a_nested_handler_may_give_up_an_outer_message();
     the_header_limit_is_exact();
     data_is_aligned_on_request();
     return tear_down();

@@ -3,9 +3,10 @@
 //! A handler may receive or release the data and go on reading the header. So a message that is
 //! given up while its handler runs is released only when that returns.
 
+use parking_lot::Mutex;
 use std::mem::ManuallyDrop;
 use std::ptr::{NonNull, null_mut};
-use std::sync::atomic::{AtomicPtr, Ordering::*};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::*};
 use ucp::raw::{ActiveMessage, Worker};
 use ucs::{Result, bail};
 
@@ -23,6 +24,9 @@ pub struct Descriptors {
     alignment: usize,
     /// The descriptor whose handler is running, until it is given up.
     current: AtomicPtr<u8>,
+    /// The same for the handlers that have called progress, outermost first.
+    suspended: Mutex<Vec<usize>>,
+    has_nested: AtomicBool,
 }
 
 impl Descriptors {
@@ -30,7 +34,8 @@ impl Descriptors {
         if !alignment.is_power_of_two() {
             bail!(InvalidInput, "am_alignment must be a power of two, not {alignment}");
         }
-        Ok(Self { alignment, current: AtomicPtr::default() })
+        let (current, suspended, has_nested) = Default::default();
+        Ok(Self { alignment, current, suspended, has_nested })
     }
 
     /// Whether the caller has asked for any alignment.
@@ -52,28 +57,56 @@ impl Descriptors {
             _ => self.realign(message),
         };
         // Handlers run on one thread at a time, but one may call progress.
-        let outer = self.current.load(Relaxed);
-        self.current.store(descriptor.as_ptr(), Relaxed);
-        let is_kept = handler(descriptor.as_ptr());
-        if is_kept && self.replace_current(worker, descriptor, outer) {
-            return None;
-        }
-        self.current.store(outer, Relaxed);
+        let is_kept = if self.current.load(Relaxed).is_null() {
+            self.current.store(descriptor.as_ptr(), Relaxed);
+            let is_kept = handler(descriptor.as_ptr());
+            self.clear_current(worker, descriptor) && is_kept
+        } else {
+            self.lend_within(descriptor, handler)
+        };
         // SAFETY: the caller has no more use for it, and nobody else releases it.
-        Some(unsafe { self.reclaim(descriptor) })
+        (!is_kept).then(|| unsafe { self.reclaim(descriptor) })
+    }
+
+    /// Runs a handler inside another. Returns whether it keeps its descriptor.
+    #[cold]
+    #[inline(never)]
+    fn lend_within(&self, descriptor: NonNull<u8>, handler: impl FnOnce(*mut u8) -> bool) -> bool {
+        let mut suspended = self.suspended.lock();
+        self.has_nested.store(true, Relaxed);
+        suspended.push(self.current.swap(descriptor.as_ptr(), AcqRel).addr());
+        drop(suspended);
+        let is_kept = handler(descriptor.as_ptr());
+        let mut suspended = self.suspended.lock();
+        let outer = std::ptr::without_provenance_mut(suspended.pop().unwrap_or(0));
+        self.current.swap(outer, AcqRel) == descriptor.as_ptr() && is_kept
     }
 
     /// Returns whether `expected` was the current one.
     #[inline(always)]
-    fn replace_current(&self, worker: &Worker, expected: NonNull<u8>, new: *mut u8) -> bool {
+    fn clear_current(&self, worker: &Worker, expected: NonNull<u8>) -> bool {
+        let (expected, none) = (expected.as_ptr(), null_mut());
         if worker.is_shared() {
-            return self.current.compare_exchange(expected.as_ptr(), new, AcqRel, Acquire).is_ok();
+            return self.current.compare_exchange(expected, none, AcqRel, Acquire).is_ok();
         }
-        let is_current = self.current.load(Relaxed) == expected.as_ptr();
+        let is_current = self.current.load(Relaxed) == expected;
         if is_current {
-            self.current.store(new, Relaxed);
+            self.current.store(none, Relaxed);
         }
         is_current
+    }
+
+    /// Leaves the release to the descriptor's handler, and says so, if that is still running.
+    fn leave_to_handler(&self, worker: &Worker, descriptor: NonNull<u8>) -> bool {
+        if self.clear_current(worker, descriptor) {
+            return true;
+        } else if !self.has_nested.load(Relaxed) {
+            return false;
+        }
+        let mut suspended = self.suspended.lock();
+        let place = suspended.iter_mut().find(|it| **it == descriptor.addr().get());
+        // On another thread, its handler may have become the current one again.
+        place.map(std::mem::take).is_some() || self.clear_current(worker, descriptor)
     }
 
     #[cold]
@@ -120,7 +153,7 @@ impl Descriptors {
                 }
                 _ => last_use(&mut (*descriptor.cast::<*mut Realigned>().sub(1).read()).message),
             };
-            if !self.replace_current(worker, descriptor, null_mut()) {
+            if !self.leave_to_handler(worker, descriptor) {
                 worker.release_active(self.reclaim(descriptor));
             }
             value
