@@ -119,7 +119,8 @@ impl Worker {
     pub fn wait(&self, timeout: Option<Duration>) -> Result<bool> {
         let start = Instant::now();
         let is_woken = !self.arm()? || poller::wait_for(self.descriptor(), PollFlags::IN, timeout);
-        self.alarm.is_signalled.store(false, Release);
+        // A plain store could land after the caller's next look at what a signal stands for.
+        self.alarm.is_signalled.swap(false, AcqRel);
         Ok(is_woken || timeout.is_none_or(|timeout| start.elapsed() < timeout))
     }
 
