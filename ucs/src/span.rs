@@ -80,6 +80,31 @@ impl<'a> Span<'a> {
         len
     }
 
+    /// The same, but a word of 2, 4 or 8 bytes is stored once. Whoever polls it may clear it at
+    /// once, and a second store would undo that.
+    #[inline(always)]
+    pub fn store_to(self, target: SpanMut<'_>) -> usize {
+        #[inline(always)]
+        unsafe fn word<W>(from: *const u8, to: *mut u8) {
+            // SAFETY: the caller vouches for a `W` at both ends.
+            unsafe {
+                to.cast::<MaybeUninit<W>>()
+                    .write_unaligned(from.cast::<MaybeUninit<W>>().read_unaligned());
+            }
+        }
+        let (from, to, len) = (self.start, target.as_ptr(), self.len.min(target.len()));
+        // SAFETY: both spans are valid for that many bytes.
+        unsafe {
+            match len {
+                8 => word::<u64>(from, to),
+                4 => word::<u32>(from, to),
+                2 => word::<u16>(from, to),
+                _ => copy(from, to, len),
+            }
+        }
+        len
+    }
+
     /// Copies out the first `N` bytes, if there are that many.
     #[inline(always)]
     pub fn array<const N: usize>(self) -> Option<[u8; N]> {

@@ -66,12 +66,12 @@ pub fn overwrite(source: Span<'_>, target: SpanMut<'_>) {
     };
 }
 
-/// Like [`Span::copy_to`], for bytes that no other core has just written. For those, the way of
+/// Like [`Span::store_to`], for bytes that no other core has just written. For those, the way of
 /// [`overwrite`] pays sooner.
 #[inline(always)]
 pub fn copy_settled(source: Span<'_>, target: SpanMut<'_>) {
     if source.len() < 7 << 10 {
-        source.copy_to(target);
+        source.store_to(target);
     } else {
         crate::seldom();
         overwrite(source, target);

@@ -153,7 +153,7 @@ impl Buffer {
     /// Copies out from the start, as far as `target` goes.
     pub(crate) fn read(&self, target: SpanMut<'_>) {
         let mut offset = 0;
-        while let copied @ 1.. = self.run(offset).as_span().copy_to(target.skip(offset)) {
+        while let copied @ 1.. = self.run(offset).as_span().store_to(target.skip(offset)) {
             offset += copied;
         }
     }

@@ -451,7 +451,7 @@ impl Link {
             *refusal = hub
                 .regions
                 .resolve(*region, *address, *left, ReadWrite)
-                .map(|to| bytes.copy_to(to))
+                .map(|to| bytes.store_to(to))
                 .err();
         }
         *left = left.checked_sub(len).ok_or_else(wire::malformed)?;
