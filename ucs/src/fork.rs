@@ -4,11 +4,36 @@ use crate::{OsContext, Result};
 use parking_lot::lock_api::RawMutex as _;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::{collections::BTreeSet, fmt::Display, io, mem::ManuallyDrop, sync::Once};
+use std::{fmt::Display, io, mem::ManuallyDrop, sync::Once};
 
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 /// Locked across `fork`, so that the child sees a whole set.
-static OPEN: parking_lot::Mutex<BTreeSet<RawFd>> = parking_lot::Mutex::new(BTreeSet::new());
+static OPEN: parking_lot::Mutex<Descriptors> =
+    parking_lot::Mutex::new(Descriptors { used: 0, words: [0; _] });
+
+/// A bit for each descriptor that the kernel allows by default. It is not on the heap, since a
+/// child may lack the pages there that a device has registered.
+struct Descriptors {
+    used: usize,
+    words: [u64; (1 << 20) / 64],
+}
+
+impl Descriptors {
+    fn set(&mut self, descriptor: RawFd, is_open: bool) {
+        let (index, bit) = (descriptor as usize / 64, descriptor % 64);
+        if let Some(word) = self.words.get_mut(index) {
+            *word = *word & !(1 << bit) | u64::from(is_open) << bit;
+            self.used = self.used.max(index + 1);
+        }
+    }
+
+    fn drain(&mut self) -> impl Iterator<Item = RawFd> {
+        (0..).step_by(64).zip(&mut self.words[..self.used]).flat_map(|(first, word)| {
+            let bits = std::mem::take(word);
+            (0..64).filter(move |bit| bits >> bit & 1 != 0).map(move |bit| first + bit)
+        })
+    }
+}
 
 /// Identifies this process among its forked ancestors and descendants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,7 +66,7 @@ fn install_handlers() {
         // SAFETY: the child has one thread, and `before` kept the set whole. The lock is
         // replaced, as unlocking could hand it to a waiter that exists only in the parent.
         unsafe {
-            for descriptor in std::mem::take(&mut *OPEN.data_ptr()) {
+            for descriptor in (*OPEN.data_ptr()).drain() {
                 libc::close(descriptor);
             }
             std::ptr::from_ref(OPEN.raw()).cast_mut().write(parking_lot::RawMutex::INIT);
@@ -83,7 +108,7 @@ impl Fd {
         let generation = Generation::current();
         let mut all = OPEN.lock();
         let descriptors = open()?;
-        all.extend(descriptors.iter().map(AsRawFd::as_raw_fd));
+        descriptors.iter().for_each(|it| all.set(it.as_raw_fd(), true));
         Ok(descriptors.map(|it| Self { descriptor: ManuallyDrop::new(it), generation }))
     }
 }
@@ -106,10 +131,22 @@ impl Drop for Fd {
     fn drop(&mut self) {
         if self.generation.is_current() {
             let mut all = OPEN.lock();
-            all.remove(&self.descriptor.as_raw_fd());
+            all.set(self.descriptor.as_raw_fd(), false);
             // SAFETY: closed once, here, and no fork has closed it. The C library's `close` would be
             // a cancellation point under the lock.
             unsafe { rustix::io::close(self.descriptor.as_raw_fd()) };
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_set_gives_each_open_descriptor_once() {
+        let mut set = super::Descriptors { used: 0, words: [0; _] };
+        [0, 5, 63, 64, 700, (1 << 20) - 1, 1 << 20].into_iter().for_each(|it| set.set(it, true));
+        set.set(5, false);
+        assert!(set.drain().eq([0, 63, 64, 700, (1 << 20) - 1]));
+        assert_eq!(set.drain().next(), None);
     }
 }
