@@ -121,6 +121,25 @@ impl Domain for Config {
 mod tests {
     crate::conformance_tests!(crate::conformance::Fixture::named("shm"));
 
+    /// A writer that the barrier has passed by does not see that it should wake the reader.
+    #[test]
+    fn a_record_that_comes_unannounced_as_its_reader_falls_asleep_is_found() {
+        use crate::conformance::{Fixture, Rig};
+        let mut rig = Rig::new(&Fixture::named("shm"));
+        let (near, _) = rig.connect(0);
+        rig.send(near, &crate::Message::new(1, 0, &[], ucs::Span::EMPTY));
+        rig.until("the first message", |rig| rig.far().sink.messages.len() == 1);
+        rig.far().transport.arm();
+        let writer: &mut dyn std::any::Any = &mut *rig.near().transport;
+        let sent =
+            writer.downcast_mut::<super::Shm>().unwrap().send_line(near, 1, 1, ucs::Span::EMPTY);
+        assert_eq!(sent, super::LineSent::Unnoticed);
+        rig.until_by("the second look", |rig| {
+            rig.far().service_if_due();
+            rig.far().sink.messages.len() == 2
+        });
+    }
+
     /// Or else the protocols would fail the endpoint, and drop what that caller has sent to it.
     #[test]
     fn a_caller_that_has_gone_is_heard_before_a_dial_to_it_fails() {

@@ -27,6 +27,9 @@ use ucs::{Error, ErrorKind, Result, Span, SpanMut, bail, error, fork::Fd, log, s
 const PATROL_PERIOD: u32 = 1024;
 /// The looks that all the busy rings share before the silent ones are no longer polled.
 const SILENCE: u32 = 32 << 10;
+/// Linux's host-wide barrier can pass a processor by, as after a thread has exited there. So the
+/// rings get a second look, when any store that it should have waited for has long arrived.
+const SECOND_LOOK: Duration = Duration::from_millis(1);
 
 enum Connection {
     Dialling,
@@ -61,6 +64,7 @@ pub struct Shm {
     wakeups: Poller,
     doorbell_file: Arc<Fd>,
     heavy_barrier_works: bool,
+    second_look: Option<Instant>,
     key: [u8; Key::LEN],
     _socket_file: Option<places::SocketFile>,
 }
@@ -151,6 +155,7 @@ impl Shm {
             next_patrolled: 0,
             ending: Vec::new(),
             heavy_barrier_works: config.light_barrier,
+            second_look: None,
             config,
             allowance: ring::Allowance::default(),
             services: services.clone(),
@@ -464,6 +469,11 @@ impl Transport for Shm {
     fn service(&mut self, now: Instant, sink: &mut dyn Sink) {
         self.lobby.service(now).into_iter().for_each(|event| self.greet(event, sink));
         self.hangups.ready::<8>().for_each(|token| self.on_socket(Conn(token as u32), sink));
+        if self.second_look.take_if(|due| *due <= now).is_some() {
+            self.find_news(!0);
+            self.progress(sink);
+        }
+        self.second_look.into_iter().for_each(|due| self.services.service_by(due));
         self.report_ended(sink);
     }
 
@@ -476,6 +486,9 @@ impl Transport for Shm {
             |(_, one): (_, &mut Channel)| one.reader.announce_sleep(self.heavy_barrier_works);
         if let Some(barrier) = open_channels(&mut self.connections).map(announce).max() {
             self.heavy_barrier_works &= barrier.issue();
+            if barrier == ring::Barrier::Heavy {
+                self.services.service_by(*self.second_look.insert(Instant::now() + SECOND_LOOK));
+            }
         }
         self.find_news(!0);
     }

@@ -17,7 +17,7 @@ mod tactics;
 mod writer;
 
 pub use growth::{Allowance, Growth};
-pub use reader::{Corrupt, Header, Reader};
+pub use reader::{Barrier, Corrupt, Header, Reader};
 pub use tactics::{Tactics, Win};
 pub use writer::Writer;
 
