@@ -2,7 +2,8 @@
 
 use crate::{OsContext, Result, SpanMut, bail, fork::Fd, rcache::report_unmap};
 use memmap2::{MmapOptions, MmapRaw};
-use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::io::retry_on_intr;
 use rustix::process::{Resource, getrlimit};
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::AtomicU64;
@@ -25,6 +26,17 @@ pub fn create(len: usize) -> Result<Fd> {
     fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)
         .context("seal shared memory")?;
     Ok(file)
+}
+
+/// Takes the memory for a file of `len` bytes now, if the kernel does not overcommit. There, a
+/// first touch that it refuses would raise SIGBUS.
+pub fn commit(file: &Fd, len: usize) -> Result<()> {
+    let is_strict = std::fs::read("/proc/sys/vm/overcommit_memory").is_ok_and(|it| it == b"2\n");
+    if !is_strict {
+        return Ok(());
+    }
+    retry_on_intr(|| fs::fallocate(file, FallocateFlags::empty(), 0, len as u64))
+        .context(format_args!("commit {len} bytes of shared memory"))
 }
 
 /// A mapping of a whole sealed file.

@@ -38,6 +38,7 @@ impl Allocation {
     pub unsafe fn new(len: usize, at: Option<*mut u8>) -> Result<Self> {
         let page = rustix::param::page_size();
         let file = segment::create(len.saturating_add(page))?;
+        segment::commit(&file, len.saturating_add(page))?;
         let (segment, cookie) = (Segment::map(&file)?, ucs::random()?);
         segment.words()[COOKIE].store(cookie, SeqCst);
         // SAFETY: the caller's promise.
