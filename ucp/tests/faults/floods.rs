@@ -4,6 +4,9 @@ use crate::cast::*;
 use crate::{Scene, descriptors, memory, on_each_transport, scaled};
 use ferrule_test::{listen, say};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use std::io::IoSlice;
+use std::mem::MaybeUninit;
+use std::os::{fd::AsFd, unix::net::UnixStream};
 use std::time::Duration;
 use ucp::{Context, Endpoint, ErrorKind, Filter, Worker};
 
@@ -189,6 +192,39 @@ fn a_caller_gets_through_once_the_listener_has_descriptors(scene: &Scene) {
     // A queue pair takes no descriptor, so the emulated listener has spent that time connecting.
     let spent: u32 = child.hear("milliseconds").parse().unwrap();
     assert!(spent < 100 || scene.is_emulated(), "it spun for {spent} ms");
+}
+
+/// As when many ranks of one host all connect at once.
+#[test]
+fn shm_waits_until_it_may_pass_descriptors() {
+    Scene::over("shm").run(|| {
+        use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+        use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
+        const MOST: usize = 100;
+        let none = CapabilitySet::empty();
+        let powerless = CapabilitySets { effective: none, permitted: none, inheritable: none };
+        set_capabilities(None, powerless).unwrap();
+        limit(Resource::Nofile, MOST);
+        let context = Context::new().unwrap();
+        // With room for one, a hello passes, and a welcome behind another's does not.
+        for (parked, callers) in [(MOST + 1, 1), (MOST, 4)] {
+            let (sockets, stdin) = (UnixStream::pair().unwrap(), std::io::stdin());
+            let files = vec![stdin.as_fd(); parked];
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST + 1))];
+            let mut ancillary = SendAncillaryBuffer::new(&mut space);
+            assert!(ancillary.push(SendAncillaryMessage::ScmRights(&files)));
+            sendmsg(&sockets.0, &[IoSlice::new(b"x")], &mut ancillary, SendFlags::empty()).unwrap();
+
+            let (alice, bob) = (context.worker().unwrap(), context.worker().unwrap());
+            let endpoints =
+                Vec::from_iter((0..callers).map(|_| alice.connect(bob.address()).unwrap()));
+            let dials = Vec::from_iter(endpoints.iter().map(Endpoint::start_establish));
+            let has_got_through = dials[0].completes_within(Duration::from_millis(100));
+            assert!(!has_got_through || parked == MOST, "{}", alice.dump());
+            drop(sockets);
+            dials.into_iter().for_each(|dial| dial.wait_timeout(PATIENCE).unwrap());
+        }
+    });
 }
 
 /// Otherwise the listener's sends would complete into rings that nobody reads.

@@ -16,6 +16,8 @@ const STAGGER: Duration = Duration::from_millis(80);
 const FULL_QUEUE_PAUSE: Duration = Duration::from_millis(5);
 /// A crowded listener drops its oldest unproven callers, so a hang-up is worth another try.
 const REDIALS: u8 = 3;
+/// How often to wait for room to pass descriptors. The pauses double up to 640 ms, and last 6 s in all.
+const PAUSES: u8 = 16;
 
 /// Whom to call, and what to say.
 pub struct Call {
@@ -56,6 +58,7 @@ pub(super) struct Dial {
     /// The right worker has greeted the one attempt that is left.
     greeted: bool,
     redials: u8,
+    pauses: u8,
     failures: Vec<(Place, Error)>,
     /// When the next place joins the race.
     pub next_start: Option<Instant>,
@@ -65,7 +68,16 @@ impl Dial {
     pub fn new(mut call: Call) -> Self {
         let untried = std::mem::take(&mut call.places).into();
         let (attempts, failures) = Default::default();
-        Self { call, untried, attempts, greeted: false, redials: 0, failures, next_start: None }
+        Self {
+            call,
+            untried,
+            attempts,
+            greeted: false,
+            redials: 0,
+            pauses: 0,
+            failures,
+            next_start: None,
+        }
     }
 
     /// Starts the attempts that are due. Fails once every place has.
@@ -120,7 +132,9 @@ impl Dial {
         socket::check_user(socket)?;
         let hello = Hello::new(self.call.key, self.call.caller, self.call.client_id);
         let file = self.call.file.as_ref().map(|file| file.as_fd());
-        socket::send(socket, hello.as_bytes(), file.as_slice())?;
+        if !socket::pass(socket, hello.as_bytes(), file.as_slice())? {
+            return self.pause(index);
+        }
         *incoming = Incoming::default();
         self.attempts = vec![self.attempts.swap_remove(index)];
         self.untried.clear();
@@ -136,9 +150,22 @@ impl Dial {
                 let Attempt { socket, incoming, .. } = self.attempts.remove(0);
                 Ok(Some(Answer { socket, body, files: incoming.files }))
             }
+            Welcome::CROWDED => self.pause(0).map(|()| None),
             Welcome::WRONG_KEY => bail!(Rejected, "the key or the listener's secret is wrong"),
             _ => bail!(Rejected, "the listener turned the connection down"),
         }
+    }
+
+    /// Calls again later, when the descriptors that are on their way have been read.
+    fn pause(&mut self, index: usize) -> Result<()> {
+        if self.pauses == PAUSES {
+            bail!(LimitExceeded, "this user is passing too many descriptors; raise `ulimit -n`");
+        }
+        self.untried.push_front(self.attempts.remove(index).place);
+        let pause = FULL_QUEUE_PAUSE * (1 << self.pauses.min(7));
+        (self.greeted, self.next_start) = (false, Some(Instant::now() + pause));
+        self.pauses += 1;
+        Ok(())
     }
 
     fn abandon(&mut self, index: usize, error: Error) {

@@ -28,6 +28,8 @@ use zerocopy::IntoBytes;
 
 const MAX_UNPROVEN: usize = 512;
 const UNPROVEN_PATIENCE: Duration = Duration::from_secs(20);
+/// For so long a caller is not dropped to free its descriptor.
+const GRACE: Duration = Duration::from_secs(1);
 const EXHAUSTED_PAUSE: Duration = Duration::from_millis(100);
 /// Few, since a turn holds the worker's lock.
 const EVENTS_PER_TURN: usize = 4;
@@ -59,12 +61,16 @@ pub struct Knock {
 impl Knock {
     /// Welcomes the caller with `body` and `files`.
     pub fn admit(&self, body: &[u8], files: &[BorrowedFd<'_>]) -> Result<()> {
-        socket::send(&self.socket, Welcome::new(Welcome::ADMITTED, body).as_bytes(), files)
+        if !socket::pass(&self.socket, Welcome::new(Welcome::ADMITTED, body).as_bytes(), files)? {
+            socket::send(&self.socket, Welcome::new(Welcome::CROWDED, &[]).as_bytes())?;
+            bail!(Disconnected, "it will call again");
+        }
+        Ok(())
     }
 
     /// Turns the caller down.
     pub fn refuse(self) {
-        let _ = socket::send(&self.socket, Welcome::new(Welcome::REFUSED, &[]).as_bytes(), &[]);
+        let _ = socket::send(&self.socket, Welcome::new(Welcome::REFUSED, &[]).as_bytes());
     }
 }
 
@@ -181,7 +187,7 @@ impl Lobby {
                 // The caller stays in the kernel's queue, which would wake us without end.
                 self.set_listening(Interest::empty());
                 self.paused_until = Some(now + EXHAUSTED_PAUSE);
-                self.unproven.pop_first();
+                self.free_a_descriptor(now);
                 if let Err(error) = Err::<(), _>(cause).context("accept a connection")
                     && !std::mem::replace(&mut self.warned_of_exhaustion, true)
                 {
@@ -192,8 +198,16 @@ impl Lobby {
         }
     }
 
+    fn free_a_descriptor(&mut self, now: Instant) {
+        if let Some(oldest) = self.unproven.first_entry()
+            && oldest.get().deadline + GRACE <= now + UNPROVEN_PATIENCE
+        {
+            oldest.remove();
+        }
+    }
+
     fn greet(&mut self, socket: Fd, now: Instant) -> Result<()> {
-        socket::send(&socket, Greeting::new(self.worker).as_bytes(), &[])?;
+        socket::send(&socket, Greeting::new(self.worker).as_bytes())?;
         socket::check_user(&socket)?;
         if self.unproven.len() == MAX_UNPROVEN {
             self.unproven.pop_first();
@@ -211,7 +225,7 @@ impl Lobby {
         let hello = incoming.read::<Hello>(socket).and_then(|hello| {
             wire::check_preamble(&incoming.bytes)?;
             if hello.as_ref().is_some_and(|hello| hello.key != self.key) {
-                socket::send(socket, Welcome::new(Welcome::WRONG_KEY, &[]).as_bytes(), &[])?;
+                socket::send(socket, Welcome::new(Welcome::WRONG_KEY, &[]).as_bytes())?;
                 bail!(Rejected, "its key is wrong");
             }
             Ok(hello)

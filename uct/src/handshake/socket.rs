@@ -121,17 +121,25 @@ pub(super) fn check_user(socket: &Fd) -> Result<()> {
 }
 
 /// Sends a record. It is among the first bytes of a connection, so the socket has room.
-pub(super) fn send(socket: &Fd, record: &[u8], files: &[BorrowedFd<'_>]) -> Result<()> {
+pub(super) fn send(socket: &Fd, record: &[u8]) -> Result<()> {
+    pass(socket, record, &[]).map(drop)
+}
+
+/// The same, with descriptors. False if it sent nothing, since all this user's processes together
+/// have more of them on their way than `ulimit -n`.
+pub(super) fn pass(socket: &Fd, record: &[u8], files: &[BorrowedFd<'_>]) -> Result<bool> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
     let mut ancillary = SendAncillaryBuffer::new(&mut space);
     if !files.is_empty() {
         ancillary.push(SendAncillaryMessage::ScmRights(files));
     }
     let sent = net::sendmsg(socket, &[IoSlice::new(record)], &mut ancillary, SendFlags::NOSIGNAL);
-    if sent.context("send a handshake")? < record.len() {
+    if sent == Err(Errno::TOOMANYREFS) {
+        return Ok(false);
+    } else if sent.context("send a handshake")? < record.len() {
         bail!(Io, "the socket took only part of a handshake");
     }
-    Ok(())
+    Ok(true)
 }
 
 /// A record on its way in.

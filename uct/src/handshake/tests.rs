@@ -92,3 +92,17 @@ fn strangers_are_bounded_and_do_not_keep_a_peer_out() {
     lobby.service(Instant::now() + 2 * UNPROVEN_PATIENCE);
     assert!(lobby.unproven.is_empty());
 }
+
+#[test]
+fn only_a_slow_caller_is_dropped_for_its_descriptor() {
+    let ((mut lobby, address), start) = (lobby(), Instant::now());
+    let _caller = TcpStream::connect(address).unwrap();
+    while lobby.unproven.is_empty() {
+        assert!(start.elapsed() < Duration::from_secs(20), "the caller was never greeted");
+        lobby.service(start);
+    }
+    lobby.free_a_descriptor(start + GRACE / 2);
+    assert_eq!(lobby.unproven.len(), 1);
+    lobby.free_a_descriptor(start + GRACE);
+    assert!(lobby.unproven.is_empty());
+}

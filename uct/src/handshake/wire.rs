@@ -85,6 +85,8 @@ impl Welcome {
     pub const ADMITTED: u8 = 1;
     pub const REFUSED: u8 = 2;
     pub const WRONG_KEY: u8 = 3;
+    /// The listener cannot pass descriptors just now.
+    pub const CROWDED: u8 = 4;
 
     pub fn new(verdict: u8, body: &[u8]) -> Self {
         let mut welcome = Self { verdict, body: [0; WELCOME_BODY] };
