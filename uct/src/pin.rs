@@ -1,11 +1,40 @@
 //! The registration of a user's buffer for one transfer, which is made outside the worker's lock.
 
 use crate::Services;
+use parking_lot::Mutex;
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::task::Poll;
+use ucs::fork::Generation;
 use ucs::rcache::Cache;
 use ucs::{Result, Span};
+
+/// Registrations that are kept only for speed.
+pub trait Caches: Send + Sync + 'static {
+    /// Ends those that are not in use. Slow.
+    fn clear(&self);
+}
+
+/// They all count against one limit, the process's on locked memory.
+static ALL: Mutex<Vec<(Generation, Weak<dyn Caches>)>> = Mutex::new(Vec::new());
+
+/// Puts `caches` among those that [make room](making_room).
+pub fn enrol<C: Caches>(caches: C) -> Arc<C> {
+    let (caches, mut all) = (Arc::new(caches), ALL.lock());
+    all.retain(|(_, earlier)| earlier.strong_count() > 0);
+    all.push((Generation::current(), Arc::downgrade(&caches) as _));
+    caches
+}
+
+/// Makes a slow call that locks memory. If it fails, every cache is cleared and it tries again.
+pub fn making_room<T>(call: impl Fn() -> Result<T>) -> Result<T> {
+    call().or_else(|_| {
+        let all = ALL.lock().clone();
+        let ours = all.iter().filter(|(generation, _)| generation.is_current());
+        ours.filter_map(|(_, caches)| caches.upgrade()).for_each(|caches| caches.clear());
+        call()
+    })
+}
 
 /// A device that registers memory, and caches what it has registered.
 pub trait Pinner: Send + Sync + 'static {

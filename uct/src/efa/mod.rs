@@ -22,6 +22,7 @@ mod tests;
 mod transport;
 mod wire;
 
+use crate::pin::making_room;
 use crate::{Access, Domain, Registration, Services, Transport};
 use connection::Patience;
 use libfabric::{Device, Endpoint, Usage};
@@ -88,7 +89,7 @@ impl EfaDomain {
     fn link(&self) -> Result<Link> {
         // For the endpoint, and for the first connections of a provider that has its own.
         headroom::check_descriptors(20)?;
-        let endpoint = Endpoint::open(&self.device, self.waitable)?;
+        let endpoint = making_room(|| Endpoint::open(&self.device, self.waitable))?;
         let port: Box<dyn Port> = match self.strictness {
             EfaStrictness::Off => Box::new(endpoint),
             EfaStrictness::WithoutRdma => Box::new(Strict::new(endpoint, false)),

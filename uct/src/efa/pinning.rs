@@ -2,7 +2,7 @@
 
 use super::libfabric::{Device, Region, Usage};
 use crate::Services;
-use crate::pin::Pinner;
+use crate::pin::{self, Caches, Pinner};
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use ucs::rcache::Cache;
@@ -35,10 +35,16 @@ impl Pinner for Registrar {
     }
 }
 
+impl Caches for Registrar {
+    fn clear(&self) {
+        self.caches.iter().for_each(Cache::clear);
+    }
+}
+
 impl Registrar {
     /// The caches together keep at most `max_bytes` pinned.
     pub fn new(device: Arc<Device>, max_bytes: usize) -> Arc<Self> {
-        Arc::new(Self { caches: std::array::from_fn(|_| Cache::new(max_bytes / USAGES)), device })
+        pin::enrol(Self { caches: std::array::from_fn(|_| Cache::new(max_bytes / USAGES)), device })
     }
 
     /// Registers `memory` here and now, for a provider that pins nothing.

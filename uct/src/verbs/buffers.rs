@@ -2,8 +2,8 @@
 
 use super::device::{BATCH, Device, Receive, Region, Rights, Segment};
 use super::jobs::Jobs;
-use super::memory::making_room;
 use crate::Services;
+use crate::pin::making_room;
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use std::sync::Arc;
 use ucs::{Error, OsContext, Result, Span, SpanMut, log};

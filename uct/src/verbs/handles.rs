@@ -3,7 +3,7 @@
 //! A build that has no simulated device knows their types, so its posts and polls are inlined.
 
 use super::device::{Device, QueuePair, Role, Station};
-use super::memory::making_room;
+use crate::pin::making_room;
 use std::ops::Deref;
 use std::sync::Arc;
 use ucs::Result;

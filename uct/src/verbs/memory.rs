@@ -2,32 +2,14 @@
 
 use super::device::{Device, Region, Rights};
 use crate::Services;
-use crate::pin::Pinner;
-use parking_lot::Mutex;
+use crate::pin::{self, Caches, Pinner, making_room};
 use std::ops::Range;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::task::Poll;
 use ucs::Result;
-use ucs::fork::Generation;
 use ucs::rcache::Cache;
 
 pub type Pin = crate::pin::Pin<Region>;
-
-/// They all count against one limit, the process's on locked memory.
-static ALL: Mutex<Vec<(Generation, Weak<Memory>)>> = Mutex::new(Vec::new());
-
-/// Makes a slow call that locks memory. If it fails, every cache makes room and it tries again.
-pub fn making_room<T>(call: impl Fn() -> Result<T>) -> Result<T> {
-    call().or_else(|_| {
-        let all = ALL.lock().clone();
-        let ours = all.iter().filter(|(generation, _)| generation.is_current());
-        for memory in ours.filter_map(|(_, memory)| memory.upgrade()) {
-            memory.sources.clear();
-            memory.targets.clear();
-        }
-        call()
-    })
-}
 
 /// The registrations of one device.
 pub struct Memory {
@@ -50,13 +32,17 @@ impl Pinner for Memory {
     }
 }
 
+impl Caches for Memory {
+    fn clear(&self) {
+        self.sources.clear();
+        self.targets.clear();
+    }
+}
+
 impl Memory {
     pub fn new(device: Arc<dyn Device>, max_cached: usize) -> Arc<Self> {
         let [sources, targets] = [max_cached / 2; 2].map(Cache::new);
-        let (memory, mut all) = (Arc::new(Self { device, sources, targets }), ALL.lock());
-        all.retain(|(_, memory)| memory.strong_count() > 0);
-        all.push((Generation::current(), Arc::downgrade(&memory)));
-        memory
+        pin::enrol(Self { device, sources, targets })
     }
 
     /// Drops a pin. Ending a registration is slow, so that happens outside the lock.

@@ -3,6 +3,7 @@
 use super::library::{Attributes, Info, Library};
 use super::{Object, call, sys};
 use crate::efa::port::Place;
+use crate::pin::making_room;
 use crate::{Registration, Remote};
 use std::ffi::c_void;
 use std::ops::Range;
@@ -104,10 +105,12 @@ impl Device {
         let (domain, none) = (&self.domain, ptr::null_mut());
         // SAFETY: the domain is open, and the caller vouches for the memory.
         unsafe {
-            let object: Object<sys::fid_mr> = Object::open("register memory", |region| {
-                call!(domain.raw(), mr => reg(
-                    domain.fid(), start.cast(), len, access.into(), 0, wish, flags, region, none
-                ))
+            let object: Object<sys::fid_mr> = making_room(|| {
+                Object::open("register memory", |region| {
+                    call!(domain.raw(), mr => reg(
+                        domain.fid(), start.cast(), len, access.into(), 0, wish, flags, region, none
+                    ))
+                })
             })?;
             let origin =
                 if self.attributes.demands(sys::FI_MR_VIRT_ADDR) { 0 } else { start.addr() };
