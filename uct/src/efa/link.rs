@@ -188,10 +188,10 @@ impl Link {
         let (offer, packet) = if self.is_injected(packet.len) {
             (self.port.inject(to, bytes.as_span()), packet)
         } else {
-            let (region, peer) = (self.buffers.region(&packet.buffer), packet.peer);
+            let (is_alone, peer) = (self.peer(packet.peer).in_flight == 0, packet.peer);
+            let (action, region) = (Action::Send(to), self.buffers.region(&packet.buffer));
             let id = self.sends.insert(packet);
-            let send =
-                Operation { action: Action::Send(to), buffer: bytes, region, tag: Tag::Send(id) };
+            let send = Operation { action, buffer: bytes, region, tag: Tag::Send(id), is_alone };
             // SAFETY: the buffer stays in `sends` until its completion.
             let offer = unsafe { self.port.post(send) };
             if offer == Ok(Offer::Taken) {
@@ -232,7 +232,13 @@ impl Link {
             && let Some(buffer) = self.receives.get(id)
         {
             let (region, tag) = (self.buffers.region(buffer), Tag::Receive(id));
-            let receive = Operation { action: Action::Receive, buffer: buffer.bytes, region, tag };
+            let receive = Operation {
+                action: Action::Receive,
+                buffer: buffer.bytes,
+                region,
+                tag,
+                is_alone: false,
+            };
             // SAFETY: receive buffers last as long as the port.
             match unsafe { self.port.post(receive) }? {
                 Offer::Taken => self.unposted.pop(),

@@ -123,7 +123,13 @@ impl Accesses {
             && let Some(progress) = self.transfers.get_mut(id)
         {
             if progress.result.is_ok() {
-                match progress.transfer.post_piece(link, pieces, (owner, peer), id) {
+                match progress.transfer.post_piece(
+                    link,
+                    pieces,
+                    (owner, peer),
+                    id,
+                    self.in_flight == 0,
+                ) {
                     Ok(Offer::Busy) => break,
                     Ok(Offer::Taken) => {
                         progress.in_flight += 1;
@@ -194,6 +200,7 @@ impl Transfer {
         pieces: &mut Slab<Piece>,
         (owner, peer): (Token, PeerId),
         transfer: Id,
+        is_alone: bool,
     ) -> Result<Offer> {
         let action = match self.direction {
             Direction::Read => Action::Read(link.address(peer), self.remote),
@@ -222,9 +229,9 @@ impl Transfer {
             }
         };
         let id = pieces.insert(Piece { owner, transfer, local, copy });
+        let operation = Operation { action, buffer, region, tag: Tag::Transfer(id), is_alone };
         // SAFETY: a transfer is neither reported nor dropped while it has a piece in flight.
-        let offer =
-            unsafe { link.port.post(Operation { action, buffer, region, tag: Tag::Transfer(id) }) };
+        let offer = unsafe { link.port.post(operation) };
         if offer == Ok(Offer::Taken) {
             self.local = self.local.skip(local.len());
             self.remote.offset = self.remote.offset.wrapping_add(local.len() as u64);

@@ -75,8 +75,9 @@ fn the_strict_layer_fails_what_efa_would() {
     let name = port.name().to_vec();
     let itself = port.insert(&name).unwrap();
     let mut post = |action, len, region| {
+        let buffer = buffer.take(len);
         // SAFETY: as above.
-        unsafe { port.post(Operation { action, buffer: buffer.take(len), region, tag: TAG }) }
+        unsafe { port.post(Operation { action, buffer, region, tag: TAG, is_alone: true }) }
     };
     const TAG: Tag = Tag::Send(Id(0));
     let forbidden = [

@@ -237,7 +237,9 @@ impl Port for Endpoint {
     }
 
     unsafe fn post(&mut self, operation: Operation<'_>) -> Result<Offer> {
-        let Some(context) = self.contexts.claim(operation.tag) else { return Ok(Offer::Busy) };
+        let Some(context) = self.contexts.claim(operation.tag, operation.is_alone) else {
+            return Ok(Offer::Busy);
+        };
         let (start, len) = (operation.buffer.as_ptr().cast::<c_void>(), operation.buffer.len());
         let mut desc = operation.region.map_or(ptr::null_mut(), Region::descriptor);
         let ep = self.endpoint.raw();
@@ -305,10 +307,10 @@ struct Contexts {
     scratch: Box<[UnsafeCell<[u64; 8]>]>,
     tags: Vec<Option<Tag>>,
     free: Vec<usize>,
-    /// How many more may be claimed for anything but receives, and how many of those not for
-    /// transfers. Some providers take any number, and a worker must still hear and answer.
+    /// How many more may be claimed for anything but receives, and an eighth of what that was at
+    /// first. Some providers take any number, and a worker must still hear and answer.
     for_others: usize,
-    kept_for_packets: usize,
+    eighth: usize,
 }
 
 impl Contexts {
@@ -321,15 +323,19 @@ impl Contexts {
             tags: vec![None; count],
             free: (0..count).rev().collect(),
             for_others: others,
-            kept_for_packets: others / 4,
+            eighth: others / 8,
         }
     }
 
-    fn claim(&mut self, tag: Tag) -> Option<*mut c_void> {
-        match tag {
-            Tag::Receive(_) => {}
-            Tag::Transfer(_) if self.for_others <= self.kept_for_packets => return None,
-            _ => self.for_others = self.for_others.checked_sub(1)?,
+    /// Peers that have stopped answering hold theirs for good, so the last go one to each peer.
+    fn claim(&mut self, tag: Tag, is_alone: bool) -> Option<*mut c_void> {
+        if !matches!(tag, Tag::Receive(_)) {
+            let eighths_kept =
+                2 * usize::from(!is_alone) + usize::from(matches!(tag, Tag::Transfer(_)));
+            if self.for_others <= eighths_kept * self.eighth {
+                return None;
+            }
+            self.for_others -= 1;
         }
         let index = self.free.pop()?;
         self.tags[index] = Some(tag);
@@ -353,12 +359,22 @@ mod tests {
     use ucs::slab::Id;
 
     #[test]
-    fn transfers_leave_contexts_for_packets_and_nothing_takes_those_of_receives() {
+    fn busy_peers_leave_contexts_for_idle_ones_and_nothing_takes_those_of_receives() {
         let mut contexts = Contexts::new(8, 256);
+        let [transfer, send, receive] =
+            [Tag::Transfer, Tag::Send, Tag::Receive].map(|it| it(Id(0)));
         for _ in 0..2 {
-            let claims = [Tag::Transfer, Tag::Send, Tag::Receive]
-                .map(|tag| Vec::from_iter(std::iter::from_fn(|| contexts.claim(tag(Id(0))))));
-            assert_eq!(claims.each_ref().map(Vec::len), [192, 64, 8]);
+            let claims = [
+                (transfer, false),
+                (send, false),
+                (transfer, true),
+                (send, true),
+                (receive, false),
+            ]
+            .map(|(tag, is_alone)| {
+                Vec::from_iter(std::iter::from_fn(|| contexts.claim(tag, is_alone)))
+            });
+            assert_eq!(claims.each_ref().map(Vec::len), [160, 32, 32, 32, 8]);
             assert!(claims.concat().into_iter().all(|claim| contexts.release(claim).is_some()));
         }
     }
