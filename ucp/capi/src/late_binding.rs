@@ -98,6 +98,7 @@ stand_ins! {
     fn ibv_destroy_qp(qp: Pointer) -> c_int;
     fn ibv_destroy_srq(srq: Pointer) -> c_int;
     fn ibv_event_type_str(event: u32) -> Pointer;
+    fn ibv_fork_init() -> c_int;
     fn ibv_free_device_list(list: Pointer);
     fn ibv_get_async_event(context: Pointer, event: Pointer) -> c_int;
     fn ibv_get_cq_event(channel: Pointer, cq: Pointer, tag: Pointer) -> c_int;
