@@ -12,7 +12,7 @@ use collectives::Collectives;
 use launcher::{Deadline, Kind, Launcher, Seat};
 use parking_lot::Mutex;
 use std::{fmt, time::Duration};
-use ucs::bail;
+use ucs::{bail, fork::Generation};
 
 /// This process's place among those that were started together.
 ///
@@ -34,8 +34,8 @@ use ucs::bail;
 /// | Open MPI's `mpirun`, `srun --mpi=pmix` | `PMIX_RANK` |
 /// | itself | none of these: it is a job of one |
 ///
-/// Dropping it tells the launcher that this process is done. An exit without that, as by a panic or
-/// by [`std::process::exit`], makes most launchers end the other ranks.
+/// Dropping it tells the launcher that this process is done, except in a forked child. An exit without
+/// that, as by a panic or by [`std::process::exit`], makes most launchers end the other ranks.
 pub struct Job<M: Threading = Single> {
     rank: usize,
     worker: Worker<M>,
@@ -43,6 +43,7 @@ pub struct Job<M: Threading = Single> {
     endpoints: Vec<Endpoint<M>>,
     collectives: Mutex<Collectives<M>>,
     launcher: Option<Mutex<Box<dyn Launcher>>>,
+    generation: Generation,
 }
 
 impl Job {
@@ -78,8 +79,8 @@ impl<M: Threading> Job<M> {
         }
         let endpoints = addresses.iter().map(|peer| worker.connect(peer)).collect::<Result<_>>()?;
         let collectives = Collectives::new(&worker, rank, &addresses)?.into();
-        let launcher = launcher.map(Mutex::new);
-        Ok(Self { rank, worker, addresses, endpoints, collectives, launcher })
+        let (launcher, generation) = (launcher.map(Mutex::new), Generation::current());
+        Ok(Self { rank, worker, addresses, endpoints, collectives, launcher, generation })
     }
 
     /// This process's number, from zero.
@@ -144,7 +145,8 @@ impl<M: Threading> Job<M> {
 
 impl<M: Threading> Drop for Job<M> {
     fn drop(&mut self) {
-        if let Some(launcher) = self.launcher.as_mut().filter(|_| !std::thread::panicking()) {
+        let is_done = !std::thread::panicking() && self.generation.is_current();
+        if let Some(launcher) = self.launcher.as_mut().filter(|_| is_done) {
             launcher.get_mut().leave();
         }
     }

@@ -4,6 +4,8 @@ use crate::cast::*;
 use crate::{Scene, on_each_transport, scaled};
 use ferrule_test::{listen, say};
 use rustix::process::{Resource, Rlimit, Signal, setrlimit};
+use std::io::{BufRead, BufReader, Write};
+use std::os::{fd::IntoRawFd, unix::net::UnixStream};
 use ucp::{Context, ErrorKind};
 
 on_each_transport! {
@@ -63,6 +65,55 @@ fn a_forked_child_does_not_hide_its_parents_death(scene: &Scene) {
     parent.hear("forked");
     parent.signal(Signal::KILL);
     assert_eq!(endpoint.failure().wait_timeout(PATIENCE).unwrap().kind(), ErrorKind::Disconnected);
+}
+
+#[test]
+fn a_forked_child_does_not_end_its_parents_part_in_a_job() {
+    /// A PMI server for one rank. Returns how often that has said it is done.
+    fn launch(socket: UnixStream) -> usize {
+        let (mut stored, mut farewells) = (String::new(), 0);
+        for request in BufReader::new(&socket).lines().map_while(Result::ok) {
+            let reply = match request.split([' ', '=']).nth(1).unwrap() {
+                "init" => "response_to_init",
+                "get_maxes" => "maxes kvsname_max=99 keylen_max=99 vallen_max=999",
+                "get_my_kvsname" => "my_kvsname kvsname=job",
+                "put" => {
+                    stored =
+                        format!("get_result value={}", request.split_once("value=").unwrap().1);
+                    "put_result"
+                }
+                "barrier_in" => "barrier_out",
+                "get" => &stored,
+                "finalize" => "finalize_ack",
+                _ => "publish_result",
+            };
+            farewells += usize::from(reply == "finalize_ack");
+            writeln!(&socket, "cmd={reply}").unwrap();
+        }
+        farewells
+    }
+    Scene::over("shm").run(|| {
+        let (rank, launcher) = UnixStream::pair().unwrap();
+        rustix::io::fcntl_setfd(&rank, rustix::io::FdFlags::empty()).unwrap();
+        let descriptor = rank.into_raw_fd();
+        for (name, value) in [("PMI_FD", descriptor), ("PMI_RANK", 0), ("PMI_SIZE", 1)] {
+            // SAFETY: no other thread reads the environment yet.
+            unsafe { std::env::set_var(name, value.to_string()) };
+        }
+        let launching = std::thread::spawn(|| launch(launcher));
+        let (job, mut status) = (ucp::Job::join().unwrap(), -1);
+        let child = fork();
+        if child == 0 {
+            drop(job);
+            std::process::exit(0);
+        }
+        // SAFETY: it writes one integer.
+        unsafe { libc::waitpid(child, &mut status, 0) };
+        drop(job);
+        // SAFETY: it only ends the traffic on a socket of this test's.
+        unsafe { libc::shutdown(descriptor, libc::SHUT_WR) };
+        assert_eq!((status, launching.join().unwrap()), (0, 1));
+    });
 }
 
 fn signals_are_left_alone(scene: &Scene) {
