@@ -10,6 +10,7 @@
 use super::launcher::{Deadline, GRACE, Launcher, Seat, number, required};
 use super::lines::Lines;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::sockopt;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::ErrorKind::{AddrNotAvailable, ConnectionAborted, WouldBlock};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
@@ -78,7 +79,10 @@ impl Master {
             {
                 match TcpStream::connect_timeout(&address, left.min(GRACE)) {
                     // A call to a free port of one's own host may be given that port, and answer itself.
-                    Ok(stream) if stream.local_addr().ok() == Some(address) => {}
+                    // A reset frees the port at once, where a close would hold it for a minute.
+                    Ok(stream) if stream.local_addr().ok() == Some(address) => {
+                        let _ = sockopt::set_socket_linger(&stream, Some(Duration::ZERO));
+                    }
                     Ok(stream) => {
                         let mut master = Lines::new(stream, "rank 0");
                         match master.write(&greeting, deadline).and_then(|()| master.read(deadline))
