@@ -89,13 +89,19 @@ impl<M: Threading> Endpoint<M> {
         self.worker.raw().endpoint_info(self.id)?.socket_addresses
     }
 
-    /// Why it has failed, when it does. This connects it, so that the peer's death is seen.
+    /// Why it has failed, when it does. This connects it, so that the peer's death is seen, or
+    /// else gives the reason why it cannot.
     ///
     /// A posted receive belongs to no endpoint, so wait for this beside one that only a single
     /// peer can serve.
     pub fn failure(&self) -> Next<'_, Error, M> {
-        let _ = self.worker.raw().activate(self.id);
-        Next::new(&self.worker, [self.id.0, 0], |worker, [id, _]| {
+        let is_refused = self.worker.raw().activate(self.id).is_err();
+        Next::new(&self.worker, [self.id.0, is_refused.into()], |worker, [id, is_refused]| {
+            if is_refused != 0
+                && let Err(why) = worker.raw().activate(Id(id))
+            {
+                return Some(why);
+            }
             match worker.raw().endpoint_info(Id(id)) {
                 Some(info) => info.failure,
                 None => Some(ucs::error!(Disconnected, "the peer has gone")),

@@ -166,6 +166,12 @@ impl State {
         Ok((link, hub))
     }
 
+    /// Makes a new endpoint the application's, and activates it. If that fails, it is removed.
+    pub fn start_created(&mut self, id: Id) -> Result<()> {
+        self.endpoints.get_mut(id).ok_or_else(gone)?.is_created = true;
+        self.activate(id).map(drop).inspect_err(|_| self.remove(id))
+    }
+
     /// Like [`State::activate`], for starting an operation.
     pub fn usable(&mut self, id: Id) -> Result<(&mut Link, &mut Hub)> {
         let (link, hub) = self.activate(id)?;

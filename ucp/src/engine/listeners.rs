@@ -103,12 +103,7 @@ impl Engine {
             none => none.insert(Lobby::new(&self.services, ANY_WORKER, key, Vec::new())?),
         };
         let id = self.state.insert(Caller { worker: ANY_WORKER, pairing });
-        self.state
-            .endpoints
-            .get_mut(id)
-            .into_iter()
-            .for_each(|endpoint| endpoint.is_created = true);
-        self.state.activate(id)?;
+        self.state.start_created(id)?;
         let caller = Caller { worker: self.state.worker, pairing };
         let call = Call {
             places: vec![Place::Network(address)],
@@ -128,11 +123,10 @@ impl Engine {
         let peer = Caller { pairing: knock.caller.pairing | CLIENT_SERVER, ..knock.caller };
         let id = self.state.insert(peer);
         self.state.pair(id);
-        self.state
-            .endpoints
-            .get_mut(id)
-            .into_iter()
-            .for_each(|endpoint| endpoint.is_created = true);
+        if let Err(error) = self.state.start_created(id) {
+            knock.refuse();
+            return Err(error);
+        }
         let admitted = self
             .watch_client(id, &knock.socket)
             .and_then(|()| knock.admit(address.as_bytes(), &[]));

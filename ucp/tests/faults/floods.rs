@@ -151,6 +151,33 @@ fn whatever_a_program_piles_up_ends_in_an_error(scene: &Scene) {
     print!("{}", child.wait().succeeded().stdout);
 }
 
+#[test]
+fn a_connection_that_is_refused_for_memory_leaves_no_endpoint_and_no_wait() {
+    Scene::over("tcp").run(|| {
+        let context = Context::new().unwrap();
+        let (server, client) = (context.worker().unwrap(), context.worker().unwrap());
+        let listener = server.listen(([127, 0, 0, 1], 0).into()).unwrap();
+        let (calling, unused) = (
+            client.call(listener.local_address()).unwrap(),
+            client.connect(server.address()).unwrap(),
+        );
+        let caller = listener.next_caller().wait_timeout(PATIENCE).unwrap();
+
+        limit(Resource::Data, memory("VmData") + (8 << 20));
+        assert_eq!(context.worker().unwrap_err().kind(), ErrorKind::OutOfMemory);
+        assert_eq!(caller.accept().unwrap_err().kind(), ErrorKind::OutOfMemory);
+        assert_eq!(
+            server.call(listener.local_address()).unwrap_err().kind(),
+            ErrorKind::OutOfMemory
+        );
+        assert_eq!(unused.failure().now().map(|why| why.kind()), Some(ErrorKind::OutOfMemory));
+
+        limit(Resource::Data, usize::MAX / 2);
+        assert_eq!(calling.establish().unwrap_err().kind(), ErrorKind::Rejected);
+        assert!(server.dump().contains(" 0 endpoints"), "{}", server.dump());
+    });
+}
+
 fn running_out_of_descriptors_is_an_error(scene: &Scene) {
     let worker = scene.worker();
     let (child, _endpoint) = scene.peer(&worker, || {
