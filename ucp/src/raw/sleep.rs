@@ -120,7 +120,7 @@ impl Worker {
         let start = Instant::now();
         let is_woken = !self.arm()? || poller::wait_for(self.descriptor(), PollFlags::IN, timeout);
         // A plain store could land after the caller's next look at what a signal stands for.
-        self.alarm.is_signalled.swap(false, AcqRel);
+        let is_woken = is_woken | self.alarm.is_signalled.swap(false, AcqRel);
         Ok(is_woken || timeout.is_none_or(|timeout| start.elapsed() < timeout))
     }
 
