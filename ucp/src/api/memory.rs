@@ -159,7 +159,7 @@ impl Slice {
     /// Writes `bytes` from `offset` on.
     #[inline]
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        Span::from(bytes).copy_to(self.span(offset, bytes.len())?);
+        Span::from(bytes).store_to(self.span(offset, bytes.len())?);
         Ok(())
     }
 
