@@ -35,7 +35,14 @@ pub fn commit(file: &Fd, len: usize) -> Result<()> {
     if !is_strict {
         return Ok(());
     }
-    retry_on_intr(|| fs::fallocate(file, FallocateFlags::empty(), 0, len as u64))
+    // A signal undoes a whole call, so a long one might never end under a profiler.
+    const PIECE: usize = 256 << 10;
+    let take = |at: usize| {
+        fs::fallocate(file, FallocateFlags::empty(), at as u64, PIECE.min(len - at) as u64)
+    };
+    (0..len)
+        .step_by(PIECE)
+        .try_for_each(|at| retry_on_intr(|| take(at)))
         .context(format_args!("commit {len} bytes of shared memory"))
 }
 
