@@ -471,7 +471,8 @@ impl Transport for Shm {
         self.hangups.ready::<8>().for_each(|token| self.on_socket(Conn(token as u32), sink));
         if self.second_look.take_if(|due| *due <= now).is_some() {
             self.find_news(!0);
-            self.progress(sink);
+            // Padding up to a hole and to the ring's end may each take a poll.
+            (0..3).for_each(|_| _ = self.progress(sink));
         }
         self.second_look.into_iter().for_each(|due| self.services.service_by(due));
         self.report_ended(sink);
