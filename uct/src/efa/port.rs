@@ -61,7 +61,8 @@ pub struct Operation<'a> {
     /// Covers `buffer`, where [`Limits::pins`] demands it.
     pub region: Option<&'a Region>,
     pub tag: Tag,
-    /// No other of its kind is under way to that peer, so it may have room that is kept back.
+    /// It is the only packet to its peer, or the only piece on its connection. So it may have room
+    /// that is kept back.
     pub is_alone: bool,
 }
 

@@ -327,7 +327,7 @@ impl Contexts {
         }
     }
 
-    /// Peers that have stopped answering hold theirs for good, so the last go one to each peer.
+    /// Peers that have stopped answering hold theirs for good, so the last go only to idle ones.
     fn claim(&mut self, tag: Tag, is_alone: bool) -> Option<*mut c_void> {
         if !matches!(tag, Tag::Receive(_)) {
             let eighths_kept =
