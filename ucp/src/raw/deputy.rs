@@ -20,7 +20,7 @@ use ucs::async_thread::{Cause, Channel, Client};
 const FIRST_LOOK: Duration = Duration::from_millis(1);
 const LONGEST_LOOK: Duration = Duration::from_millis(8);
 /// Each look takes the owner's core. Where that is slow, as under emulation, they are spaced by
-/// this many times what the cheapest took, up to a point, and by a quarter of that from the second on.
+/// this many times what the cheapest took, up to a point.
 const LOOK_SHARE: u32 = 1024;
 const LONGEST_COSTLY_LOOK: Duration = Duration::from_millis(256);
 /// After this long, a turn gives the lock and the thread to others.
@@ -52,7 +52,7 @@ impl Vigil {
         let cost = spent.saturating_sub(std::mem::replace(&mut self.spent, spent));
         let cost = *self.cheapest.insert(self.cheapest.map_or(cost, |least| least.min(cost)));
         let longest = (cost * LOOK_SHARE).clamp(LONGEST_LOOK, LONGEST_COSTLY_LOOK);
-        (2 * self.period).clamp(longest / 4, longest)
+        (2 * self.period).clamp(FIRST_LOOK, longest)
     }
 }
 
