@@ -44,7 +44,8 @@ pub trait Pinner: Send + Sync + 'static {
 
     fn cache(&self, usage: Self::Usage) -> &Cache<Self::Region>;
 
-    /// Slow. The pages may have been unmapped, if the pin has been dropped.
+    /// Slow, and it [makes room](making_room). The pages may have been unmapped, if the pin has
+    /// been dropped.
     fn register(&self, pages: Range<usize>, usage: Self::Usage) -> Result<Self::Region>;
 
     /// If the pin is pending, the transport's `service` is called when it no longer is.

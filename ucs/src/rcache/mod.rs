@@ -77,7 +77,7 @@ impl<R> Cache<R> {
     pub fn acquire(
         &self,
         range: Range<usize>,
-        register: impl Fn(Range<usize>) -> Result<R>,
+        register: impl FnOnce(Range<usize>) -> Result<R>,
         is_wanted: impl FnOnce() -> bool,
     ) -> Result<Arc<R>> {
         if let Some(hit) = self.lookup(range.clone()) {
@@ -87,11 +87,7 @@ impl<R> Cache<R> {
         let page = rustix::param::page_size();
         let pages = range.start / page * page..range.end.next_multiple_of(page);
         let keep = pages.len() <= self.max_bytes && is_watched(&pages);
-        let registration = Arc::new(register(pages.clone()).or_else(|_| {
-            // What is cached may be what fills the limit on locked memory.
-            self.clear();
-            register(pages.clone())
-        })?);
+        let registration = Arc::new(register(pages.clone())?);
         if keep {
             let mut regions = self.regions.lock();
             // In this order, no report that is passed over can be about these pages.
