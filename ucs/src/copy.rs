@@ -19,20 +19,6 @@ type Wide = u128;
 /// `len` bytes must be readable at `from` and writable at `to`.
 #[inline(always)]
 pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    /// Reads a `W` at each of the `places`, which may overlap, and then writes them all.
-    #[inline(always)]
-    unsafe fn words<W: Copy, const N: usize>(from: *const u8, to: *mut u8, places: [usize; N]) {
-        let mut words = [MaybeUninit::<W>::uninit(); N];
-        // SAFETY: every word lies within the bytes to be copied.
-        unsafe {
-            for nth in 0..N {
-                words[nth] = from.add(places[nth]).cast::<MaybeUninit<W>>().read_unaligned();
-            }
-            for nth in 0..N {
-                to.add(places[nth]).cast::<MaybeUninit<W>>().write_unaligned(words[nth]);
-            }
-        }
-    }
     // SAFETY: the caller vouches for `len` bytes at both ends.
     unsafe {
         if (8..=16).contains(&len) {
@@ -47,6 +33,38 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
             2.. => words::<u16, _>(from, to, [0, len - 2]),
             1 => words::<u8, _>(from, to, [0]),
             0 => {}
+        }
+    }
+}
+
+/// The same, but a word of 2, 4 or 8 bytes is stored once.
+///
+/// # Safety
+/// As for [`copy`].
+#[inline(always)]
+pub unsafe fn store(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller vouches for `len` bytes at both ends.
+    unsafe {
+        match len {
+            8 => words::<u64, _>(from, to, [0]),
+            4 => words::<u32, _>(from, to, [0]),
+            2 => words::<u16, _>(from, to, [0]),
+            _ => copy(from, to, len),
+        }
+    }
+}
+
+/// Reads a `W` at each of the `places`, which may overlap, and then writes them all.
+#[inline(always)]
+unsafe fn words<W: Copy, const N: usize>(from: *const u8, to: *mut u8, places: [usize; N]) {
+    let mut words = [MaybeUninit::<W>::uninit(); N];
+    // SAFETY: every word lies within the bytes to be copied.
+    unsafe {
+        for nth in 0..N {
+            words[nth] = from.add(places[nth]).cast::<MaybeUninit<W>>().read_unaligned();
+        }
+        for nth in 0..N {
+            to.add(places[nth]).cast::<MaybeUninit<W>>().write_unaligned(words[nth]);
         }
     }
 }

@@ -3,7 +3,7 @@
 //! A peer may write shared memory at any time, and a C caller's buffer may be uninitialised,
 //! so neither can be a `&[u8]`.
 
-use crate::copy::copy;
+use crate::copy::{copy, store};
 use std::{marker::PhantomData, mem::MaybeUninit, ptr};
 
 /// Bytes that may be copied from during `'a`.
@@ -84,24 +84,9 @@ impl<'a> Span<'a> {
     /// once, and a second store would undo that.
     #[inline(always)]
     pub fn store_to(self, target: SpanMut<'_>) -> usize {
-        #[inline(always)]
-        unsafe fn word<W>(from: *const u8, to: *mut u8) {
-            // SAFETY: the caller vouches for a `W` at both ends.
-            unsafe {
-                to.cast::<MaybeUninit<W>>()
-                    .write_unaligned(from.cast::<MaybeUninit<W>>().read_unaligned());
-            }
-        }
-        let (from, to, len) = (self.start, target.as_ptr(), self.len.min(target.len()));
-        // SAFETY: both spans are valid for that many bytes.
-        unsafe {
-            match len {
-                8 => word::<u64>(from, to),
-                4 => word::<u32>(from, to),
-                2 => word::<u16>(from, to),
-                _ => copy(from, to, len),
-            }
-        }
+        let len = self.len.min(target.len());
+        // SAFETY: both spans are valid for `len` bytes.
+        unsafe { store(self.start, target.as_ptr(), len) };
         len
     }
 
