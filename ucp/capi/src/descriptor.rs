@@ -59,8 +59,9 @@ impl Descriptors {
         // Handlers run on one thread at a time, but one may call progress.
         let is_kept = if self.current.load(Relaxed).is_null() {
             self.current.store(descriptor.as_ptr(), Relaxed);
-            let is_kept = handler(descriptor.as_ptr());
-            self.clear_current(worker, descriptor) && is_kept
+            let is_kept = handler(descriptor.as_ptr()) && self.clear_current(worker, descriptor);
+            self.current.store(null_mut(), Relaxed);
+            is_kept
         } else {
             self.lend_within(descriptor, handler)
         };
