@@ -1,24 +1,16 @@
 //! Deadlines spare a peer that has answered, or is still at work.
 
-use crate::{Access, ErrorKind, Settings, Worker};
+use super::{pair, turns};
+use crate::{Access, ErrorKind};
 use std::time::{Duration, Instant};
-use uct::sim::{Network, Weather};
+use uct::sim::Weather;
 
 /// Longer than any timeout.
 const AGE: Duration = Duration::from_secs(1000);
 
-fn pair(weather: Weather) -> [Worker; 2] {
-    let network = Network::new(1, weather);
-    [1, 2].map(|id| Worker::simulated(&network, &Settings::default(), id))
-}
-
-pub fn turns(workers: &[Worker], now: Instant) {
-    (0..100).for_each(|_| workers.iter().for_each(|worker| _ = worker.turn(now)));
-}
-
 #[test]
 fn an_answer_that_lies_unread_is_no_silence() {
-    let (workers @ [lower, higher], now) = (&pair(Weather::CALM), Instant::now());
+    let (workers @ [lower, higher], now) = (&pair(1, Weather::CALM), Instant::now());
     let (up, down) =
         (lower.connect(higher.address()).unwrap(), higher.connect(lower.address()).unwrap());
     let (asking, receiving) = (down.start_send(1, vec![1]), higher.start_recv(2, vec![0]));
@@ -36,7 +28,7 @@ fn an_answer_that_lies_unread_is_no_silence() {
 #[test]
 fn a_close_waits_for_as_long_as_the_device_completes_accesses() {
     let (workers @ [origin, target], mut now) =
-        (&pair(Weather { delay: 30, ..Weather::CALM }), Instant::now());
+        (&pair(1, Weather { delay: 30, ..Weather::CALM }), Instant::now());
     let region = target.context().allocate(8, Access::ReadWrite).unwrap();
     let key = origin.context().unpack_key(&region.pack_key()).unwrap();
     let endpoint = origin.connect(target.address()).unwrap();
@@ -56,7 +48,7 @@ fn a_close_waits_for_as_long_as_the_device_completes_accesses() {
 #[test]
 fn a_workers_flush_reports_a_refused_put_of_an_endpoint_that_was_dropped() {
     let (workers @ [origin, target], now) =
-        (&pair(Weather { has_device: false, ..Weather::CALM }), Instant::now());
+        (&pair(1, Weather { has_device: false, ..Weather::CALM }), Instant::now());
     let packed = target.context().allocate(8, Access::ReadWrite).unwrap().pack_key();
     let key = origin.context().unpack_key(&packed).unwrap();
     drop(origin.connect(target.address()).unwrap().post_put(&key, 0, vec![7; 8]));
@@ -69,7 +61,7 @@ fn a_workers_flush_reports_a_refused_put_of_an_endpoint_that_was_dropped() {
 #[test]
 fn a_close_fails_if_a_peer_that_has_closed_never_confirms_a_put() {
     let (workers @ [origin, target], now) =
-        (&pair(Weather { has_device: false, ..Weather::CALM }), Instant::now());
+        (&pair(1, Weather { has_device: false, ..Weather::CALM }), Instant::now());
     let region = target.context().allocate(8, Access::ReadWrite).unwrap();
     let key = origin.context().unpack_key(&region.pack_key()).unwrap();
     let (endpoint, back) =

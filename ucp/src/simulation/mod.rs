@@ -10,7 +10,7 @@ mod node;
 mod verbs;
 mod wireup;
 
-use crate::Settings;
+use crate::{Settings, Worker};
 use model::Model;
 use node::Node;
 use std::time::{Duration, Instant};
@@ -18,6 +18,16 @@ use uct::sim::{Network, Weather};
 
 /// More rounds than any storm takes to settle.
 const LIVELOCK: usize = 200_000;
+
+/// The first has the lower id, and so chooses between connections.
+fn pair(seed: u64, weather: Weather) -> [Worker; 2] {
+    let network = Network::new(seed, weather);
+    [1, 2].map(|id| Worker::simulated(&network, &Settings::default(), id))
+}
+
+fn turns(workers: &[Worker], now: Instant) {
+    (0..100).for_each(|_| workers.iter().for_each(|worker| _ = worker.turn(now)));
+}
 
 struct Simulation {
     random: fastrand::Rng,

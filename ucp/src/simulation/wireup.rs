@@ -1,17 +1,11 @@
 //! Dials that cross an abort, a close or their own deadline.
 
-use super::deadlines::turns;
-use crate::{ErrorKind, Settings, Worker};
+use super::{LIVELOCK, pair, turns};
+use crate::ErrorKind;
 use std::time::{Duration, Instant};
-use uct::sim::{Network, Weather};
+use uct::sim::Weather;
 
 const SECOND: Duration = Duration::from_secs(1);
-
-/// The first has the lower id, and so chooses between connections.
-fn pair(seed: u64, weather: Weather) -> [Worker; 2] {
-    let network = Network::new(seed, weather);
-    [1, 2].map(|id| Worker::simulated(&network, &Settings::default(), id))
-}
 
 #[test]
 fn a_dial_that_has_been_chosen_outlasts_its_deadline() {
@@ -20,9 +14,9 @@ fn a_dial_that_has_been_chosen_outlasts_its_deadline() {
         let (down, now) = (higher.connect(lower.address()).unwrap(), Instant::now());
         let (_connecting, receiving) = (down.start_establish(), higher.start_recv(1, vec![0]));
         higher.turn(now);
-        while !lower.dump().contains("connected") {
-            turns(&workers[..1], now);
-        }
+        (0..1000)
+            .take_while(|_| !lower.dump().contains("connected"))
+            .for_each(|_| turns(&workers[..1], now));
         let up = lower.connect(higher.address()).unwrap();
         assert!(up.start_send(1, vec![7]).is_complete());
         higher.raw().service(now + 11 * SECOND);
@@ -42,9 +36,10 @@ fn an_abort_amid_wireup_fails_the_peers_endpoint() {
         let (aborted, back) =
             (quitter.connect(other.address()).unwrap(), other.connect(quitter.address()).unwrap());
         let (_connecting, sending) = (back.start_establish(), aborted.start_send(1, vec![7]));
-        while !sending.is_complete() {
-            workers[random.usize(..2)].turn(now);
-        }
+        (0..LIVELOCK)
+            .take_while(|_| !sending.is_complete())
+            .for_each(|_| _ = workers[random.usize(..2)].turn(now));
+        assert!(sending.is_complete(), "seed {seed}");
         aborted.abort();
         (0..300).for_each(|_| _ = workers[random.usize(..2)].turn(now));
         let failure = back.failure().now().map(|error| error.kind());
