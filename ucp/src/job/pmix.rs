@@ -138,7 +138,7 @@ unsafe extern "C" fn got(status: c_int, value: *const Value, pending: *mut c_voi
 }
 
 pub struct Pmix {
-    library: Library,
+    libpmix: Library,
     own: Process,
     size: usize,
 }
@@ -152,7 +152,7 @@ impl Pmix {
         }
         // SAFETY: it fills in `own`.
         library.check("PMIx_Init", unsafe { (library.init)(&mut own, ptr::null(), 0) })?;
-        let mut pmix = Self { library, own, size: 0 };
+        let mut pmix = Self { libpmix: library, own, size: 0 };
         let size = next(&pmix.get(JOB_SIZE, [EVERY_RANK]), deadline);
         let size = size.and_then(|size| size.value?.parse().ok());
         pmix.size = size.filter(|&size| size > own.rank as usize).ok_or_else(|| {
@@ -184,7 +184,7 @@ impl Pmix {
             // SAFETY: the arguments last until the callback.
             self.begin(rank, &answers, |pending| unsafe {
                 let process = &raw const (*pending).process;
-                (self.library.get)(process, key.as_ptr(), ptr::null(), 0, got, pending.cast())
+                (self.libpmix.get)(process, key.as_ptr(), ptr::null(), 0, got, pending.cast())
             });
         }
         receiver
@@ -195,7 +195,7 @@ impl Pmix {
         // SAFETY: the arguments last until the callback.
         self.begin(EVERY_RANK, &answers, |pending| unsafe {
             let (all, collect) = (&raw const (*pending).process, &raw const (*pending).collect);
-            (self.library.fence)(all, 1, collect, 1, fenced, pending.cast())
+            (self.libpmix.fence)(all, 1, collect, 1, fenced, pending.cast())
         });
         receiver
     }
@@ -211,7 +211,7 @@ impl Launcher for Pmix {
     }
 
     fn exchange(&mut self, card: &str, deadline: Deadline) -> Result<Vec<String>> {
-        let (library, string) = (&self.library, CString::new(card).unwrap_or_default());
+        let (library, string) = (&self.libpmix, CString::new(card).unwrap_or_default());
         let value = Value { kind: STRING, data: Data { string: string.as_ptr() } };
         // SAFETY: the library is started, and copies the key and the value.
         unsafe {
@@ -236,6 +236,6 @@ impl Launcher for Pmix {
 
     fn leave(&mut self) {
         // SAFETY: the library is started, and no call is pending.
-        unsafe { (self.library.finalize)(ptr::null(), 0) };
+        unsafe { (self.libpmix.finalize)(ptr::null(), 0) };
     }
 }
