@@ -128,6 +128,7 @@ impl Connected {
             #[inline(always)]
             |Way { queue, berth, .. }| {
                 let ((verb, local), id) = (access.through(berth.vacancy()?), queue.count());
+                // It is always signalled, which the queue must know.
                 queue.signals(1, true, 1);
                 berth.occupy(id, conn, access);
                 // SAFETY: the berth is taken until the request lands or the queue pair is halted.
