@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 pub use table::Values;
 use table::{DEFINITIONS, Definition};
 pub use values::{
-    Auto, ByReach, EfaStrictness, NameList, RendezvousScheme, RingSize, Secret, Size, Time, Value,
-    Within,
+    Auto, ByReach, EfaStrictness, NameList, Partition, RendezvousScheme, RingSize, Secret, Size,
+    Time, Value, Within,
 };
 
 /// Where a setting's value came from.

@@ -1,8 +1,8 @@
 //! The table of settings.
 
 use super::values::{
-    Auto, ByReach, EfaStrictness, NameList, RendezvousScheme, RingSize, Secret, Size, Time, Value,
-    Within,
+    Auto, ByReach, EfaStrictness, NameList, Partition, RendezvousScheme, RingSize, Secret, Size,
+    Time, Value, Within,
 };
 use crate::log::Level;
 
@@ -83,6 +83,8 @@ settings! {
     NIC_ATOMICS => nic_atomics: bool = "n";
     /// The entry of an RDMA port's GID table to use; `auto` prefers a routable RoCE v2 one.
     IB_GID_INDEX also UCX => ib_gid_index: Auto<u32> = "auto";
+    /// The key of the InfiniBand partition to use, such as `0x7fff`; `auto` is the first of which the port is a full member.
+    IB_PKEY also UCX => ib_partition: Auto<Partition> = "auto";
     /// The service level of RDMA traffic, from 0 to 15.
     IB_SL also UCX => ib_service_level: Auto<Within<0, 15>> = "auto";
     /// The traffic class of RDMA traffic, from 0 to 255; on RoCE v2, four times the DSCP.

@@ -103,6 +103,32 @@ impl<const LEAST: u32, const MOST: u32> Value for Within<LEAST, MOST> {
     }
 }
 
+/// An InfiniBand partition: the low 15 bits of its key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Partition(u16);
+
+impl Partition {
+    /// The other bit of a key.
+    pub const FULL_MEMBER: u16 = 1 << 15;
+
+    /// `None` for a key that marks an empty entry.
+    pub fn of_key(key: u16) -> Option<Self> {
+        Some(Self(key & !Self::FULL_MEMBER)).filter(|partition| partition.0 != 0)
+    }
+}
+
+impl Value for Partition {
+    fn parse(text: &str) -> Result<Self, String> {
+        let text = text.to_ascii_lowercase();
+        let key = text.strip_prefix("0x").and_then(|digits| u16::from_str_radix(digits, 16).ok());
+        key.and_then(Self::of_key).ok_or_else(|| "a partition key such as 0x7fff".into())
+    }
+
+    fn show(&self) -> String {
+        format!("{:#x}", self.0)
+    }
+}
+
 /// Text that is never shown.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Secret(pub String);
@@ -364,6 +390,8 @@ mod tests {
         assert!(["0", "32k", "100k", "32m"].iter().all(|text| RingSize::parse(text).is_err()));
         let valid = ["-1", "0", "1", "15", "16"].map(|text| Within::<1, 15>::parse(text).is_ok());
         assert_eq!(valid, [false, false, true, true, false]);
+        assert_eq!(Partition::parse("0X800B").unwrap().show(), "0xb");
+        assert!(["11", "0x8000", "0x10001"].iter().all(|text| Partition::parse(text).is_err()));
     }
 
     #[test]

@@ -42,7 +42,7 @@ pub enum Service {
     Dc,
 }
 
-/// Opens `service` on the nearest port that the settings allow.
+/// Opens `service` on the best port that the settings allow.
 #[cfg(feature = "verbs")]
 pub fn open(service: Service, settings: &Values) -> Result<Arc<dyn Domain>> {
     domain(ibverbs::open(settings, service == Service::Dc)?, service, settings)

@@ -1,15 +1,16 @@
-//! Finding the port to use, and its address.
+//! Opening the port to use, and reading its address and limits.
 
+use super::preference::{self, Candidate, Gid};
 use super::{Nic, Owned, Plain, check, mlx5};
 use crate::verbs::device::{Address, Device, Port};
 use rdma_sys::*;
+use std::collections::BTreeMap;
 use std::ffi::{CStr, c_int};
-use std::net::Ipv6Addr;
 use std::path::Path;
 use std::sync::{Arc, Once};
 use ucs::dynamic::SharedLibrary;
-use ucs::settings::Values;
-use ucs::topology::{Locality, Topology};
+use ucs::settings::{Partition, Value, Values};
+use ucs::topology::Topology;
 use ucs::{Result, bail, error, log};
 
 /// Vendors, by their numbers.
@@ -34,7 +35,7 @@ impl List {
         Self { devices, len: if devices.is_null() { 0 } else { len as usize } }
     }
 
-    fn named(&self) -> Vec<(String, *mut ibv_device)> {
+    fn named(&self) -> BTreeMap<String, *mut ibv_device> {
         // SAFETY: the list holds `len` devices, each with a name.
         let entry = |index| unsafe {
             let device = *self.devices.add(index);
@@ -51,10 +52,6 @@ impl Drop for List {
             unsafe { ibv_free_device_list(self.devices) };
         }
     }
-}
-
-fn sysfs(device: &str) -> std::path::PathBuf {
-    Path::new("/sys/class/infiniband").join(device)
 }
 
 /// An old kernel may leave the pages that a device uses to a forked child, and give the parent
@@ -75,27 +72,28 @@ fn survive_forks() {
     }
 }
 
-/// Opens the nearest port that works. An error gives each device's reason.
+/// Opens the best port that works. An error gives each one's reason.
 pub fn open(settings: &Values, needs_dc: bool) -> Result<Arc<dyn Device>> {
     let list = List::new();
-    let locate = |(name, device): (String, _)| (Locality::of_device(&sysfs(&name)), name, device);
-    let mut devices: Vec<_> = list.named().into_iter().map(locate).collect();
+    let devices = list.named();
     if devices.is_empty() {
         bail!(NoDevice, "this host has no RDMA device that libibverbs knows; see `ibv_devinfo`");
     }
     static FORKS: Once = Once::new();
     FORKS.call_once(survive_forks);
-    let topology = Topology::of_this_thread();
-    devices.sort_by_cached_key(|(locality, name, _)| (topology.distance(locality), name.clone()));
+    let (names, topology) =
+        (Vec::from_iter(devices.keys().map(|it| &**it)), Topology::of_this_thread());
     let mut reasons = Vec::new();
-    for (locality, name, device) in devices {
-        let node = topology.node_for_buffers(&locality);
+    for port in preference::ports(Path::new("/sys/class/infiniband"), &names, &topology) {
         // SAFETY: the list is alive.
-        match unsafe { open_device(device, &name, node, settings, needs_dc) } {
-            Ok(nic) => return Ok(Arc::new(Arc::new(nic))),
+        match unsafe { open_port(devices[&port.device], &port, settings, needs_dc) } {
+            Ok(mut nic) => {
+                nic.port.numa_node = topology.node_for_buffers(&port.locality());
+                return Ok(Arc::new(Arc::new(nic)));
+            }
             Err(why) => {
-                log!(Debug, "skipping {name}: {why}");
-                reasons.push(format!("{name}: {why}"));
+                log!(Debug, "skipping {}: {why}", port.device);
+                reasons.push(format!("{}: {why}", port.device));
             }
         }
     }
@@ -104,13 +102,16 @@ pub fn open(settings: &Values, needs_dc: bool) -> Result<Arc<dyn Device>> {
 
 /// # Safety
 /// `device` must be in a live [`List`].
-unsafe fn open_device(
+unsafe fn open_port(
     device: *mut ibv_device,
-    name: &str,
-    numa_node: Option<u32>,
+    candidate: &Candidate,
     settings: &Values,
     needs_dc: bool,
 ) -> Result<Nic> {
+    let (name, number) = (format!("{}:{}", candidate.device, candidate.number), candidate.number);
+    if !settings.net_devices.allows(&[&name, &candidate.device]) {
+        bail!(NoDevice, "port {number} is left out by UCX_NET_DEVICES");
+    }
     // SAFETY: the caller's promise.
     let (context, transport) = unsafe {
         (
@@ -126,45 +127,34 @@ unsafe fn open_device(
     let mut limits = ibv_device_attr::zeroed();
     // SAFETY: the context is open.
     check(unsafe { ibv_query_device(context.raw(), &mut limits) }, "query it")?;
-    let mut reasons = Vec::new();
-    for number in 1..=limits.phys_port_cnt {
-        let (port, gid_index) = match describe(&context, name, number, &limits, settings) {
-            Ok(found) => found,
-            Err(why) => {
-                reasons.push(format!("port {number} {why}"));
-                continue;
-            }
-        };
-        let action = "allocate a protection domain";
-        return Ok(Nic {
-            // SAFETY: the context is open.
-            domain: unsafe { Owned::new(ibv_alloc_pd(context.raw()), ibv_dealloc_pd, action)? },
-            partition_index: find_partition(&context, number, limits.max_pkeys),
-            context,
-            port: Port { numa_node, ..port },
-            number,
-            gid_index,
-            service_level: settings.ib_service_level.0.map_or(0, |level| level.0 as u8),
-            traffic_class: settings.ib_traffic_class.0.map_or(0, |class| class.0 as u8),
-            mlx5,
-            mailboxes: Default::default(),
-        });
-    }
-    bail!(NoDevice, "{}", reasons.join(", "))
+    let (port, gid, partition_index) = describe(&context, name, candidate, &limits, settings)
+        .map_err(|why| error!(NoDevice, "port {number} {why}"))?;
+    let action = "allocate a protection domain";
+    let traffic_class = settings.ib_traffic_class.0.map(|class| class.0 as u8);
+    Ok(Nic {
+        // SAFETY: the context is open.
+        domain: unsafe { Owned::new(ibv_alloc_pd(context.raw()), ibv_dealloc_pd, action)? },
+        partition_index,
+        context,
+        port,
+        number,
+        gid_index: gid.map_or(0, |gid| gid.index),
+        service_level: settings.ib_service_level.0.map_or(0, |level| level.0 as u8),
+        traffic_class: traffic_class.unwrap_or_else(|| candidate.traffic_class(gid)),
+        mlx5,
+        mailboxes: Default::default(),
+    })
 }
 
-/// A port, and the index of its GID. An error completes the sentence "port 1 ...".
+/// A port, its GID and the index of its partition. An error completes the sentence "port 1 ...".
 fn describe(
     context: &Owned<ibv_context>,
-    device: &str,
-    number: u8,
+    name: String,
+    candidate: &Candidate,
     limits: &ibv_device_attr,
     settings: &Values,
-) -> Result<(Port, u8)> {
-    let name = format!("{device}:{number}");
-    if !settings.net_devices.allows(&[&name, device]) {
-        bail!(NoDevice, "is left out by UCX_NET_DEVICES");
-    }
+) -> Result<(Port, Option<Gid>, u16)> {
+    let number = candidate.number;
     let mut port = ibv_port_attr::zeroed();
     // SAFETY: the context is open.
     check(unsafe { ___ibv_query_port(context.raw(), number, &mut port) }, "be queried")?;
@@ -180,10 +170,7 @@ fn describe(
         let bytes = unsafe {
             (ibv_query_gid(context.raw(), number, index.into(), &mut gid) == 0).then_some(gid.raw)
         };
-        let bytes = bytes.filter(|bytes| bytes[8..] != [0; 8])?;
-        let kind = sysfs(device).join(format!("ports/{number}/gid_attrs/types/{index}"));
-        let is_v2 = std::fs::read_to_string(kind).is_ok_and(|kind| kind.contains("v2"));
-        Some(Gid { index, bytes, is_v2 })
+        Some(candidate.gid(index, bytes.filter(|bytes| bytes[8..] != [0; 8])?))
     };
     let gid = match settings.ib_gid_index.0 {
         Some(index) => {
@@ -191,13 +178,15 @@ fn describe(
             Some(found.ok_or_else(|| error!(NoDevice, "has no GID {index} (UCX_IB_GID_INDEX)"))?)
         }
         None if is_ethernet || port.flags & GRH_REQUIRED != 0 => {
-            let found = best((0..=u8::MAX).take(port.gid_tbl_len as usize).filter_map(read_gid));
-            Some(
-                found
-                    .ok_or_else(|| error!(NoDevice, "has no GID; give its interface an address"))?,
-            )
+            let table = (0..=u8::MAX).take(port.gid_tbl_len as usize).filter_map(read_gid);
+            let none = || error!(NoDevice, "has no GID; give its interface an address");
+            Some(preference::gid(table).ok_or_else(none)?)
         }
         None => None,
+    };
+    let partition = match is_ethernet {
+        true => 0,
+        false => find_partition(context, number, port.pkey_tbl_len, settings.ib_partition.0)?,
     };
     let lid = if is_ethernet { 0 } else { port.lid };
     // Broadcom's library hides a shared receive that was flushed, which would be lost for good.
@@ -216,60 +205,25 @@ fn describe(
         empty_writes: matches!(limits.vendor_id, MELLANOX | SOFT_ROCE),
         numa_node: None,
     };
-    Ok((port, gid.map_or(0, |gid| gid.index)))
+    Ok((port, gid, partition))
 }
 
-/// The first partition of which the port is a full member: limited members cannot talk to each other.
-fn find_partition(context: &Owned<ibv_context>, port: u8, entries: u16) -> u16 {
-    const FULL_MEMBER: u16 = 1 << 15;
-    let is_full = |&index: &u16| {
+fn find_partition(
+    context: &Owned<ibv_context>,
+    port: u8,
+    entries: u16,
+    wanted: Option<Partition>,
+) -> Result<u16> {
+    let read_key = |index: u16| {
         let mut key = 0;
-        // SAFETY: the context is open.
-        let status = unsafe { ibv_query_pkey(context.raw(), port, index.into(), &mut key) };
-        status == 0 && u16::from_be(key) > FULL_MEMBER
+        // SAFETY: the context is open. A failure leaves the key zero, which is no partition's.
+        unsafe { ibv_query_pkey(context.raw(), port, index.into(), &mut key) };
+        u16::from_be(key)
     };
-    (0..entries).find(is_full).unwrap_or(0)
-}
-
-#[derive(Clone, Copy)]
-struct Gid {
-    index: u8,
-    bytes: [u8; 16],
-    is_v2: bool,
-}
-
-/// RoCE v2 before v1, a routable address before a link-local one, and IPv4 before IPv6.
-fn best(gids: impl Iterator<Item = Gid>) -> Option<Gid> {
-    gids.min_by_key(|gid| {
-        let address = Ipv6Addr::from(gid.bytes);
-        let ipv4 = address.to_ipv4_mapped();
-        let is_local = ipv4.map_or(address.is_unicast_link_local(), |ipv4| ipv4.is_link_local());
-        (!gid.is_v2, is_local, ipv4.is_none())
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_routable_roce_v2_entry_is_preferred() {
-        let table = [
-            ("fe80::1", false),
-            ("::ffff:192.0.2.1", false),
-            ("fe80::1", true),
-            ("::ffff:169.254.0.1", true),
-            ("2001:db8::1", true),
-            ("::ffff:192.0.2.1", true),
-        ];
-        let gid = |((text, is_v2), index): (&(&str, bool), u8)| Gid {
-            index,
-            bytes: text.parse::<Ipv6Addr>().unwrap().octets(),
-            is_v2: *is_v2,
-        };
-        for len in 1..=table.len() {
-            let chosen = best(table[..len].iter().zip(0..).map(gid)).unwrap();
-            assert_eq!(usize::from(chosen.index), len - 1);
+    match (preference::partition((0..entries).map(read_key), wanted), wanted) {
+        (None, Some(wanted)) => {
+            bail!(NoDevice, "is not in partition {} (UCX_IB_PKEY)", wanted.show())
         }
+        (index, _) => Ok(index.unwrap_or(0)),
     }
 }

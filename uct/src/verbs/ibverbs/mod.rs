@@ -2,6 +2,7 @@
 
 mod discovery;
 mod mlx5;
+mod preference;
 pub mod queue_pair;
 pub mod station;
 
