@@ -61,7 +61,8 @@ impl Topology {
 
     #[cfg(feature = "hwloc")]
     fn load() -> Option<Self> {
-        let machine = hwloc2::Topology::new()?;
+        // A device may be next to none of the processors that a cgroup leaves us.
+        let machine = hwloc2::Topology::with_flags(vec![hwloc2::TopologyFlag::IncludeDisallowed])?;
         let mut this = Self::default();
         for object in (0..machine.depth()).flat_map(|depth| machine.objects_at_depth(depth)) {
             let cpus: Cpus = object.cpuset()?.into_iter().collect();

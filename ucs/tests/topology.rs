@@ -4,8 +4,15 @@ use ucs::topology::{Locality, Topology};
 
 #[test]
 fn the_nearest_device_and_node_are_chosen() {
-    // SAFETY: this is the program's only test, so no other thread reads the environment.
-    unsafe { std::env::set_var("HWLOC_SYNTHETIC", "package:2 group:2 [numa] core:4 pu:1") };
+    // The last two have our cgroup forbid whatever of it this machine lacks.
+    for (name, value) in [
+        ("HWLOC_SYNTHETIC", "package:2 group:2 [numa] core:4 pu:1"),
+        ("HWLOC_THISSYSTEM", "1"),
+        ("HWLOC_THISSYSTEM_ALLOWED_RESOURCES", "1"),
+    ] {
+        // SAFETY: this is the program's only test, so no other thread reads the environment.
+        unsafe { std::env::set_var(name, value) };
+    }
     let devices = ["", "0-3", "8-11", "12-15"].map(Locality::from_list);
     for (binding, nearest, node) in [
         ("1", 1, 0),

@@ -75,6 +75,7 @@ stand_ins! {
     fn hwloc_topology_get_support(topology: Pointer) -> Pointer;
     fn hwloc_topology_init(topology: Pointer) -> c_int;
     fn hwloc_topology_load(topology: Pointer) -> c_int;
+    fn hwloc_topology_set_flags(topology: Pointer, flags: u64) -> c_int;
 }
 
 #[cfg(feature = "verbs")]
