@@ -109,15 +109,6 @@ pub static KINDS: &[Kind] = &[
         ..LOCAL
     },
     Kind {
-        id: 5,
-        names: &["dc", "dc_x", "dc_mlx5"],
-        ucx_name: "dc_mlx5",
-        on_request: true,
-        #[cfg(feature = "verbs")]
-        open: |settings| verbs::open(Service::Dc, settings),
-        ..RDMA
-    },
-    Kind {
         id: 3,
         names: &["rc", "rc_v", "rc_x", "rc_verbs", "rc_mlx5", "ib"],
         ucx_name: "rc_verbs",
@@ -127,8 +118,17 @@ pub static KINDS: &[Kind] = &[
         ..RDMA
     },
     Kind {
+        id: 5,
+        names: &["dc", "dc_x", "dc_mlx5"],
+        ucx_name: "dc_mlx5",
+        on_request: true,
+        #[cfg(feature = "verbs")]
+        open: |settings| verbs::open(Service::Dc, settings),
+        ..RDMA
+    },
+    Kind {
         id: 6,
-        names: &["efa", "srd"],
+        names: &["efa", "srd", "ib"],
         ucx_name: "srd",
         #[cfg(feature = "efa")]
         open: crate::efa::open,
@@ -173,17 +173,30 @@ pub fn open(settings: &Values) -> Result<Vec<Opened>> {
         } else if kind.on_request && !listed {
             bail!(NoDevice, "it is used only when UCX_TLS names it");
         }
-        (kind.open)(settings).inspect_err(|why| match listed {
-            true => log!(Warn, "transport {} is not available: {why}", kind.name()),
-            false => log!(Debug, "transport {} is not available: {why}", kind.name()),
-        })
+        (kind.open)(settings)
     };
     let all: Vec<_> = KINDS.iter().map(|kind| Opened { kind, domain: open_one(kind) }).collect();
+    for Opened { kind, domain } in all.iter().filter(|it| settings.transports.allows(it.kind.names))
+    {
+        match domain {
+            Err(why) if listed && is_missed(kind, settings.transports.names(), &all) => {
+                log!(Warn, "transport {} is not available: {why}", kind.name());
+            }
+            Err(why) => log!(Debug, "transport {} is not available: {why}", kind.name()),
+            Ok(_) => {}
+        }
+    }
     check_devices(settings, &all)?;
     if all.iter().all(|opened| opened.domain.is_err()) {
         bail!(NoDevice, "no transport is available ({})", reasons(settings, &all, |_| true));
     }
     Ok(all)
+}
+
+/// Whether `kind` is `listed` by a name that nothing answers to. `ib` stands for several.
+fn is_missed(kind: &Kind, listed: &[String], all: &[Opened]) -> bool {
+    let is_served = |name| all.iter().any(|it| it.domain.is_ok() && it.kind.names.contains(&name));
+    listed.iter().any(|name| kind.names.contains(&&**name) && !is_served(name))
 }
 
 /// A list of devices may serve several kinds of host, so it fails only if none of it is here.
@@ -214,7 +227,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_crowded_rc_gives_way_to_ud_but_not_to_tcp() {
+    fn a_crowded_rc_gives_way_to_dc_or_ud_but_not_to_tcp() {
         let settings = Values::default();
         let best = |names: &[&str], peers| {
             let kinds = KINDS.iter().filter(|kind| names.contains(&kind.name()));
@@ -225,5 +238,17 @@ mod tests {
         assert_eq!(best(&["rc", "ud", "tcp"], most), "ud");
         assert_eq!(best(&["rc", "ud"], most), "ud");
         assert_eq!(best(&["rc", "tcp"], most), "rc");
+        assert_eq!([0, most].map(|peers| best(&["rc", "dc", "ud"], peers)), ["rc", "dc"]);
+    }
+
+    #[test]
+    fn efa_is_not_missed_where_ib_has_found_another_transport() {
+        let kind = |name| KINDS.iter().find(|kind| kind.name() == name).unwrap();
+        let working =
+            [Opened { kind: kind("rc"), domain: crate::loopback::open(&Values::default()) }];
+        let misses_efa = |name: &str, all| is_missed(kind("efa"), &[name.into()], all);
+        assert!(
+            !misses_efa("ib", &working) && misses_efa("srd", &working) && misses_efa("ib", &[])
+        );
     }
 }

@@ -63,8 +63,8 @@ mod tests {
             (r"\rc_verbs,ud:aux,SM,ze_copy,gdr_copy,rc_gda", "shm rc"),
             ("cma,self", "self shm"),
             ("cuda_ipc", ""),
-            ("^cma,rc_mlx5,tcp", "self shm dc rc efa ud"),
-            ("^posix,ib", "self shm dc efa tcp"),
+            ("^cma,rc_mlx5,tcp", "self shm rc dc efa ud"),
+            ("^posix,ib", "self shm dc tcp"),
             ("^posix,sysv,rc_verbs", "self dc efa ud tcp"),
         ] {
             assert_eq!(allowed(text).unwrap(), expected, "{text}");

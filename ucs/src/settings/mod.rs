@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 pub use table::Values;
 use table::{DEFINITIONS, Definition};
 pub use values::{
-    Auto, ByReach, EfaStrictness, NameList, Partition, RendezvousScheme, RingSize, Secret, Size,
-    Time, Value, Within,
+    Attempt, Auto, ByReach, EfaStrictness, NameList, Partition, RendezvousScheme, RingSize, Secret,
+    Size, Time, Value, Within,
 };
 
 /// Where a setting's value came from.
@@ -166,6 +166,12 @@ mod tests {
             assert_eq!(setting.value, value);
             assert_eq!(setting.source, SettingSource::Variable(variable.into()));
         }
+    }
+
+    #[test]
+    fn the_cache_can_be_turned_off_as_in_ucx() {
+        let cached = |value| read(&[("UCX_RCACHE_ENABLE", value)]).unwrap().values().max_cached();
+        assert_eq!(["try", "y", "n"].map(cached), [8 << 30, 8 << 30, 0]);
     }
 
     #[test]

@@ -1,8 +1,8 @@
 //! The table of settings.
 
 use super::values::{
-    Auto, ByReach, EfaStrictness, NameList, Partition, RendezvousScheme, RingSize, Secret, Size,
-    Time, Value, Within,
+    Attempt, Auto, ByReach, EfaStrictness, NameList, Partition, RendezvousScheme, RingSize, Secret,
+    Size, Time, Value, Within,
 };
 use crate::log::Level;
 
@@ -89,6 +89,8 @@ settings! {
     IB_SL also UCX => ib_service_level: Auto<Within<0, 15>> = "auto";
     /// The traffic class of RDMA traffic, from 0 to 255; on RoCE v2, four times the DSCP.
     IB_TRAFFIC_CLASS also UCX => ib_traffic_class: Auto<Within<0, 255>> = "auto";
+    /// Whether RDMA transports keep the program's memory registered between transfers, where unmaps are reported.
+    RCACHE_ENABLE also UCX => rcache: Attempt = "try";
     /// How much of the program's memory each RDMA transport keeps registered between transfers.
     RCACHE_MAX_SIZE also UCX => rcache_max_size: Size = "8G";
     /// For tests: the percentage of arriving RDMA datagrams to drop.
@@ -101,4 +103,11 @@ settings! {
     EFA_STRICT => efa_strictness: EfaStrictness = "n";
     /// Where `ferrule run` finds the libraries, if not beside the command.
     LIBRARY_DIR => library_directory: String = "";
+}
+
+impl Values {
+    /// How many bytes a transport may keep registered.
+    pub fn max_cached(&self) -> usize {
+        if self.rcache.0 { self.rcache_max_size.0 } else { 0 }
+    }
 }

@@ -31,6 +31,9 @@ macro_rules! spellings {
 }
 
 spellings!(bool: true => "y" "yes" "on" "true" "1", false => "n" "no" "off" "false" "0");
+spellings!(Attempt:
+    Attempt(true) => "try" "auto" "y" "yes" "on" "true" "1",
+    Attempt(false) => "n" "no" "off" "false" "0");
 spellings!(Level:
     Level::Error => "error" "fatal",
     Level::Warn => "warn" "warning",
@@ -45,6 +48,10 @@ spellings!(EfaStrictness:
     EfaStrictness::Off => "n" "no" "off" "false" "0",
     EfaStrictness::WithoutRdma => "y" "yes" "on" "true" "1",
     EfaStrictness::WithRdma => "rdma");
+
+/// Whether something is done where it can be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Attempt(pub bool);
 
 /// Whether a libfabric provider is held to the limits of an EFA device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -328,9 +335,22 @@ impl NameList {
 
     /// Whether the list admits the thing that goes by any of `spellings`.
     pub fn allows(&self, spellings: &[&str]) -> bool {
-        let spelt = |name: &String| spellings.iter().any(|known| known.eq_ignore_ascii_case(name));
+        let spelt = |name: &String| spellings.iter().any(|known| stands_for(name, known));
         self.names().iter().any(spelt) == matches!(self, Self::Only(_))
     }
+}
+
+/// Whether `item` is `name`, or has a range that covers it, as `mlx5_[0-3]:1` does `mlx5_2:1`.
+fn stands_for(item: &str, name: &str) -> bool {
+    let (item, name) = (item.to_ascii_lowercase(), name.to_ascii_lowercase());
+    let is_in_range = || {
+        let (prefix, rest) = item.split_once('[')?;
+        let (range, suffix) = rest.split_once(']')?;
+        let (first, last) = range.split_once('-')?;
+        let number: u64 = name.strip_prefix(prefix)?.strip_suffix(suffix)?.parse().ok()?;
+        Some((first.parse().ok()?..=last.parse().ok()?).contains(&number))
+    };
+    item == name || is_in_range() == Some(true)
 }
 
 impl Value for NameList {
@@ -399,6 +419,14 @@ mod tests {
         assert_eq!(Time::parse("250 MS"), Ok(Time(Duration::from_millis(250))));
         assert_eq!(Time::parse("2m"), Ok(Time(Duration::from_secs(120))));
         assert_eq!(Time::parse("inf"), Ok(Time::FOREVER));
+    }
+
+    #[test]
+    fn an_item_may_have_a_range_of_numbers() {
+        let names = ["mlx5_1:1", "mlx5_2:1", "mlx5_10:1", "mlx5_11:1", "mlx5_2:2", "mlx5_:1"];
+        let allowed = |text| names.map(|name| NameList::parse(text).unwrap().allows(&[name]));
+        assert_eq!(allowed("MLX5_[2-10]:1,eth0"), [false, true, true, false, false, false]);
+        assert_eq!(allowed("^mlx5_2:[1-2]"), [true, false, true, true, false, true]);
     }
 
     #[test]

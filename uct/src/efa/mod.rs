@@ -57,7 +57,8 @@ struct EfaDomain {
 impl EfaDomain {
     fn open(settings: &Values) -> Result<Self> {
         let provider = settings.efa_provider.as_str();
-        let asked_for = provider != "efa" || matches!(settings.transports, NameList::Only(_));
+        let is_named = matches!(&settings.transports, list @ NameList::Only(_) if list.allows(&["efa", "srd"]));
+        let asked_for = provider != "efa" || is_named;
         if !asked_for && !has_efa_device() {
             bail!(
                 NoDevice,
@@ -68,7 +69,7 @@ impl EfaDomain {
         let offer = Device::find(provider, &settings.net_devices)?;
         let device = Device::open(offer).map_err(advised)?;
         let mut domain = Self {
-            registrar: Registrar::new(device.clone(), settings.rcache_max_size.0),
+            registrar: Registrar::new(device.clone(), settings.max_cached()),
             device,
             strictness: settings.efa_strictness,
             patience: Patience::new(settings.keepalive_timeout.0),

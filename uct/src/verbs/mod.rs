@@ -52,7 +52,7 @@ fn domain(device: Arc<dyn Device>, service: Service, settings: &Values) -> Resul
     let options = Options {
         keepalive: settings.keepalive_timeout.0,
         loss_percent: settings.ud_loss_percent.0,
-        max_cached: settings.rcache_max_size.0,
+        max_cached: settings.max_cached(),
         stats: settings.stats,
     };
     let initiators = if service == Service::Dc { settings.dc_initiators.0 as usize } else { 0 };
