@@ -2,8 +2,23 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use ucs::rcache::{Cache, report_unmap, set_external_reports};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use ucs::rcache::{
+    Cache, doubt_external_reports, munmap_is_reported, report_unmap, set_external_reports,
+};
 use ucs::segment::Pages;
+
+static IS_HOOKED: AtomicBool = AtomicBool::new(false);
+
+/// Stands for libc's, as Open MPI patches it.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn munmap(address: *mut libc::c_void, len: usize) -> libc::c_int {
+    if IS_HOOKED.load(Relaxed) {
+        report_unmap(address.addr(), len);
+    }
+    // SAFETY: the same contract.
+    unsafe { libc::syscall(libc::SYS_munmap, address, len) as _ }
+}
 
 #[test]
 fn registrations_last_until_unmapped_evicted_or_unwatched() {
@@ -16,7 +31,7 @@ fn registrations_last_until_unmapped_evicted_or_unwatched() {
     acquire(1..3);
     assert!(!holds(1..3), "nothing watches memory that is not mapped");
 
-    set_external_reports(true);
+    set_external_reports(Some(|| true));
     let first = acquire(1..3);
     assert!(Arc::ptr_eq(&first, &cache.acquire(page + 1..2 * page + 1, Ok, || true).unwrap()));
     acquire(2..5);
@@ -47,6 +62,17 @@ fn registrations_last_until_unmapped_evicted_or_unwatched() {
     assert!(!holds(first..first + 1), "the program's hooks cannot see our own unmaps");
 
     acquire(2..5);
-    set_external_reports(false);
+    set_external_reports(None);
     assert!(!holds(2..5));
+
+    set_external_reports(Some(munmap_is_reported));
+    IS_HOOKED.store(true, Relaxed);
+    acquire(2..5);
+    assert!(holds(2..5));
+    doubt_external_reports();
+    assert!(!holds(2..5));
+    acquire(2..5);
+    IS_HOOKED.store(false, Relaxed);
+    acquire(7..8);
+    assert!(!holds(7..8) && !holds(2..5), "a hook that is gone vouches for nothing");
 }

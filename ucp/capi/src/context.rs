@@ -54,6 +54,8 @@ pub unsafe extern "C" fn ucp_init_version(
 /// Closes a context. Its devices stay open while any of its workers or regions is left.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_cleanup(context: ucp_context_h) {
+    // Open MPI does this, and then takes its hooks away from whoever else uses this library.
+    ucs::rcache::doubt_external_reports();
     // SAFETY: the caller gives it up.
     guard((), || drop(unsafe { context.take() }));
 }

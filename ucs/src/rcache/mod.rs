@@ -2,30 +2,21 @@
 //! program, through [`report_unmap`], or else userfaultfd.
 
 mod mappings;
+mod program;
 mod unmaps;
 mod userfault;
 
 use crate::Result;
 use parking_lot::Mutex;
+pub use program::{Check, doubt_external_reports, munmap_is_reported, set_external_reports};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 pub use unmaps::report_unmap;
 use userfault::Monitor;
 
 /// Devices have room for a limited number of regions.
 const MAX_REGIONS: usize = 1024;
-
-static PROGRAM_REPORTS: AtomicBool = AtomicBool::new(false);
-
-/// Says whether the program calls [`report_unmap`] for all memory that it unmaps, moves or
-/// discards from now on.
-pub fn set_external_reports(promised: bool) {
-    if PROGRAM_REPORTS.swap(promised, SeqCst) && !promised {
-        report_unmap(0, usize::MAX);
-    }
-}
 
 /// Registrations of type `R`, by address. One ends when its last `Arc` is dropped.
 pub struct Cache<R> {
@@ -101,6 +92,11 @@ impl<R> Cache<R> {
         Ok(registration)
     }
 
+    /// Whether it keeps no memory registered.
+    pub fn is_empty(&self) -> bool {
+        self.regions.lock().by_start.is_empty()
+    }
+
     /// Whether [`collect`](Self::collect) has work to do.
     pub fn has_garbage(&self) -> bool {
         let mut regions = self.regions.lock();
@@ -123,7 +119,7 @@ impl<R> Cache<R> {
 
 /// Whether whoever unmaps `pages` will be heard of.
 fn is_watched(pages: &Range<usize>) -> bool {
-    PROGRAM_REPORTS.load(SeqCst) || Monitor::get().is_some_and(|monitor| monitor.watch(pages))
+    program::reports_unmaps() || Monitor::get().is_some_and(|monitor| monitor.watch(pages))
 }
 
 impl<R> Regions<R> {

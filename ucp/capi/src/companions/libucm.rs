@@ -10,14 +10,14 @@ const UCM_EVENT_VM_UNMAPPED: c_int = 1 << 17;
 #[unsafe(no_mangle)]
 extern "C" fn ucm_set_external_event(events: c_int) {
     if events & UCM_EVENT_VM_UNMAPPED != 0 {
-        rcache::set_external_reports(true);
+        rcache::set_external_reports(Some(rcache::munmap_is_reported));
     }
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ucm_unset_external_event(events: c_int) {
     if events & UCM_EVENT_VM_UNMAPPED != 0 {
-        rcache::set_external_reports(false);
+        rcache::set_external_reports(None);
     }
 }
 

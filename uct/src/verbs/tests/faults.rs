@@ -168,7 +168,7 @@ fn a_message_that_can_never_have_its_buffers_fails_its_connection() {
 fn cached_registrations_make_room_for_another_transport() {
     static PAYLOAD: [u8; 1 << 20] = [0; _];
     // A simulated region names addresses, not pages, so no test misses the reports.
-    ucs::rcache::set_external_reports(true);
+    ucs::rcache::set_external_reports(Some(|| true));
     let lab = Lab::new(Service::Rc, &[]);
     let mut rig = lab.rig(&[Model::RICH; 2]);
     let (near, _) = rig.connect(0);

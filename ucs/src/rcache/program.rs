@@ -1,0 +1,44 @@
+//! The program's own reports of unmaps, which spare the cache userfaultfd.
+
+use super::unmaps::{Reader, report_unmap};
+use crate::log;
+use crossbeam_utils::atomic::AtomicCell;
+
+/// Says whether a promise of reports is still kept.
+pub type Check = fn() -> bool;
+
+static PROMISE: AtomicCell<Option<Check>> = AtomicCell::new(None);
+
+/// With a `check`, promises that the program calls [`report_unmap`] for all memory that it unmaps,
+/// moves or discards from now on. It is made before each registration is cached, since Open MPI
+/// stops reporting without a word.
+pub fn set_external_reports(check: Option<Check>) {
+    if PROMISE.swap(check).is_some() && check.is_none() {
+        report_unmap(0, usize::MAX);
+    }
+}
+
+/// The reports may be about to stop, so nothing stays cached without a new check.
+pub fn doubt_external_reports() {
+    if PROMISE.load().is_some() {
+        report_unmap(0, usize::MAX);
+    }
+}
+
+/// The [`Check`] for a program that hooks libc.
+pub fn munmap_is_reported() -> bool {
+    let Ok(page) = memmap2::MmapMut::map_anon(1) else { return false };
+    let (address, mut reports) = (page.as_ptr().addr(), Reader::new());
+    drop(page);
+    std::iter::from_fn(|| reports.next()).any(|unmapped| unmapped.contains(&address))
+}
+
+pub(super) fn reports_unmaps() -> bool {
+    let Some(check) = PROMISE.load() else { return false };
+    let is_kept = check();
+    if !is_kept {
+        log!(Info, "the program has stopped reporting what it unmaps, so the kernel is asked");
+        set_external_reports(None);
+    }
+    is_kept
+}
