@@ -5,25 +5,35 @@ use parking_lot::Mutex;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock, Weak};
 use std::task::Poll;
+use std::time::{Duration, Instant};
 use ucs::fork::Generation;
 use ucs::rcache::Cache;
 use ucs::{Result, Span};
 
 /// Registrations that are kept only for speed.
-pub trait Caches: Send + Sync + 'static {
+trait Caches: Send + Sync {
     /// Ends those that are not in use. Slow.
     fn clear(&self);
 }
 
+impl<P: Pinner> Caches for P {
+    fn clear(&self) {
+        self.caches().iter().for_each(Cache::clear);
+    }
+}
+
+/// Memory that the program has freed stays pinned, and counts against its cgroup, at most this long.
+const TIDY_PERIOD: Duration = Duration::from_secs(1);
+
 /// They all count against one limit, the process's on locked memory.
 static ALL: Mutex<Vec<(Generation, Weak<dyn Caches>)>> = Mutex::new(Vec::new());
 
-/// Puts `caches` among those that [make room](making_room).
-pub fn enrol<C: Caches>(caches: C) -> Arc<C> {
-    let (caches, mut all) = (Arc::new(caches), ALL.lock());
+/// Puts its caches among those that [make room](making_room).
+pub fn enrol<P: Pinner>(pinner: P) -> Arc<P> {
+    let (pinner, mut all) = (Arc::new(pinner), ALL.lock());
     all.retain(|(_, earlier)| earlier.strong_count() > 0);
-    all.push((Generation::current(), Arc::downgrade(&caches) as _));
-    caches
+    all.push((Generation::current(), Arc::downgrade(&pinner) as _));
+    pinner
 }
 
 /// Makes a slow call that locks memory. If it fails, every cache is cleared and it tries again.
@@ -41,6 +51,8 @@ pub trait Pinner: Send + Sync + 'static {
     type Region: Send + Sync;
     /// What a region allows.
     type Usage: Copy + Send;
+
+    fn caches(&self) -> &[Cache<Self::Region>];
 
     fn cache(&self, usage: Self::Usage) -> &Cache<Self::Region>;
 
@@ -69,6 +81,18 @@ pub trait Pinner: Send + Sync + 'static {
             }
         });
         pin
+    }
+
+    /// Unpins memory that has been unmapped. It is for the transport's `service`, which it asks
+    /// for again while anything is cached.
+    fn tidy(self: &Arc<Self>, now: Instant, services: &Arc<Services>) {
+        if self.caches().iter().any(Cache::has_garbage) {
+            let pinner = self.clone();
+            services.run_unlocked(move || pinner.caches().iter().for_each(Cache::collect));
+        }
+        if !self.caches().iter().all(Cache::is_empty) {
+            services.service_by(now + TIDY_PERIOD);
+        }
     }
 }
 

@@ -94,7 +94,8 @@ impl<R> Cache<R> {
 
     /// Whether it keeps no memory registered.
     pub fn is_empty(&self) -> bool {
-        self.regions.lock().by_start.is_empty()
+        let regions = self.regions.lock();
+        regions.by_start.is_empty() && regions.garbage.is_empty()
     }
 
     /// Whether [`collect`](Self::collect) has work to do.

@@ -1,8 +1,7 @@
 //! The registrations of the user's buffers.
 
 use super::libfabric::{Device, Region, Usage};
-use crate::Services;
-use crate::pin::{self, Caches, Pinner};
+use crate::pin::{self, Pinner};
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use ucs::rcache::Cache;
@@ -23,6 +22,10 @@ impl Pinner for Registrar {
     type Region = Region;
     type Usage = Usage;
 
+    fn caches(&self) -> &[Cache<Region>] {
+        &self.caches
+    }
+
     fn cache(&self, usage: Usage) -> &Cache<Region> {
         &self.caches[usage as usize]
     }
@@ -32,12 +35,6 @@ impl Pinner for Registrar {
         // SAFETY: registering touches no byte, and a region is used only through a pin of
         // memory that is still there, since the cache forgets what is unmapped.
         unsafe { self.device.register(Span::new(start, pages.len()), usage) }
-    }
-}
-
-impl Caches for Registrar {
-    fn clear(&self) {
-        self.caches.iter().for_each(Cache::clear);
     }
 }
 
@@ -55,13 +52,5 @@ impl Registrar {
         // SAFETY: the caller's promise.
         let region = unsafe { self.device.register(memory, usage) };
         Pin::Ordered(Arc::new(OnceLock::from(region.map(Arc::new))))
-    }
-
-    /// Unpins memory that has been unmapped.
-    pub fn tidy(self: &Arc<Self>, services: &Arc<Services>) {
-        if self.caches.iter().any(Cache::has_garbage) {
-            let registrar = self.clone();
-            services.run_unlocked(move || registrar.caches.iter().for_each(Cache::collect));
-        }
     }
 }

@@ -429,8 +429,8 @@ impl Transport for Efa {
             self.next_sweep = now + patience.sweep;
             self.each(|connection, link| connection.sweep(link, patience));
             self.link.sweep();
-            self.registrar.tidy(&self.services);
         }
+        self.registrar.tidy(now, &self.services);
         // Under steady traffic the queue is never empty, so this does not wait for that.
         work += self.report_endings(sink);
         let pause = self.pace.serviced(work, self.is_stalled());

@@ -2,7 +2,7 @@
 
 use super::device::{Device, Region, Rights};
 use crate::Services;
-use crate::pin::{self, Caches, Pinner, making_room};
+use crate::pin::{self, Pinner, making_room};
 use std::ops::Range;
 use std::sync::Arc;
 use std::task::Poll;
@@ -14,17 +14,20 @@ pub type Pin = crate::pin::Pin<Region>;
 /// The registrations of one device.
 pub struct Memory {
     device: Arc<dyn Device>,
-    /// Apart, because a source may be read-only, and a target should not be open to peers.
-    sources: Cache<Region>,
-    targets: Cache<Region>,
+    /// Of targets and of sources: a source may be read-only, and a target should not be open to peers.
+    caches: [Cache<Region>; 2],
 }
 
 impl Pinner for Memory {
     type Region = Region;
     type Usage = Rights;
 
+    fn caches(&self) -> &[Cache<Region>] {
+        &self.caches
+    }
+
     fn cache(&self, rights: Rights) -> &Cache<Region> {
-        if rights == Rights::Source { &self.sources } else { &self.targets }
+        &self.caches[usize::from(rights == Rights::Source)]
     }
 
     fn register(&self, bytes: Range<usize>, rights: Rights) -> Result<Region> {
@@ -32,30 +35,15 @@ impl Pinner for Memory {
     }
 }
 
-impl Caches for Memory {
-    fn clear(&self) {
-        self.sources.clear();
-        self.targets.clear();
+impl Memory {
+    pub fn new(device: Arc<dyn Device>, max_cached: usize) -> Arc<Self> {
+        pin::enrol(Self { device, caches: [max_cached / 2; 2].map(Cache::new) })
     }
 }
 
-impl Memory {
-    pub fn new(device: Arc<dyn Device>, max_cached: usize) -> Arc<Self> {
-        let [sources, targets] = [max_cached / 2; 2].map(Cache::new);
-        pin::enrol(Self { device, sources, targets })
-    }
-
-    /// Drops a pin. Ending a registration is slow, so that happens outside the lock.
-    pub fn unpin(self: &Arc<Self>, pin: Pin, services: &Arc<Services>) {
-        let is_last = matches!(pin.region(), Poll::Ready(Ok(it)) if Arc::strong_count(it) == 1);
-        let last = is_last.then_some(pin);
-        if is_last || self.sources.has_garbage() || self.targets.has_garbage() {
-            let memory = self.clone();
-            services.run_unlocked(move || {
-                drop(last);
-                memory.sources.collect();
-                memory.targets.collect();
-            });
-        }
+/// Drops a pin. Ending a registration is slow, so that happens outside the lock.
+pub fn unpin(pin: Pin, services: &Arc<Services>) {
+    if matches!(pin.region(), Poll::Ready(Ok(it)) if Arc::strong_count(it) == 1) {
+        services.run_unlocked(move || drop(pin));
     }
 }

@@ -5,7 +5,7 @@ use super::queue::{self, Flight, LONE_PUT, News};
 use super::{Connected, HEADER, Header, Operation, Peer, STREAM_WINDOW, State, conn};
 use crate::verbs::buffers::{Pool, RECEIVE};
 use crate::verbs::device::{Completion, Status};
-use crate::verbs::memory::Memory;
+use crate::verbs::memory::unpin;
 use crate::verbs::record;
 use crate::{Conn, Services, Sink};
 use std::sync::Arc;
@@ -193,7 +193,7 @@ impl Connected {
                 if has_failed { Err(status.error()) } else { Ok(()) },
                 sink,
             );
-            flight.recycle(&mut self.buffers, &self.memory, &self.services);
+            flight.recycle(&mut self.buffers, &self.services);
             has_parted |= flight.news == Some(News::Parted);
             queue.flights.pop_front();
         }
@@ -239,15 +239,10 @@ impl Flight {
     }
 
     #[inline(always)]
-    pub(super) fn recycle(
-        &mut self,
-        buffers: &mut Pool,
-        memory: &Arc<Memory>,
-        services: &Arc<Services>,
-    ) {
+    pub(super) fn recycle(&mut self, buffers: &mut Pool, services: &Arc<Services>) {
         self.buffer.take().into_iter().for_each(|buffer| buffers.put(buffer));
         if let Some(pin) = self.access.as_mut().and_then(|access| access.pin.take()) {
-            memory.unpin(pin, services);
+            unpin(pin, services);
         }
     }
 }

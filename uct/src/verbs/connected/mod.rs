@@ -22,7 +22,7 @@ use super::device::{Destination, Device, Far, Rights, Role};
 use super::handles::{PairHandle, StationHandle};
 use super::inbox::{Inbox, Tally};
 use super::jobs::Jobs;
-use super::memory::{Memory, Pin};
+use super::memory::{Memory, Pin, unpin};
 use super::record::{self, Burst};
 use super::ud::{Datagrams, Purpose};
 use crate::pin::Pinner;
@@ -391,7 +391,8 @@ impl Transport for Connected {
         }
     }
 
-    fn service(&mut self, _now: Instant, sink: &mut dyn Sink) {
+    fn service(&mut self, now: Instant, sink: &mut dyn Sink) {
+        self.memory.tidy(now, &self.services);
         self.inbox.listen_again();
         self.take_alerts();
         let finished = self.jobs.take_finished();
@@ -435,7 +436,7 @@ impl Transport for Connected {
 
     fn conceal(&mut self, _conn: Conn, exposure: Exposure) {
         if let Some(exposed) = self.exposures.remove(Id(exposure.0)) {
-            self.memory.unpin(exposed.pin, &self.services);
+            unpin(exposed.pin, &self.services);
         }
     }
 

@@ -1,6 +1,7 @@
 //! The keys of exposures, which over `dc` carry a [pledge](crate::pledge).
 
 use crate::Conn;
+use crate::pin::making_room;
 use crate::pledge::{Pledge, Pledges};
 use crate::verbs::device::{Device, Far, Region, Rights};
 use ucs::Result;
@@ -37,7 +38,8 @@ impl Pledging {
     pub fn new(device: &dyn Device) -> Result<Self> {
         let pledges = Pledges::new();
         let (start, len) = (pledges.bytes().as_ptr() as usize, pledges.bytes().len());
-        Ok(Self { region: device.register(start..start + len, Rights::Source)?, pledges })
+        let region = making_room(|| device.register(start..start + len, Rights::Source))?;
+        Ok(Self { region, pledges })
     }
 }
 

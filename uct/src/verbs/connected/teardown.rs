@@ -5,6 +5,7 @@ use super::control::{Note, PRIVATE_RECEIVES};
 use super::queue::{self, Queue};
 use super::{Connected, Finished, Item, State, conn};
 use crate::verbs::device::Alert;
+use crate::verbs::memory::unpin;
 use crate::{Ending, Sink};
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -146,7 +147,7 @@ impl Connected {
     fn bury(&mut self, id: Id, remains: Option<Remains>, sink: &mut dyn Sink) {
         if let Some(Remains { flights, budget, revived }) = remains {
             for mut flight in flights {
-                flight.recycle(&mut self.buffers, &self.memory, &self.services);
+                flight.recycle(&mut self.buffers, &self.services);
             }
             self.budget += budget;
             match revived {
@@ -176,7 +177,7 @@ impl Connected {
             dynamic.pledging.pledges.revoke(conn(id));
         }
         pins.extend(exposures.into_iter().filter_map(|id| Some(self.exposures.remove(id)?.pin)));
-        pins.into_iter().for_each(|pin| self.memory.unpin(pin, &self.services));
+        pins.into_iter().for_each(|pin| unpin(pin, &self.services));
         if peer.sent > 0 {
             sink.sent(conn(id), peer.sent as usize);
         }

@@ -164,23 +164,39 @@ fn a_message_that_can_never_have_its_buffers_fails_its_connection() {
     assert_eq!(rig.near().sink.closed[0].1.clone().unwrap_err().kind(), ErrorKind::LimitExceeded);
 }
 
+/// Offers `payload` and takes it back, which leaves it in the cache.
+fn leave_cached(rig: &mut Rig, conn: Conn, payload: &'static [u8]) {
+    // A simulated region names addresses, not pages, so no test misses the reports.
+    ucs::rcache::set_external_reports(Some(|| true));
+    // SAFETY: the source is static.
+    let exposure = unsafe { rig.near().transport.expose(conn, payload.into()) }.unwrap();
+    rig.until("the key", |rig| {
+        rig.near().transport.exposure_key(conn, exposure).map(Result::unwrap).is_ready()
+    });
+    rig.near().transport.conceal(conn, exposure);
+}
+
 #[test]
 fn cached_registrations_make_room_for_another_transport() {
     static PAYLOAD: [u8; 1 << 20] = [0; _];
-    // A simulated region names addresses, not pages, so no test misses the reports.
-    ucs::rcache::set_external_reports(Some(|| true));
     let lab = Lab::new(Service::Rc, &[]);
     let mut rig = lab.rig(&[Model::RICH; 2]);
     let (near, _) = rig.connect(0);
     lab.fabric.cap_memory(PAYLOAD.len() + rustix::param::page_size());
-    // SAFETY: the source is static.
-    let exposure = unsafe { rig.near().transport.expose(near, PAYLOAD[..].into()) }.unwrap();
-    rig.until("the key", |rig| {
-        rig.near().transport.exposure_key(near, exposure).map(Result::unwrap).is_ready()
-    });
-    rig.near().transport.conceal(near, exposure);
+    leave_cached(&mut rig, near, &PAYLOAD);
     let services = Services::new(Identity::generate().unwrap(), None).unwrap();
     assert_eq!(lab.port(Model::RICH).domain.open(&services).err(), None);
+}
+
+#[test]
+fn freed_memory_is_unpinned_though_no_transfer_follows() {
+    let lab = Lab::new(Service::Rc, &[("KEEPALIVE_TIMEOUT", "inf")]);
+    let mut rig = lab.rig(&[Model::RICH; 2]);
+    let ((near, _), payload) = (rig.connect(0), &*vec![0; 64 << 20].leak());
+    leave_cached(&mut rig, near, payload);
+    rig.step();
+    ucs::rcache::report_unmap(payload.as_ptr().addr(), 1);
+    rig.until("the unpinning", |_| lab.fabric.census().registered_bytes < payload.len());
 }
 
 #[test]
