@@ -37,4 +37,14 @@ fn only_private_memory_is_cached_and_its_mapping_stays_whole() {
     let middle = acquire_middle(&private);
     drop(private);
     assert!(cache.lookup(middle).is_none());
+
+    let count_mappings = || std::fs::read_to_string("/proc/self/maps").unwrap().lines().count();
+    let new_buffer = |_| {
+        let mut buffer = MmapMut::map_anon(1).unwrap();
+        buffer[0] = 1;
+        cache.acquire(buffer.as_ptr().addr()..buffer.as_ptr().addr() + 1, Ok, || true).unwrap();
+        buffer
+    };
+    let _kept = Vec::from_iter((0..20_000).map(new_buffer));
+    assert!(count_mappings() < 18_000, "watched buffers do not merge");
 }

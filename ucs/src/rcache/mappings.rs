@@ -5,6 +5,31 @@ use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::ops::Range;
 use std::sync::Once;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+
+const MAPS: &str = "/proc/thread-self/maps";
+
+/// Whether the process has a quarter of the mappings that Linux allows by default.
+///
+/// A new mapping never merges with a watched neighbour, so watching each buffer that a program
+/// allocates would in the end make `malloc` fail. Counting is slow, so only some calls do.
+pub fn are_many() -> bool {
+    const MANY: usize = 16384;
+    static CALLS: AtomicUsize = AtomicUsize::new(0);
+    static ARE_MANY: AtomicBool = AtomicBool::new(false);
+    if CALLS.fetch_add(1, Relaxed) % 256 == 255
+        && let Ok(maps) = File::open(MAPS)
+    {
+        let are_many = BufReader::new(maps).split(b'\n').nth(MANY).is_some();
+        if !ARE_MANY.swap(are_many, Relaxed) && are_many {
+            log!(
+                Info,
+                "new memory is registered for each transfer: there are over {MANY} mappings"
+            );
+        }
+    }
+    ARE_MANY.load(Relaxed)
+}
 
 /// The extent of the whole mappings that hold `pages`, if only an unmap can replace them.
 /// The pages of a file, a memfd too, also go with `ftruncate`. Our own segments are sealed against that.
@@ -13,7 +38,7 @@ pub fn stable_around(pages: &Range<usize>) -> Option<Range<usize>> {
     let explain = |why: &_| {
         EXPLAINED.call_once(|| log!(Info, "memory is registered for each transfer: /proc: {why}"));
     };
-    let maps = BufReader::new(File::open("/proc/thread-self/maps").inspect_err(explain).ok()?);
+    let maps = BufReader::new(File::open(MAPS).inspect_err(explain).ok()?);
     // A file's name need not be UTF-8.
     let lines = maps.split(b'\n').map_while(Result::ok);
     extent(lines.filter_map(|line| parse(&String::from_utf8_lossy(&line))), pages)

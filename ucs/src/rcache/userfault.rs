@@ -6,18 +6,20 @@
 
 use super::{mappings, report_unmap};
 use crate::fork::{Fd, Generation};
-use crate::{OsContext, Result, async_thread::spawn_without_signals, log, poller};
+use crate::{OsContext, Result, async_thread::spawn_without_signals, bail, log, poller};
 use rustix::event::PollFlags;
+use rustix::io::Errno;
 use rustix::mm::{UserfaultfdFlags, userfaultfd};
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Once, OnceLock};
 use std::{io, thread};
 
 // From linux/userfaultfd.h.
 const API_VERSION: u64 = 0xaa;
 const USER_MODE_ONLY: u32 = 1;
+const FEATURE_WRITE_PROTECT: u64 = 1;
 const FEATURES_REMAP_REMOVE_UNMAP: u64 = 1 << 2 | 1 << 3 | 1 << 6;
 const MODE_WRITE_PROTECT: u64 = 1 << 1;
 const EVENT_REMAP: u8 = 0x14;
@@ -45,16 +47,25 @@ impl Monitor {
     }
 
     fn start() -> Result<Arc<Self>> {
-        let flags = UserfaultfdFlags::CLOEXEC
-            | UserfaultfdFlags::NONBLOCK
-            | UserfaultfdFlags::from_bits_retain(USER_MODE_ONLY);
+        let flags = UserfaultfdFlags::CLOEXEC | UserfaultfdFlags::NONBLOCK;
         // SAFETY: the descriptor is never used to change memory.
-        let descriptor = Fd::open("open a userfaultfd", || unsafe { userfaultfd(flags) })?;
-        let busy = AtomicBool::new(true);
-        let monitor = Arc::new(Self { descriptor, generation: Generation::current(), busy });
-        monitor
+        let open = |more| unsafe { userfaultfd(flags | UserfaultfdFlags::from_bits_retain(more)) };
+        // Before Linux 5.11 the flag is unknown, and needless.
+        let descriptor = Fd::open("open a userfaultfd", || match open(USER_MODE_ONLY) {
+            Err(Errno::INVAL) => open(0),
+            opened => opened,
+        })?;
+        let (generation, busy) = (Generation::current(), AtomicBool::new(true));
+        let monitor = Arc::new(Self { descriptor, generation, busy });
+        let [_, features, _] = monitor
             .control(API, [API_VERSION, FEATURES_REMAP_REMOVE_UNMAP, 0])
             .context("ask userfaultfd for unmap events")?;
+        if features & FEATURE_WRITE_PROTECT == 0 {
+            bail!(
+                Unsupported,
+                "watching for unmaps takes Linux 5.7 on x86-64, and 6.10 on aarch64"
+            );
+        }
         let served = monitor.clone();
         spawn_without_signals("ferrule-unmaps", move || served.run())
             .context("start the thread that hears of unmaps")?;
@@ -84,10 +95,17 @@ impl Monitor {
     /// It watches whole mappings. Watching a part would split one for good: the program could no
     /// longer `mremap` it, and might run out of mappings.
     pub fn watch(&self, pages: &Range<usize>) -> bool {
-        mappings::stable_around(pages).is_some_and(|whole| {
-            let request = [whole.start as u64, whole.len() as u64, MODE_WRITE_PROTECT, 0];
-            self.control(REGISTER, request).is_ok()
-        })
+        static EXPLAINED: Once = Once::new();
+        let explain = |why: &_| {
+            EXPLAINED.call_once(|| {
+                log!(Info, "memory is registered for each transfer: userfaultfd: {why}")
+            });
+        };
+        !mappings::are_many()
+            && mappings::stable_around(pages).is_some_and(|whole| {
+                let request = [whole.start as u64, whole.len() as u64, MODE_WRITE_PROTECT, 0];
+                self.control(REGISTER, request).inspect_err(explain).is_ok()
+            })
     }
 
     /// Whether every unmap so far has been reported.
@@ -104,11 +122,11 @@ impl Monitor {
             && !monitor.busy.load(SeqCst)
     }
 
-    fn control<const N: usize>(&self, number: u32, mut argument: [u64; N]) -> io::Result<()> {
+    fn control<const N: usize>(&self, number: u32, mut argument: [u64; N]) -> io::Result<[u64; N]> {
         let request = libc::_IOWR::<[u64; N]>(API_VERSION as u32, number);
         // SAFETY: the request carries the size of its argument, which is plain numbers.
         match unsafe { libc::ioctl(self.descriptor.as_fd().as_raw_fd(), request, &mut argument) } {
-            0 => Ok(()),
+            0 => Ok(argument),
             _ => Err(io::Error::last_os_error()),
         }
     }
