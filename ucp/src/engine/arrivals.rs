@@ -248,7 +248,8 @@ impl Link {
                 self.closing.heard_done = true;
                 self.stream.end(hub, stream::ended());
             }
-            kind::UNPAIRED => self.on_unpaired(hub),
+            kind::UNPAIRED => self.on_unpaired(hub, false),
+            kind::ABORTED => self.on_unpaired(hub, true),
             kind::STREAM_END => self.stream.end(hub, stream::ended()),
             kind::GOODBYE => {
                 self.closing.heard_goodbye = true;

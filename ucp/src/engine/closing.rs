@@ -243,6 +243,7 @@ impl State {
         let is_needless = link.is_connecting() && link.backlog.is_empty();
         if link.closing.is_over || (is_needless && !force) {
             link.closing.is_flushed = true;
+            link.wireup.is_blank |= is_needless;
             return hub.complete(waiter, Ok(()).into());
         }
         link.enqueue(hub, Op::Close(waiter));

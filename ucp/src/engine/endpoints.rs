@@ -199,6 +199,11 @@ impl State {
         let hash = self.hasher.hash_one(Some(endpoint.peer));
         if let Ok(entry) = self.pairs.find_entry(hash, |&slot| slot as usize == id.index()) {
             entry.remove();
+            if endpoint.link.as_deref().is_some_and(Link::may_have_failed_unnoticed)
+                && self.pairings.was_created(endpoint.peer)
+            {
+                self.pairings.note_failed(endpoint.peer);
+            }
         }
     }
 }

@@ -8,6 +8,7 @@ use uct::Caller;
 /// One word, since there is one for each peer of a job. From the top:
 /// - how many endpoints the application has ever created to the worker;
 /// - whether the worker has ended;
+/// - whether one of ours has failed unbeknown to the worker;
 /// - how many are in the table now, passive ones too. That sticks at its most, and the tally stays.
 #[derive(Clone, Copy, Default)]
 struct Tally(u64);
@@ -15,7 +16,8 @@ struct Tally(u64);
 impl Tally {
     const CREATED: u64 = 1 << 16;
     const ENDED: u64 = 1 << 15;
-    const PRESENT: u64 = Self::ENDED - 1;
+    const FAILED: u64 = 1 << 14;
+    const PRESENT: u64 = Self::FAILED - 1;
 
     fn created(self) -> u64 {
         self.0 / Self::CREATED
@@ -54,6 +56,15 @@ impl Pairings {
 
     pub fn was_created(&self, peer: Caller) -> bool {
         self.0.get(&key(peer)).is_some_and(|tally| peer.pairing & !TWIN < tally.created())
+    }
+
+    pub fn note_failed(&mut self, peer: Caller) {
+        self.update(key(peer), |tally| tally.0 |= Tally::FAILED);
+    }
+
+    /// Only the worker is remembered, so this may speak of another endpoint to it.
+    pub fn may_have_failed(&self, peer: Caller) -> bool {
+        self.0.get(&key(peer)).is_some_and(|tally| tally.0 & Tally::FAILED != 0)
     }
 
     pub fn note_inserted(&mut self, peer: Caller) {

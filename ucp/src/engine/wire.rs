@@ -50,6 +50,8 @@ pub mod kind {
     pub const UNPAIRED: u8 = 21;
     /// Nothing. The stream has ended, though [`DONE`] must wait for the peer to take a message.
     pub const STREAM_END: u8 = 22;
+    /// Nothing. Like [`UNPAIRED`], but that endpoint may have failed.
+    pub const ABORTED: u8 = 23;
 }
 
 /// The longest header of an active message.

@@ -26,10 +26,13 @@ pub struct Wireup {
     is_answered: bool,
     /// Dials that ran out of time. They stay open, since the peer may have chosen one and sent on it.
     overdue: Vec<Route>,
-    /// The peer's own endpoint has called this one, or has answered a dial that was then lost.
+    /// The peer's own endpoint has called this one, or has answered a dial that was then lost
+    /// or overdue.
     has_met: bool,
-    /// The peer has said that its own endpoint is gone.
-    is_unpaired: bool,
+    /// The peer has said that its own endpoint has failed.
+    is_widowed: bool,
+    /// It has nothing to lose: it stands in for an endpoint that had gone, or was closed unused.
+    pub is_blank: bool,
     /// The peer's connections that are not the lane.
     pub accepted: Vec<Route>,
     /// The transports that are still to be tried, last first. `None` before the first dial.
@@ -50,6 +53,7 @@ impl Wireup {
     /// Gives up waiting for the dial, so that the next transport is tried.
     pub fn pass_over(&mut self, hub: &mut Hub, name: &'static str, why: Error) {
         self.passed_over.push((name, why));
+        self.has_met |= self.is_answered;
         match self.attempt.take() {
             Some(route) if self.chooses => hub.discard(route),
             route => self.overdue.extend(route),
@@ -83,17 +87,22 @@ impl Link {
         self.schedule(hub);
     }
 
+    /// A peer that has sent anything has the lane, and sees it end.
+    pub fn may_have_failed_unnoticed(&self) -> bool {
+        self.closing.failure.is_some() && self.received == 0 && !self.wireup.is_blank
+    }
+
     /// The lane leads to a stand-in for the peer's endpoint, which had gone.
-    pub fn on_unpaired(&mut self, hub: &mut Hub) {
-        self.wireup.is_unpaired = true;
+    pub fn on_unpaired(&mut self, hub: &mut Hub, has_failed: bool) {
+        self.wireup.is_widowed = has_failed;
         self.stream.end(hub, stream::unpaired());
         self.notice_abort(hub);
     }
 
-    /// An endpoint that is in use and closes in good order stays until this one is done too. So
-    /// one that was met and is gone has failed, and its own connection may never say so.
+    /// An endpoint that was met may have sent something before it failed, and its own connection
+    /// may never say so.
     fn notice_abort(&mut self, hub: &mut Hub) {
-        if self.wireup.has_met && self.wireup.is_unpaired {
+        if self.wireup.has_met && self.wireup.is_widowed {
             self.shut(hub, Ending::Abort, stream::unpaired());
         }
     }
@@ -111,11 +120,14 @@ impl State {
             return self.hub.discard(route);
         }
         let is_unpaired = self.paired(caller).is_none() && self.pairings.was_created(caller);
+        let notice =
+            if self.pairings.may_have_failed(caller) { kind::ABORTED } else { kind::UNPAIRED };
         let id = self.find_or_insert(caller);
         let Ok((link, hub)) = self.activate(id) else { return self.hub.discard(route) };
         if is_unpaired {
+            link.wireup.is_blank = true;
             link.stream.discard(hub);
-            link.enqueue(hub, Op::Notice(kind::UNPAIRED));
+            link.enqueue(hub, Op::Notice(notice));
         }
         hub.routes[route.transport].assign(route.conn, id);
         if link.closing.failure.is_some() {
@@ -140,6 +152,7 @@ impl State {
             self.endpoints.get(id).is_some_and(|endpoint| !self.is_reflexive(endpoint.peer));
         if let Some((link, _)) = self.link(id) {
             link.wireup.is_answered |= link.wireup.attempt == Some(route);
+            link.wireup.has_met |= link.wireup.overdue.contains(&route);
         }
         self.choose(id, route, announce);
     }

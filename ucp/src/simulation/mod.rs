@@ -19,10 +19,13 @@ use uct::sim::{Network, Weather};
 /// More rounds than any storm takes to settle.
 const LIVELOCK: usize = 200_000;
 
-/// The first has the lower id, and so chooses between connections.
 fn pair(seed: u64, weather: Weather) -> [Worker; 2] {
-    let network = Network::new(seed, weather);
-    [1, 2].map(|id| Worker::simulated(&network, &Settings::default(), id))
+    pair_on(&Network::new(seed, weather))
+}
+
+/// The first has the lower id, and so chooses between connections.
+fn pair_on(network: &Network) -> [Worker; 2] {
+    [1, 2].map(|id| Worker::simulated(network, &Settings::default(), id))
 }
 
 fn turns(workers: &[Worker], now: Instant) {

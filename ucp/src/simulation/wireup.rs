@@ -1,11 +1,13 @@
 //! Dials that cross an abort, a close or their own deadline.
 
-use super::{LIVELOCK, pair, turns};
+use super::{LIVELOCK, pair, pair_on, turns};
 use crate::ErrorKind;
 use std::time::{Duration, Instant};
-use uct::sim::Weather;
+use uct::sim::{Network, Weather};
 
 const SECOND: Duration = Duration::from_secs(1);
+/// A message leaves only in its sender's next turn.
+const POSTING: Weather = Weather { posting: 1.0, ..Weather::CALM };
 
 #[test]
 fn a_dial_that_has_been_chosen_outlasts_its_deadline() {
@@ -45,6 +47,42 @@ fn an_abort_amid_wireup_fails_the_peers_endpoint() {
         let failure = back.failure().now().map(|error| error.kind());
         assert_eq!(failure, Some(ErrorKind::Disconnected), "seed {seed}\n{}", other.dump());
     }
+}
+
+#[test]
+fn a_dial_that_is_lost_falls_back_though_the_peer_has_closed_its_endpoint_unused() {
+    for has_dialled in [false, true] {
+        let (network, now) = (Network::new(1, POSTING), Instant::now());
+        let workers @ [lower, higher] = &pair_on(&network);
+        let unused = lower.connect(higher.address()).unwrap();
+        if has_dialled {
+            assert!(unused.failure().now().is_none());
+            lower.turn(now);
+        }
+        drop(unused);
+        let down = higher.connect(lower.address()).unwrap();
+        let (sending, receiving) = (down.start_send(1, vec![7]), lower.start_recv(1, vec![0]));
+        [higher, lower, higher].into_iter().for_each(|worker| _ = worker.turn(now));
+        assert!(higher.dump().contains("connecting"), "{}", higher.dump());
+        network.cut(lower.address().worker_id(), higher.address().worker_id());
+        turns(workers, now);
+        assert!(down.failure().now().is_none(), "{}", higher.dump());
+        assert!(sending.is_complete() && receiving.is_complete());
+    }
+}
+
+#[test]
+fn an_abort_on_a_dial_that_is_overdue_fails_the_peers_endpoint() {
+    let (workers @ [lower, higher], now) = (&pair(1, POSTING), Instant::now());
+    let down = higher.connect(lower.address()).unwrap();
+    assert!(down.failure().now().is_none());
+    [higher, lower, higher].into_iter().for_each(|worker| _ = worker.turn(now));
+    let (up, later) = (lower.connect(higher.address()).unwrap(), now + 11 * SECOND);
+    higher.raw().service(now);
+    higher.raw().service(later);
+    up.abort();
+    turns(workers, later);
+    assert_eq!(down.failure().now().map(|error| error.kind()), Some(ErrorKind::Disconnected));
 }
 
 #[test]
