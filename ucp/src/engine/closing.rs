@@ -23,6 +23,8 @@ pub struct Closing {
     pub is_released: bool,
     /// And all that it had queued has gone.
     pub is_flushed: bool,
+    /// Nobody waits for its close, so only the worker's flush can tell of a lost access.
+    pub is_dropped: bool,
     /// The worker is ending.
     pub is_silent: bool,
     pub has_withdrawn: bool,
@@ -161,7 +163,8 @@ impl Link {
                 Op::Flush(_) => false,
                 _ => is_lost,
             });
-        self.ordering.unreported = is_lost.then(|| error.clone());
+        let refusal = self.ordering.unreported.take();
+        self.ordering.unreported = is_lost.then(|| refusal.unwrap_or_else(|| error.clone()));
         // A close has got what it wanted if it was forced, or the peer has left in good order.
         let is_orderly = self.closing.heard_goodbye
             || (self.closing.heard_done && !is_lost)
@@ -227,6 +230,7 @@ impl State {
         let Some(endpoint) = self.endpoints.get_mut(id) else {
             return self.hub.complete(waiter, Ok(()).into());
         };
+        let is_dropped = endpoint.is_created && waiter == Waiter::Nobody;
         (endpoint.is_created, endpoint.is_watched) = (false, false);
         let Some((link, hub)) = self.link(id) else {
             self.remove(id);
@@ -234,6 +238,7 @@ impl State {
         };
         let cancelled = || error!(Cancelled, "the endpoint was closed");
         link.closing.is_released = true;
+        link.closing.is_dropped |= is_dropped;
         link.stream.discard(hub);
         if !link.stream.reads.is_empty() {
             link.stream.fail_reads(hub, &cancelled());
@@ -314,6 +319,9 @@ impl Engine {
                 let counts = &mut self.carriers[transport].retired_counts;
                 *counts = (counts.0 + link.sent, counts.1 + link.received);
             }
+        }
+        if link.closing.is_dropped && hub.unreported.is_none() {
+            hub.unreported = link.ordering.unreported.take();
         }
         let (is_created, has_unread) = (endpoint.is_created, !link.stream.bytes.is_empty());
         if is_created || !has_unread {

@@ -132,6 +132,8 @@ pub struct Hub {
     pub to_close: Vec<(Route, Ending)>,
     /// Endpoints that a worker's fence or flush must visit.
     pub unsettled: Vec<Id>,
+    /// The first failure of an access whose endpoint has been dropped, for that flush.
+    pub unreported: Option<Error>,
     /// Endpoints with stream bytes to read.
     pub readable: VecDeque<Id>,
     /// Endpoints with a deadline.
@@ -169,6 +171,7 @@ impl Hub {
             answer: None,
             to_close: Vec::new(),
             unsettled: Vec::new(),
+            unreported: None,
             readable: VecDeque::new(),
             timed: Vec::new(),
             wants_timer: false,

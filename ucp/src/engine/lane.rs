@@ -173,7 +173,7 @@ impl Link {
                         self.reply(hub, kind::STREAM_END, 0, &[]);
                     }
                     match (result, *waiter) {
-                        // The worker's flush may come too late to find it here.
+                        // The program may never flush the worker.
                         (Err(why), Waiter::Nobody) => {
                             log!(Warn, "an access of an endpoint that was dropped failed: {why}");
                             self.ordering.unreported = Some(why);

@@ -68,7 +68,7 @@ impl Engine {
                 link.is_unsettled
             })
         });
-        !self.state.hub.unsettled.is_empty()
+        !self.state.hub.unsettled.is_empty() || self.state.hub.unreported.is_some()
     }
 
     pub fn flush_all(&mut self, request: Request) {
@@ -81,7 +81,8 @@ impl Engine {
                 false => link.enqueue(hub, Op::Flush(Waiter::Group(group))),
             }
         }
-        self.state.hub.leave_group(group, None);
+        let unreported = self.state.hub.unreported.take();
+        self.state.hub.leave_group(group, unreported);
     }
 
     pub fn fence(&mut self) {
