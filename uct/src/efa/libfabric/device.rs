@@ -5,11 +5,14 @@ use super::{Object, call, sys};
 use crate::efa::port::Place;
 use crate::pin::making_room;
 use crate::{Registration, Remote};
+use std::cell::LazyCell;
 use std::ffi::c_void;
 use std::ops::Range;
+use std::path::Path;
 use std::ptr;
 use std::sync::Arc;
 use ucs::settings::NameList;
+use ucs::topology::{Locality, Topology};
 use ucs::{Result, Span, bail};
 use zerocopy::{FromBytes, Immutable, IntoBytes, little_endian::U64};
 
@@ -47,7 +50,13 @@ impl Device {
         let mut found = library.find(provider, sys::FI_MSG | sys::FI_RMA)?;
         found.extend(library.find(provider, sys::FI_MSG)?);
         let offers: Vec<_> = found.iter().map(Info::attributes).collect();
-        let best = choose(provider, &offers, allowed)?;
+        let topology = LazyCell::new(Topology::of_this_thread);
+        let distance = |device: &str| {
+            let directory = Path::new("/sys/class/infiniband").join(device);
+            let locality = Some(Locality::of_device(&directory)).filter(|it| !it.cpus.is_empty());
+            locality.map_or(usize::MAX, |locality| topology.distance(&locality))
+        };
+        let best = choose(provider, &offers, allowed, distance)?;
         check_rxm(&offers[best].provider, std::env::var(SHARED_RECEIVES).ok().as_deref())?;
         Ok(found.swap_remove(best))
     }
@@ -140,15 +149,24 @@ pub fn locate(remote: Remote<'_>) -> Result<Place> {
     Ok(Place { offset: remote.address.wrapping_sub(origin.get()), key: value.get() })
 }
 
-/// The index of the best offer: efa-direct if it is there, and otherwise libfabric's first.
-fn choose(provider: &str, offers: &[Attributes], allowed: &NameList) -> Result<usize> {
+/// The index of the best offer: efa-direct if it is there, then the nearest EFA device, and
+/// otherwise libfabric's first. Another provider's devices need not reach each other.
+fn choose(
+    provider: &str,
+    offers: &[Attributes],
+    allowed: &NameList,
+    distance: impl Fn(&str) -> usize,
+) -> Result<usize> {
     let usable = |offer: &Attributes| {
         // A context's workers share their regions, so those cannot be tied to one endpoint.
         let tied = offer.demands(sys::FI_MR_ENDPOINT) && offer.demands(sys::FI_MR_LOCAL);
         !tied && allowed.allows(&[&offer.domain, offer.device(), &format!("{}:1", offer.device())])
     };
     let candidates = offers.iter().enumerate().filter(|(_, offer)| usable(offer));
-    if let Some((best, _)) = candidates.min_by_key(|(_, offer)| !offer.is_direct()) {
+    let rank = |offer: &Attributes| {
+        (!offer.is_direct(), (provider == "efa").then(|| distance(offer.device())))
+    };
+    if let Some((best, _)) = candidates.min_by_key(|(_, offer)| rank(offer)) {
         return Ok(best);
     } else if offers.is_empty() {
         bail!(
@@ -248,10 +266,18 @@ mod tests {
             offer("efa-direct", "rdmap0s7-rdm", true),
             offer("efa-direct", "rdmap0s7-rdm", false),
         ];
-        let chosen = |devices| choose("efa", &offers, &NameList::parse(devices).unwrap());
+        let chosen = |devices| choose("efa", &offers, &NameList::parse(devices).unwrap(), |_| 0);
         assert_eq!(chosen("all"), Ok(2));
         assert_eq!(chosen("rdmap0s6:1"), Ok(0));
         assert_eq!(chosen("^rdmap0s7"), Ok(0));
         assert!(chosen("eth0").unwrap_err().to_string().ends_with("has rdmap0s6, rdmap0s7"));
+    }
+
+    #[test]
+    fn the_nearest_of_several_efa_devices_is_chosen() {
+        let offers = ["far-rdm", "near-rdm"].map(|domain| offer("efa-direct", domain, true));
+        let distance = |device: &str| usize::from(device == "far");
+        let chosen = |provider| choose(provider, &offers, &NameList::All, distance);
+        assert_eq!(["efa", "verbs"].map(chosen), [Ok(1), Ok(0)]);
     }
 }
