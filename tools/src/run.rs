@@ -61,14 +61,15 @@ pub fn run(options: &Options) -> ExitCode {
             command.env(names[0], value);
         }
     }
-    if takes_exports(program, arguments) {
-        let settings = env::vars_os().map(|(name, _)| name);
-        let settings = settings.filter(|name| name.as_bytes().starts_with(b"FERRULE_"));
-        for name in settings.chain(["LD_PRELOAD".into()]) {
-            command.arg("-x").arg(name);
+    let exports = if takes_exports(program, arguments) { exports() } else { Vec::new() };
+    // Each program of `mpirun a : b` has options of its own.
+    for part in arguments.split_inclusive(|argument| argument == ":") {
+        if part != [":"] {
+            command.args(&exports);
         }
+        command.args(part);
     }
-    let error = command.args(arguments).exec();
+    let error = command.exec();
     eprintln!("ferrule: cannot run {}: {error}", program.display());
     ExitCode::from(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
 }
@@ -110,6 +111,13 @@ fn preload_list(folder: &Path) -> OsString {
     let theirs = before.as_bytes().split(is_separator).map(OsStr::from_bytes);
     let theirs = theirs.filter(|library| !library.is_empty() && !ours.contains(library));
     theirs.chain(ours).collect::<Vec<_>>().join(OsStr::new(":"))
+}
+
+/// The options that have Open MPI pass the settings and the libraries on.
+fn exports() -> Vec<OsString> {
+    let names = env::vars_os().map(|(name, _)| name);
+    let settings = names.filter(|name| name.as_bytes().starts_with(b"FERRULE_"));
+    settings.chain(["LD_PRELOAD".into()]).flat_map(|name| ["-x".into(), name]).collect()
 }
 
 /// Whether `program` is Open MPI's launcher, which passes to other hosts only the variables named

@@ -68,8 +68,15 @@ fn open_mpi_is_told_to_pass_the_libraries_to_other_hosts() {
     let mut cp = Command::new("cp");
     assert!(cp.arg("/bin/echo").arg(&launcher).status().unwrap().success());
     let setting = [("FERRULE_STATS", Path::new("y"))];
-    let output = prefix.run(&setting, &[launcher.to_str().unwrap(), "-n", "2", "./app"]);
-    assert_eq!(text(&output.stdout), "-x FERRULE_STATS -x LD_PRELOAD -n 2 ./app");
+    let exports = "-x FERRULE_STATS -x LD_PRELOAD";
+    for (words, expected) in [
+        ("-n 2 ./app", format!("{exports} -n 2 ./app")),
+        ("./a x:y : -n 2 ./b", format!("{exports} ./a x:y : {exports} -n 2 ./b")),
+        ("./a : : ./b :", format!("{exports} ./a : : {exports} ./b :")),
+    ] {
+        let arguments = launcher.to_str().into_iter().chain(words.split(' '));
+        assert_eq!(text(&prefix.run(&setting, &Vec::from_iter(arguments)).stdout), expected);
+    }
 }
 
 #[test]
