@@ -6,6 +6,7 @@ use super::tally::Figures;
 use crate::plot::{self, Panel, size_label};
 use anyhow::Result;
 use serde::Serialize;
+use std::collections::HashSet;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
@@ -107,21 +108,36 @@ impl<'a> Report<'a> {
         }
         let Some(path) = &self.output.plot else { return Ok(()) };
         let mut panels = [Panel::new("Median latency", "µs"), Panel::new("Bandwidth", "MiB/s")];
-        for Row { names, figures } in &self.rows {
-            let label = format!("{} over {}", self.curve(names, figures), figures.transport);
+        for (Row { figures, .. }, label) in self.rows.iter().zip(self.curves()) {
             panels[0].add(&label, figures.size, figures.latency_ns.median / 1e3);
             panels[1].add(&label, figures.size, figures.bytes_per_second / MIB);
         }
         plot::save(&panels, path)
     }
 
-    /// The title, less the names that always go with one size, as those of a file of sizes do.
-    fn curve(&self, names: &[String], figures: &Figures) -> String {
+    /// Each row's curve. Its label is short, unless that would give it two points of one size.
+    fn curves(&self) -> Vec<String> {
+        let label = |names: &[String], Row { figures, .. }: &Row| {
+            format!("{} over {}", title(names, figures.test), figures.transport)
+        };
+        let short = self.rows.iter().map(|row| (row, label(&self.names_across_sizes(row), row)));
+        let (mut points, mut crowded) = (HashSet::new(), HashSet::new());
+        for (row, curve) in short.clone() {
+            if !points.insert((curve.clone(), row.figures.size)) {
+                crowded.insert(curve);
+            }
+        }
+        short
+            .map(|(row, it)| if crowded.contains(&it) { label(&row.names, row) } else { it })
+            .collect()
+    }
+
+    /// Its names, less those that always go with one size, as those of a file of sizes do.
+    fn names_across_sizes(&self, Row { names, figures }: &Row) -> Vec<String> {
         let spans_sizes = |&(file, name): &(usize, &String)| {
             self.rows.iter().any(|row| row.names[file] == *name && row.figures.size != figures.size)
         };
-        let names = names.iter().enumerate().filter(spans_sizes).map(|(_, name)| name.clone());
-        title(&names.collect::<Vec<_>>(), figures.test)
+        names.iter().enumerate().filter(spans_sizes).map(|(_, name)| name.clone()).collect()
     }
 }
 

@@ -33,6 +33,21 @@ fn the_plot_has_both_figures_and_names_its_curve() {
     assert_eq!(svg.matches("<circle").count(), 2 * 3);
 }
 
+#[test]
+fn no_curve_has_two_points_of_one_size() {
+    let folder = tempfile::tempdir().unwrap();
+    let plot = |lines: &str| {
+        fs::write(folder.path().join("tests"), lines).unwrap();
+        run(ferrule("perftest -l -t tag_bw -n 9 -b tests --plot out.svg").current_dir(&folder));
+        fs::read_to_string(folder.path().join("out.svg")).unwrap()
+    };
+    assert!(plot("a -s 8\nc -s 4k\n").contains("tag_bw over self"));
+    let svg = plot("a -s 8\nb -s 8 -U\nc -s 4k\nd -s 4k -U\n");
+    for name in ["a", "b", "c", "d"] {
+        assert!(svg.contains(&format!("{name} over self")), "{name}");
+    }
+}
+
 /// All that the command writes to a terminal.
 fn on_a_terminal(words: &str) -> String {
     let master =
