@@ -1,6 +1,6 @@
 //! `ferrule info`: what this host offers, what it lacks and why, and the settings in effect.
 
-use crate::{Failure, plot::size_label};
+use crate::{Failure, plot::size_label, stdout};
 use rustix::process::{Resource, getrlimit};
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -60,7 +60,7 @@ pub fn run(options: &Options) -> Result<ExitCode, Failure> {
         writeln!(out, "\nSettings\n")?;
         settings.list().iter().try_for_each(|each| setting(&mut out, each))?;
     }
-    io::stdout().write_all(&out)?;
+    stdout::print(out)?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -6,9 +6,9 @@ mod info;
 mod perftest;
 mod plot;
 mod run;
+mod stdout;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 /// Fast messaging and remote memory access between processes
@@ -42,12 +42,6 @@ impl Failure {
     fn invalid(error: impl Into<anyhow::Error>) -> Self {
         Self { error: error.into(), status: 2 }
     }
-
-    /// Whether the reader of the output has had enough, as `head` does.
-    fn is_broken_pipe(&self) -> bool {
-        let cause = self.error.downcast_ref::<io::Error>();
-        cause.is_some_and(|cause| cause.kind() == io::ErrorKind::BrokenPipe)
-    }
 }
 
 impl<E: Into<anyhow::Error>> From<E> for Failure {
@@ -59,7 +53,7 @@ impl<E: Into<anyhow::Error>> From<E> for Failure {
 fn completions(shell: clap_complete::Shell) -> Result<ExitCode, Failure> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Arguments::command(), "ferrule", &mut script);
-    io::stdout().write_all(&script)?;
+    stdout::print(script)?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -71,7 +65,7 @@ fn main() -> ExitCode {
         Command::Completions { shell } => completions(shell),
     };
     outcome.unwrap_or_else(|failure| {
-        if failure.is_broken_pipe() {
+        if failure.error.is::<stdout::Closed>() {
             return ExitCode::SUCCESS;
         }
         ucs::log::print_line(format_args!("{:#}", failure.error));

@@ -145,7 +145,7 @@ impl<'a> Plan<'a> {
         let outcome = self.tests.iter().try_for_each(|(names, spec)| {
             let name = format!("{} at {}", title(names, spec.test), size_label(spec.size()));
             let figures = self.measure(side, link, role, spec, &name).context(name)?;
-            anyhow::Ok(report.add(names, figures)?)
+            report.add(names, figures)
         });
         link.send(&Note::Goodbye);
         // What was measured before a failure is still shown.

@@ -4,10 +4,10 @@ use super::options::Output;
 use super::spec::grouped;
 use super::tally::Figures;
 use crate::plot::{self, Panel, size_label};
+use crate::stdout;
 use anyhow::Result;
 use serde::Serialize;
 use std::collections::HashSet;
-use std::io::{self, Write};
 use std::path::PathBuf;
 
 const MIB: f64 = (1 << 20) as f64;
@@ -38,12 +38,12 @@ impl<'a> Report<'a> {
         Self { output, batch_files, name_width: longest_title.max(4), rows: Vec::new() }
     }
 
-    pub fn add(&mut self, names: &[String], figures: Figures) -> io::Result<()> {
+    pub fn add(&mut self, names: &[String], figures: Figures) -> Result<()> {
         let row = Row { names: names.into(), figures };
         let lines = if self.output.csv { self.csv(&row) } else { self.table(&row) };
         if !self.output.json {
             let without_heading = usize::from(!self.rows.is_empty());
-            writeln!(io::stdout(), "{}", lines[without_heading..].join("\n"))?;
+            stdout::print(lines[without_heading..].join("\n") + "\n")?;
         }
         self.rows.push(row);
         Ok(())
@@ -104,7 +104,7 @@ impl<'a> Report<'a> {
         if self.rows.is_empty() {
             return Ok(());
         } else if self.output.json {
-            writeln!(io::stdout(), "{}", serde_json::to_string_pretty(&self.rows)?)?;
+            stdout::print(serde_json::to_string_pretty(&self.rows)? + "\n")?;
         }
         let Some(path) = &self.output.plot else { return Ok(()) };
         let mut panels = [Panel::new("Median latency", "µs"), Panel::new("Bandwidth", "MiB/s")];

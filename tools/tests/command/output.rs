@@ -81,6 +81,15 @@ fn a_closed_pipe_is_no_error() {
 }
 
 #[test]
+fn any_other_closed_pipe_is_an_error() {
+    let (_, closed) = std::io::pipe().unwrap();
+    let mut command = ferrule("perftest -l -s 8 -n 1 --plot /dev/stdin");
+    let output = command.stdin(closed).output().unwrap();
+    assert_eq!(output.status.code(), Some(1), "{output:?}");
+    assert!(String::from_utf8_lossy(&output.stderr).contains("Broken pipe"), "{output:?}");
+}
+
+#[test]
 fn help_has_examples_and_completions_know_the_tests() {
     for command in ["perftest", "info", "run"] {
         assert!(run(ferrule(command).arg("--help")).stdout.contains("Examples:"));
