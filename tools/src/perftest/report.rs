@@ -53,12 +53,15 @@ impl<'a> Report<'a> {
     fn table(&self, Row { names, figures }: &Row) -> [String; 2] {
         let number = |text: String| if self.output.numeric { grouped(text) } else { text };
         let latency = &figures.latency_ns;
-        let rank =
-            if latency.rank == 50.0 { "median".into() } else { format!("p{}", latency.rank) };
+        let (rank, at_rank) = match latency.rank {
+            // The next column is p99 already.
+            50.0 | 99.0 => ("median".into(), latency.median),
+            rank => (format!("p{rank}"), latency.at_rank),
+        };
         let columns = [
             (9, "transport".into(), figures.transport.to_owned()),
             (9, "size".into(), size_label(figures.size)),
-            (11, format!("{rank} µs"), number(format!("{:.3}", latency.at_rank / 1e3))),
+            (11, format!("{rank} µs"), number(format!("{:.3}", at_rank / 1e3))),
             (11, "p99 µs".into(), number(format!("{:.3}", latency.p99 / 1e3))),
             (11, "MiB/s".into(), number(format!("{:.1}", figures.bytes_per_second / MIB))),
             (12, "messages/s".into(), number(format!("{:.0}", figures.messages_per_second))),
@@ -80,7 +83,7 @@ impl<'a> Report<'a> {
         let rate = format!("{:.0}", figures.messages_per_second);
         let columns = [
             ("iterations", figures.iterations.to_string()),
-            (&*format!("{:.1}_percentile_lat", latency.rank), micros(latency.at_rank)),
+            (&*format!("{:?}_percentile_lat", latency.rank), micros(latency.at_rank)),
             ("avg_lat", micros(latency.mean)),
             ("overall_lat", micros(latency.mean)),
             ("avg_bw", bandwidth.clone()),

@@ -23,6 +23,15 @@ fn csv_starts_with_the_batch_files_and_the_columns_of_ucx_perftest() {
 }
 
 #[test]
+fn a_percentile_is_named_exactly_and_shown_once() {
+    let printed = |options| run(&mut ferrule(&format!("perftest -l -s 8 -n 1 {options}"))).stdout;
+    let csv = printed("-R 99.99 -v");
+    assert!(csv.starts_with("iterations,99.99_percentile_lat,"), "{csv}");
+    let table = printed("-R 99");
+    assert!(table.contains("median") && table.matches("p99").count() == 1, "{table}");
+}
+
+#[test]
 fn the_plot_has_both_figures_and_names_its_curve() {
     let folder = tempfile::tempdir().unwrap();
     run(ferrule("perftest -l --sweep=0,8,1k,64k -n 9 --plot out.svg").current_dir(&folder));
