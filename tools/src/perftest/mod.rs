@@ -18,7 +18,7 @@ mod tally;
 pub use options::Options;
 
 use crate::{Failure, plot::size_label};
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use indicatif::{ProgressBar, ProgressStyle};
 use link::{Link, Note};
 use player::Role;
@@ -132,8 +132,8 @@ impl<'a> Plan<'a> {
             tests.extend(specs.into_iter().map(|spec| (names.clone(), spec)));
         }
         if let Some(plot) = &options.output.plot {
-            let has_folder = std::path::absolute(plot)?.parent().is_some_and(|it| it.is_dir());
-            ensure!(has_folder, "cannot write {}: its folder does not exist", plot.display());
+            report::check_writable(plot)
+                .with_context(|| format!("cannot write {} (see --plot)", plot.display()))?;
         }
         Ok(Self { options, tests })
     }

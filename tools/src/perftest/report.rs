@@ -8,7 +8,9 @@ use crate::stdout;
 use anyhow::Result;
 use serde::Serialize;
 use std::collections::HashSet;
-use std::path::PathBuf;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
 
 const MIB: f64 = (1 << 20) as f64;
 
@@ -31,6 +33,18 @@ pub struct Report<'a> {
 /// What the table and the progress bar call a test.
 pub fn title(names: &[String], test: impl ToString) -> String {
     if names.is_empty() { test.to_string() } else { names.join("/") }
+}
+
+/// Leaves `path` as it is. A pipe is not tried, since its reader would take that for the end.
+pub fn check_writable(path: &Path) -> io::Result<()> {
+    match File::create_new(path) {
+        Ok(_) => fs::remove_file(path),
+        Err(_) if path.is_file() || path.is_dir() => {
+            File::options().write(true).open(path).map(drop)
+        }
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+        Err(error) => Err(error),
+    }
 }
 
 impl<'a> Report<'a> {

@@ -87,6 +87,18 @@ fn a_port_that_is_closed_taken_or_another_programs_is_named() {
 }
 
 #[test]
+fn a_client_that_measures_nothing_leaves_the_plot_as_it_was() {
+    let (place, folder) = (Place::new(), tempfile::tempdir().unwrap());
+    fs::write(folder.path().join("old.svg"), "old").unwrap();
+    for name in ["old.svg", "new.svg"] {
+        let mut client = place.client(&format!("--connect-timeout 0 --plot {name}"));
+        assert_fails(Process::spawn(client.current_dir(&folder)), 1, &["cannot reach"]);
+    }
+    assert_eq!(fs::read_to_string(folder.path().join("old.svg")).unwrap(), "old");
+    assert!(!folder.path().join("new.svg").exists());
+}
+
+#[test]
 fn sides_that_share_no_transport_both_say_so() {
     let place = Place::new();
     let server = place.server("-x shm");

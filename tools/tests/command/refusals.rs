@@ -25,7 +25,9 @@ fn a_bad_flag_is_explained() {
         ("-t tag_bw -s inf,inf -T 1024 -O 1048576", &["the free memory"]),
         ("-t tag -s 1t", &["4 buffers x 1 threads x 1 blocks"]),
         ("-b /no/such/file", &["cannot read /no/such/file"]),
-        ("--plot /no/such/folder.svg", &["its folder does not exist"]),
+        ("--plot /no/such/folder.svg", &["cannot write /no/such/folder.svg"]),
+        ("--plot /proc/plot.svg", &["cannot write /proc/plot.svg", "--plot"]),
+        ("--plot /", &["cannot write /", "Is a directory"]),
     ];
     for (options, phrases) in cases {
         let process = Process::spawn(&mut ferrule(&format!("perftest --local {options}")));
