@@ -178,6 +178,7 @@ impl<M: Threading> Player<'_, M> {
     ) -> Result<Tally> {
         let spec = self.team.spec;
         let is_ping_pong = spec.test.is_ping_pong();
+        // Returns how many are in flight afterwards.
         let mut issue = |count| {
             for _ in 0..count {
                 self.until(|| match inbound {
@@ -189,22 +190,22 @@ impl<M: Threading> Player<'_, M> {
                     None => outbound.send(),
                 })?;
             }
-            self.team.link.check()
+            self.team.link.check().map(|()| outbound.started - outbound.finished)
         };
         let mut tally = Tally::start();
         let mut run = if spec.test.is_batch() { 1 } else { spec.slots as u64 };
-        let mut reported = 0;
-        // With one operation in flight, a sample runs from its start to the start of the next.
-        // The clock is then read while the operation travels, at no cost to it.
-        let ahead = u64::from(run == 1 && tally.left(length) > 0);
-        issue(ahead)?;
+        let (mut in_flight, mut reported) = (0, 0);
         loop {
-            let count = run.min(tally.left(length).saturating_sub(ahead));
+            let count = run.min(tally.left(length).saturating_sub(in_flight));
             if count == 0 {
                 break;
             }
-            issue(count)?;
-            if tally.mark(count) < SHORTEST_SAMPLE && !is_ping_pong {
+            // A sample is of the operations that ended in it, since starting one may cost nothing.
+            // The clock is read while the next travels, at no cost to that.
+            let unsampled = in_flight + count;
+            in_flight = issue(count)?;
+            let ended = unsampled - in_flight;
+            if ended > 0 && tally.mark(ended) < SHORTEST_SAMPLE && !is_ping_pong {
                 run *= 2;
             }
             let now = tally.spent(length);
@@ -219,13 +220,13 @@ impl<M: Threading> Player<'_, M> {
             })?;
             Ok(outbound.is_drained()? && has_all)
         })?;
-        if ahead > 0 {
-            tally.mark(ahead);
-        }
         if inbound.is_none() {
             self.await_arrival(outbound.started)?;
         }
-        tally.lap();
+        // The last one started is always among them, unless there were none.
+        if in_flight > 0 {
+            tally.mark(in_flight);
+        }
         Ok(tally)
     }
 

@@ -10,6 +10,8 @@ use std::time::{Duration, Instant};
 pub struct Tally {
     picoseconds: Histogram<u64>,
     iterations: u64,
+    /// Over all threads, and exact, as the histogram is not.
+    total: Duration,
     first: Instant,
     last: Instant,
 }
@@ -19,7 +21,7 @@ impl Tally {
         let an_hour = 3600 * 10u64.pow(12);
         let picoseconds = Histogram::new_with_bounds(1, an_hour, 3).expect("the bounds are valid");
         let now = Instant::now();
-        Self { picoseconds, iterations: 0, first: now, last: now }
+        Self { picoseconds, iterations: 0, total: Duration::ZERO, first: now, last: now }
     }
 
     fn elapsed(&self) -> Duration {
@@ -28,17 +30,13 @@ impl Tally {
 
     /// Shares the time since the last mark equally among `iterations`, and returns it.
     pub fn mark(&mut self, iterations: u64) -> Duration {
-        let took = self.lap();
+        let now = Instant::now();
+        let took = now - std::mem::replace(&mut self.last, now);
         let each = (took.as_nanos() as u64).saturating_mul(1000) / iterations;
         self.picoseconds.saturating_record_n(each, iterations);
         self.iterations += iterations;
+        self.total += took;
         took
-    }
-
-    /// Counts the time since the last mark towards the rates alone.
-    pub fn lap(&mut self) -> Duration {
-        let now = Instant::now();
-        now - std::mem::replace(&mut self.last, now)
     }
 
     /// How much of `length` has passed, in the unit of its total.
@@ -63,6 +61,7 @@ impl Tally {
     pub fn merge(mut self, other: Self) -> Self {
         self.picoseconds += other.picoseconds;
         self.iterations += other.iterations;
+        self.total += other.total;
         (self.first, self.last) = (self.first.min(other.first), self.last.max(other.last));
         self
     }
@@ -83,7 +82,7 @@ impl Tally {
             latency_ns: Latency {
                 median: at(50.0),
                 p99: at(99.0),
-                mean: nanoseconds(self.picoseconds.mean()),
+                mean: nanoseconds(self.total.as_secs_f64() * 1e12 / self.iterations as f64),
                 rank,
                 at_rank: at(rank),
             },

@@ -99,12 +99,17 @@ fn the_figures_agree_with_each_other_and_with_the_traffic() {
 }
 
 #[test]
-fn the_rate_on_one_worker_counts_the_wait_for_the_last_window() {
-    let mut command = ferrule("perftest --json -l -x tcp -t tag_bw -s 16m -O 8 -n 8 -w 0");
-    let row = &rows(Process::spawn(command.env("FERRULE_ASYNC_PROGRESS", "n")).wait())[0];
-    let figure = |path| row.pointer(path).unwrap().as_f64().unwrap();
-    let part_spent_posting = figure("/latency_ns/mean") * figure("/messages_per_second") / 1e9;
-    assert!(part_spent_posting < 0.99, "{row}");
+fn latency_counts_the_wait_for_the_last_window() {
+    let tests = ["tag_bw -s 1m", "tag_bw", "ucp_put_bw -s 1m", "ucp_get -s 1m", "ucp_add"];
+    let file = batch_file(tests.iter().map(|test| format!("test -t {test}")));
+    for options in ["--local -n 8", "--local -x tcp -n 21", "-l -x tcp -n 1"] {
+        for row in measure(&format!("{options} -O 8 -R 100 -b {}", file.path().display())) {
+            let figure = |path| row.pointer(path).unwrap().as_f64().unwrap();
+            let mean = figure("/latency_ns/mean");
+            assert!((mean * figure("/messages_per_second") / 1e9 - 1.0).abs() < 1e-3, "{row}");
+            assert!(figure("/latency_ns/at_rank") >= 0.999 * mean, "{row}");
+        }
+    }
 }
 
 #[test]
