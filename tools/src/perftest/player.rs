@@ -165,7 +165,11 @@ impl<M: Threading> Player<'_, M> {
         let Team { spec, ready, .. } = self.team;
         self.measure(spec.warmup, outbound, &mut inbound, &AtomicU64::new(0))?;
         ready.fetch_add(1, Relaxed);
-        self.until(|| Ok(ready.load(Relaxed) == spec.threads))?;
+        // Nothing would wake a sleeper, and the clock runs from the first thread's start.
+        while ready.load(Relaxed) < spec.threads {
+            self.endpoint.worker().progress();
+            self.check()?;
+        }
         self.measure(spec.length, outbound, &mut inbound, &self.team.spent)
     }
 
