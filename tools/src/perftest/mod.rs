@@ -12,6 +12,7 @@ mod pipeline;
 mod player;
 mod report;
 mod side;
+mod sleeper;
 mod spec;
 mod tally;
 

@@ -4,7 +4,8 @@ use super::link::{Link, Note};
 use super::messages::{self, Channel};
 use super::one_sided::{self, Slots};
 use super::pipeline::Pipeline;
-use super::spec::{Layout, Length, Spec, WaitMode};
+use super::sleeper::Sleeper;
+use super::spec::{Layout, Length, Spec, ThreadMode, WaitMode};
 use super::tally::Tally;
 use anyhow::{Context, Result};
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -56,7 +57,9 @@ impl<'a> Team<'a> {
     }
 
     pub fn play<M: Threading>(&self, thread: usize, to: Endpoint<M>) -> Result<Option<Measured>> {
-        let outcome = Player { team: self, thread, endpoint: &to }.play();
+        let has_company = self.spec.thread_mode == ThreadMode::Multi && self.spec.threads > 1;
+        let sleeper = Sleeper::new(&to, has_company);
+        let outcome = Player { team: self, thread, endpoint: &to, sleeper }.play();
         // The other side hears the cause before it sees the endpoint close.
         let outcome = outcome.map_err(|error| self.link.abort(&error));
         to.abort();
@@ -68,6 +71,7 @@ struct Player<'a, M: Threading> {
     team: &'a Team<'a>,
     thread: usize,
     endpoint: &'a Endpoint<M>,
+    sleeper: Sleeper<'a, M>,
 }
 
 impl<M: Threading> Player<'_, M> {
@@ -133,9 +137,10 @@ impl<M: Threading> Player<'_, M> {
             if is_done()? {
                 return Ok(true);
             } else if !worker.progress() && self.team.spec.wait_mode == WaitMode::Sleep {
+                self.sleeper.arm();
                 if is_done()? {
                     return Ok(true);
-                } else if !worker.wait(Some(LONGEST_SLEEP))? {
+                } else if !self.sleeper.sleep(LONGEST_SLEEP)? {
                     break;
                 }
             }
@@ -251,7 +256,8 @@ impl<M: Threading> Player<'_, M> {
         while link.try_take(|note| note.finished(self.thread)).is_none() {
             link.check()?;
             if !self.endpoint.worker().progress() {
-                self.endpoint.worker().wait(Some(LONGEST_SLEEP / 10))?;
+                self.sleeper.arm();
+                self.sleeper.sleep(LONGEST_SLEEP / 10)?;
             }
         }
         Ok(())

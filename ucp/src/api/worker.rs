@@ -83,6 +83,10 @@ impl<M: Threading> Worker<M> {
 
     /// Sleeps until [`progress`](Self::progress) has something to do or a [`Signaller`] signals,
     /// and then returns true; or until `timeout` has passed.
+    ///
+    /// It is for a worker's only thread. Another thread's progress could complete a request just
+    /// before this one sleeps, and leave nothing to wake it. Threads that share a worker block on
+    /// what they want instead, as with [`Request::completes_within`].
     pub fn wait(&self, timeout: Option<Duration>) -> Result<bool> {
         self.raw().wait(timeout)
     }
