@@ -19,7 +19,7 @@ mod tally;
 pub use options::Options;
 
 use crate::{Failure, plot::size_label};
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use link::{Link, Note};
 use player::Role;
@@ -74,6 +74,9 @@ pub fn run(options: &Options) -> Result<ExitCode, Failure> {
         cpus::check(&cpus).map_err(Failure::invalid)?;
         let mut side = side(cpus::share(&cpus, 0))?;
         let plan = Plan::new(options, &mut side, 2).map_err(Failure::invalid)?;
+        // The second process has this one's settings.
+        let mut specs = plan.tests.iter().map(|(_, spec)| spec);
+        specs.try_for_each(|spec| side.check_responder(spec)).map_err(Failure::invalid)?;
         let (link, mut partner) = meet::start_partner(&cpus::share(&cpus, 1))?;
         let outcome = plan.run(&mut side, &link, Role::Initiator);
         if outcome.is_err() {
@@ -105,7 +108,9 @@ fn join_job(settings: &Settings) -> Result<Option<Job<ucp::Multi>>, Failure> {
 fn serve(side: &mut Side, link: &Link, adapt: impl Fn(&mut Spec)) -> Result<()> {
     while let Some(mut spec) = link.take(Note::order)? {
         adapt(&mut spec);
-        spec.check(1).map_err(|error| link.abort(&error))?;
+        spec.check(1)
+            .and_then(|()| side.check_responder(&spec))
+            .map_err(|error| link.abort(&error))?;
         side.play(&spec, Role::Responder, link, &ProgressBar::hidden())?;
     }
     link.send(&Note::Goodbye);
@@ -132,6 +137,10 @@ impl<'a> Plan<'a> {
             })?;
             tests.extend(specs.into_iter().map(|spec| (names.clone(), spec)));
         }
+        ensure!(
+            !options.loopback || !tests.iter().any(|(_, spec)| spec.passive_target),
+            "with -l the target is also the origin, which must call progress; leave out -o"
+        );
         if let Some(plot) = &options.output.plot {
             report::check_writable(plot)
                 .with_context(|| format!("cannot write {} (see --plot)", plot.display()))?;

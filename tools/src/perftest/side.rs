@@ -4,7 +4,7 @@ use super::cpus;
 use super::link::Link;
 use super::player::{Measured, Role, Team};
 use super::spec::{Spec, ThreadMode};
-use anyhow::{Context as _, Result, anyhow};
+use anyhow::{Context as _, Result, anyhow, ensure};
 use indicatif::ProgressBar;
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
@@ -41,6 +41,16 @@ impl Side {
             }
         }
         Ok(self.contexts.entry(choices).or_insert(Context::with_settings(&settings)?).clone())
+    }
+
+    /// Refuses a test that would wait for ever on this side, as its responder.
+    pub fn check_responder(&self, spec: &Spec) -> Result<()> {
+        ensure!(
+            !spec.passive_target || self.settings.values().async_progress,
+            "with FERRULE_ASYNC_PROGRESS=n nothing serves a target that never calls progress; \
+             leave out -o, or that setting"
+        );
+        Ok(())
     }
 
     /// Returns what the threads measured together, unless they are responders.

@@ -181,8 +181,9 @@ impl Spec {
         usual_duration: Duration,
     ) -> Result<Self> {
         let duration = flags.duration.map_or(usual_duration, |time| time.0);
+        let test = flags.test.unwrap_or(Test::Tag);
         let mut spec = Self {
-            test: flags.test.unwrap_or(Test::Tag),
+            test,
             parts,
             length: flags.iterations.map_or(Length::Time(duration), Length::Iterations),
             warmup: flags
@@ -197,7 +198,7 @@ impl Spec {
             receive_mode: flags.receive_mode.unwrap_or_default(),
             wait_mode: flags.wait_mode.unwrap_or_default(),
             header_size: flags.header_size.map_or(0, |size| size.0),
-            passive_target: flags.passive_target,
+            passive_target: flags.passive_target && test.is_one_sided(),
             verify: flags.verify,
             transport: flags.transport.clone(),
             device: flags.device.clone(),
@@ -252,6 +253,10 @@ impl Spec {
         ensure!(
             test != Test::UcpPutLat || self.wait_mode == WaitMode::Poll,
             "{test} polls memory, so nothing would wake it; leave out -E sleep"
+        );
+        ensure!(
+            test != Test::UcpPutLat || !self.passive_target,
+            "in {test} both sides put, and so must call progress; leave out -o"
         );
         let free = available_memory().unwrap_or(isize::MAX as usize);
         if test == Test::Tag {

@@ -108,6 +108,16 @@ fn sides_that_share_no_transport_both_say_so() {
 }
 
 #[test]
+fn a_server_with_no_async_progress_refuses_to_be_passive() {
+    let place = Place::new();
+    let mut server = ferrule(&format!("perftest --bind {} -p {}", place.0, place.1));
+    let server = Process::spawn(server.env("FERRULE_ASYNC_PROGRESS", "n"));
+    let client = Process::spawn(&mut place.client("-t ucp_get -x tcp -n 1 -o"));
+    assert_fails(client, 1, &["FERRULE_ASYNC_PROGRESS=n"]);
+    assert_fails(server, 1, &["FERRULE_ASYNC_PROGRESS=n"]);
+}
+
+#[test]
 fn either_side_ends_when_the_other_is_killed() {
     for kills_server in [true, false] {
         let place = Place::new();

@@ -21,6 +21,7 @@ fn a_bad_flag_is_explained() {
         ("-t stream_bw -s 0", &["at least 1"]),
         ("-t ucp_am_lat -H 1m", &["at most 8192 bytes"]),
         ("-t ucp_put_lat -E sleep", &["leave out -E sleep"]),
+        ("-t ucp_put_lat -o", &["both sides", "leave out -o"]),
         ("-t tag_bw -s 1t -O 64", &["64 blocks x 1,099,511,627,776 bytes", "the free memory"]),
         ("-t tag_bw -s inf,inf -T 1024 -O 1048576", &["the free memory"]),
         ("-t tag -s 1t", &["4 buffers x 1 threads x 1 blocks"]),
@@ -33,6 +34,15 @@ fn a_bad_flag_is_explained() {
         let process = Process::spawn(&mut ferrule(&format!("perftest --local {options}")));
         assert_fails(process, 2, phrases);
     }
+}
+
+#[test]
+fn a_target_is_passive_only_if_something_else_can_serve_it() {
+    let options = "perftest -t ucp_get -x tcp -n 1 -o";
+    assert_fails(Process::spawn(ferrule(options).arg("-l")), 2, &["leave out -o"]);
+    let mut unserved = ferrule(options);
+    unserved.arg("--local").env("FERRULE_ASYNC_PROGRESS", "n");
+    assert_fails(Process::spawn(&mut unserved), 2, &["FERRULE_ASYNC_PROGRESS=n", "leave out -o"]);
 }
 
 #[test]
