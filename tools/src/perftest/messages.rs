@@ -3,7 +3,7 @@
 use super::payload::{Pattern, Payload};
 use super::pipeline::{Attempt, Operations, Pipeline};
 use super::spec::{ReceiveMode, Spec, Test};
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use ucp::{Endpoint, Filter, Received, Threading};
 
 /// Threads may share a worker, so each has tags and an active-message id of its own.
@@ -29,10 +29,11 @@ pub fn sender<'a, P: Payload, M: Threading>(
     to: &'a Endpoint<M>,
 ) -> Pipeline<'a> {
     let tag = channel.data_tag();
-    let header = vec![0; spec.header_size];
+    let mut header = vec![0; spec.header_size];
     let start = move |mut payload: P, number| {
         if spec.verify {
             payload.stamp(number);
+            header_pattern(spec, number).write(&mut header);
         }
         Ok(Attempt::Started(match spec.test {
             Test::TagSyncLat | Test::TagSyncBw => to.start_send_sync(tag, payload),
@@ -56,10 +57,16 @@ pub fn receiver<'a, P: Payload, M: Threading>(
     }
     let ignored = if spec.wildcard { Channel::DATA_BITS } else { 0 };
     let filter = Filter::masked(channel.data_tag(), !ignored);
-    let start = move |payload: P, _| {
+    let start = move |payload: P, number| {
         Ok(match spec.test {
             Test::UcpAmLat | Test::UcpAmBw => match worker.next_active(channel.0).now() {
-                Some(mut message) => Attempt::Started(message.start_recv(payload)),
+                Some(mut message) => {
+                    if spec.verify {
+                        verify_header(spec, message.header(), number)
+                            .with_context(|| format!("the header of message {number} is wrong"))?;
+                    }
+                    Attempt::Started(message.start_recv(payload))
+                }
                 None => Attempt::NotYet(payload),
             },
             _ if is_stream => Attempt::Started(from.start_stream_recv(payload)),
@@ -77,6 +84,17 @@ pub fn receiver<'a, P: Payload, M: Threading>(
         Ok(payload)
     };
     Pipeline::of_requests(spec.buffers(), start, finish)
+}
+
+/// It goes on where the payload ends, so that neither passes for the other.
+fn header_pattern(spec: &Spec, number: u64) -> Pattern {
+    Pattern::of(number).skip(spec.size())
+}
+
+fn verify_header(spec: &Spec, header: &[u8], number: u64) -> Result<()> {
+    let (len, size) = (header.len(), spec.header_size);
+    ensure!(len == size, "it has {len} bytes, where {size} were sent");
+    header_pattern(spec, number).check(header)
 }
 
 /// Counts messages off a stream that is taken in whatever pieces have arrived.
@@ -110,5 +128,30 @@ impl<M: Threading> Operations for Pieces<'_, M> {
         }
         self.block = None;
         Ok(true)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::options::Flags;
+    use super::*;
+    use clap::{Args, FromArgMatches};
+
+    #[test]
+    fn a_wrong_or_short_header_fails_verification() -> Result<()> {
+        let words = "ferrule -t ucp_am_bw -s 0 -H 4 --verify".split(' ');
+        let matches = Flags::augment_args(clap::Command::default()).try_get_matches_from(words)?;
+        let spec = &Spec::plan(&Flags::from_arg_matches(&matches)?, 1)?[0];
+        let context =
+            ucp::Context::with_settings(ucp::Settings::default().set("UCX_TLS", "self")?)?;
+        let worker = context.worker()?;
+        let endpoint = worker.connect(worker.address())?;
+        for header in [&[0; 4][..], &[]] {
+            endpoint.send_active(0, header, &[])?;
+            while worker.progress() {}
+            let error = receiver::<Vec<u8>, _>(spec, Channel(0), &endpoint).receive().unwrap_err();
+            assert!(error.to_string().contains("the header of message 0"), "{error:#}");
+        }
+        Ok(())
     }
 }

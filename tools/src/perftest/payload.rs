@@ -25,13 +25,17 @@ impl Pattern {
         Self { block, offset: 0 }
     }
 
+    pub fn skip(self, len: usize) -> Self {
+        Self { offset: self.offset + len, ..self }
+    }
+
     fn advance(&mut self, len: usize) -> &'static [u8] {
         let phase = ((self.block % PERIOD as u64) as usize * 4099 + self.offset) % PERIOD;
         self.offset += len;
         &NOISE[phase..][..len]
     }
 
-    fn write(&mut self, bytes: &mut [u8]) {
+    pub fn write(&mut self, bytes: &mut [u8]) {
         bytes.chunks_mut(PERIOD).for_each(|run| run.copy_from_slice(self.advance(run.len())));
     }
 
