@@ -3,11 +3,13 @@
 use super::link::Link;
 use super::options::Options;
 use anyhow::{Context, Result, bail, ensure};
+use rustix::net::Shutdown;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command};
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 use ucp::{Endpoint, Job, Multi};
@@ -30,16 +32,30 @@ pub fn accept(options: &Options) -> Result<Link> {
         "Waiting for a client on {}. To run both sides here, use --local.",
         listener.local_addr()?
     );
+    let (listener, (found, clients)) = (Arc::new(listener), mpsc::channel());
     loop {
-        let (stream, caller) = listener.accept().context("cannot accept a client")?;
-        match greet(stream) {
-            Ok(link) => return Ok(link),
-            Err(error) => eprintln!("Turned {caller} away: {error:#}"),
-        }
+        let (stream, caller) = match listener.accept() {
+            Ok(accepted) => accepted,
+            Err(error) => {
+                return link(clients.try_recv().or(Err(error)).context("cannot accept a client")?);
+            }
+        };
+        let (listener, found) = (listener.clone(), found.clone());
+        // Each has a thread, so that a silent one holds up no other.
+        let admit = move || match greet(&stream).and_then(|()| await_order(&stream)) {
+            Ok(()) => {
+                let _ = found.send(stream);
+                // This frees the port, and fails the call of `accept`.
+                let _ = rustix::net::shutdown(&listener, Shutdown::Read);
+            }
+            Err(error) => eprintln!("Turned {caller} away: {error}"),
+        };
+        thread::Builder::new().spawn(admit).context("cannot start a thread")?;
     }
 }
 
-/// Keeps trying for a while, since scripts start the server and the client together.
+/// Keeps trying for a while, since scripts start the server and the client together. A forwarder,
+/// such as `ssh -L`, accepts before there is a server, so a try lasts until the greeting.
 pub fn connect(host: &str, options: &Options) -> Result<Link> {
     let port = options.port.unwrap_or(DEFAULT_PORT);
     let found = (host.trim_matches(['[', ']']), port).to_socket_addrs();
@@ -52,9 +68,10 @@ pub fn connect(host: &str, options: &Options) -> Result<Link> {
         let address = &addresses[attempts % addresses.len()];
         attempts += 1;
         let share = (patience / addresses.len() as u32).max(RETRY_INTERVAL);
-        match TcpStream::connect_timeout(address, share) {
-            Ok(stream) => {
-                return greet(stream).with_context(|| format!("cannot test with {address}"));
+        match TcpStream::connect_timeout(address, share).and_then(|it| greet(&it).map(|()| it)) {
+            Ok(stream) => return link(stream),
+            Err(error) if error.kind() == ErrorKind::InvalidData => {
+                bail!("cannot test with {address}: {error}")
             }
             Err(_) if attempts % addresses.len() != 0 => {}
             Err(_) if start.elapsed() < patience => thread::sleep(RETRY_INTERVAL),
@@ -66,19 +83,44 @@ pub fn connect(host: &str, options: &Options) -> Result<Link> {
     }
 }
 
-fn greet(mut stream: TcpStream) -> Result<Link> {
+/// Fails with `InvalidData` if another program answers, which no retry would mend.
+fn greet(mut stream: &TcpStream) -> io::Result<()> {
     stream.set_nodelay(true)?;
-    rustix::net::sockopt::set_socket_keepalive(&stream, true)?;
     stream.set_read_timeout(Some(GREETING_TIMEOUT))?;
-    stream.write_all(GREETING.as_bytes())?;
-    let mut answer = [0; GREETING.len()];
-    match stream.read_exact(&mut answer) {
-        Ok(()) if answer == GREETING.as_bytes() => {}
-        Err(error) if error.kind() == ErrorKind::WouldBlock => {
-            bail!("it did not answer within {GREETING_TIMEOUT:?}")
-        }
-        _ => bail!("it is not {}; both sides must be", GREETING.trim()),
+    // What the other side said before it hung up tells more than a failure to write.
+    let _ = stream.write_all(GREETING.as_bytes());
+    let mut answer = Vec::new();
+    let read = stream.take(GREETING.len() as u64).read_to_end(&mut answer);
+    if answer.is_empty() {
+        Err(silence(read))
+    } else if answer != GREETING.as_bytes() {
+        let complaint = format!("it is not {}; both sides must be", GREETING.trim());
+        Err(io::Error::new(ErrorKind::InvalidData, complaint))
+    } else {
+        Ok(())
     }
+}
+
+/// A client asks for a test at once, unless it gave up before it was greeted.
+fn await_order(stream: &TcpStream) -> io::Result<()> {
+    match stream.peek(&mut [0]) {
+        Ok(1..) => Ok(()),
+        peeked => Err(silence(peeked)),
+    }
+}
+
+/// Why a read gave nothing.
+fn silence(read: io::Result<usize>) -> io::Error {
+    io::Error::other(match read {
+        Err(error) if error.kind() == ErrorKind::WouldBlock => {
+            format!("it did not answer within {GREETING_TIMEOUT:?}")
+        }
+        _ => "it closed the connection".into(),
+    })
+}
+
+fn link(stream: TcpStream) -> Result<Link> {
+    rustix::net::sockopt::set_socket_keepalive(&stream, true)?;
     stream.set_read_timeout(None)?;
     Ok(Link::new(stream.try_clone()?, stream))
 }

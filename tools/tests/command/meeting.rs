@@ -3,10 +3,12 @@
 use crate::{assert_fails, ferrule, rows};
 use ferrule_test::{Process, Ranks};
 use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::{Shutdown, TcpListener, TcpStream};
 use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
+
+const PATIENCE: Duration = Duration::from_secs(100);
 
 /// A loopback address and a port that no other test has.
 struct Place(String, String);
@@ -33,7 +35,7 @@ impl Place {
 
 #[track_caller]
 fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + Duration::from_secs(100);
+    let deadline = Instant::now() + PATIENCE;
     loop {
         match attempt() {
             Some(value) => return value,
@@ -69,8 +71,46 @@ fn a_server_outlasts_a_health_check() {
     let server = place.server("");
     let mut check = eventually(|| TcpStream::connect(place.socket_address()).ok());
     check.write_all(b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n").unwrap();
+    check.set_read_timeout(Some(PATIENCE)).unwrap();
+    let _ = check.read_to_end(&mut Vec::new());
     ferrule_test::run(&mut place.client("-t tag_lat -n 5"));
     assert!(server.wait().succeeded().stderr.contains("Turned"));
+}
+
+#[test]
+fn callers_that_stay_silent_keep_no_client_waiting() {
+    let place = Place::new();
+    let server = place.server("");
+    let _idle = [(); 3].map(|()| eventually(|| TcpStream::connect(place.socket_address()).ok()));
+    ferrule_test::run(&mut place.client("-t tag_lat -n 5 --connect-timeout 0"));
+    server.wait().succeeded();
+}
+
+#[test]
+fn a_server_outlasts_a_client_that_gave_up() {
+    let place = Place::new();
+    let server = place.server("");
+    let mut gone = eventually(|| TcpStream::connect(place.socket_address()).ok());
+    writeln!(gone, "ferrule perftest {}", env!("CARGO_PKG_VERSION")).unwrap();
+    gone.shutdown(Shutdown::Write).unwrap();
+    gone.set_read_timeout(Some(PATIENCE)).unwrap();
+    gone.read_to_end(&mut Vec::new()).unwrap();
+    ferrule_test::run(&mut place.client("-t tag_lat -n 5 --connect-timeout 0"));
+    server.wait().succeeded();
+}
+
+#[test]
+fn a_client_outlasts_a_forwarder_that_has_no_server_yet() {
+    let place = Place::new();
+    let forwarder = TcpListener::bind(place.socket_address()).unwrap();
+    forwarder.set_nonblocking(true).unwrap();
+    let client = Process::spawn(&mut place.client("-t tag_lat -n 5"));
+    drop(eventually(|| forwarder.accept().ok()));
+    // A child that another test is starting may hold the socket for a moment.
+    rustix::net::shutdown(&forwarder, rustix::net::Shutdown::Read).unwrap();
+    let server = place.server("");
+    client.wait().succeeded();
+    server.wait().succeeded();
 }
 
 #[test]
@@ -82,7 +122,7 @@ fn a_port_that_is_closed_taken_or_another_programs_is_named() {
     let other = TcpListener::bind(place.socket_address()).unwrap();
     assert_fails(place.server(""), 1, &[&format!("cannot listen on port {}", place.1)]);
     let client = client();
-    other.accept().unwrap().0.read_exact(&mut [0]).unwrap();
+    other.accept().unwrap().0.write_all(b"SSH-2.0\r\n").unwrap();
     assert_fails(client, 1, &["it is not ferrule perftest"]);
 }
 
