@@ -3,7 +3,7 @@
 use super::link::Link;
 use super::options::Options;
 use anyhow::{Context, Result, bail, ensure};
-use rustix::net::Shutdown;
+use rustix::net::{Shutdown, sockopt};
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::os::fd::{AsFd, OwnedFd};
@@ -13,14 +13,16 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 use ucp::{Endpoint, Job, Multi};
+use ucs::settings::Time;
 
 const DEFAULT_PORT: u16 = 13337;
 const GREETING: &str = concat!("ferrule perftest ", env!("CARGO_PKG_VERSION"), "\n");
 const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
+const KEEPALIVE_PROBES: u32 = 3;
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Waits for a client. Whatever else connects, such as a health check, is turned away.
-pub fn accept(options: &Options) -> Result<Link> {
+pub fn accept(options: &Options, keepalive: Time) -> Result<Link> {
     let port = options.port.unwrap_or(DEFAULT_PORT);
     let bind = |address: IpAddr| TcpListener::bind((address, port));
     let listener = match options.bind {
@@ -37,7 +39,8 @@ pub fn accept(options: &Options) -> Result<Link> {
         let (stream, caller) = match listener.accept() {
             Ok(accepted) => accepted,
             Err(error) => {
-                return link(clients.try_recv().or(Err(error)).context("cannot accept a client")?);
+                let client = clients.try_recv().or(Err(error));
+                return link(client.context("cannot accept a client")?, keepalive);
             }
         };
         let (listener, found) = (listener.clone(), found.clone());
@@ -56,7 +59,7 @@ pub fn accept(options: &Options) -> Result<Link> {
 
 /// Keeps trying for a while, since scripts start the server and the client together. A forwarder,
 /// such as `ssh -L`, accepts before there is a server, so a try lasts until the greeting.
-pub fn connect(host: &str, options: &Options) -> Result<Link> {
+pub fn connect(host: &str, options: &Options, keepalive: Time) -> Result<Link> {
     let port = options.port.unwrap_or(DEFAULT_PORT);
     let found = (host.trim_matches(['[', ']']), port).to_socket_addrs();
     let found = found.with_context(|| format!("cannot find the host '{host}'"))?;
@@ -69,7 +72,7 @@ pub fn connect(host: &str, options: &Options) -> Result<Link> {
         attempts += 1;
         let share = (patience / addresses.len() as u32).max(RETRY_INTERVAL);
         match TcpStream::connect_timeout(address, share).and_then(|it| greet(&it).map(|()| it)) {
-            Ok(stream) => return link(stream),
+            Ok(stream) => return link(stream, keepalive),
             Err(error) if error.kind() == ErrorKind::InvalidData => {
                 bail!("cannot test with {address}: {error}")
             }
@@ -119,8 +122,19 @@ fn silence(read: io::Result<usize>) -> io::Error {
     })
 }
 
-fn link(stream: TcpStream) -> Result<Link> {
-    rustix::net::sockopt::set_socket_keepalive(&stream, true)?;
+/// The link fails when the other host has been silent for `keepalive`.
+fn link(stream: TcpStream, keepalive: Time) -> Result<Link> {
+    if keepalive != Time::FOREVER {
+        let period = keepalive.0 / (KEEPALIVE_PROBES + 1);
+        let period = period.clamp(Duration::from_secs(1), Duration::from_secs(3600));
+        sockopt::set_tcp_keepidle(&stream, period)?;
+        sockopt::set_tcp_keepintvl(&stream, period)?;
+        sockopt::set_tcp_keepcnt(&stream, KEEPALIVE_PROBES)?;
+        sockopt::set_socket_keepalive(&stream, true)?;
+        // No probes go out while a note is unacknowledged.
+        let millis = keepalive.0.max(period).as_millis().min(i32::MAX as u128);
+        sockopt::set_tcp_user_timeout(&stream, millis as u32)?;
+    }
     stream.set_read_timeout(None)?;
     Ok(Link::new(stream.try_clone()?, stream))
 }

@@ -35,6 +35,7 @@ pub fn run(options: &Options) -> Result<ExitCode, Failure> {
     let settings = Settings::from_env().map_err(Failure::invalid)?;
     let cpus = Vec::from_iter(options.cpus.iter().map(|&cpu| usize::from(cpu)));
     let side = |cpus| Side::new(settings.clone(), cpus).map_err(Failure::invalid);
+    let keepalive = settings.values().keepalive_timeout;
     let has_role = options.host.is_some() || options.local || options.loopback || options.server;
 
     if options.partner {
@@ -57,7 +58,7 @@ pub fn run(options: &Options) -> Result<ExitCode, Failure> {
         let own = &options.flags;
         let mut side = side(cpus)?;
         side.context(&own.transport, &own.device).map_err(Failure::invalid)?;
-        serve(&mut side, &meet::accept(options)?, |spec| {
+        serve(&mut side, &meet::accept(options, keepalive)?, |spec| {
             spec.transport = own.transport.clone().or(spec.transport.take());
             spec.device = own.device.clone().or(spec.device.take());
         })?;
@@ -66,7 +67,9 @@ pub fn run(options: &Options) -> Result<ExitCode, Failure> {
         let plan = Plan::new(options, &mut side, 1 + usize::from(options.loopback));
         let plan = plan.map_err(Failure::invalid)?;
         match &options.host {
-            Some(host) => plan.run(&mut side, &meet::connect(host, options)?, Role::Initiator)?,
+            Some(host) => {
+                plan.run(&mut side, &meet::connect(host, options, keepalive)?, Role::Initiator)?
+            }
             None => plan.run(&mut side, &Link::to_nobody(), Role::Both)?,
         }
     } else {

@@ -3,7 +3,7 @@
 use crate::{assert_fails, ferrule, rows};
 use ferrule_test::{Process, Ranks};
 use std::io::{Read, Write};
-use std::net::{Shutdown, TcpListener, TcpStream};
+use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
 use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
@@ -165,6 +165,27 @@ fn either_side_ends_when_the_other_is_killed() {
         let (victim, survivor) = if kills_server { (server, client) } else { (client, server) };
         victim.kill();
         assert_fails(survivor, 1, &["ferrule: "]);
+    }
+}
+
+#[test]
+fn both_sides_probe_their_link_within_the_keepalive_timeout() {
+    let place = Place::new();
+    let mut client = place.client("");
+    client.env("FERRULE_KEEPALIVE_TIMEOUT", "8s");
+    let _sides = (place.server(""), start_endless(client));
+    let host = u32::from_ne_bytes(place.0.parse::<Ipv4Addr>().unwrap().octets());
+    let server = format!("{host:08X}:{:04X}", place.1.parse::<u16>().unwrap());
+    // The server's address is in column 1 of its own socket, and in column 2 of the client's.
+    for (column, seconds) in [(1, 15), (2, 2)] {
+        let hundredths = eventually(|| {
+            fs::read_to_string("/proc/net/tcp").unwrap().lines().find_map(|line| {
+                let fields = Vec::from_iter(line.split_whitespace());
+                let keepalive = fields[5].strip_prefix("02:").filter(|_| fields[column] == server);
+                u64::from_str_radix(keepalive?, 16).ok()
+            })
+        });
+        assert!(hundredths <= 100 * seconds, "the next probe is in {hundredths}0 ms");
     }
 }
 
