@@ -85,8 +85,11 @@ pub fn run(options: &Options) -> Result<ExitCode, Failure> {
         if outcome.is_err() {
             let _ = partner.kill();
         }
-        partner.wait().context("cannot wait for the second process")?;
+        let status = partner.wait().context("cannot wait for the second process")?;
         outcome?;
+        if !status.success() {
+            return Err(anyhow!("the second process ended with {status}").into());
+        }
     }
     Ok(ExitCode::SUCCESS)
 }

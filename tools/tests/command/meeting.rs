@@ -206,6 +206,27 @@ fn the_two_local_processes_are_pinned_apart() {
 }
 
 #[test]
+fn a_second_process_that_ends_badly_fails_the_run() {
+    let folder = tempfile::tempdir().unwrap();
+    // As a leak checker would, it changes the status at exit.
+    let source = r#"
+        #include <string.h>
+        #include <unistd.h>
+        static int is_partner;
+        __attribute__((constructor)) static void start(int argc, char **argv) {
+            is_partner = argc > 2 && !strcmp(argv[2], "--partner");
+        }
+        __attribute__((destructor)) static void end(void) { if (is_partner) _exit(7); }
+    "#;
+    fs::write(folder.path().join("spoil.c"), source).unwrap();
+    let arguments = ["-shared", "-fPIC", "spoil.c", "-o", "spoil.so"];
+    ferrule_test::run(Command::new("cc").args(arguments).current_dir(&folder));
+    let mut command = ferrule("perftest --local -s 8 -n 1");
+    command.env("LD_PRELOAD", folder.path().join("spoil.so"));
+    assert_fails(Process::spawn(&mut command), 1, &["second process", "exit status: 7"]);
+}
+
+#[test]
 fn two_ranks_need_no_host_and_the_first_prints() {
     let mut ranks = Ranks::new(2).run(|_| ferrule("perftest --json -t ucp_am_lat -n 30 --verify"));
     assert_eq!(ranks.pop().unwrap().stdout, "");
