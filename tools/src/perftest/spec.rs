@@ -158,6 +158,8 @@ pub struct Spec {
 const MAX_SLOTS: usize = 1 << 20;
 const MAX_THREADS: usize = 1024;
 const MAX_HEADER: usize = 8192;
+/// About what an operation in flight takes beside its block: a request, and places in queues.
+const SLOT_OVERHEAD: usize = 400;
 
 impl Spec {
     /// The tests that `flags` ask for: one, or one for each size of a sweep.
@@ -211,7 +213,7 @@ impl Spec {
             _ => ((4 << 20) / spec.size().max(1)).clamp(1, 64),
         };
         if let Some(limit) = flags.buffer_size {
-            spec.fit(1, limit.0, "--buffer-size")?;
+            spec.fit(1, 0, limit.0, "--buffer-size")?;
         }
         spec.check(sides)?;
         Ok(spec)
@@ -259,25 +261,30 @@ impl Spec {
             "in {test} both sides put, and so must call progress; leave out -o"
         );
         let free = available_memory().unwrap_or(isize::MAX as usize);
-        if test == Test::Tag {
-            self.latency_half().check(sides)?;
-        }
-        // A ping-pong has a buffer each way.
-        self.fit(sides * if test.is_ping_pong() { 2 } else { 1 }, free, "the free memory")
+        self.fit(sides, SLOT_OVERHEAD + header, free, "the free memory")
     }
 
-    fn fit(&self, copies: usize, limit: usize, what: &str) -> Result<()> {
-        let factors = [copies, self.threads, self.slots, self.size()];
+    /// Whether the blocks of so many sides, with `overhead` bytes beside each, fit `limit`.
+    fn fit(&self, sides: usize, overhead: usize, limit: usize, what: &str) -> Result<()> {
+        if self.test == Test::Tag {
+            self.latency_half().fit(sides, overhead, limit, what)?;
+        }
+        // A ping-pong has a buffer each way.
+        let copies = sides * if self.test.is_ping_pong() { 2 } else { 1 };
+        let factors = [copies, self.threads, self.slots, self.size().saturating_add(overhead)];
         let needed = factors.iter().fold(1u128, |product, &n| product.saturating_mul(n as u128));
         let [copies, threads, blocks, size, limit] =
             [copies, self.threads, self.slots, self.size(), limit].map(|n| n as u128);
+        let each = match overhead {
+            0 => grouped(size),
+            _ => format!("({} + {})", grouped(size), grouped(overhead)),
+        };
         ensure!(
             needed <= limit,
-            "{}{} threads x {} blocks x {} bytes = {} bytes, which is {} more than {what} of {}",
+            "{}{} threads x {} blocks x {each} bytes = {} bytes, which is {} more than {what} of {}",
             if copies > 1 { format!("{copies} buffers x ") } else { String::new() },
             grouped(threads),
             grouped(blocks),
-            grouped(size),
             grouped(needed),
             grouped(needed - limit),
             grouped(limit),

@@ -22,7 +22,19 @@ fn a_bad_flag_is_explained() {
         ("-t ucp_am_lat -H 1m", &["at most 8192 bytes"]),
         ("-t ucp_put_lat -E sleep", &["leave out -E sleep"]),
         ("-t ucp_put_lat -o", &["both sides", "leave out -o"]),
-        ("-t tag_bw -s 1t -O 64", &["64 blocks x 1,099,511,627,776 bytes", "the free memory"]),
+        (
+            "-t tag_bw -s 1t -O 64",
+            &["64 blocks x (1,099,511,627,776 + 400) bytes", "the free memory"],
+        ),
+        ("-t ucp_am_bw -s 1t -H 8000", &["(1,099,511,627,776 + 8,400) bytes"]),
+        (
+            "-t tag_lat -s 1k -n 1 --buffer-size 1k",
+            &["2 buffers x", "1,024 more than --buffer-size"],
+        ),
+        (
+            "-t tag -s 1k -n 1 -O 1 --buffer-size 1k",
+            &["2 buffers x", "1,024 more than --buffer-size"],
+        ),
         ("-t tag_bw -s inf,inf -T 1024 -O 1048576", &["the free memory"]),
         ("-t tag -s 1t", &["4 buffers x 1 threads x 1 blocks"]),
         ("-b /no/such/file", &["cannot read /no/such/file"]),
