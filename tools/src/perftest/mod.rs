@@ -4,6 +4,7 @@ mod batch;
 mod cpus;
 mod link;
 mod meet;
+mod memory;
 mod messages;
 mod one_sided;
 mod options;

@@ -1,11 +1,12 @@
 //! One test with every choice made, as the client sends it to the server.
 
+use super::memory;
 use super::options::{Flags, SWEEP, sizes};
 use super::payload::Payload;
 use anyhow::{Result, anyhow, ensure};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
-use std::{fmt, fs, time::Duration};
+use std::{fmt, time::Duration};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ValueEnum)]
 #[value(rename_all = "snake_case")]
@@ -260,7 +261,7 @@ impl Spec {
             test != Test::UcpPutLat || !self.passive_target,
             "in {test} both sides put, and so must call progress; leave out -o"
         );
-        let free = available_memory().unwrap_or(isize::MAX as usize);
+        let free = memory::available().unwrap_or(isize::MAX as usize);
         self.fit(sides, SLOT_OVERHEAD + header, free, "the free memory")
     }
 
@@ -291,15 +292,6 @@ impl Spec {
         );
         Ok(())
     }
-}
-
-/// The host's, or a container's limit if that is lower.
-fn available_memory() -> Option<usize> {
-    let info = fs::read_to_string("/proc/meminfo").ok()?;
-    let line = info.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
-    let free = line.trim_end_matches("kB").trim().parse::<usize>().ok()? * 1024;
-    let limit = fs::read_to_string("/sys/fs/cgroup/memory.max").unwrap_or_default();
-    Some(free.min(limit.trim().parse().unwrap_or(free)))
 }
 
 /// `1234567.89` as `1,234,567.89`.
