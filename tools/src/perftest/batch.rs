@@ -1,8 +1,9 @@
 //! Batch files: each line is a name and then the options of a test.
 
-use super::options::Flags;
+use super::options::{Flags, Options};
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use clap::Parser;
+use clap::error::{ContextKind, ErrorKind};
+use clap::{Arg, Args, Command, Parser};
 use std::path::{Path, PathBuf};
 
 #[derive(Parser)]
@@ -64,11 +65,22 @@ fn parse(line: &str) -> Result<Option<(String, Flags)>> {
     }
     // Otherwise a title, or a file that is no batch file, would run as a test.
     ensure!(words.peek().is_some(), "'{name}' has no options; a comment starts with #");
-    let line = Line::try_parse_from(words).map_err(|error| {
-        let text = error.to_string();
-        anyhow!("{}", text.trim_start_matches("error: ").split("\n\n").next().unwrap_or(&text))
-    })?;
-    Ok(Some((name.into(), line.flags)))
+    Ok(Some((name.into(), Line::try_parse_from(words).map_err(explain)?.flags)))
+}
+
+/// Without the usage, which is that of no command.
+fn explain(error: clap::Error) -> anyhow::Error {
+    let word = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
+    let is_named = |option: &Arg| {
+        option.get_short().is_some_and(|short| word == format!("-{short}"))
+            || option.get_long().is_some_and(|long| word == format!("--{long}"))
+    };
+    let command = Options::augment_args(Command::default());
+    if error.kind() == ErrorKind::UnknownArgument && command.get_arguments().any(is_named) {
+        return anyhow!("{word} is for the whole run; give it on the command line");
+    }
+    let text = error.to_string();
+    anyhow!("{}", text.trim_start_matches("error: ").split("\n\n").next().unwrap_or(&text))
 }
 
 #[cfg(test)]

@@ -43,7 +43,10 @@ pub fn run(options: &Options) -> Result<ExitCode, Failure> {
         // The first process reports this one's failure.
         let served = serve(&mut side(cpus)?, &meet::join_parent()?, |_| ());
         return Ok(if served.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE });
-    } else if !has_role && let Some(job) = join_job(&settings)? {
+    } else if !has_role
+        && options.uses_launcher == 1
+        && let Some(job) = join_job(&settings)?
+    {
         let is_one_host = job.addresses()[0].is_on_same_host(&job.addresses()[1]);
         let mut side = side(if is_one_host { cpus::share(&cpus, job.rank()) } else { cpus })?;
         let link = meet::other_rank(&job)?;

@@ -49,6 +49,9 @@ pub struct Options {
     /// How long a client keeps trying to reach its server
     #[arg(long, value_name = "TIME", default_value = "3s", value_parser = setting::<Time>)]
     pub connect_timeout: Time,
+    /// With 0, do not take a launcher's two ranks for the two sides
+    #[arg(short = 'P', value_name = "0|1", default_value_t = 1, value_parser = value_parser!(u8).range(..=1))]
+    pub uses_launcher: u8,
     /// Pin the threads to these CPUs in turn; with --local, the two processes share them out
     #[arg(short, long, value_name = "LIST", value_delimiter = ',', value_parser = value_parser!(u16).range(..1024))]
     pub cpus: Vec<u16>,
@@ -162,6 +165,9 @@ pub struct Flags {
     /// The network devices of both sides, as in UCX_NET_DEVICES
     #[arg(short, long, value_name = "NAMES")]
     pub device: Option<String>,
+    /// It is here to be refused with a remedy.
+    #[arg(short = 'S', hide = true)]
+    pub synchronous: bool,
 
     #[command(flatten)]
     _accepted: Accepted,
@@ -182,6 +188,12 @@ struct Accepted {
     nonblocking_registration: bool,
     #[arg(short = 'z', hide = true)]
     memory_handle: bool,
+    #[arg(short = 'W', hide = true)]
+    uct_window: Option<usize>,
+    #[arg(short = 'A', hide = true, value_parser = ["thread", "thread_spinlock", "thread_mutex", "signal"])]
+    uct_async_mode: Option<String>,
+    #[arg(short = 'q', hide = true)]
+    quiet: bool,
 }
 
 pub const SWEEP: &str = "8,64,256,1k,4k,16k,64k,256k,1m,4m";
@@ -203,7 +215,7 @@ impl Flags {
         inherit!(
             values: test, warmup, outstanding, batch_size, buffer_size, threads, thread_mode, layout,
                 receive_mode, wait_mode, header_size, transport, device;
-            switches: verify, wildcard, unexpected, passive_target
+            switches: verify, wildcard, unexpected, passive_target, synchronous
         );
         if self.size.is_none() && self.sweep.is_none() {
             (merged.size, merged.sweep) = (base.size.clone(), base.sweep.clone());

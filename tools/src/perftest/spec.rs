@@ -165,6 +165,7 @@ const SLOT_OVERHEAD: usize = 400;
 impl Spec {
     /// The tests that `flags` ask for: one, or one for each size of a sweep.
     pub fn plan(flags: &Flags, sides: usize) -> Result<Vec<Self>> {
+        ensure!(!flags.synchronous, "in place of -S, use -t tag_sync_lat or -t tag_sync_bw");
         let sweep = match (&flags.sweep, &flags.size, flags.test) {
             (Some(sweep), ..) => sweep.clone(),
             (None, None, None) => sizes(SWEEP).map_err(|error| anyhow!(error))?,

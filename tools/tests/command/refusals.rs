@@ -2,6 +2,7 @@
 
 use crate::{assert_fails, ferrule, measure};
 use ferrule_test::Process;
+use std::fs;
 
 #[test]
 fn a_bad_flag_is_explained() {
@@ -13,6 +14,7 @@ fn a_bad_flag_is_explained() {
         ("-n 0", &["--iterations", "1.."]),
         ("-M many", &["single, serialized, multi"]),
         ("-D short", &["contig or iov"]),
+        ("-S", &["-S", "tag_sync_lat"]),
         ("-m cuda", &["cuda", "host"]),
         ("-x tpc", &["'tpc'", "did you mean 'tcp'", "self, shm"]),
         ("-x tcp -d eth99", &["eth99", "interfaces", "lo"]),
@@ -80,6 +82,34 @@ fn a_bad_setting_is_explained_by_each_command() {
 fn tasks_that_have_no_way_to_meet_do_not_each_measure_their_own_host() {
     let mut command = ferrule("perftest -s 8 -n 1");
     assert_fails(Process::spawn(command.env("SLURM_STEP_NUM_TASKS", "2")), 1, &["--mpi=pmix"]);
+}
+
+#[test]
+fn the_harmless_flags_of_ucx_perftest_are_accepted() {
+    let flags = "-W 127 -A thread_mutex -q -m host -i 0 -I -e -B -z";
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, format!("line {flags}")).unwrap();
+    measure(&format!("-l -s 8 -n 1 -P 1 {flags} -b {}", file.path().display()));
+}
+
+#[test]
+fn a_task_can_be_told_to_ignore_its_launcher() {
+    ferrule_test::run(ferrule("perftest -s 8 -n 1 -P 0").env("SLURM_STEP_NUM_TASKS", "2"));
+}
+
+#[test]
+fn a_batch_line_is_told_which_options_are_for_the_whole_run() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for (option, phrase) in [
+        ("-R 99", "-R is for the whole run"),
+        ("-Ul", "-l is for the whole run"),
+        ("--plot=a.svg", "--plot is for the whole run"),
+        ("-Z", "unexpected argument '-Z'"),
+    ] {
+        fs::write(&file, format!("line -s 8 {option}")).unwrap();
+        let process = Process::spawn(ferrule("perftest -l -b").arg(file.path()));
+        assert_fails(process, 2, &["line 1", phrase]);
+    }
 }
 
 #[test]
