@@ -37,10 +37,12 @@ fn open_mpi_passes(transport: &str, wanted: &str) {
     // Each of Open MPI's other networks takes seconds to load here.
     job.envs([("OMPI_MCA_btl", "self"), ("OMPI_MCA_mtl", "^ofi,psm,psm2")]);
     job.env("OMPI_MCA_opal_common_ucx_tls", wanted).env("FERRULE_STATS", "y");
+    job.env("FERRULE_LOG_LEVEL", "info");
     let job = Process::spawn(over(transport, &mut job).arg(example("mpi_point_to_point")));
     let finished = job.within(PATIENCE).wait().succeeded();
     assert_eq!(finished.stdout.matches("passed").count(), 2, "{finished}");
     assert_carried(&finished, 2, transport, 10);
+    assert!(!finished.stderr.contains("stopped reporting"), "its memory hooks work: {finished}");
 }
 
 #[test]
