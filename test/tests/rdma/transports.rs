@@ -1,7 +1,9 @@
 //! The transports by themselves.
 
 use crate::DEVICE;
+use ferrule_test::run;
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
+use std::process::Command;
 use std::task::Poll;
 use ucs::{Settings, Span, SpanMut};
 use uct::conformance::{Fixture, Rig};
@@ -105,6 +107,16 @@ fn a_port_that_cannot_be_used_says_why() {
         let why = (kind.open)(settings.values()).err().unwrap().to_string();
         assert!(why.contains(reason), "{why}");
     }
+}
+
+#[test]
+fn a_port_that_is_up_without_an_address_gives_way_to_one_that_has_one() {
+    let shell = |script| _ = run(Command::new("sh").args(["-ec", script]));
+    shell("ip link add bare0 up type dummy; rdma link add bare type rxe netdev bare0");
+    let chosen =
+        Fixture::with("rc", &[("NET_DEVICES", &format!("bare,{DEVICE}"))]).domain.devices();
+    shell("rdma link delete bare; ip link delete bare0");
+    assert_eq!(chosen, [DEVICE]);
 }
 
 /// This kernel copies pinned pages at a fork, so they need not be kept from children.

@@ -1,6 +1,7 @@
 //! Opening the port to use, and reading its address and limits.
 
-use super::preference::{self, Candidate, Gid};
+use super::ports::{self, Candidate};
+use super::preference::{self, Gid};
 use super::{Nic, Owned, Plain, check, mlx5};
 use crate::verbs::device::{Address, Device, Port};
 use rdma_sys::*;
@@ -81,10 +82,9 @@ pub fn open(settings: &Values, needs_dc: bool) -> Result<Arc<dyn Device>> {
     }
     static FORKS: Once = Once::new();
     FORKS.call_once(survive_forks);
-    let (names, topology) =
-        (Vec::from_iter(devices.keys().map(|it| &**it)), Topology::of_this_thread());
-    let mut reasons = Vec::new();
-    for port in preference::ports(Path::new("/sys/class/infiniband"), &names, &topology) {
+    let (topology, mut reasons) = (Topology::of_this_thread(), Vec::new());
+    let all = ports::list(Path::new("/sys/class/infiniband"), devices.keys());
+    for port in ports::rank(all, &settings.net_devices, &ports::subnets(), &topology) {
         // SAFETY: the list is alive.
         match unsafe { open_port(devices[&port.device], &port, settings, needs_dc) } {
             Ok(mut nic) => {
@@ -108,8 +108,8 @@ unsafe fn open_port(
     settings: &Values,
     needs_dc: bool,
 ) -> Result<Nic> {
-    let (name, number) = (format!("{}:{}", candidate.device, candidate.number), candidate.number);
-    if !settings.net_devices.allows(&[&name, &candidate.device]) {
+    let number = candidate.number;
+    if !candidate.is_among(&settings.net_devices) {
         bail!(NoDevice, "port {number} is left out by UCX_NET_DEVICES");
     }
     // SAFETY: the caller's promise.
@@ -127,33 +127,44 @@ unsafe fn open_port(
     let mut limits = ibv_device_attr::zeroed();
     // SAFETY: the context is open.
     check(unsafe { ibv_query_device(context.raw(), &mut limits) }, "query it")?;
-    let (port, gid, partition_index) = describe(&context, name, candidate, &limits, settings)
+    let (port, gids, partition_index) = describe(&context, candidate, &limits, settings)
         .map_err(|why| error!(NoDevice, "port {number} {why}"))?;
     let action = "allocate a protection domain";
-    let traffic_class = settings.ib_traffic_class.0.map(|class| class.0 as u8);
-    Ok(Nic {
+    let mut nic = Nic {
         // SAFETY: the context is open.
         domain: unsafe { Owned::new(ibv_alloc_pd(context.raw()), ibv_dealloc_pd, action)? },
         partition_index,
         context,
         port,
         number,
-        gid_index: gid.map_or(0, |gid| gid.index),
+        gid_index: 0,
         service_level: settings.ib_service_level.0.map_or(0, |level| level.0 as u8),
-        traffic_class: traffic_class.unwrap_or_else(|| candidate.traffic_class(gid)),
+        traffic_class: 0,
         mlx5,
         mailboxes: Default::default(),
-    })
+    };
+    // A container may see GIDs that it cannot use, and some devices have no datagrams at all.
+    let mut refusal = None;
+    for gid in gids {
+        (nic.port.address.gid, nic.gid_index) = (Some(gid.bytes), gid.index);
+        let class = settings.ib_traffic_class.0.map(|class| class.0 as u8);
+        nic.traffic_class = class.unwrap_or_else(|| candidate.traffic_class(gid));
+        match nic.handle_for(nic.port.address).map(drop) {
+            Ok(()) => return Ok(nic),
+            Err(why) => _ = refusal.get_or_insert(why),
+        }
+    }
+    refusal.map_or(Ok(nic), Err)
 }
 
-/// A port, its GID and the index of its partition. An error completes the sentence "port 1 ...".
+/// A port, the GIDs to try if it needs one, and the index of its partition. An error completes the
+/// sentence "port 1 ...".
 fn describe(
     context: &Owned<ibv_context>,
-    name: String,
     candidate: &Candidate,
     limits: &ibv_device_attr,
     settings: &Values,
-) -> Result<(Port, Option<Gid>, u16)> {
+) -> Result<(Port, Vec<Gid>, u16)> {
     let number = candidate.number;
     let mut port = ibv_port_attr::zeroed();
     // SAFETY: the context is open.
@@ -172,17 +183,17 @@ fn describe(
         };
         Some(candidate.gid(index, bytes.filter(|bytes| bytes[8..] != [0; 8])?))
     };
-    let gid = match settings.ib_gid_index.0 {
+    let gids = match settings.ib_gid_index.0 {
         Some(index) => {
             let found = u8::try_from(index).ok().and_then(read_gid);
-            Some(found.ok_or_else(|| error!(NoDevice, "has no GID {index} (UCX_IB_GID_INDEX)"))?)
+            vec![found.ok_or_else(|| error!(NoDevice, "has no GID {index} (UCX_IB_GID_INDEX)"))?]
         }
         None if is_ethernet || port.flags & GRH_REQUIRED != 0 => {
             let table = (0..=u8::MAX).take(port.gid_tbl_len as usize).filter_map(read_gid);
-            let none = || error!(NoDevice, "has no GID; give its interface an address");
-            Some(preference::gid(table).ok_or_else(none)?)
+            let found = Some(preference::gids(table)).filter(|gids| !gids.is_empty());
+            found.ok_or_else(|| error!(NoDevice, "has no GID; give its interface an address"))?
         }
-        None => None,
+        None => Vec::new(),
     };
     let partition = match is_ethernet {
         true => 0,
@@ -193,8 +204,8 @@ fn describe(
     let shares_receives = limits.max_srq > 0 && limits.vendor_id != BROADCOM;
     let count = |limit: i32| limit.max(0) as usize;
     let port = Port {
-        name,
-        address: Address { lid, gid: gid.map(|gid| gid.bytes) },
+        name: candidate.name(),
+        address: Address { lid, gid: None },
         mtu: 128 << port.active_mtu.clamp(1, 5),
         max_transfer: port.max_msg_sz.min(1 << 30),
         max_reads: limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom).clamp(0, 16) as u8,
@@ -205,7 +216,7 @@ fn describe(
         empty_writes: matches!(limits.vendor_id, MELLANOX | SOFT_ROCE),
         numa_node: None,
     };
-    Ok((port, gid, partition))
+    Ok((port, gids, partition))
 }
 
 fn find_partition(

@@ -2,6 +2,7 @@
 
 mod discovery;
 mod mlx5;
+mod ports;
 mod preference;
 pub mod queue_pair;
 pub mod station;
@@ -188,18 +189,7 @@ impl Device for Arc<Nic> {
     }
 
     fn route(&self, address: Address) -> Result<Route> {
-        let to = address.gid.map_or(format!("LID {}", address.lid), |gid| {
-            std::net::Ipv6Addr::from(gid).to_canonical().to_string()
-        });
-        let action = format_args!("find a route from {} to {to}", self.port.name);
-        // SAFETY: the path is read only during the call.
-        let handle = unsafe {
-            Owned::new(
-                ibv_create_ah(self.domain.raw(), &mut self.path_to(address)),
-                ibv_destroy_ah,
-                action,
-            )?
-        };
+        let handle = self.handle_for(address)?;
         Ok(Route {
             address,
             handle: handle.raw() as usize,
@@ -214,6 +204,19 @@ impl Device for Arc<Nic> {
 }
 
 impl Nic {
+    /// On Ethernet it waits for the neighbour to answer, up to a second.
+    fn handle_for(&self, address: Address) -> Result<Owned<ibv_ah>> {
+        let to = address.gid.map_or(format!("LID {}", address.lid), |gid| {
+            std::net::Ipv6Addr::from(gid).to_canonical().to_string()
+        });
+        let action = format_args!("find a route from {} to {to}", self.port.name);
+        // SAFETY: the path is read only during the call.
+        unsafe {
+            let handle = ibv_create_ah(self.domain.raw(), &mut self.path_to(address));
+            Owned::new(handle, ibv_destroy_ah, action)
+        }
+    }
+
     fn remote_access(&self) -> u32 {
         use ibv_access_flags as Flags;
         let atomics = if self.port.atomics { Flags::IBV_ACCESS_REMOTE_ATOMIC.0 } else { 0 };
