@@ -43,6 +43,12 @@ fn peers_beyond_the_set_number_are_reached_over_ud() {
 }
 
 #[test]
+fn a_device_that_lacks_relaxed_ordering_works_when_that_is_asked_for() {
+    let worker = context("rc", &[("IB_PCI_RELAXED_ORDERING", "yes")]).worker().unwrap();
+    carry(&worker.connect(worker.address()).unwrap(), &worker, 1 << 20);
+}
+
+#[test]
 fn the_nic_does_atomics_while_nothing_drives_the_target() {
     const ADDS: u64 = 100;
     let context = context("rc", &[("NIC_ATOMICS", "y"), ("ASYNC_PROGRESS", "n")]);

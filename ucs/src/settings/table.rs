@@ -89,6 +89,8 @@ settings! {
     IB_SL also UCX => ib_service_level: Auto<Within<0, 15>> = "auto";
     /// The traffic class of RDMA traffic, from 0 to 255; on RoCE v2, four times the DSCP.
     IB_TRAFFIC_CLASS also UCX => ib_traffic_class: Auto<Within<0, 255>> = "auto";
+    /// Whether the NIC may reorder its accesses to messages' buffers on the PCI bus; `auto` is for NVIDIA's NICs on AMD's processors.
+    IB_PCI_RELAXED_ORDERING also UCX => ib_relaxed_ordering: Auto<Attempt> = "auto";
     /// Whether RDMA transports keep the program's memory registered between transfers, where unmaps are reported.
     RCACHE_ENABLE also UCX => rcache: Attempt = "try";
     /// How much of the program's memory each RDMA transport keeps registered between transfers.

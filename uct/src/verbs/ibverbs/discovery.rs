@@ -10,6 +10,7 @@ use std::ffi::{CStr, c_int};
 use std::path::Path;
 use std::sync::{Arc, Once};
 use ucs::dynamic::SharedLibrary;
+use ucs::processor::Design;
 use ucs::settings::{Partition, Value, Values};
 use ucs::topology::Topology;
 use ucs::{Result, bail, error, log};
@@ -129,6 +130,7 @@ unsafe fn open_port(
     check(unsafe { ibv_query_device(context.raw(), &mut limits) }, "query it")?;
     let (port, gids, partition_index) = describe(&context, candidate, &limits, settings)
         .map_err(|why| error!(NoDevice, "port {number} {why}"))?;
+    let gains_by_relaxing = limits.vendor_id == MELLANOX && Design::here().is_amd();
     let action = "allocate a protection domain";
     let mut nic = Nic {
         // SAFETY: the context is open.
@@ -140,6 +142,7 @@ unsafe fn open_port(
         gid_index: 0,
         service_level: settings.ib_service_level.0.map_or(0, |level| level.0 as u8),
         traffic_class: 0,
+        is_relaxed: settings.ib_relaxed_ordering.0.map_or(gains_by_relaxing, |wanted| wanted.0),
         mlx5,
         mailboxes: Default::default(),
     };

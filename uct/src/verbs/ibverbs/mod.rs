@@ -115,6 +115,7 @@ struct Nic {
     partition_index: u16,
     service_level: u8,
     traffic_class: u8,
+    is_relaxed: bool,
     mlx5: Option<&'static mlx5::Library>,
     /// Whichever station reads an asynchronous error tells them all.
     mailboxes: Mutex<Vec<Weak<station::Mailbox>>>,
@@ -175,12 +176,17 @@ impl Device for Arc<Nic> {
         let (start, len) = (bytes.start as *mut _, bytes.len());
         let action = format_args!("register {len} bytes with {}", self.port.name);
         // SAFETY: the kernel checks the range, and pins its pages.
-        let region = unsafe {
-            Owned::new(
-                ibv_reg_mr(self.domain.raw(), start, len, flags as c_int),
-                ibv_dereg_mr,
-                action,
-            )
+        let register = |flags: u32| unsafe {
+            let region = ibv_reg_mr(self.domain.raw(), start, len, flags as c_int);
+            Owned::new(region, ibv_dereg_mr, action)
+        };
+        // Peers' writes keep their order, since a program may poll for them. The rest is read only
+        // after a completion. An old library refuses the flag.
+        let region = match self.is_relaxed && rights != Rights::Shared {
+            true => {
+                register(flags | Flags::IBV_ACCESS_RELAXED_ORDERING.0).or_else(|_| register(flags))
+            }
+            false => register(flags),
         };
         let region = blame_memlock(region, len)?;
         LOCKED.fetch_add(len, Relaxed);
