@@ -51,6 +51,9 @@ struct Seat {
 struct Agenda {
     seats: Slab<Seat>,
     jobs: VecDeque<Job>,
+    /// Jobs that may wait for the network, and how many threads are at work on them.
+    blocking_jobs: VecDeque<Job>,
+    aides: usize,
     stopping: bool,
 }
 
@@ -69,6 +72,9 @@ struct Thread {
 
 const WAKER: Token = Token(usize::MAX);
 const AFTER_A_PANIC: Duration = Duration::from_secs(1);
+/// After this long, jobs give way to the turns that are due.
+const JOBS_AT_A_STRETCH: Duration = Duration::from_millis(10);
+const MAX_AIDES: usize = 8;
 
 impl Thread {
     fn of_this_process() -> Result<Arc<Self>> {
@@ -141,7 +147,8 @@ impl Shared {
                 if agenda.stopping {
                     return;
                 }
-                agenda.seats.iter().filter_map(|(_, seat)| seat.due).min()
+                let for_jobs = (!agenda.jobs.is_empty()).then(Instant::now);
+                agenda.seats.iter().filter_map(|(_, seat)| seat.due).chain(for_jobs).min()
             };
             let timeout = next.map(|due| due.saturating_duration_since(Instant::now()));
             // Only a debugger's interruption can fail this, and then the events are empty.
@@ -165,10 +172,24 @@ impl Shared {
 
     /// Takes one at a time, so that they keep their order even if one of them calls this.
     fn run_jobs(&self) {
-        let count = self.agenda.lock().jobs.len();
-        std::iter::from_fn(|| self.agenda.lock().jobs.pop_front())
-            .take(count)
-            .for_each(|job| surviving(job).unwrap_or_default());
+        let (count, start) = (self.agenda.lock().jobs.len(), Instant::now());
+        for job in std::iter::from_fn(|| self.agenda.lock().jobs.pop_front()).take(count) {
+            surviving(job);
+            if start.elapsed() > JOBS_AT_A_STRETCH {
+                break;
+            }
+        }
+    }
+
+    /// The life of one of the threads that run blocking jobs.
+    fn aid(&self) {
+        let next = || {
+            let mut agenda = self.agenda.lock();
+            let job = agenda.blocking_jobs.pop_front();
+            agenda.aides -= usize::from(job.is_none());
+            job
+        };
+        std::iter::from_fn(next).for_each(|job| surviving(job).unwrap_or_default());
     }
 
     fn serve(&self, now: Instant) {
@@ -232,6 +253,27 @@ impl Handle {
         let _ = self.thread.shared.waker.wake();
     }
 
+    /// Runs a `job` that may block for seconds, in no order, on one of a few threads that last only
+    /// while there are such jobs.
+    pub fn run_blocking(&self, job: impl FnOnce() + Send + 'static) {
+        let mut agenda = self.thread.shared.agenda.lock();
+        agenda.blocking_jobs.push_back(Box::new(job));
+        if agenda.aides == MAX_AIDES {
+            return;
+        }
+        agenda.aides += 1;
+        drop(agenda);
+        // Starting a thread is slow too.
+        let shared = Arc::downgrade(&self.thread.shared);
+        self.run(move || {
+            let Some(shared) = shared.upgrade() else { return };
+            let aided = shared.clone();
+            if spawn_without_signals("ferrule-aide", move || aided.aid()).is_err() {
+                shared.aid();
+            }
+        });
+    }
+
     /// For a wait that may be on the async thread itself: runs the jobs that it holds up.
     pub fn yield_to_jobs(&self) {
         if self.thread.thread.as_ref().is_some_and(|it| it.thread().id() == thread::current().id())
@@ -269,6 +311,8 @@ mod tests {
     use super::*;
     use std::sync::mpsc::{Sender, channel};
 
+    const PATIENCE: Duration = Duration::from_secs(60);
+
     struct Faulty(Sender<()>);
 
     impl Client for Faulty {
@@ -276,6 +320,41 @@ mod tests {
             let _ = self.0.send(());
             std::panic::resume_unwind(Box::new(()))
         }
+    }
+
+    struct Punctual(Sender<()>);
+
+    impl Client for Punctual {
+        fn turn(&self, _: Instant, _: Cause) -> Option<Instant> {
+            let _ = self.0.send(());
+            None
+        }
+    }
+
+    #[test]
+    fn a_job_that_blocks_holds_up_no_other() {
+        let (handle, (report, reports)) = (Handle::new().unwrap(), channel());
+        let (_release, released) = channel::<()>();
+        handle.run_blocking(move || _ = released.recv());
+        for report in vec![report; 3 * MAX_AIDES] {
+            handle.run_blocking(move || report.send(()).unwrap());
+        }
+        (0..3 * MAX_AIDES).for_each(|_| reports.recv_timeout(PATIENCE).unwrap());
+    }
+
+    #[test]
+    fn a_long_queue_of_jobs_gives_way_to_a_turn_and_is_then_finished() {
+        let (handle, (report, turns)) = (Arc::new(Handle::new().unwrap()), channel());
+        let (client, (verdict, verdicts)) = (Arc::new(Punctual(report)), channel());
+        let (queuer, seated) = (handle.clone(), Arc::downgrade(&client));
+        // Queued by a job, they are all there when the first begins.
+        handle.run(move || {
+            let seater = queuer.clone();
+            queuer.run(move || seater.serve(seated));
+            (0..3).for_each(|_| queuer.run(|| thread::sleep(2 * JOBS_AT_A_STRETCH)));
+            queuer.run(move || verdict.send(turns.try_recv()).unwrap());
+        });
+        assert_eq!(verdicts.recv_timeout(PATIENCE), Ok(Ok(())));
     }
 
     #[test]
@@ -286,7 +365,7 @@ mod tests {
         handle.run(move || report.send(()).unwrap());
         handle.serve(Arc::downgrade(&client) as _);
         for _ in 0..3 {
-            reports.recv_timeout(Duration::from_secs(60)).unwrap();
+            reports.recv_timeout(PATIENCE).unwrap();
         }
     }
 }

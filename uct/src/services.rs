@@ -70,14 +70,25 @@ impl Services {
     /// Runs a slow call, such as creating a queue pair, outside the worker's lock, and then asks
     /// for `service`. The job hands back its result through a channel of the transport's own.
     pub fn run_unlocked(self: &Arc<Self>, job: impl FnOnce() + Send + 'static) {
+        match &self.thread {
+            Some(thread) => thread.run(self.then_service(job)),
+            None => self.then_service(job)(),
+        }
+    }
+
+    /// The same, in no order, for a call that may wait for the network.
+    pub fn run_blocking(self: &Arc<Self>, job: impl FnOnce() + Send + 'static) {
+        match &self.thread {
+            Some(thread) => thread.run_blocking(self.then_service(job)),
+            None => self.run_unlocked(job),
+        }
+    }
+
+    fn then_service<J: FnOnce()>(self: &Arc<Self>, job: J) -> impl FnOnce() + use<J> {
         let services = Arc::downgrade(self);
-        let job = move || {
+        move || {
             job();
             services.upgrade().iter().for_each(|services| services.service_soon());
-        };
-        match &self.thread {
-            Some(thread) => thread.run(job),
-            None => job(),
         }
     }
 

@@ -22,6 +22,12 @@ impl<T: Send + 'static> Jobs<T> {
         self.services.run_unlocked(move || drop(finish.send(job())));
     }
 
+    /// For one that may wait for the network.
+    pub fn run_blocking(&self, job: impl FnOnce() -> T + Send + 'static) {
+        let finish = self.finish.clone();
+        self.services.run_blocking(move || drop(finish.send(job())));
+    }
+
     /// For what is slow to drop.
     pub fn discard(&self, value: impl Send + 'static) {
         self.services.run_unlocked(move || drop(value));

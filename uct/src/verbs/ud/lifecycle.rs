@@ -7,10 +7,11 @@ use crate::verbs::buffers::RECEIVE;
 use crate::verbs::contact::Contact;
 use crate::verbs::device::{Address, Alert, Destination, Route};
 use crate::{Caller, Ending, Sink, Target, WIRE_VERSION};
+use std::net::Ipv6Addr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use ucs::slab::Id;
-use ucs::{Error, Result, bail, error, log};
+use ucs::{Error, ErrorKind, Result, bail, error, log};
 
 /// Anyone may knock, so what a knock can make us keep is bounded.
 const MAX_PARKED: usize = 1024;
@@ -24,7 +25,7 @@ impl Datagrams {
         if let Some(why) = &self.broken {
             return Err(why.clone());
         } else if !self.shares_a_fabric_with(contact.address) {
-            bail!(Unreachable, "one port is InfiniBand and the other Ethernet");
+            bail!(Unreachable, "the two ports do not both use InfiniBand, IPv4 or IPv6");
         }
         let now = self.timers.now();
         let mut peer =
@@ -42,14 +43,22 @@ impl Datagrams {
     }
 
     fn shares_a_fabric_with(&self, other: Address) -> bool {
-        (other.lid == 0) == (self.contact.address.lid == 0)
+        let is_ipv4 = |gid| Ipv6Addr::from(gid).to_ipv4_mapped().is_some();
+        let family = |address: Address| address.gid.filter(|_| address.lid == 0).map(is_ipv4);
+        family(other) == family(self.contact.address)
     }
 
     /// Orders the route if there is none yet.
     fn route_to(&mut self, address: Address) -> Option<Arc<Route>> {
         let order = || {
             let device = self.device.clone();
-            self.jobs.run(move || Finished::Route(address, device.route(address)));
+            let find = move || Finished::Route(address, device.route(address));
+            // On Ethernet that takes a second if the neighbour does not answer.
+            if address.lid == 0 {
+                self.jobs.run_blocking(find)
+            } else {
+                self.jobs.run(find)
+            }
             None
         };
         self.routes.entry(address).or_insert_with(order).clone()
@@ -292,6 +301,9 @@ impl Datagrams {
                     Ok(route) => {
                         (peer.route, peer.tries) = (Some(route.clone()), 0);
                         self.chase(id, now);
+                    }
+                    Err(why) if why.kind() == ErrorKind::TimedOut => {
+                        self.end(id, why.clone(), sink)
                     }
                     Err(why) => self.end(id, error!(Unreachable, "{why}"), sink),
                 }
