@@ -43,6 +43,25 @@ fn peers_beyond_the_set_number_are_reached_over_ud() {
 }
 
 #[test]
+fn a_port_that_reaches_nobody_is_waited_for_once_and_warned_of_once() {
+    let job = Process::play(&mut Command::new(std::env::current_exe().unwrap()), || {
+        let devices = format!("{DEVICE},lo");
+        let changes =
+            [("UD_LOSS_PERCENT", "100"), ("CONNECT_TIMEOUT", "12s"), ("NET_DEVICES", &devices)];
+        let context = context("rc,ud,tcp", &changes);
+        let caller = context.worker().unwrap();
+        for reason in ["rc: no answer within", "rc: earlier dials got no answer"] {
+            let peer = context.worker().unwrap();
+            let endpoint = caller.connect(peer.address()).unwrap();
+            carry(&endpoint, &peer, 30);
+            assert!(caller.dump().contains(reason), "{}", caller.dump());
+        }
+    });
+    let finished = job.wait().succeeded();
+    assert_eq!(finished.stderr.matches("using tcp, which is slower").count(), 1, "{finished}");
+}
+
+#[test]
 fn a_device_that_lacks_relaxed_ordering_works_when_that_is_asked_for() {
     let worker = context("rc", &[("IB_PCI_RELAXED_ORDERING", "yes")]).worker().unwrap();
     carry(&worker.connect(worker.address()).unwrap(), &worker, 1 << 20);

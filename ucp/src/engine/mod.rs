@@ -11,6 +11,7 @@ mod cadence;
 mod clock;
 mod closing;
 mod deadlines;
+mod dialling;
 mod endpoints;
 mod hub;
 mod lane;
@@ -30,6 +31,7 @@ mod send;
 mod short;
 mod short_access;
 mod short_device;
+mod silences;
 mod spares;
 mod stream;
 mod tag;
@@ -102,7 +104,13 @@ impl Engine {
             let capabilities = transport.capabilities();
             let thresholds = Thresholds::new(&capabilities, kind.is_network(), settings);
             transports.push(transport);
-            Carrier { kind, capabilities, thresholds, retired_counts: (0, 0) }
+            Carrier {
+                kind,
+                capabilities,
+                thresholds,
+                retired_counts: (0, 0),
+                silences: Default::default(),
+            }
         };
         let kinds = opened.iter().map(|(kind, _)| *kind);
         let hub = Hub::new(kinds, settings.unexpected_budget.0, regions, clock);

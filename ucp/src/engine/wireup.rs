@@ -4,16 +4,14 @@
 //! connection that comes up and says so on it; the other waits for that word and drops the rest.
 //! Nothing else is sent before then, so the order of operations survives.
 
-use super::Engine;
 use super::endpoints::{CLIENT_SERVER, State, TWIN};
 use super::hub::{Hub, Route, Routes};
 use super::link::{Link, Op};
 use super::stream;
 use super::wire::kind;
-use crate::Address;
 use std::net::SocketAddr;
-use ucs::{Error, ErrorKind, Result, error, fork::Fd, log, slab::Id};
-use uct::{Caller, Ending, Identity, Target};
+use ucs::{Error, Result, fork::Fd, slab::Id};
+use uct::{Caller, Ending};
 
 #[derive(Default)]
 pub struct Wireup {
@@ -23,7 +21,7 @@ pub struct Wireup {
     /// Our own dial, until it is adopted or closed.
     pub attempt: Option<Route>,
     /// The connection of that dial has come up.
-    is_answered: bool,
+    pub is_answered: bool,
     /// Dials that ran out of time. They stay open, since the peer may have chosen one and sent on it.
     overdue: Vec<Route>,
     /// The peer's own endpoint has called this one, or has answered a dial that was then lost
@@ -216,112 +214,4 @@ impl State {
             self.on_lane_closed(id, route, result.err());
         }
     }
-}
-
-impl Engine {
-    /// The transports that might reach `peer`, worst first.
-    pub(super) fn candidates(&self, peer: &Address) -> Vec<usize> {
-        let (me, them) = (self.services.identity, peer.identity());
-        let reaches = |&index: &usize| {
-            let kind = self.carriers[index].kind;
-            kind.reach.covers(me, them) && peer.contacts().any(|(id, _)| id == kind.id)
-        };
-        let mut candidates: Vec<_> = (0..self.carriers.len()).filter(reaches).collect();
-        candidates.sort_by_key(|&index| {
-            self.carriers[index].kind.rank(self.state.hub.routes[index].live(), &self.settings)
-        });
-        candidates.reverse();
-        candidates
-    }
-
-    /// Dials the next transport, unless a connection is on its way already.
-    pub fn dial(&mut self, id: Id) -> Result<()> {
-        let Some(endpoint) = self.state.endpoints.get(id) else { return Ok(()) };
-        let Some(link) = endpoint.link.as_ref() else { return Ok(()) };
-        if link.wireup.attempt.is_some() || !link.wireup.accepted.is_empty() {
-            return Ok(());
-        }
-        let Some(address) = endpoint.address() else {
-            // A client or a server waits for the other, and a passive endpoint has lost its caller.
-            let waits = endpoint.peer.pairing & CLIENT_SERVER != 0;
-            return if waits { Ok(()) } else { Err(error!(Disconnected, "the caller hung up")) };
-        };
-        let (pairing, identity) = (endpoint.peer.pairing, address.identity());
-        let pairing = pairing ^ u64::from(pairing & (CLIENT_SERVER | TWIN) == TWIN);
-        let candidates = self.candidates(&address);
-        let Some((link, hub)) = self.state.link(id) else { return Ok(()) };
-        while let Some(transport) =
-            link.wireup.untried.get_or_insert_with(|| candidates.clone()).pop()
-        {
-            let carrier = &self.carriers[transport];
-            let contact = address
-                .contacts()
-                .find(|&(kind, _)| kind == carrier.kind.id)
-                .map_or(&[][..], |it| it.1);
-            match self.transports[transport].connect(Target { identity, contact, pairing }) {
-                Ok(conn) => {
-                    hub.routes[transport].assign(conn, id);
-                    hub.note_opened(transport);
-                    link.wireup.attempt = Some(Route { transport, conn });
-                    link.wireup.is_answered = false;
-                    link.closing.timer.restart();
-                    return Ok(());
-                }
-                Err(why) => link.wireup.passed_over.push((carrier.kind.name(), why)),
-            }
-        }
-        let (kind, reasons) = (telling_kind(&link.wireup.passed_over), link.wireup.reasons());
-        let reasons =
-            if reasons.is_empty() { self.no_common_transport(&address, identity) } else { reasons };
-        Err(Error::new(
-            kind,
-            format_args!("cannot reach worker {:016x} ({reasons})", identity.worker),
-        ))
-    }
-
-    fn no_common_transport(&self, address: &Address, peer: Identity) -> String {
-        let known = uct::registry::KINDS.iter();
-        let theirs: Vec<_> = known
-            .filter(|kind| address.contacts().any(|(id, _)| id == kind.id))
-            .map(|kind| kind.name())
-            .collect();
-        let ours: Vec<_> = self.carriers.iter().map(|carrier| carrier.kind.name()).collect();
-        let place = if peer.host == self.services.identity.host { "this" } else { "another" };
-        format!(
-            "it is on {place} host and offers {}, and this worker has {}; give both a UCX_TLS that connects them",
-            theirs.join(", "),
-            ours.join(", "),
-        )
-    }
-
-    /// Finishes what adopting a lane began, now that the transport is at hand.
-    pub fn open_lane(&mut self, id: Id) {
-        let Some(endpoint) = self.state.endpoints.get_mut(id) else { return };
-        let Some(link) = endpoint.link.as_deref_mut() else { return };
-        let Some(route) = link.lane.filter(|_| !link.closing.is_open) else { return };
-        let carrier = &self.carriers[route.transport];
-        link.closing.is_open = true;
-        if self.transports.inlined_bit == 1 << route.transport {
-            link.inlined = route.conn;
-        }
-        link.peer_context = crate::raw::Context::number_of(endpoint.peer.worker);
-        link.lane_kind = carrier.kind.id;
-        link.short_limit =
-            carrier.thresholds.rendezvous.min(carrier.capabilities.max_message - uct::MAX_HEADER);
-        match link.wireup.passed_over.is_empty() {
-            true => log!(Debug, "connected over {}", carrier.kind.name()),
-            false => {
-                log!(Info, "using {} for a peer ({})", carrier.kind.name(), link.wireup.reasons())
-            }
-        }
-    }
-}
-
-/// Running out of something is worth telling apart from not getting through.
-fn telling_kind(failures: &[(&str, Error)]) -> ErrorKind {
-    let mut kinds = failures.iter().map(|(_, error)| error.kind());
-    let is_telling = |kind: &_| {
-        matches!(kind, ErrorKind::LimitExceeded | ErrorKind::OutOfMemory | ErrorKind::TimedOut)
-    };
-    kinds.find(is_telling).unwrap_or(ErrorKind::Unreachable)
 }

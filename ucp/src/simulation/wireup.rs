@@ -96,3 +96,26 @@ fn a_close_leaves_time_for_the_next_transport() {
         assert!(sending.wait().is_ok() && closing.wait().is_ok(), "seed {seed}");
     }
 }
+
+#[test]
+fn only_the_first_endpoint_to_a_host_waits_for_a_silent_transport() {
+    let is_silent = |seed| {
+        let workers @ [caller, listener] = &pair(seed, Weather { bad_dial: 1.0, ..Weather::CALM });
+        let (first, now) = (caller.connect(listener.address()).unwrap(), Instant::now());
+        let connecting = first.start_establish();
+        turns(workers, now);
+        if connecting.is_complete() {
+            return false;
+        }
+        turns(workers, now + 11 * SECOND);
+        for _ in 0..20 {
+            let endpoint = caller.connect(listener.address()).unwrap();
+            let connecting = endpoint.start_establish();
+            turns(workers, now + 11 * SECOND);
+            assert!(connecting.is_complete(), "seed {seed}");
+            assert_eq!(endpoint.transport(), Some("sim2"));
+        }
+        true
+    };
+    assert!((0..100).any(is_silent));
+}

@@ -1,0 +1,154 @@
+//! Which transport an endpoint dials next, and what is learnt when one connects.
+
+use super::Engine;
+use super::endpoints::{CLIENT_SERVER, TWIN};
+use super::hub::Route;
+use super::link::Link;
+use crate::Address;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use ucs::{Error, ErrorKind, Result, error, log, slab::Id};
+use uct::{Identity, Target};
+
+impl Engine {
+    /// The transports that might reach `peer`, worst first.
+    pub(super) fn candidates(&self, peer: &Address) -> Vec<usize> {
+        let (me, them) = (self.services.identity, peer.identity());
+        let reaches = |&index: &usize| {
+            let kind = self.carriers[index].kind;
+            kind.reach.covers(me, them) && peer.contacts().any(|(id, _)| id == kind.id)
+        };
+        let mut candidates: Vec<_> = (0..self.carriers.len()).filter(reaches).collect();
+        candidates.sort_by_key(|&index| {
+            self.carriers[index].kind.rank(self.state.hub.routes[index].live(), &self.settings)
+        });
+        candidates.reverse();
+        candidates
+    }
+
+    /// Dials the next transport, unless a connection is on its way already.
+    pub fn dial(&mut self, id: Id) -> Result<()> {
+        let Some(endpoint) = self.state.endpoints.get(id) else { return Ok(()) };
+        let Some(link) = endpoint.link.as_ref() else { return Ok(()) };
+        if link.wireup.attempt.is_some() || !link.wireup.accepted.is_empty() {
+            return Ok(());
+        }
+        let Some(address) = endpoint.address() else {
+            // A client or a server waits for the other, and a passive endpoint has lost its caller.
+            let waits = endpoint.peer.pairing & CLIENT_SERVER != 0;
+            return if waits { Ok(()) } else { Err(error!(Disconnected, "the caller hung up")) };
+        };
+        let (pairing, identity) = (endpoint.peer.pairing, address.identity());
+        let pairing = pairing ^ u64::from(pairing & (CLIENT_SERVER | TWIN) == TWIN);
+        let candidates = self.candidates(&address);
+        let Some((link, hub)) = self.state.link(id) else { return Ok(()) };
+        while let untried = link.wireup.untried.get_or_insert_with(|| candidates.clone())
+            && let Some(transport) = untried.pop()
+        {
+            let carrier = &self.carriers[transport];
+            if !untried.is_empty() && carrier.silences.expects_none(identity.host, hub.clock.now())
+            {
+                let why = error!(Unreachable, "earlier dials got no answer");
+                link.wireup.passed_over.push((carrier.kind.name(), why));
+                continue;
+            }
+            let contact = address
+                .contacts()
+                .find(|&(kind, _)| kind == carrier.kind.id)
+                .map_or(&[][..], |it| it.1);
+            match self.transports[transport].connect(Target { identity, contact, pairing }) {
+                Ok(conn) => {
+                    hub.routes[transport].assign(conn, id);
+                    hub.note_opened(transport);
+                    link.wireup.attempt = Some(Route { transport, conn });
+                    link.wireup.is_answered = false;
+                    link.closing.timer.restart();
+                    return Ok(());
+                }
+                Err(why) => link.wireup.passed_over.push((carrier.kind.name(), why)),
+            }
+        }
+        let (kind, reasons) = (telling_kind(&link.wireup.passed_over), link.wireup.reasons());
+        let reasons =
+            if reasons.is_empty() { self.no_common_transport(&address, identity) } else { reasons };
+        Err(Error::new(
+            kind,
+            format_args!("cannot reach worker {:016x} ({reasons})", identity.worker),
+        ))
+    }
+
+    fn no_common_transport(&self, address: &Address, peer: Identity) -> String {
+        let known = uct::registry::KINDS.iter();
+        let theirs: Vec<_> = known
+            .filter(|kind| address.contacts().any(|(id, _)| id == kind.id))
+            .map(|kind| kind.name())
+            .collect();
+        let ours: Vec<_> = self.carriers.iter().map(|carrier| carrier.kind.name()).collect();
+        let place = if peer.host == self.services.identity.host { "this" } else { "another" };
+        format!(
+            "it is on {place} host and offers {}, and this worker has {}; give both a UCX_TLS that connects them",
+            theirs.join(", "),
+            ours.join(", "),
+        )
+    }
+
+    /// Finishes what adopting a lane began, now that the transport is at hand.
+    pub fn open_lane(&mut self, id: Id) {
+        let Some(endpoint) = self.state.endpoints.get_mut(id) else { return };
+        let Some(link) = endpoint.link.as_deref_mut() else { return };
+        let Some(route) = link.lane.filter(|_| !link.closing.is_open) else { return };
+        let carrier = &self.carriers[route.transport];
+        link.closing.is_open = true;
+        if self.transports.inlined_bit == 1 << route.transport {
+            link.inlined = route.conn;
+        }
+        link.peer_context = crate::raw::Context::number_of(endpoint.peer.worker);
+        link.lane_kind = carrier.kind.id;
+        link.short_limit =
+            carrier.thresholds.rendezvous.min(carrier.capabilities.max_message - uct::MAX_HEADER);
+        self.learn_from_wireup(id, route.transport);
+    }
+
+    /// Notes which networks were silent before transport `used` connected, and tells of a fallback.
+    fn learn_from_wireup(&mut self, id: Id, used: usize) {
+        static HAS_WARNED: AtomicBool = AtomicBool::new(false);
+        let Some(endpoint) = self.state.endpoints.get(id) else { return };
+        let Some(Link { wireup, .. }) = endpoint.link.as_deref() else { return };
+        let host = endpoint.address().map(|address| address.identity().host).filter(|&it| it != 0);
+        let (kind, mut has_lost_a_network) = (self.carriers[used].kind, false);
+        for (index, carrier) in self.carriers.iter_mut().enumerate() {
+            if !carrier.kind.is_network() || carrier.kind.is_last_resort {
+                continue;
+            }
+            let failure = wireup.passed_over.iter().find(|(name, _)| *name == carrier.kind.name());
+            has_lost_a_network |= failure.is_some();
+            match (host, failure) {
+                (Some(host), _) if index == used => carrier.silences.note_answer(host),
+                (Some(host), Some((_, why))) if why.kind() == ErrorKind::TimedOut => {
+                    carrier.silences.note_silence(host, self.state.hub.clock.now());
+                }
+                _ => {}
+            }
+        }
+        let (name, reasons) = (kind.name(), wireup.reasons());
+        if reasons.is_empty() {
+            log!(Debug, "connected over {name}");
+        } else if has_lost_a_network && kind.is_last_resort && !HAS_WARNED.swap(true, Relaxed) {
+            log!(
+                Warn,
+                "using {name}, which is slower, for one peer or more ({reasons}); have \
+                 UCX_NET_DEVICES name ports that reach each other"
+            );
+        } else {
+            log!(Info, "using {name} for a peer ({reasons})");
+        }
+    }
+}
+
+/// Running out of something is worth telling apart from not getting through.
+fn telling_kind(failures: &[(&str, Error)]) -> ErrorKind {
+    let mut kinds = failures.iter().map(|(_, error)| error.kind());
+    let is_telling = |kind: &_| {
+        matches!(kind, ErrorKind::LimitExceeded | ErrorKind::OutOfMemory | ErrorKind::TimedOut)
+    };
+    kinds.find(is_telling).unwrap_or(ErrorKind::Unreachable)
+}
