@@ -212,40 +212,56 @@ pub struct Receives {
     /// How many of those a refill leaves out.
     resting: usize,
     batch: Vec<Receive>,
-    /// How many more it is to have once its transport meets a peer.
-    missing: usize,
+    /// How many it has or has ordered, and how many its queue takes.
+    ordered: usize,
+    most: usize,
+    /// The completions that the polls have found since one last emptied its queue.
+    streak: usize,
 }
 
 impl Receives {
     pub fn new(device: &dyn Device, size: usize, count: usize) -> Result<Self> {
         let (chunks, buffers, unposted, batch) = Default::default();
-        let mut receives = Self { chunks, buffers, unposted, resting: 0, batch, missing: 0 };
+        let (ordered, most) = (count, count);
+        let mut receives =
+            Self { chunks, buffers, unposted, resting: 0, batch, ordered, most, streak: 0 };
         receives.add(Chunk::new(device, size, count)?);
         Ok(receives)
     }
 
-    /// Like [`new`](Self::new), with only the first few.
-    pub fn idle(device: &dyn Device, size: usize, count: usize) -> Result<Self> {
-        let first = while_idle(size, count);
-        Ok(Self { missing: count - first, ..Self::new(device, size, first)? })
+    /// Like [`new`](Self::new), with only the first few of the `most` that it may [grow](Self::grow) to.
+    pub fn idle(device: &dyn Device, size: usize, most: usize) -> Result<Self> {
+        Ok(Self { most, ..Self::new(device, size, while_idle(size, most))? })
     }
 
-    /// The slow call that makes the rest, the first time that it is asked for.
-    pub fn rest(
+    /// The slow call that brings it to `count` buffers, unless that many have been asked for.
+    pub fn grow(
         &mut self,
         device: &Arc<dyn Device>,
+        count: usize,
     ) -> Option<impl FnOnce() -> Result<Chunk> + use<>> {
-        let count = Some(std::mem::take(&mut self.missing)).filter(|&count| count > 0)?;
+        let more = count.min(self.most).checked_sub(self.ordered).filter(|&more| more > 0)?;
+        self.ordered += more;
         let (device, size) = (device.clone(), self.chunks[0].size);
-        Some(move || Chunk::new(&*device, size, count))
+        Some(move || Chunk::new(&*device, size, more))
     }
 
-    /// Takes what [`rest`](Self::rest) has made, for the next refill to post.
-    pub fn complete(&mut self, rest: Result<Chunk>) {
-        match rest {
+    /// Takes what [`grow`](Self::grow) has made, for the next refill to post.
+    pub fn complete(&mut self, more: Result<Chunk>) {
+        match more {
             Ok(chunk) => self.add(chunk),
-            Err(why) => log!(Warn, "RDMA will be slow, with few buffers to receive into: {why}"),
+            Err(why) => {
+                log!(Warn, "RDMA will be slow, with few buffers to receive into: {why}");
+                self.most = 0;
+            }
         }
+    }
+
+    /// Counts a poll's completions, and says whether they have piled up as if half its buffers were full.
+    #[inline(always)]
+    pub fn is_swamped(&mut self, completions: usize) -> bool {
+        self.streak = if completions == BATCH { self.streak + BATCH } else { 0 };
+        2 * self.streak >= self.ordered
     }
 
     fn add(&mut self, chunk: Chunk) {

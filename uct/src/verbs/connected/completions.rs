@@ -2,7 +2,7 @@
 
 use super::control::Note;
 use super::queue::{self, Flight, LONE_PUT, News};
-use super::{Connected, HEADER, Header, Operation, Peer, STREAM_WINDOW, State, conn};
+use super::{Connected, Finished, HEADER, Header, Operation, Peer, STREAM_WINDOW, State, conn};
 use crate::verbs::buffers::{Pool, RECEIVE};
 use crate::verbs::device::{Completion, Status};
 use crate::verbs::memory::unpin;
@@ -27,7 +27,19 @@ impl Connected {
         if count > REFILL {
             self.refill_shared(1);
         }
+        if self.shared_receives.as_mut().is_some_and(|receives| receives.is_swamped(count)) {
+            self.grow_shared((self.promised + 2 * REFILL).next_power_of_two());
+        }
         count
+    }
+
+    /// Only a worker that many send to at once needs a receive for all that it has promised.
+    #[cold]
+    pub(super) fn grow_shared(&mut self, count: usize) {
+        let receives = self.shared_receives.as_mut();
+        if let Some(make) = receives.and_then(|receives| receives.grow(&self.device, count)) {
+            self.jobs.run(move || Finished::Receives(make()));
+        }
     }
 
     /// The same after a quiet spell, which most often ends with a lone message that awaits an answer.
@@ -80,7 +92,7 @@ impl Connected {
     pub(super) fn promise(&mut self, packets: usize) {
         self.promised = packets;
         if let Some(receives) = &mut self.shared_receives {
-            receives.circulate(packets + 2 * REFILL);
+            receives.circulate(packets + self.departed + 2 * REFILL);
             self.refill_shared(1);
         }
     }

@@ -5,7 +5,7 @@
 
 use super::credits::Credits;
 use super::queue::{self, Queue};
-use super::{Connected, FIRST_WINDOW, Finished, PACKET, Peer, State, conn};
+use super::{Connected, FIRST_WINDOW, Finished, PACKET, Peer, SHARED_RECEIVES, State, conn};
 use crate::verbs::buffers::Receives;
 use crate::verbs::device::{Destination, Partner, Role};
 use crate::verbs::ud::{Datagrams, URGENT};
@@ -147,9 +147,7 @@ impl Control {
 
 impl Connected {
     pub(super) fn admit(&mut self, control: Conn, caller: Option<Caller>) -> Id {
-        if let Some(make) = self.shared_receives.as_mut().and_then(|it| it.rest(&self.device)) {
-            self.jobs.run(move || Finished::Receives(make()));
-        }
+        self.grow_shared(SHARED_RECEIVES);
         self.buffers.expect_traffic();
         let id = self.peers.insert(Peer {
             backlog: VecDeque::new(),

@@ -56,7 +56,9 @@ struct Header {
 
 const HEADER: usize = size_of::<Header>();
 const PACKET: usize = HEADER + record::OVERHEAD + MIN_MESSAGE;
+/// Once there is a peer, and at most. A device adds an entry, and rounds up to a power of two.
 const SHARED_RECEIVES: usize = 256;
+const MAX_SHARED_RECEIVES: usize = 4095;
 /// The packets that a peer may have under way: at first, and once it streams into a shared receive
 /// queue.
 const FIRST_WINDOW: u32 = 8;
@@ -157,7 +159,7 @@ enum Finished {
     MadeAndJoined(Id, Result<Queue>),
     Joined(Id, Result<()>),
     Halted(Id),
-    /// The rest of the shared receives.
+    /// More shared receives.
     Receives(Result<Chunk>),
     /// A peer's queue pair is destroyed, or its initiator revived.
     Released(Id, teardown::Remains),
@@ -200,8 +202,10 @@ pub struct Connected {
     depth: usize,
     /// At least one request in this many has a completion.
     signal_every: usize,
-    /// The packets that all peers together may have under way, and one more for each there has been.
+    /// The packets that all peers together may have under way, with their farewells.
     promised: usize,
+    /// How many peers have gone. Each may have taken a receive that the device did not give back.
+    departed: usize,
     /// Counts the calls of progress, each of which ends every burst.
     round: u32,
     /// The last poll found nothing.
@@ -226,10 +230,8 @@ impl Connected {
         initiators: usize,
     ) -> Result<Self> {
         let port = device.port();
-        let completions = port.max_completions.min(8192);
-        let shared = port.max_shared_receives.min(SHARED_RECEIVES).min(completions / 4);
-        // A device adds an entry to the completion queue, and rounds it up to a power of two.
-        let entries = completions.min(if shared > 0 { 4095 } else { 8191 });
+        let entries = port.max_completions.min(2 * MAX_SHARED_RECEIVES + 1);
+        let shared = port.max_shared_receives.min(entries / 2);
         let (depth, budget) = (port.max_work.min(128), entries - shared);
         let station = StationHandle::new(&**device, shared + budget, shared)?;
         let mut shared_receives = None;
@@ -279,6 +281,7 @@ impl Connected {
             depth,
             signal_every: SIGNAL_EVERY.min(depth / 2),
             promised: 0,
+            departed: 0,
             round: 0,
             is_quiet: false,
             jobs: Jobs::new(services),

@@ -95,9 +95,9 @@ impl Connected {
                 )
             }
             Finished::Joined(id, joined) => (id, joined.map(|()| self.note_joined(id, sink))),
-            Finished::Receives(rest) => {
+            Finished::Receives(more) => {
                 if let Some(receives) = &mut self.shared_receives {
-                    receives.complete(rest);
+                    receives.complete(more);
                 }
                 return self.promise(self.promised);
             }
@@ -162,8 +162,8 @@ impl Connected {
         }
         let Some(peer) = self.peers.remove(id) else { return };
         self.berth.evict(conn(id));
-        // One stays, in place of a receive that the device may not have given back.
-        self.promise(self.promised - peer.credits.window() as usize);
+        self.departed += 1;
+        self.promise(self.promised - peer.credits.window() as usize - 1);
         let mut pins = Vec::new();
         for item in peer.backlog {
             match item {

@@ -276,6 +276,10 @@ impl Engine {
         self.datagram_queues(port).iter().map(|number| self.pairs[number].sends.len()).sum()
     }
 
+    pub fn unread(&self, port: u16) -> usize {
+        self.stations.values().filter(|it| it.port == port).map(|it| it.completions.len()).sum()
+    }
+
     pub fn unjam(&mut self, port: u16) {
         for number in self.datagram_queues(port) {
             self.pair(number).is_jammed = false;

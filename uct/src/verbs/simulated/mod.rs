@@ -139,6 +139,11 @@ impl Fabric {
         self.0.lock().unsent(port)
     }
 
+    /// How many completions wait to be polled at the port.
+    pub fn unread(&self, port: u16) -> usize {
+        self.0.lock().unread(port)
+    }
+
     /// Has them go on where they stopped.
     pub fn unjam(&self, port: u16) {
         self.0.lock().unjam(port);

@@ -71,6 +71,31 @@ fn many_to_one_survives_a_full_receive_queue() {
 }
 
 #[test]
+fn a_worker_that_many_send_to_at_once_gets_more_receives() {
+    const SENDERS: usize = 80;
+    for service in [Service::Rc, Service::Ud, Service::Dc] {
+        let lab = Lab::new(service, &[]);
+        let mut rig = lab.rig(&[Model::RICH; SENDERS + 1]);
+        let ends: Vec<_> = (1..=SENDERS).map(|peer| connect_to(&mut rig, peer).1).collect();
+        // How many packets find a receive while the root is away.
+        let gather = |rig: &mut Rig| {
+            let (unread, mut sent) = (lab.fabric.unread(1), 0);
+            for (node, &conn) in rig.nodes[1..].iter_mut().zip(&ends) {
+                sent +=
+                    (0..16).take_while(|_| node.try_send(conn, &numbered(0, &[0; 4000]))).count();
+                node.step();
+            }
+            let received = lab.fabric.unread(1) - unread;
+            rig.until("the messages", |rig| rig.near().sink.messages.len() == sent);
+            rig.near().sink.messages.clear();
+            received
+        };
+        let first = gather(&mut rig);
+        assert!((0..20).any(|_| gather(&mut rig) > first + 64), "{service:?} stays at {first}");
+    }
+}
+
+#[test]
 fn few_receives_are_posted_for_a_dialogue_and_enough_for_a_stream() {
     for service in [Service::Rc, Service::Dc] {
         let lab = Lab::new(service, &[]);

@@ -272,8 +272,8 @@ impl Datagrams {
     pub(super) fn take_result(&mut self, finished: Finished, sink: &mut dyn Sink) {
         match finished {
             Finished::Route(address, route) => self.take_route(address, route.map(Arc::new), sink),
-            Finished::Receives(rest) => {
-                self.receives.complete(rest);
+            Finished::Receives(more) => {
+                self.receives.complete(more);
                 self.refill(1);
             }
             Finished::Revival(Ok(())) => {

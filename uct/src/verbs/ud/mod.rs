@@ -35,6 +35,10 @@ use zerocopy::FromZeros;
 
 const MAX_MESSAGE: usize = 16 * 1024 + 256;
 const MAX_DIVISIBLE: usize = 32 * 1024;
+const SENDS: usize = 128;
+/// Once there is a peer, and at most. A device adds a completion, and rounds up to a power of two.
+const RECEIVES: usize = 512;
+const MAX_RECEIVES: usize = 4095 - SENDS;
 /// Messages of this kind and above wake the receiver's async thread.
 pub const URGENT: u8 = 128;
 /// How often a peer that does not answer is told that its connection has ended.
@@ -193,7 +197,8 @@ impl Datagrams {
         let port = device.port();
         let packet = if purpose == Purpose::Data { usize::from(port.mtu) } else { 256 };
         let limit = port.max_work.min(port.max_completions / 2);
-        let (sends, receives) = (limit.min(128), limit.min(512));
+        let most_receives = if purpose == Purpose::Data { MAX_RECEIVES } else { RECEIVES };
+        let (sends, receives) = (limit.min(SENDS), limit.min(most_receives));
         let station = StationHandle::new(&**device, sends + receives, 0)?;
         let queue = station.queue_pair(Role::Datagram, sends, receives)?;
         let neighbours = Neighbours::new(services)?;

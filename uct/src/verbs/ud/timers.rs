@@ -4,7 +4,7 @@
 //! for so seldom that a busy worker hardly notices it.
 
 use super::reliability::{Micros, NEVER};
-use super::{Datagrams, Finished, MAX_BYES, Peer, State};
+use super::{Datagrams, MAX_BYES, Peer, RECEIVES, State};
 use crate::{Sink, neighbours};
 use rustix::time::{ClockId, clock_gettime};
 use std::time::{Duration, Instant};
@@ -156,9 +156,7 @@ impl Datagrams {
 
     /// Brings a new peer under the keepalive. The first has the rest of the buffers made.
     pub(super) fn enrol(&mut self, id: Id, now: Micros) {
-        if let Some(make) = self.receives.rest(&self.device) {
-            self.jobs.run(move || Finished::Receives(make()));
-        }
+        self.grow_receives(RECEIVES);
         self.buffers.expect_traffic();
         self.outbox.expect_traffic();
         self.timers.slots = self.timers.slots.max(id.index() + 1);

@@ -2,7 +2,7 @@
 
 use super::reliability::{Held, Micros, WINDOW};
 use super::wire::{Card, Header, Kind};
-use super::{Datagrams, MAX_MESSAGE, Packet, Peer, Purpose, State, URGENT, conn};
+use super::{Datagrams, Finished, MAX_MESSAGE, Packet, Peer, Purpose, State, URGENT, conn};
 use crate::verbs::buffers::RECEIVE;
 use crate::verbs::device::{ROUTING_HEADER, Status};
 use crate::verbs::record;
@@ -131,7 +131,17 @@ impl Datagrams {
         if kept > 1 || (kept == 1 && !self.receive_alone(self.inbox.completion(0), sink)) {
             self.handle_batch(kept, sink);
         }
+        if self.receives.is_swamped(count) {
+            self.grow_receives((self.peers.len() * WINDOW).next_power_of_two());
+        }
         count
+    }
+
+    #[cold]
+    pub(super) fn grow_receives(&mut self, count: usize) {
+        if let Some(make) = self.receives.grow(&self.device, count) {
+            self.jobs.run(move || Finished::Receives(make()));
+        }
     }
 
     #[inline(never)]
