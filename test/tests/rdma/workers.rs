@@ -62,9 +62,12 @@ fn a_port_that_reaches_nobody_is_waited_for_once_and_warned_of_once() {
 }
 
 #[test]
-fn a_device_that_lacks_relaxed_ordering_works_when_that_is_asked_for() {
-    let worker = context("rc", &[("IB_PCI_RELAXED_ORDERING", "yes")]).worker().unwrap();
-    carry(&worker.connect(worker.address()).unwrap(), &worker, 1 << 20);
+fn the_device_takes_the_longest_queues_and_relaxed_ordering() {
+    for transport in ["rc", "ud"] {
+        let changes = [("NUM_EPS", "100000"), ("IB_PCI_RELAXED_ORDERING", "yes")];
+        let worker = context(transport, &changes).worker().unwrap();
+        carry(&worker.connect(worker.address()).unwrap(), &worker, 1 << 20);
+    }
 }
 
 #[test]

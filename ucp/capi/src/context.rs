@@ -38,7 +38,10 @@ pub unsafe extern "C" fn ucp_init_version(
         if features & (UCP_FEATURE_EXPORTED_MEMH | UCP_FEATURE_DEVICE) != 0 {
             bail!(Unsupported, "exported memory handles and the GPU API are not supported");
         }
-        let settings = config.as_ref().cloned().map_or_else(Settings::from_env, Ok)?;
+        let mut settings = config.as_ref().cloned().map_or_else(Settings::from_env, Ok)?;
+        if let Some(count) = get!(params.estimated_num_eps if UCP_PARAM_FIELD_ESTIMATED_NUM_EPS) {
+            settings.expect_peers(count);
+        }
         let raw = raw::Context::new(&suited_to(features, settings)?)?;
         let client_area = ClientArea {
             size: get!(params.request_size if UCP_PARAM_FIELD_REQUEST_SIZE).unwrap_or(0),

@@ -7,7 +7,7 @@ mod master;
 mod pmi;
 mod pmix;
 
-use crate::{Address, Context, Endpoint, Result, Single, Threading, Worker};
+use crate::{Address, Context, Endpoint, Result, Settings, Single, Threading, Worker};
 use collectives::Collectives;
 use launcher::{Deadline, Kind, Launcher, Seat};
 use parking_lot::Mutex;
@@ -52,7 +52,10 @@ impl Job {
     /// After `FERRULE_JOIN_TIMEOUT` it fails, naming the ranks that are missing. Under a launcher,
     /// a process can join only once.
     pub fn join() -> Result<Self> {
-        Self::join_with(Context::new()?.worker()?)
+        let mut settings = Settings::from_env()?;
+        let (launcher, deadline) = contact(&settings)?;
+        settings.expect_peers(launcher.as_ref().map_or(1, |launcher| launcher.seat().size));
+        Self::meet(Context::with_settings(&settings)?.worker()?, launcher, deadline)
     }
 
     /// Whether the environment names a job, even one of a single rank or one that cannot be joined.
@@ -61,14 +64,26 @@ impl Job {
     }
 }
 
+/// The launcher, if there is one, and by when the job must have met.
+fn contact(settings: &Settings) -> Result<(Option<Box<dyn Launcher>>, Deadline)> {
+    let deadline = Deadline::after(settings.values().join_timeout.0);
+    let launcher = Kind::detect().map(|kind| kind.contact(settings.values(), deadline));
+    Ok((launcher.transpose()?, deadline))
+}
+
 impl<M: Threading> Job<M> {
     /// Like [`join`](Job::join), with a worker that has no endpoint to another rank yet.
     pub fn join_with(worker: Worker<M>) -> Result<Self> {
-        let (context, own) = (worker.context(), worker.address());
-        let settings = context.settings().values();
-        let deadline = Deadline::after(settings.join_timeout.0);
-        let mut launcher =
-            Kind::detect().map(|kind| kind.contact(settings, deadline)).transpose()?;
+        let (launcher, deadline) = contact(worker.context().settings())?;
+        Self::meet(worker, launcher, deadline)
+    }
+
+    fn meet(
+        worker: Worker<M>,
+        mut launcher: Option<Box<dyn Launcher>>,
+        deadline: Deadline,
+    ) -> Result<Self> {
+        let own = worker.address();
         let (Seat { rank, size }, cards) = match &mut launcher {
             Some(launcher) => (launcher.seat(), launcher.exchange(&own.to_string(), deadline)?),
             None => (launcher::alone()?, vec![own.to_string()]),

@@ -99,6 +99,15 @@ impl Settings {
         Ok(self)
     }
 
+    /// Takes a job's size for `NUM_EPS`, unless somebody has set that.
+    #[doc(hidden)]
+    pub fn expect_peers(&mut self, count: usize) {
+        if self.values.expected_peers.0.is_none() {
+            self.values.expected_peers.0 = Some(count.try_into().unwrap_or(u32::MAX));
+            self.sources.insert("NUM_EPS", SettingSource::Program);
+        }
+    }
+
     fn assign(
         &mut self,
         what: &Definition,
@@ -172,6 +181,15 @@ mod tests {
     fn the_cache_can_be_turned_off_as_in_ucx() {
         let cached = |value| read(&[("UCX_RCACHE_ENABLE", value)]).unwrap().values().max_cached();
         assert_eq!(["try", "y", "n"].map(cached), [8 << 30, 8 << 30, 0]);
+    }
+
+    #[test]
+    fn a_jobs_size_gives_way_to_the_users_number_of_peers() {
+        for (value, expected) in [("auto", 96), ("8", 8)] {
+            let mut settings = read(&[("UCX_NUM_EPS", value)]).unwrap();
+            settings.expect_peers(96);
+            assert_eq!(settings.values().expected_peers.0, Some(expected));
+        }
     }
 
     #[test]

@@ -75,6 +75,8 @@ settings! {
     SHM_RING_SIZE => shm_ring_size: Auto<RingSize> = "auto";
     /// A directory through which processes in separate network namespaces find each other's shared memory.
     SHM_DIR => shm_directory: String = "";
+    /// How many peers a worker expects, for which the RDMA receive queues get room; `auto` is the size of the job where MPI or `Job::join` tells it, and otherwise 4.
+    NUM_EPS also UCX => expected_peers: Auto<u32> = "auto";
     /// How many endpoints a worker connects over `rc` before it prefers `ud`.
     RC_MAX_PEERS => rc_max_peers: u32 = "256";
     /// How many initiators a worker's `dc` peers share, from 1 to 4096.

@@ -53,6 +53,7 @@ fn domain(device: Arc<dyn Device>, service: Service, settings: &Values) -> Resul
         keepalive: settings.keepalive_timeout.0,
         loss_percent: settings.ud_loss_percent.0,
         max_cached: settings.max_cached(),
+        expected_peers: settings.expected_peers.0.unwrap_or(4) as usize,
         stats: settings.stats,
     };
     let initiators = if service == Service::Dc { settings.dc_initiators.0 as usize } else { 0 };
@@ -65,7 +66,16 @@ struct Options {
     keepalive: Duration,
     loss_percent: u32,
     max_cached: usize,
+    expected_peers: usize,
     stats: bool,
+}
+
+impl Options {
+    /// The length of a receive queue that has room for each peer's `window`. It cannot change, and
+    /// takes memory even while the worker is idle.
+    fn receive_queue(&self, window: usize, [least, most]: [usize; 2]) -> usize {
+        self.expected_peers.saturating_mul(window).clamp(least, most)
+    }
 }
 
 struct Rdma {

@@ -56,7 +56,7 @@ struct Header {
 
 const HEADER: usize = size_of::<Header>();
 const PACKET: usize = HEADER + record::OVERHEAD + MIN_MESSAGE;
-/// Once there is a peer, and at most. A device adds an entry, and rounds up to a power of two.
+/// Once there is a peer, and at most.
 const SHARED_RECEIVES: usize = 256;
 const MAX_SHARED_RECEIVES: usize = 4095;
 /// The packets that a peer may have under way: at first, and once it streams into a shared receive
@@ -230,8 +230,12 @@ impl Connected {
         initiators: usize,
     ) -> Result<Self> {
         let port = device.port();
-        let entries = port.max_completions.min(2 * MAX_SHARED_RECEIVES + 1);
-        let shared = port.max_shared_receives.min(entries / 2);
+        let wanted =
+            options.receive_queue(STREAM_WINDOW as usize, [SHARED_RECEIVES, MAX_SHARED_RECEIVES]);
+        let shared = port.max_shared_receives.min(wanted).min(port.max_completions / 4);
+        // A device adds an entry to the completion queue, and rounds it up to a power of two.
+        let entries =
+            port.max_completions.min(if (1..=1024).contains(&shared) { 4095 } else { 8191 });
         let (depth, budget) = (port.max_work.min(128), entries - shared);
         let station = StationHandle::new(&**device, shared + budget, shared)?;
         let mut shared_receives = None;

@@ -74,7 +74,7 @@ fn many_to_one_survives_a_full_receive_queue() {
 fn a_worker_that_many_send_to_at_once_gets_more_receives() {
     const SENDERS: usize = 80;
     for service in [Service::Rc, Service::Ud, Service::Dc] {
-        let lab = Lab::new(service, &[]);
+        let lab = Lab::new(service, &[("NUM_EPS", &SENDERS.to_string())]);
         let mut rig = lab.rig(&[Model::RICH; SENDERS + 1]);
         let ends: Vec<_> = (1..=SENDERS).map(|peer| connect_to(&mut rig, peer).1).collect();
         // How many packets find a receive while the root is away.

@@ -197,7 +197,10 @@ impl Datagrams {
         let port = device.port();
         let packet = if purpose == Purpose::Data { usize::from(port.mtu) } else { 256 };
         let limit = port.max_work.min(port.max_completions / 2);
-        let most_receives = if purpose == Purpose::Data { MAX_RECEIVES } else { RECEIVES };
+        let most_receives = match purpose {
+            Purpose::Data => options.receive_queue(reliability::WINDOW, [RECEIVES, MAX_RECEIVES]),
+            Purpose::Control => RECEIVES,
+        };
         let (sends, receives) = (limit.min(SENDS), limit.min(most_receives));
         let station = StationHandle::new(&**device, sends + receives, 0)?;
         let queue = station.queue_pair(Role::Datagram, sends, receives)?;
