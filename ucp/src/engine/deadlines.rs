@@ -55,7 +55,8 @@ impl Link {
     fn waits(&self, settings: &Values, carriers: &[Carrier]) -> [Option<(Wait, Duration)>; 2] {
         let wireup = &self.wireup;
         // A fabric that drops packets must leave time for the next transport.
-        let is_hurried = wireup.untried.as_ref().is_some_and(|untried| !untried.is_empty())
+        let has_more = wireup.untried.as_ref().is_some_and(|untried| !untried.is_empty());
+        let is_hurried = (has_more || wireup.is_on_long_shots)
             && wireup.attempt.is_some_and(|route| carriers[route.transport].kind.is_network());
         let patience = settings.connect_timeout.0 / if is_hurried { 6 } else { 1 };
         let close = match self.closing.failure {

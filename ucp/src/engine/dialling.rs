@@ -3,11 +3,33 @@
 use super::Engine;
 use super::endpoints::{CLIENT_SERVER, TWIN};
 use super::hub::Route;
+use super::lane::Carrier;
 use super::link::Link;
+use super::wireup::Wireup;
 use crate::Address;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use ucs::{Error, ErrorKind, Result, error, log, slab::Id};
 use uct::{Identity, Target};
+
+impl Wireup {
+    /// The best transport that is left. Those that `host` has not answered on come last.
+    fn next(&mut self, carriers: &[Carrier], host: u64, now: u32) -> Option<usize> {
+        let untried = self.untried.as_mut()?;
+        while let Some(transport) = untried.pop() {
+            let carrier = &carriers[transport];
+            if untried.is_empty() || !carrier.silences.expects_none(host, now) {
+                return Some(transport);
+            }
+            let why = error!(Unreachable, "earlier dials got no answer");
+            self.passed_over.push((carrier.kind.name(), why));
+            self.long_shots.insert(0, transport);
+        }
+        let transport = self.long_shots.pop()?;
+        self.is_on_long_shots = true;
+        self.passed_over.retain(|(name, _)| *name != carriers[transport].kind.name());
+        Some(transport)
+    }
+}
 
 impl Engine {
     /// The transports that might reach `peer`, worst first.
@@ -41,16 +63,10 @@ impl Engine {
         let pairing = pairing ^ u64::from(pairing & (CLIENT_SERVER | TWIN) == TWIN);
         let candidates = self.candidates(&address);
         let Some((link, hub)) = self.state.link(id) else { return Ok(()) };
-        while let untried = link.wireup.untried.get_or_insert_with(|| candidates.clone())
-            && let Some(transport) = untried.pop()
-        {
+        link.wireup.untried.get_or_insert(candidates);
+        let now = hub.clock.now();
+        while let Some(transport) = link.wireup.next(&self.carriers, identity.host, now) {
             let carrier = &self.carriers[transport];
-            if !untried.is_empty() && carrier.silences.expects_none(identity.host, hub.clock.now())
-            {
-                let why = error!(Unreachable, "earlier dials got no answer");
-                link.wireup.passed_over.push((carrier.kind.name(), why));
-                continue;
-            }
             let contact = address
                 .contacts()
                 .find(|&(kind, _)| kind == carrier.kind.id)
@@ -123,7 +139,10 @@ impl Engine {
             has_lost_a_network |= failure.is_some();
             match (host, failure) {
                 (Some(host), _) if index == used => carrier.silences.note_answer(host),
-                (Some(host), Some((_, why))) if why.kind() == ErrorKind::TimedOut => {
+                // If another transport got through on the same fabric, this one was only slow.
+                (Some(host), Some((_, why)))
+                    if why.kind() == ErrorKind::TimedOut && kind.is_last_resort =>
+                {
                     carrier.silences.note_silence(host, self.state.hub.clock.now());
                 }
                 _ => {}

@@ -35,6 +35,10 @@ pub struct Wireup {
     pub accepted: Vec<Route>,
     /// The transports that are still to be tried, last first. `None` before the first dial.
     pub untried: Option<Vec<usize>>,
+    /// Those to try after them, since the peer's host has not answered there before.
+    pub long_shots: Vec<usize>,
+    /// It has come to those.
+    pub is_on_long_shots: bool,
     /// Why each better transport is not in use.
     pub passed_over: Vec<(&'static str, Error)>,
     /// The local and the remote address of an endpoint that was made through a listener.

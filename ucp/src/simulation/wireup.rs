@@ -98,9 +98,10 @@ fn a_close_leaves_time_for_the_next_transport() {
 }
 
 #[test]
-fn only_the_first_endpoint_to_a_host_waits_for_a_silent_transport() {
+fn a_transport_that_was_silent_is_tried_last() {
     let is_silent = |seed| {
-        let workers @ [caller, listener] = &pair(seed, Weather { bad_dial: 1.0, ..Weather::CALM });
+        let network = Network::new(seed, Weather { bad_dial: 1.0, ..Weather::CALM });
+        let workers @ [caller, listener] = &pair_on(&network);
         let (first, now) = (caller.connect(listener.address()).unwrap(), Instant::now());
         let connecting = first.start_establish();
         turns(workers, now);
@@ -108,13 +109,17 @@ fn only_the_first_endpoint_to_a_host_waits_for_a_silent_transport() {
             return false;
         }
         turns(workers, now + 11 * SECOND);
-        for _ in 0..20 {
+        let transport_without_waiting = || {
             let endpoint = caller.connect(listener.address()).unwrap();
             let connecting = endpoint.start_establish();
             turns(workers, now + 11 * SECOND);
             assert!(connecting.is_complete(), "seed {seed}");
-            assert_eq!(endpoint.transport(), Some("sim2"));
-        }
+            endpoint.transport()
+        };
+        (0..20).for_each(|_| assert_eq!(transport_without_waiting(), Some("sim2")));
+        network.heal();
+        network.bar_the_fallback();
+        assert_eq!(transport_without_waiting(), Some("sim"));
         true
     };
     assert!((0..100).any(is_silent));

@@ -67,7 +67,8 @@ const FABRIC: Kind = Kind {
 };
 
 /// A second fabric gives wireup something to fall back on.
-static FABRICS: [Kind; 2] = [FABRIC, Kind { id: 255, names: &["sim2"], ..FABRIC }];
+static FABRICS: [Kind; 2] =
+    [FABRIC, Kind { id: 255, names: &["sim2"], is_last_resort: true, ..FABRIC }];
 
 /// A simulated network. Clones refer to the same one.
 #[derive(Clone)]
@@ -94,6 +95,11 @@ impl Network {
         let mut world = self.0.lock();
         world.ports.iter_mut().for_each(|(_, port)| port.listens &= port.identity.worker != worker);
         world.sever(|near, _| near == worker);
+    }
+
+    /// Has every dial on the second fabric refused, as a firewall would.
+    pub fn bar_the_fallback(&self) {
+        self.0.lock().ports.iter_mut().for_each(|(_, port)| port.listens &= port.fabric == 0);
     }
 
     /// Breaks the connections that two workers have now.
