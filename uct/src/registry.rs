@@ -112,7 +112,7 @@ pub static KINDS: &[Kind] = &[
         id: 3,
         names: &["rc", "rc_v", "rc_x", "rc_verbs", "rc_mlx5", "ib"],
         ucx_name: "rc_verbs",
-        max_peers: |settings| settings.rc_max_peers as usize,
+        max_peers: |settings| settings.rc_max_peers.0 as usize,
         #[cfg(feature = "verbs")]
         open: |settings| verbs::open(Service::Rc, settings),
         ..RDMA
@@ -233,7 +233,7 @@ mod tests {
             let kinds = KINDS.iter().filter(|kind| names.contains(&kind.name()));
             kinds.min_by_key(|kind| kind.rank(peers, &settings)).unwrap().name()
         };
-        let most = settings.rc_max_peers as usize;
+        let most = settings.rc_max_peers.0 as usize;
         assert_eq!(best(&["rc", "ud", "tcp"], most - 1), "rc");
         assert_eq!(best(&["rc", "ud", "tcp"], most), "ud");
         assert_eq!(best(&["rc", "ud"], most), "ud");

@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 pub use table::Values;
 use table::{DEFINITIONS, Definition};
 pub use values::{
-    Attempt, Auto, ByReach, EfaStrictness, NameList, Partition, RendezvousScheme, RingSize, Secret,
-    Size, Time, Value, Within,
+    Attempt, Auto, ByReach, Count, EfaStrictness, NameList, Partition, RendezvousScheme, RingSize,
+    Secret, Size, Time, Value, Within,
 };
 
 /// Where a setting's value came from.
@@ -103,7 +103,7 @@ impl Settings {
     #[doc(hidden)]
     pub fn expect_peers(&mut self, count: usize) {
         if self.values.expected_peers.0.is_none() {
-            self.values.expected_peers.0 = Some(count.try_into().unwrap_or(u32::MAX));
+            self.values.expected_peers.0 = Some(Count(count.try_into().unwrap_or(u32::MAX)));
             self.sources.insert("NUM_EPS", SettingSource::Program);
         }
     }
@@ -185,10 +185,10 @@ mod tests {
 
     #[test]
     fn a_jobs_size_gives_way_to_the_users_number_of_peers() {
-        for (value, expected) in [("auto", 96), ("8", 8)] {
+        for (value, expected) in [("auto", 96), ("8", 8), ("inf", u32::MAX)] {
             let mut settings = read(&[("UCX_NUM_EPS", value)]).unwrap();
             settings.expect_peers(96);
-            assert_eq!(settings.values().expected_peers.0, Some(expected));
+            assert_eq!(settings.values().expected_peers.0, Some(Count(expected)));
         }
     }
 

@@ -1,8 +1,8 @@
 //! The table of settings.
 
 use super::values::{
-    Attempt, Auto, ByReach, EfaStrictness, NameList, Partition, RendezvousScheme, RingSize, Secret,
-    Size, Time, Value, Within,
+    Attempt, Auto, ByReach, Count, EfaStrictness, NameList, Partition, RendezvousScheme, RingSize,
+    Secret, Size, Time, Value, Within,
 };
 use crate::log::Level;
 
@@ -76,9 +76,9 @@ settings! {
     /// A directory through which processes in separate network namespaces find each other's shared memory.
     SHM_DIR => shm_directory: String = "";
     /// How many peers a worker expects, for which the RDMA receive queues get room; `auto` is the size of the job where MPI or `Job::join` tells it, and otherwise 4.
-    NUM_EPS also UCX => expected_peers: Auto<u32> = "auto";
-    /// How many endpoints a worker connects over `rc` before it prefers `ud`.
-    RC_MAX_PEERS => rc_max_peers: u32 = "256";
+    NUM_EPS also UCX => expected_peers: Auto<Count> = "auto";
+    /// How many endpoints a worker connects over `rc` before it prefers `ud`, or `inf`.
+    RC_MAX_PEERS => rc_max_peers: Count = "256";
     /// How many initiators a worker's `dc` peers share, from 1 to 4096.
     DC_INITIATORS => dc_initiators: Within<1, 4096> = "32";
     /// Whether the NIC, not the target's CPU, does atomics: then only 64-bit add and compare-and-swap work. Set it alike everywhere.

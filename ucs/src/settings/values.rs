@@ -95,6 +95,23 @@ impl Value for u32 {
     }
 }
 
+/// How many of something; `inf` is the most that there can be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Count(pub u32);
+
+impl Value for Count {
+    fn parse(text: &str) -> Result<Self, String> {
+        if text.eq_ignore_ascii_case("inf") {
+            return Ok(Self(u32::MAX));
+        }
+        u32::parse(text).map(Self).map_err(|number| format!("{number}, or inf"))
+    }
+
+    fn show(&self) -> String {
+        if self.0 == u32::MAX { "inf".into() } else { self.0.show() }
+    }
+}
+
 /// A whole number from `LEAST` to `MOST`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Within<const LEAST: u32, const MOST: u32>(pub u32);

@@ -53,7 +53,7 @@ fn domain(device: Arc<dyn Device>, service: Service, settings: &Values) -> Resul
         keepalive: settings.keepalive_timeout.0,
         loss_percent: settings.ud_loss_percent.0,
         max_cached: settings.max_cached(),
-        expected_peers: settings.expected_peers.0.unwrap_or(4) as usize,
+        expected_peers: settings.expected_peers.0.map_or(4, |count| count.0 as usize),
         stats: settings.stats,
     };
     let initiators = if service == Service::Dc { settings.dc_initiators.0 as usize } else { 0 };
