@@ -76,12 +76,16 @@ impl Services {
         }
     }
 
-    /// The same, in no order, for a call that may wait for the network.
+    /// The same, in no order, for a call that may wait for the network. It is not made if the
+    /// worker has gone by its turn, as it would hold up those of the workers that remain.
     pub fn run_blocking(self: &Arc<Self>, job: impl FnOnce() + Send + 'static) {
-        match &self.thread {
-            Some(thread) => thread.run_blocking(self.then_service(job)),
-            None => self.run_unlocked(job),
-        }
+        let Some(thread) = &self.thread else { return self.run_unlocked(job) };
+        let (services, job) = (Arc::downgrade(self), self.then_service(job));
+        thread.run_blocking(move || {
+            if services.strong_count() > 0 {
+                job();
+            }
+        });
     }
 
     fn then_service<J: FnOnce()>(self: &Arc<Self>, job: J) -> impl FnOnce() + use<J> {
