@@ -1,7 +1,7 @@
 //! The host's ports as sysfs shows them, which is much quicker to ask than open devices, and which
 //! of them to prefer.
 
-use super::preference::{Gid, is_routable};
+use super::preference::{self, Gid, is_routable};
 use std::cmp::Reverse;
 use std::net::{IpAddr, Ipv6Addr};
 use std::path::{Path, PathBuf};
@@ -65,7 +65,10 @@ impl Candidate {
             let prefix = entry(0).map_or(0, |gid| (gid.to_bits() >> 64) as u64);
             return Some(Fabric::InfiniBand { prefix, manager: self.attribute("sm_lid") });
         }
-        let gid = (0..=u8::MAX).filter_map(entry).find(|&gid| is_routable(gid))?;
+        let routable = |index| entry(index).filter(|&gid| is_routable(gid));
+        let table =
+            (0..=u8::MAX).filter_map(|index| Some(self.gid(index, routable(index)?.octets())));
+        let gid = Ipv6Addr::from(preference::gids(table).first()?.bytes);
         let own = subnets.iter().find(|(address, _)| *address == gid.to_canonical());
         let host_bits = own.map_or(0, |&(address, prefix)| {
             (if address.is_ipv4() { 32u32 } else { 128 }).saturating_sub(prefix.into())
@@ -171,7 +174,10 @@ mod tests {
             set("ports/1/gids/1", "0000:0000:0000:0000:0000:0000:0000:0000");
             if let Ok(address) = place.parse::<IpAddr>() {
                 set("ports/1/link_layer", "Ethernet");
-                set("ports/1/gids/2", &format!("::ffff:{address}"));
+                if !place.starts_with("169.254.") {
+                    set("ports/1/gids/2", &format!("2001:db8::{name}"));
+                }
+                set("ports/1/gids/3", &format!("::ffff:{address}"));
                 subnets.push((address, 24));
             } else {
                 set("ports/1/link_layer", "InfiniBand");
