@@ -98,8 +98,17 @@ fn the_figures_agree_with_each_other_and_with_the_traffic() {
     assert!(figure("/latency_ns/median") <= figure("/latency_ns/p99"), "{row}");
 }
 
+/// Only starting these sends would make terabytes a second. A slow machine cannot fail it.
 #[test]
-fn latency_counts_the_wait_for_the_last_window() {
+fn the_clock_runs_until_the_last_window_has_arrived() {
+    for place in ["-l", "--local"] {
+        let row = &measure(&format!("{place} -x tcp -t tag_bw -s 16m -O 8 -n 8 -w 8"))[0];
+        assert!(row["bytes_per_second"].as_f64().unwrap() < 2e11, "{row}");
+    }
+}
+
+#[test]
+fn the_samples_of_latency_add_up_to_the_time_of_the_rate() {
     let tests = ["tag_bw -s 1m", "tag_bw", "ucp_put_bw -s 1m", "ucp_get -s 1m", "ucp_add"];
     let file = batch_file(tests.iter().map(|test| format!("test -t {test}")));
     for options in ["--local -n 8", "--local -x tcp -n 21", "-l -x tcp -n 1"] {
