@@ -50,7 +50,7 @@ impl Job {
     /// Opens a worker with the environment's settings, and waits until every rank has done so.
     ///
     /// After `FERRULE_JOIN_TIMEOUT` it fails, naming the ranks that are missing. Under a launcher,
-    /// a process can join only once.
+    /// a process can join only once, and a call that fails to open the worker counts.
     pub fn join() -> Result<Self> {
         let mut settings = Settings::from_env()?;
         let (launcher, deadline) = contact(&settings)?;
