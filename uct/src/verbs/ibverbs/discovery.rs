@@ -85,7 +85,7 @@ pub fn open(settings: &Values, needs_dc: bool) -> Result<Arc<dyn Device>> {
     FORKS.call_once(survive_forks);
     let (topology, mut reasons) = (Topology::of_this_thread(), Vec::new());
     let all = ports::list(Path::new("/sys/class/infiniband"), devices.keys());
-    for port in ports::rank(all, &settings.net_devices, &ports::subnets(), &topology) {
+    for port in ports::rank(all, settings, &ports::subnets(), &topology) {
         // SAFETY: the list is alive.
         match unsafe { open_port(devices[&port.device], &port, settings, needs_dc) } {
             Ok(mut nic) => {

@@ -5,7 +5,7 @@ use super::preference::{self, Gid, is_routable};
 use std::cmp::Reverse;
 use std::net::{IpAddr, Ipv6Addr};
 use std::path::{Path, PathBuf};
-use ucs::settings::NameList;
+use ucs::settings::{NameList, Values};
 use ucs::topology::{Locality, Topology};
 
 pub struct Candidate {
@@ -58,7 +58,7 @@ impl Candidate {
     }
 
     /// `None` for an Ethernet port that has only the addresses that it made up itself.
-    fn fabric(&self, subnets: &[Subnet]) -> Option<Fabric> {
+    fn fabric(&self, gid_index: Option<u32>, subnets: &[Subnet]) -> Option<Fabric> {
         let entry =
             |index| self.attribute(&format!("gids/{index}")).trim().parse::<Ipv6Addr>().ok();
         if !self.is_ethernet() {
@@ -66,8 +66,8 @@ impl Candidate {
             return Some(Fabric::InfiniBand { prefix, manager: self.attribute("sm_lid") });
         }
         let routable = |index| entry(index).filter(|&gid| is_routable(gid));
-        let table =
-            (0..=u8::MAX).filter_map(|index| Some(self.gid(index, routable(index)?.octets())));
+        let indices = (0..=u8::MAX).filter(|&index| gid_index.is_none_or(|it| it == index.into()));
+        let table = indices.filter_map(|index| Some(self.gid(index, routable(index)?.octets())));
         let gid = Ipv6Addr::from(preference::gids(table).first()?.bytes);
         let own = subnets.iter().find(|(address, _)| *address == gid.to_canonical());
         let host_bits = own.map_or(0, |&(address, prefix)| {
@@ -125,13 +125,14 @@ pub fn list(class: &Path, devices: impl IntoIterator<Item: AsRef<str>>) -> Vec<C
 /// only among the ports that are as good as the first, and share its fabric.
 pub fn rank(
     ports: Vec<Candidate>,
-    allowed: &NameList,
+    settings: &Values,
     subnets: &[Subnet],
     topology: &Topology,
 ) -> Vec<Candidate> {
     let appraise = |port: Candidate| {
-        let is_usable = port.is_among(allowed) && port.attribute("state").contains("ACTIVE");
-        let fabric = is_usable.then(|| port.fabric(subnets)).flatten();
+        let is_usable =
+            port.is_among(&settings.net_devices) && port.attribute("state").contains("ACTIVE");
+        let fabric = is_usable.then(|| port.fabric(settings.ib_gid_index.0, subnets)).flatten();
         let grade = (!is_usable, fabric.is_none(), Reverse(port.megabits()), port.is_ethernet());
         (grade, fabric, port)
     };
@@ -151,7 +152,7 @@ pub fn rank(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use ucs::settings::Value;
+    use ucs::settings::Settings;
 
     /// A name, a rate in Gb/s, a subnet manager's LID or an IP address, and the processor next to it.
     type Spec<'a> = (&'a str, &'a str, &'a str, u32);
@@ -163,7 +164,7 @@ mod tests {
     }
 
     /// The best port as seen from processor 0, and from 1.
-    fn best(ports: &[Spec<'_>], allowed: &str) -> [String; 2] {
+    fn best(ports: &[Spec<'_>], (name, value): (&str, &str)) -> [String; 2] {
         let (class, mut subnets) = (tempfile::tempdir().unwrap(), Vec::new());
         for &(name, rate, place, cpu) in ports {
             let set = |file, text: &str| write(class.path(), &format!("{name}/{file}"), text);
@@ -184,11 +185,12 @@ mod tests {
                 set("ports/1/sm_lid", place);
             }
         }
+        let mut settings = Settings::default();
+        settings.set(name, value).unwrap();
         [0, 1].map(|cpu| {
             let ports = list(class.path(), ports.iter().map(|port| port.0));
-            let (allowed, from) =
-                (NameList::parse(allowed).unwrap(), Topology::seen_from([cpu].into()));
-            rank(ports, &allowed, &subnets, &from).remove(0).device
+            let from = Topology::seen_from([cpu].into());
+            rank(ports, settings.values(), &subnets, &from).remove(0).device
         })
     }
 
@@ -203,7 +205,7 @@ mod tests {
             ("down", "800", "0x1", 1),
         ];
         for (index, (name, ..)) in best_first.into_iter().enumerate() {
-            assert_eq!(best(&best_first[index..], "all"), [name; 2]);
+            assert_eq!(best(&best_first[index..], ("NET_DEVICES", "all")), [name; 2]);
         }
     }
 
@@ -213,10 +215,17 @@ mod tests {
             [["0x1", "0x1", "0x7"], ["192.0.2.1", "192.0.2.2", "198.51.100.1"]]
         {
             let ports = [("a", "200", first, 0), ("b", "200", other, 1), ("c", "200", same, 1)];
-            assert_eq!(best(&ports, "all"), ["a", "c"]);
-            assert_eq!(best(&ports, "^c"), ["a", "a"]);
-            assert_eq!(best(&ports, "^a"), ["b", "b"]);
+            assert_eq!(best(&ports, ("NET_DEVICES", "all")), ["a", "c"]);
+            assert_eq!(best(&ports, ("NET_DEVICES", "^c")), ["a", "a"]);
+            assert_eq!(best(&ports, ("NET_DEVICES", "^a")), ["b", "b"]);
         }
+    }
+
+    #[test]
+    fn the_subnet_is_that_of_the_gid_in_use() {
+        let ports = [("a", "200", "192.0.2.1", 0), ("b", "200", "192.0.2.2", 1)];
+        assert_eq!(best(&ports, ("IB_GID_INDEX", "3")), ["a", "b"]);
+        assert_eq!(best(&ports, ("IB_GID_INDEX", "2")), ["a", "a"]);
     }
 
     #[test]
