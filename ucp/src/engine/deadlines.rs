@@ -58,7 +58,12 @@ impl Link {
         let has_more = wireup.untried.as_ref().is_some_and(|untried| !untried.is_empty());
         let is_hurried = (has_more || wireup.is_on_long_shots)
             && wireup.attempt.is_some_and(|route| carriers[route.transport].kind.is_network());
-        let patience = settings.connect_timeout.0 / if is_hurried { 6 } else { 1 };
+        let mut patience = settings.connect_timeout.0 / if is_hurried { 6 } else { 1 };
+        // Nor may a close run out while some are left.
+        let has_long_shots = !wireup.long_shots.is_empty();
+        if has_long_shots && self.has_unfinished_close() {
+            patience = patience.min(settings.close_timeout.0);
+        }
         let close = match self.closing.failure {
             Some(_) => (Wait::LettingGo, LETTING_GO),
             None => (Wait::Close, settings.close_timeout.0),
@@ -67,7 +72,7 @@ impl Link {
         let is_withdrawing = self.closing.has_withdrawn && self.closing.failure.is_none();
         let close = (self.has_unfinished_close() || is_withdrawing).then_some(close);
         let connection = self.is_connecting().then_some((Wait::Connection, patience));
-        if is_hurried { [connection, close] } else { [close, connection] }
+        if is_hurried || has_long_shots { [connection, close] } else { [close, connection] }
     }
 }
 

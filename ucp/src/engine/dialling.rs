@@ -9,15 +9,17 @@ use super::wireup::Wireup;
 use crate::Address;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use ucs::{Error, ErrorKind, Result, error, log, slab::Id};
-use uct::{Identity, Target};
+use uct::{Identity, Target, registry::Kind};
 
 impl Wireup {
-    /// The best transport that is left. Those that `host` has not answered on come last.
-    fn next(&mut self, carriers: &[Carrier], host: u64, now: u32) -> Option<usize> {
+    /// The best transport that is left. For a host that `is_silent`, the fabrics follow the last resort.
+    fn next(&mut self, carriers: &[Carrier], is_silent: bool) -> Option<usize> {
         let untried = self.untried.as_mut()?;
+        let defers =
+            is_silent && untried.first().is_some_and(|&it| carriers[it].kind.is_last_resort);
         while let Some(transport) = untried.pop() {
             let carrier = &carriers[transport];
-            if untried.is_empty() || !carrier.silences.expects_none(host, now) {
+            if !(defers && is_fabric(carrier.kind)) {
                 return Some(transport);
             }
             let why = error!(Unreachable, "earlier dials got no answer");
@@ -64,8 +66,8 @@ impl Engine {
         let candidates = self.candidates(&address);
         let Some((link, hub)) = self.state.link(id) else { return Ok(()) };
         link.wireup.untried.get_or_insert(candidates);
-        let now = hub.clock.now();
-        while let Some(transport) = link.wireup.next(&self.carriers, identity.host, now) {
+        let is_silent = self.silences.expects_none(identity.host, hub.clock.now());
+        while let Some(transport) = link.wireup.next(&self.carriers, is_silent) {
             let carrier = &self.carriers[transport];
             let contact = address
                 .contacts()
@@ -124,34 +126,30 @@ impl Engine {
         self.learn_from_wireup(id, route.transport);
     }
 
-    /// Notes which networks were silent before transport `used` connected, and tells of a fallback.
+    /// Notes whether the fabrics were silent before transport `used` connected, and tells of a fallback.
     fn learn_from_wireup(&mut self, id: Id, used: usize) {
         static HAS_WARNED: AtomicBool = AtomicBool::new(false);
         let Some(endpoint) = self.state.endpoints.get(id) else { return };
         let Some(Link { wireup, .. }) = endpoint.link.as_deref() else { return };
         let host = endpoint.address().map(|address| address.identity().host).filter(|&it| it != 0);
-        let (kind, mut has_lost_a_network) = (self.carriers[used].kind, false);
-        for (index, carrier) in self.carriers.iter_mut().enumerate() {
-            if !carrier.kind.is_network() || carrier.kind.is_last_resort {
-                continue;
+        let kind = self.carriers[used].kind;
+        let mut fabrics = self.carriers.iter().map(|it| it.kind).filter(|kind| is_fabric(kind));
+        let failure = |fabric: &Kind| wireup.passed_over.iter().find(|it| it.0 == fabric.name());
+        let has_fallen_back =
+            kind.is_last_resort && fabrics.clone().any(|it| failure(it).is_some());
+        let timed_out =
+            |fabric| failure(fabric).is_some_and(|it| it.1.kind() == ErrorKind::TimedOut);
+        match host {
+            Some(host) if is_fabric(kind) => self.silences.note_answer(host),
+            Some(host) if has_fallen_back && fabrics.any(timed_out) => {
+                self.silences.note_silence(host, self.state.hub.clock.now());
             }
-            let failure = wireup.passed_over.iter().find(|(name, _)| *name == carrier.kind.name());
-            has_lost_a_network |= failure.is_some();
-            match (host, failure) {
-                (Some(host), _) if index == used => carrier.silences.note_answer(host),
-                // If another transport got through on the same fabric, this one was only slow.
-                (Some(host), Some((_, why)))
-                    if why.kind() == ErrorKind::TimedOut && kind.is_last_resort =>
-                {
-                    carrier.silences.note_silence(host, self.state.hub.clock.now());
-                }
-                _ => {}
-            }
+            _ => {}
         }
         let (name, reasons) = (kind.name(), wireup.reasons());
         if reasons.is_empty() {
             log!(Debug, "connected over {name}");
-        } else if has_lost_a_network && kind.is_last_resort && !HAS_WARNED.swap(true, Relaxed) {
+        } else if has_fallen_back && !HAS_WARNED.swap(true, Relaxed) {
             log!(
                 Warn,
                 "using {name}, which is slower, for one peer or more ({reasons}); have \
@@ -161,6 +159,11 @@ impl Engine {
             log!(Info, "using {name} for a peer ({reasons})");
         }
     }
+}
+
+/// A network that is better than the last resort.
+fn is_fabric(kind: &Kind) -> bool {
+    kind.is_network() && !kind.is_last_resort
 }
 
 /// Running out of something is worth telling apart from not getting through.

@@ -4,7 +4,6 @@ use super::buffer::Buffer;
 use super::hub::{Hub, Waiter};
 use super::link::{Awaited, Link, Op, Push, Source};
 use super::select::Thresholds;
-use super::silences::Silences;
 use super::wire::kind;
 use ucs::{Span, log};
 use uct::{Access, Capabilities, Conn, Message, Sent, Transport, registry::Kind};
@@ -22,7 +21,6 @@ pub struct Carrier {
     pub thresholds: Thresholds,
     /// The messages sent and received by endpoints that are gone.
     pub retired_counts: (u64, u64),
-    pub silences: Silences,
 }
 
 /// An endpoint's connection, for the length of one turn.

@@ -65,6 +65,7 @@ use hub::Hub;
 use lane::{Carrier, Lane};
 use listeners::Listeners;
 use select::Thresholds;
+use silences::Silences;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use transports::Transports;
@@ -88,6 +89,7 @@ pub struct Engine {
     /// The scheduled endpoints of the turn in progress.
     turn: Vec<Id>,
     next_tick: Option<Instant>,
+    silences: Silences,
 }
 
 impl Engine {
@@ -104,13 +106,7 @@ impl Engine {
             let capabilities = transport.capabilities();
             let thresholds = Thresholds::new(&capabilities, kind.is_network(), settings);
             transports.push(transport);
-            Carrier {
-                kind,
-                capabilities,
-                thresholds,
-                retired_counts: (0, 0),
-                silences: Default::default(),
-            }
+            Carrier { kind, capabilities, thresholds, retired_counts: (0, 0) }
         };
         let kinds = opened.iter().map(|(kind, _)| *kind);
         let hub = Hub::new(kinds, settings.unexpected_budget.0, regions, clock);
@@ -127,6 +123,7 @@ impl Engine {
             scratch: Vec::new(),
             turn: Vec::new(),
             next_tick: None,
+            silences: Silences::default(),
         }
     }
 

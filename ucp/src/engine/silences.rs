@@ -1,13 +1,14 @@
-//! Where a transport's dials have gone unanswered, so that not every endpoint waits to find out.
+//! Where dials over RDMA have gone unanswered, so that not every endpoint waits to find out.
 
 use foldhash::HashMap;
 
-/// After this many milliseconds a silence is forgotten, and the transport is tried again.
+/// After this many milliseconds a silence is forgotten, and RDMA is tried first again.
 const MEMORY: u32 = 600_000;
 /// If so many hosts are silent and none has ever answered, the fault is at this end.
 const TELLING: usize = 3;
 
-/// Of one transport. A host is silent only if it has answered on another, and so is alive.
+/// A host is silent only if it has answered over TCP, and so is alive. One record serves `rc`, `ud`
+/// and `dc`, which all begin with datagrams on the same port.
 #[derive(Default)]
 pub struct Silences {
     /// When each was silent, or `None` for one that has answered, and so can only have been slow.

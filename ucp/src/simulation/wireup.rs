@@ -1,7 +1,7 @@
 //! Dials that cross an abort, a close or their own deadline.
 
 use super::{LIVELOCK, pair, pair_on, turns};
-use crate::ErrorKind;
+use crate::{ErrorKind, Worker};
 use std::time::{Duration, Instant};
 use uct::sim::{Network, Weather};
 
@@ -97,30 +97,49 @@ fn a_close_leaves_time_for_the_next_transport() {
     }
 }
 
-#[test]
-fn a_transport_that_was_silent_is_tried_last() {
-    let is_silent = |seed| {
+/// Two workers of which the first has fallen back from a silent fabric, and the time by then.
+fn after_a_silence() -> (Network, [Worker; 2], Instant) {
+    let with_silence = |seed| {
         let network = Network::new(seed, Weather { bad_dial: 1.0, ..Weather::CALM });
-        let workers @ [caller, listener] = &pair_on(&network);
-        let (first, now) = (caller.connect(listener.address()).unwrap(), Instant::now());
-        let connecting = first.start_establish();
-        turns(workers, now);
-        if connecting.is_complete() {
-            return false;
-        }
-        turns(workers, now + 11 * SECOND);
-        let transport_without_waiting = || {
-            let endpoint = caller.connect(listener.address()).unwrap();
-            let connecting = endpoint.start_establish();
-            turns(workers, now + 11 * SECOND);
-            assert!(connecting.is_complete(), "seed {seed}");
-            endpoint.transport()
-        };
-        (0..20).for_each(|_| assert_eq!(transport_without_waiting(), Some("sim2")));
+        let (workers, now) = (pair_on(&network), Instant::now());
+        let endpoint = workers[0].connect(workers[1].address()).unwrap();
+        let connecting = endpoint.start_establish();
+        turns(&workers, now);
+        let was_refused = connecting.is_complete();
+        let later = now + 11 * SECOND;
+        turns(&workers, later);
+        assert_eq!(endpoint.transport(), Some("sim2"));
+        (!was_refused).then_some((network, workers, later))
+    };
+    (0..100).find_map(with_silence).unwrap()
+}
+
+#[test]
+fn only_the_first_endpoint_to_a_host_waits_for_a_silent_fabric() {
+    let (_network, workers, now) = after_a_silence();
+    for _ in 0..20 {
+        let endpoint = workers[0].connect(workers[1].address()).unwrap();
+        let _connecting = endpoint.start_establish();
+        turns(&workers, now);
+        assert_eq!(endpoint.transport(), Some("sim2"));
+    }
+}
+
+#[test]
+fn a_fabric_that_was_silent_is_tried_when_the_fallback_has_had_its_time() {
+    for (closes, patience) in [(false, 60), (true, 10)] {
+        let (network, workers, now) = after_a_silence();
         network.heal();
         network.bar_the_fallback();
-        assert_eq!(transport_without_waiting(), Some("sim"));
-        true
-    };
-    assert!((0..100).any(is_silent));
+        let endpoint = workers[0].connect(workers[1].address()).unwrap();
+        let sending = endpoint.start_send(1, vec![7]);
+        let _closing = if closes { Ok(endpoint.start_close()) } else { Err(endpoint) };
+        let is_sent = |&seconds: &u32| {
+            turns(&workers, now + seconds * SECOND);
+            sending.is_complete()
+        };
+        let waited = (0..100).find(is_sent).unwrap();
+        assert!((patience..patience + 2).contains(&waited), "{waited} s");
+        sending.wait().unwrap();
+    }
 }

@@ -97,9 +97,9 @@ impl Network {
         world.sever(|near, _| near == worker);
     }
 
-    /// Has every dial on the second fabric refused, as a firewall would.
+    /// Leaves every dial on the second fabric unanswered, as a firewall would.
     pub fn bar_the_fallback(&self) {
-        self.0.lock().ports.iter_mut().for_each(|(_, port)| port.listens &= port.fabric == 0);
+        self.0.lock().ports.iter_mut().for_each(|(_, port)| port.is_barred = port.fabric == 1);
     }
 
     /// Breaks the connections that two workers have now.

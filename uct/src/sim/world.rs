@@ -14,6 +14,8 @@ pub struct Port {
     pub identity: Identity,
     pub fabric: u8,
     pub listens: bool,
+    /// Whether dials to it vanish.
+    pub is_barred: bool,
     /// Whether its sends ignore the window.
     pub has_way: bool,
 }
