@@ -68,7 +68,7 @@ impl Candidate {
         let routable = |index| entry(index).filter(|&gid| is_routable(gid));
         let indices = (0..=u8::MAX).filter(|&index| gid_index.is_none_or(|it| it == index.into()));
         let table = indices.filter_map(|index| Some(self.gid(index, routable(index)?.octets())));
-        let gid = Ipv6Addr::from(preference::gids(table).first()?.bytes);
+        let gid = Ipv6Addr::from(preference::best_gid(table)?.bytes);
         let own = subnets.iter().find(|(address, _)| *address == gid.to_canonical());
         let host_bits = own.map_or(0, |&(address, prefix)| {
             (if address.is_ipv4() { 32u32 } else { 128 }).saturating_sub(prefix.into())

@@ -16,14 +16,29 @@ pub fn is_routable(gid: Ipv6Addr) -> bool {
     !is_local && !gid.is_unspecified()
 }
 
-/// Best first: RoCE v2 before v1, a routable address before a link-local one, and IPv4 before IPv6.
+/// Worst first: RoCE v1, a link-local address, and IPv6.
+fn drawbacks(gid: &Gid) -> [bool; 3] {
+    let address = Ipv6Addr::from(gid.bytes);
+    [!gid.is_v2, !is_routable(address), address.to_ipv4_mapped().is_none()]
+}
+
+/// Best first.
 pub fn gids(table: impl Iterator<Item = Gid>) -> Vec<Gid> {
     let mut gids = Vec::from_iter(table);
-    gids.sort_by_key(|gid| {
-        let address = Ipv6Addr::from(gid.bytes);
-        (!gid.is_v2, !is_routable(address), address.to_ipv4_mapped().is_none())
-    });
+    gids.sort_by_key(drawbacks);
     gids
+}
+
+/// The first of [`gids`]. An entry may cost a read of sysfs, so it stops at one that has no drawback.
+pub fn best_gid(table: impl Iterator<Item = Gid>) -> Option<Gid> {
+    let mut others = Vec::new();
+    for gid in table {
+        if drawbacks(&gid) == [false; 3] {
+            return Some(gid);
+        }
+        others.push(gid);
+    }
+    others.into_iter().min_by_key(drawbacks)
 }
 
 /// The index of a key in a port's `table`. Full membership comes first, since limited members
@@ -56,6 +71,11 @@ mod tests {
         };
         let sorted = gids(table.iter().zip(0..).map(entry));
         assert!(sorted.iter().map(|gid| gid.index).eq((0..6).rev()));
+        for last in 0..6 {
+            assert_eq!(best_gid(table.iter().zip(0..=last).map(entry)).unwrap().index, last);
+        }
+        let beyond = std::iter::from_fn(|| panic!("it reads past the best"));
+        assert_eq!(best_gid(table.iter().zip(0..).map(entry).chain(beyond)).unwrap().index, 5);
     }
 
     #[test]
