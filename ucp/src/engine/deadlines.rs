@@ -59,7 +59,7 @@ impl Link {
         let is_hurried = (has_more || wireup.is_on_long_shots)
             && wireup.attempt.is_some_and(|route| carriers[route.transport].kind.is_network());
         let mut patience = settings.connect_timeout.0 / if is_hurried { 6 } else { 1 };
-        // Nor may a close run out while some are left.
+        // The last resort must give way to the long shots before a close runs out.
         let has_long_shots = !wireup.long_shots.is_empty();
         if has_long_shots && self.has_unfinished_close() {
             patience = patience.min(settings.close_timeout.0);

@@ -133,15 +133,13 @@ impl Engine {
         let Some(Link { wireup, .. }) = endpoint.link.as_deref() else { return };
         let host = endpoint.address().map(|address| address.identity().host).filter(|&it| it != 0);
         let kind = self.carriers[used].kind;
-        let mut fabrics = self.carriers.iter().map(|it| it.kind).filter(|kind| is_fabric(kind));
+        let fabrics = self.carriers.iter().map(|it| it.kind).filter(|kind| is_fabric(kind));
         let failure = |fabric: &Kind| wireup.passed_over.iter().find(|it| it.0 == fabric.name());
-        let has_fallen_back =
-            kind.is_last_resort && fabrics.clone().any(|it| failure(it).is_some());
-        let timed_out =
-            |fabric| failure(fabric).is_some_and(|it| it.1.kind() == ErrorKind::TimedOut);
+        let failures: Vec<_> = fabrics.filter_map(failure).map(|(_, why)| why.kind()).collect();
+        let has_fallen_back = kind.is_last_resort && !failures.is_empty();
         match host {
             Some(host) if is_fabric(kind) => self.silences.note_answer(host),
-            Some(host) if has_fallen_back && fabrics.any(timed_out) => {
+            Some(host) if has_fallen_back && failures.contains(&ErrorKind::TimedOut) => {
                 self.silences.note_silence(host, self.state.hub.clock.now());
             }
             _ => {}

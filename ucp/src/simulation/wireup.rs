@@ -119,8 +119,9 @@ fn only_the_first_endpoint_to_a_host_waits_for_a_silent_fabric() {
     let (_network, workers, now) = after_a_silence();
     for _ in 0..20 {
         let endpoint = workers[0].connect(workers[1].address()).unwrap();
-        let _connecting = endpoint.start_establish();
+        let connecting = endpoint.start_establish();
         turns(&workers, now);
+        assert!(connecting.is_complete());
         assert_eq!(endpoint.transport(), Some("sim2"));
     }
 }

@@ -99,7 +99,7 @@ impl Network {
 
     /// Leaves every dial on the second fabric unanswered, as a firewall would.
     pub fn bar_the_fallback(&self) {
-        self.0.lock().ports.iter_mut().for_each(|(_, port)| port.is_barred = port.fabric == 1);
+        self.0.lock().barred = Some(1);
     }
 
     /// Breaks the connections that two workers have now.

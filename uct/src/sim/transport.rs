@@ -30,13 +30,7 @@ fn closed() -> Error {
 
 impl Sim {
     pub fn new(network: Network, fabric: u8, services: &Arc<Services>) -> Self {
-        let port = Port {
-            identity: services.identity,
-            fabric,
-            listens: true,
-            is_barred: false,
-            has_way: false,
-        };
+        let port = Port { identity: services.identity, fabric, listens: true, has_way: false };
         let port = network.0.lock().ports.insert(port);
         Self { network, port, fabric, services: services.clone(), key: PackedKey::default() }
     }
@@ -157,7 +151,7 @@ impl Transport for Sim {
             port.listens && port.identity == target.identity && port.fabric == self.fabric
         };
         match world.ports.ids_where(answers).pop() {
-            Some(port) if world.ports.get(port).is_some_and(|port| port.is_barred) => {}
+            Some(_) if world.barred == Some(self.fabric) => {}
             Some(port) if !is_bad => {
                 let far = Some(world.add_end(port, (them, me), Some(near)));
                 world.ends.get_mut(near).into_iter().for_each(|end| end.other = far);

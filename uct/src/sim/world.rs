@@ -14,8 +14,6 @@ pub struct Port {
     pub identity: Identity,
     pub fabric: u8,
     pub listens: bool,
-    /// Whether dials to it vanish.
-    pub is_barred: bool,
     /// Whether its sends ignore the window.
     pub has_way: bool,
 }
@@ -69,6 +67,8 @@ impl End {
 pub struct World {
     pub random: fastrand::Rng,
     pub weather: Weather,
+    /// The fabric on which dials vanish.
+    pub barred: Option<u8>,
     pub now: u64,
     /// The latest time that anything has been set for.
     pub last_due: u64,
@@ -80,7 +80,7 @@ pub struct World {
 impl World {
     pub fn new(seed: u64, weather: Weather) -> Self {
         let (random, (ports, ends, regions)) = (fastrand::Rng::with_seed(seed), Default::default());
-        Self { random, weather, now: 0, last_due: 0, ports, ends, regions }
+        Self { random, weather, barred: None, now: 0, last_due: 0, ports, ends, regions }
     }
 
     pub fn happens(&mut self, chance: f32) -> bool {
