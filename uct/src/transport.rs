@@ -111,6 +111,10 @@ pub enum Put {
     Silent,
     /// It is on its way, and a [`Sink::puts_arrived`] will follow.
     Reported,
+    /// The same, but like a [posted](Sent::Posted) send it leaves only when [`Sink::sent`] counts it.
+    Posted,
+    /// It is posted too, and shares the report of the put before it.
+    Joined,
 }
 
 /// How to end a connection.
@@ -227,7 +231,7 @@ pub trait Sink {
     /// `len` bytes have been written to the start of the last landing.
     fn landed(&mut self, _conn: Conn, _word: u64, _len: usize) {}
 
-    /// The oldest `count` sends that were [`Sent::Posted`] are done.
+    /// The oldest `count` of the [sends](Sent::Posted) and [puts](Put::Posted) that were posted have left.
     fn sent(&mut self, conn: Conn, count: usize);
 
     /// A put is remotely complete, a get has landed, or an atomic has returned the old value.
@@ -258,6 +262,11 @@ pub trait Transport: Any + Send {
     /// A cheaper [`send`](Self::send) for a message with no header, which is either
     /// [`Sent::Done`] or has no effect. A transport may decline for any reason.
     fn send_now(&mut self, _conn: Conn, _kind: u8, _word: u64, _payload: Span<'_>) -> bool {
+        false
+    }
+
+    /// The same for a message that can wait with an earlier one, and is then [`Sent::Posted`].
+    fn append(&mut self, _conn: Conn, _kind: u8, _word: u64, _payload: Span<'_>) -> bool {
         false
     }
 

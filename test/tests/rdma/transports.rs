@@ -20,6 +20,7 @@ mod rc {
     conformance_tests!(lossy("rc", "0");
         atomics_take_effect_in_order_and_return_the_old_value
         cheap_puts_are_copied_and_reported_as_promised
+        a_burst_of_puts_keeps_its_order_and_shares_reports
         a_put_past_the_region_fails_only_its_connection
     );
 }

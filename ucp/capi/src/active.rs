@@ -1,7 +1,7 @@
 //! Active messages.
 
 use crate::handle::{Handle, ucp_ep_h, ucp_worker_h};
-use crate::operation::{Operation, Params, notify_tag};
+use crate::operation::{Operation, Params, follow_up, notify_tag};
 use crate::status::{guard, status, status_of, status_ptr};
 use crate::{abi::*, endpoint};
 use std::ffi::{c_uint, c_void};
@@ -209,9 +209,9 @@ unsafe extern "C" fn send_longer(
         let params = Params::new(param);
         if let Some(label) = label(id, header_length, params)
             && let Some(bytes) = params.bytes_to_send((buffer, count))
-            && ep.worker.raw.send_now(ep.id, label, bytes)
+            && let Some(handle) = follow_up(ep.worker.raw.send_now(ep.id, label, bytes), ep, param)
         {
-            return null_mut();
+            return handle;
         }
         send_in_general(ep, id, (header, header_length), (buffer, count), param)
     }

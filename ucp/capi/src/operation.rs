@@ -2,13 +2,14 @@
 
 use crate::datatype::{self, Data, Unpacking};
 use crate::endpoint_table::Endpoint;
-use crate::status::{pointer_to, report, status_of};
+use crate::handle::ucp_ep_h;
+use crate::status::{pointer_to, report, status_of, status_ptr};
 use crate::{abi::*, request::code_of};
 use std::ffi::c_void;
 use std::mem::transmute;
 use std::ptr::{NonNull, null_mut};
 use ucp::raw::{
-    Buffer, Hooks, Notify, Outcome, Prepare, Request, Settle, Started, Worker, would_wait,
+    Buffer, Hooks, Notify, Outcome, Prepare, Request, Settle, Short, Started, Worker, would_wait,
 };
 use ucs::{ErrorKind, Result, Span, SpanMut, bail};
 
@@ -294,6 +295,35 @@ impl<'a> Operation<'a> {
             Ok(outcome.error.map_or(null_mut(), |error| pointer_to(status_of(error.kind()))))
         }
     }
+}
+
+/// What a call returns after a try at the short path, unless that has declined.
+///
+/// # Safety
+/// As for [`Params::new`]. The parameters must allow the call to end without a request.
+#[inline(always)]
+pub unsafe fn follow_up(
+    short: Short,
+    ep: ucp_ep_h,
+    param: *const ucp_request_param_t,
+) -> Option<ucs_status_ptr_t> {
+    match short {
+        Short::Done => Some(null_mut()),
+        // SAFETY: the caller's promise.
+        Short::Posted => Some(unsafe { await_posted(ep, param) }),
+        Short::Declined => None,
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn await_posted(
+    ep: ucp_ep_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the caller passes parameters.
+    let params = unsafe { Params::new(param) }.lacking(UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
+    let operation = Operation::send(&ep.worker.raw, params);
+    status_ptr(|| operation.conclude(ep.worker.raw.await_posted(ep.id, operation.prepare())))
 }
 
 /// Blocks until an operation whose request, if it has one, is from the pool has ended.

@@ -2,12 +2,12 @@
 
 use crate::abi::*;
 use crate::handle::{ucp_ep_h, ucp_rkey_h, ucp_worker_h};
-use crate::operation::{Operation, Params, finish};
+use crate::operation::{Operation, Params, finish, follow_up};
 use crate::status::{pointer_to, status, status_in, status_ptr};
 use std::ffi::{c_uint, c_void};
 use std::ptr::null_mut;
 use ucp::RemoteKey;
-use ucp::raw::{Action, Buffer, Put, Started};
+use ucp::raw::{Action, Buffer, Started};
 use ucs::{Result, SpanMut, bail};
 
 /// A put is complete when its buffer is free. The next flush reports the target's refusal.
@@ -63,10 +63,9 @@ unsafe fn put_by_device(
     // SAFETY: the same contract.
     unsafe {
         match ep.worker.raw.put_by_device(ep.id, (&key, address), bytes.as_span()) {
-            Some(Put::Silent | Put::Reported) => null_mut(),
-            Some(Put::Declined) => {
+            Some(short) => follow_up(short, ep, param).unwrap_or_else(|| {
                 start_unmapped::<false, true>(ep, bytes.as_ptr(), bytes.len(), address, key, param)
-            }
+            }),
             None => access_plainly::<false>(ep, bytes, (key, address), param),
         }
     }

@@ -1,12 +1,12 @@
 //! Tagged messages.
 
 use crate::handle::{Handle, ucp_ep_h, ucp_tag_message_h, ucp_worker_h};
-use crate::operation::{LAYOUT, Operation, Params};
+use crate::operation::{LAYOUT, Operation, Params, follow_up};
 use crate::status::{guard, pointer_to, status_in, status_ptr};
 use crate::{abi::*, any_source};
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
-use ucp::raw::{Buffer, Class, Label, Request, Started, Worker};
+use ucp::raw::{Buffer, Class, Label, Request, Short, Started, Worker};
 use ucs::{bail, seldom};
 
 /// The body of the calls that send a tagged message or stream bytes.
@@ -41,13 +41,15 @@ unsafe extern "C" fn send_longer(
     // SAFETY: the same contract as `send`.
     unsafe {
         let (worker, label, params) = (&*ep.worker.raw, Label::tag(tag), Params::new(param));
-        match params.bytes_to_send((buffer, count)) {
+        let short = match params.bytes_to_send((buffer, count)) {
             Some(bytes) if params.has(LAYOUT) && worker.send_line(ep.id, label, bytes) => {
-                null_mut()
+                Short::Done
             }
-            Some(bytes) if worker.send_now(ep.id, label, bytes) => null_mut(),
-            _ => send(ep, Class::Tag, tag, (buffer, count), param),
-        }
+            Some(bytes) => worker.send_now(ep.id, label, bytes),
+            None => Short::Declined,
+        };
+        follow_up(short, ep, param)
+            .unwrap_or_else(|| send(ep, Class::Tag, tag, (buffer, count), param))
     }
 }
 

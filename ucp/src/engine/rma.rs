@@ -12,7 +12,7 @@ use super::wire::{self, Atomic, Extent, kind};
 use crate::memory::{RemoteKey, atomic};
 use ucs::{Error, Result, Span, SpanMut, error, slab::Id, streaming::copy_settled};
 use uct::Access::ReadWrite;
-use uct::{AtomicOp, Conn, Message, Remote, Transport};
+use uct::{AtomicOp, Conn, Message, Put, Remote, Transport};
 use zerocopy::IntoBytes;
 
 /// What an access does.
@@ -58,7 +58,7 @@ pub struct Ordering {
     last_atomic: u64,
     /// Gets by message.
     pub reads: usize,
-    /// Silent puts count as one, together with the report that ends them.
+    /// Puts that share a report count as one.
     pub device_accesses: usize,
     has_silent_puts: bool,
     pub cadence: Cadence,
@@ -81,9 +81,9 @@ impl Ordering {
     }
 
     #[inline(always)]
-    pub fn count_device_put(&mut self, is_silent: bool) {
-        let follows_silent = std::mem::replace(&mut self.has_silent_puts, is_silent);
-        self.device_accesses += usize::from(!follows_silent);
+    pub fn count_device_put(&mut self, put: Put) {
+        let follows_silent = std::mem::replace(&mut self.has_silent_puts, put == Put::Silent);
+        self.device_accesses += usize::from(!follows_silent && put != Put::Joined);
         self.cadence.note_put();
     }
 

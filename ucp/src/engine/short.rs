@@ -15,8 +15,9 @@ use uct::{Conn, LineSent, Message, Sent, Transport};
 /// What became of a try at the short path.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Short {
+    /// It has gone, and needs no request.
     Done,
-    /// It has gone, but is done only when [`Engine::await_posted`] says so.
+    /// It is copied, and done once [`Worker::await_posted`](crate::raw::Worker::await_posted) says so.
     Posted,
     /// Nothing happened.
     Declined,
@@ -70,20 +71,26 @@ impl Engine {
         }
     }
 
-    /// Sends a message that needs no request, by [`uct::Transport::send_now`].
+    /// Sends a message by [`Transport::send_now`], or amid a burst by [`Transport::append`].
     #[inline(always)]
-    pub fn send_now(&mut self, id: Id, Label { kind, word }: Label, bytes: Span<'_>) -> bool {
-        if let Some((link, _)) = self.state.link(id)
-            && link.may_send(bytes)
-            // Amid a burst, the transport would only decline.
-            && !link.has_posted()
-            && let Some(route) = link.lane
-            && self.transports.send_now(route, kind, word, bytes)
-        {
-            link.spend(bytes.len());
-            return true;
-        }
-        false
+    pub fn send_now(&mut self, id: Id, Label { kind, word }: Label, bytes: Span<'_>) -> Short {
+        let link = self.state.link(id).filter(|(link, _)| link.may_send(bytes));
+        let Some((link, hub)) = link else { return Short::Declined };
+        let Some(route) = link.lane else { return Short::Declined };
+        let short = if !link.has_posted() {
+            if !self.transports.send_now(route, kind, word, bytes) {
+                return Short::Declined;
+            }
+            Short::Done
+        } else {
+            let transport = self.transports.boxed(route.transport);
+            if !transport.is_some_and(|it| it.append(route.conn, kind, word, bytes)) {
+                return Short::Declined;
+            }
+            link.note_posted(hub)
+        };
+        link.spend(bytes.len());
+        short
     }
 
     /// Room for a receive to be posted in, while no message waits.
@@ -145,14 +152,17 @@ impl Link {
         let short = match transport.send(conn, message) {
             Sent::Done => Short::Done,
             Sent::Retry => return Short::Declined,
-            Sent::Posted => {
-                self.posted.0 += 1;
-                self.unsettle(hub);
-                Short::Posted
-            }
+            Sent::Posted => self.note_posted(hub),
         };
         self.sent += 1;
         short
+    }
+
+    #[inline(always)]
+    pub(super) fn note_posted(&mut self, hub: &mut Hub) -> Short {
+        self.posted.0 += 1;
+        self.unsettle(hub);
+        Short::Posted
     }
 
     #[inline(always)]

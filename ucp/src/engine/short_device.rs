@@ -4,6 +4,7 @@ use super::Engine;
 use super::hub::{Hub, Waiter};
 use super::link::{Link, Op};
 use super::rma::Action;
+use super::short::Short;
 use crate::memory::RemoteKey;
 use ucs::{Span, SpanMut, slab::Id};
 use uct::{Conn, Put, Remote, Transport};
@@ -32,17 +33,26 @@ impl Engine {
         Some(Way { link, hub, transport, conn: route.conn, place })
     }
 
-    /// Has the device put `bytes` and be through with them, by [`Transport::put_now`]. `None` if
+    /// Has the device put a copy of `bytes`, by [`Transport::put_now`]. `None` if
     /// the endpoint has no device that may access the place now.
     #[inline(always)]
-    pub fn put_by_device(&mut self, id: Id, at: (&RemoteKey, u64), bytes: Span<'_>) -> Option<Put> {
+    pub fn put_by_device(
+        &mut self,
+        id: Id,
+        at: (&RemoteKey, u64),
+        bytes: Span<'_>,
+    ) -> Option<Short> {
         let Way { link, hub, transport, conn, place } = self.device_way(id, at)?;
         let put = transport.put_now(conn, bytes, place, link.ordering.cadence.expects_wait());
-        if put != Put::Declined {
-            link.ordering.count_device_put(put == Put::Silent);
-            link.unsettle(hub);
+        if put == Put::Declined {
+            return Some(Short::Declined);
         }
-        Some(put)
+        link.ordering.count_device_put(put);
+        if let Put::Posted | Put::Joined = put {
+            return Some(link.note_posted(hub));
+        }
+        link.unsettle(hub);
+        Some(Short::Done)
     }
 
     /// Has the device start a put or a get.

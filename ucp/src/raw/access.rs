@@ -7,7 +7,6 @@ use crate::engine::{Access, Op, Short, Waiter, access_directly};
 use crate::memory::atomic;
 use std::sync::atomic::Ordering::Relaxed;
 use ucs::{Result, SpanMut};
-use uct::Put;
 
 impl Worker {
     /// Checks an access, and tries it directly or by the short path. Returns an atomic's old value too.
@@ -40,8 +39,7 @@ impl Worker {
                 let (engine, bytes) = (&mut self.enter()?.engine, bytes.as_span());
                 let may_use_device = !is_atomic && key.has_device_key();
                 match may_use_device.then(|| engine.put_by_device(endpoint, at, bytes)).flatten() {
-                    Some(Put::Declined) => (Short::Declined, 0),
-                    Some(_) => (Short::Done, 0),
+                    Some(short) => (short, 0),
                     None => (engine.write_short(endpoint, action, at, bytes), 0),
                 }
             }

@@ -21,7 +21,8 @@ mod worker;
 
 pub use crate::engine::{
     Action, ActiveMessage, Buffer, Claimed, Class, ConnectionRequest, Delivery, EndpointInfo,
-    Envelope, Fill, Label, MAX_ACTIVE_HEADER, Outcome, Passer, Protocol, TransportInfo, would_wait,
+    Envelope, Fill, Label, MAX_ACTIVE_HEADER, Outcome, Passer, Protocol, Short, TransportInfo,
+    would_wait,
 };
 pub use crate::memory::Region;
 pub(crate) use chain::Chain;
@@ -34,5 +35,4 @@ pub use request_pool::ClientArea;
 pub use sleep::Reactor;
 pub use sleepers::Interest;
 pub use ucs::slab::Id;
-pub use uct::Put;
 pub use worker::{Worker, WorkerOptions};

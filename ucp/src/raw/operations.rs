@@ -3,6 +3,7 @@
 //! A call that may end at once takes `prepare`, which makes its request only if one is needed.
 //! No call delivers anything: a request that ends inside one comes back as [`Started::Finished`].
 
+use super::short::out_of_line;
 use super::{
     ActiveMessage, Buffer, Claimed, Class, Delivery, Fill, Id, MAX_ACTIVE_HEADER, Outcome, Request,
     Worker,
@@ -74,14 +75,18 @@ impl Worker {
         Started::of(request, outcome)
     }
 
-    /// Has `request` end when the message that the short path has just posted has left.
-    #[inline(never)]
-    fn await_posted(&self, endpoint: Id, request: Request) -> Started {
-        let waits = self.enter().and_then(|mut core| {
-            core.is_primed = false;
-            request.set_place(endpoint.0);
-            core.engine.await_posted(endpoint, Waiter::Request(request))
-        });
+    /// Follows [`Short::Posted`], with a request that ends when what was posted has left.
+    #[inline(always)]
+    pub fn await_posted(&self, endpoint: Id, prepare: impl Prepare) -> Started {
+        // The message has gone, so the lack of a request must not make the caller resend it.
+        let Ok(request) = prepare() else { return Started::Done(0) };
+        let mut core = match self.enter() {
+            Ok(core) => core,
+            Err(error) => return Started::Finished(request, error.into()),
+        };
+        core.is_primed = false;
+        request.set_place(endpoint.0);
+        let waits = core.engine.await_posted(endpoint, Waiter::Request(request));
         Started::of(request, waits.map(|waits| (!waits).then(Outcome::default)))
     }
 
@@ -96,10 +101,7 @@ impl Worker {
     ) -> Result<Started> {
         Ok(match short {
             Short::Done => Started::Done(0),
-            // The message has gone, so the lack of a request must not make the caller resend it.
-            Short::Posted => {
-                prepare().map_or(Started::Done(0), |request| self.await_posted(endpoint, request))
-            }
+            Short::Posted => out_of_line(|| self.await_posted(endpoint, prepare)),
             Short::Declined => self
                 .start(endpoint, prepare()?, |engine, waiter| engine.submit(endpoint, op(waiter))),
         })

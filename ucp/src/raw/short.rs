@@ -3,13 +3,13 @@
 //! Each call does all of its job, or does nothing and says so. None can fail, so a front end
 //! tries one inline, and keeps the general call with its errors and requests out of line.
 
-use super::{Action, Buffer, Class, Id, Label, Request, Started, Worker};
+use super::{Action, Buffer, Class, Id, Label, Request, Short, Started, Worker};
 use crate::RemoteKey;
 use crate::engine::Waiter;
 use crate::memory::atomic;
 use std::ptr::NonNull;
 use ucs::{Result, Span, SpanMut, seldom, streaming::copy_settled};
-use uct::{Access, AtomicOp, LineSent, Put};
+use uct::{Access, AtomicOp, LineSent};
 
 impl Worker {
     /// Sends a message that fits one cache line. Its caller need save no registers.
@@ -36,10 +36,10 @@ impl Worker {
         }
     }
 
-    /// Sends an eager message that needs no request.
+    /// Sends an eager message, or adds it to a burst.
     #[inline(always)]
-    pub fn send_now(&self, endpoint: Id, label: Label, bytes: Span<'_>) -> bool {
-        let Some(mut core) = self.enter_now() else { return false };
+    pub fn send_now(&self, endpoint: Id, label: Label, bytes: Span<'_>) -> Short {
+        let Some(mut core) = self.enter_now() else { return Short::Declined };
         core.engine.send_now(endpoint, label, bytes)
     }
 
@@ -116,7 +116,7 @@ impl Worker {
         endpoint: Id,
         at: (&RemoteKey, u64),
         from: Span<'_>,
-    ) -> Option<Put> {
+    ) -> Option<Short> {
         if !at.0.admits_unmapped(at.1, from.len(), Access::ReadWrite) {
             return None;
         }
@@ -230,12 +230,12 @@ impl Worker {
 
     #[inline(never)]
     fn send_longer(&self, to: Id, class: Class, tag: u64, from: Buffer) -> Result<Started> {
-        if let (Class::Tag, Some(bytes)) = (class, from.borrowed())
-            && self.send_now(to, Label::tag(tag), bytes.as_span())
-        {
-            return Ok(Started::Done(0));
+        let bytes = from.borrowed().filter(|_| class == Class::Tag);
+        match bytes.map_or(Short::Declined, |it| self.send_now(to, Label::tag(tag), it.as_span())) {
+            Short::Done => Ok(Started::Done(0)),
+            Short::Posted => Ok(self.await_posted(to, || self.request())),
+            Short::Declined => self.send(to, class, tag, from, || self.request()),
         }
-        self.send(to, class, tag, from, || self.request())
     }
 
     #[inline(always)]
@@ -276,6 +276,6 @@ impl Worker {
 }
 
 #[inline(never)]
-fn out_of_line<T>(call: impl FnOnce() -> T) -> T {
+pub(super) fn out_of_line<T>(call: impl FnOnce() -> T) -> T {
     call()
 }

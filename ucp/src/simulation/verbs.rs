@@ -22,11 +22,19 @@ struct Cluster<const N: usize> {
 
 /// Runs `test` on each transport. The peers of `dc` have to share one initiator.
 fn on_each<const N: usize>(changes: &[(&str, &str)], test: impl Fn(&Cluster<N>)) {
+    on(&[("dc", Service::Dc), ("rc", Service::Rc), ("ud", Service::Ud)], changes, test);
+}
+
+fn on<const N: usize>(
+    transports: &[(&str, Service)],
+    changes: &[(&str, &str)],
+    test: impl Fn(&Cluster<N>),
+) {
     let mut settings = Settings::default();
     for (name, value) in [("DC_INITIATORS", "1"), ("CLOSE_TIMEOUT", "1s")].iter().chain(changes) {
         settings.set(name, value).unwrap();
     }
-    for (name, service) in [("dc", Service::Dc), ("rc", Service::Rc), ("ud", Service::Ud)] {
+    for &(name, service) in transports {
         println!("over {name}");
         let (fabric, kind) =
             (Fabric::default(), KINDS.iter().find(|it| it.name() == name).unwrap());
@@ -266,9 +274,13 @@ fn every_kind_of_wait_ends_after_any_number_of_puts() {
         let (memory, key) = cluster.expose(1, 200);
         let mut peer = cluster.connect(0, 1);
         for round in 1..=120 {
-            let count = random.usize(1..if round % 7 == 0 { 200 } else { 6 });
+            let is_burst = round % 5 == 0;
+            let count = random.usize(1..if is_burst || round % 7 == 0 { 200 } else { 6 });
             for at in 0..count {
                 let put = peer.post_put(&key, at, vec![round]);
+                if is_burst {
+                    continue;
+                }
                 cluster.until(|| put.is_complete());
                 if random.bool() {
                     origin.progress();
@@ -290,6 +302,22 @@ fn every_kind_of_wait_ends_after_any_number_of_puts() {
             wait.wait().unwrap();
             assert_eq!(memory.to_vec()[..count], vec![round; count]);
         }
+    });
+}
+
+/// A program that waits for each put's buffer, as `shmem_p` does, would otherwise pay round trips.
+#[test]
+fn a_burst_of_short_puts_needs_no_answer_and_a_flush_reports_its_loss() {
+    on::<2>(&[("rc", Service::Rc)], &[], |cluster| {
+        let (peer, (memory, key)) = (cluster.connect(0, 1), cluster.expose(1, 8));
+        peer.put(&key, 0, b"fresh").unwrap();
+        cluster.fabric.stall(2);
+        let puts = Vec::from_iter((0..100).map(|_| peer.post_put(&key, 0, b"stale")));
+        let flush = peer.start_flush();
+        puts.into_iter().for_each(|put| _ = put.wait_timeout(PATIENCE).unwrap());
+        assert!(!flush.is_complete() && memory.to_vec().starts_with(b"fresh"));
+        cluster.fabric.unplug(2);
+        assert_eq!(flush.wait_timeout(PATIENCE).unwrap_err().kind(), ErrorKind::Disconnected);
     });
 }
 

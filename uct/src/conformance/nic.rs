@@ -1,8 +1,7 @@
 //! Further cases, for transports whose device reads and writes memory.
 
-use super::rig::{Fixture, Rig};
-use crate::{Access, AtomicOp, Message, Put, Remote};
-use std::cell::Cell;
+use super::rig::{Fixture, Node, Rig};
+use crate::{Access, AtomicOp, Conn, Message, Put, Registration, Remote};
 use ucs::{ErrorKind, Span, SpanMut};
 
 pub fn atomics_take_effect_in_order_and_return_the_old_value(fixture: &Fixture) {
@@ -26,39 +25,90 @@ pub fn atomics_take_effect_in_order_and_return_the_old_value(fixture: &Fixture) 
     assert_eq!((word, refusal.kind()), (9, ErrorKind::Unsupported));
 }
 
+/// Puts through [`put_now`](crate::Transport::put_now), and counts what it is promised.
+struct CheapPuts {
+    rig: Rig,
+    near: Conn,
+    /// Dropped before the memory.
+    registration: Box<dyn Registration>,
+    memory: Vec<u8>,
+    reports: usize,
+}
+
+impl CheapPuts {
+    fn new(fixture: &Fixture, len: usize) -> Self {
+        let (mut rig, mut memory) = (Rig::new(fixture), vec![0; len]);
+        let (near, _) = rig.connect(0);
+        // SAFETY: `memory` outlives the registration.
+        let registration = unsafe {
+            fixture.domain.register(SpanMut::new(memory.as_mut_ptr(), len), Access::ReadWrite)
+        };
+        Self { rig, near, registration: registration.unwrap().unwrap(), memory, reports: 0 }
+    }
+
+    /// Makes progress only if the transport declines.
+    fn put(&mut self, offset: usize, bytes: &[u8], wants_report: bool) -> Put {
+        let (base, mut put) = (self.memory.as_ptr() as u64, Put::Declined);
+        let to = Remote { address: base + offset as u64, base, key: self.registration.key() };
+        self.rig.until("a put to be taken", |rig| {
+            put = rig.near().transport.put_now(self.near, bytes.into(), to, wants_report);
+            put != Put::Declined
+        });
+        assert!(!wants_report || put != Put::Silent);
+        self.reports += usize::from(matches!(put, Put::Reported | Put::Posted));
+        self.rig.near().posted += usize::from(matches!(put, Put::Posted | Put::Joined));
+        put
+    }
+
+    fn await_promises(&mut self) {
+        self.rig.until("the reports", |rig| {
+            rig.near().sink.put_reports >= self.reports && rig.near().progress() == 0
+        });
+        let Node { sink, posted, .. } = self.rig.near();
+        assert_eq!((sink.put_reports, sink.sent, sink.completed.len()), (self.reports, *posted, 0));
+    }
+}
+
 /// Only for a transport that takes [`put_now`](crate::Transport::put_now) on an idle connection.
 /// The first half is more than a send queue holds, and wants no report.
 pub fn cheap_puts_are_copied_and_reported_as_promised(fixture: &Fixture) {
     const COUNT: usize = 400;
-    let (mut rig, mut memory) = (Rig::new(fixture), [0u8; COUNT]);
-    let ((near, _), base) = (rig.connect(0), memory.as_mut_ptr() as u64);
-    // SAFETY: `memory` outlives the registration.
-    let registration =
-        unsafe { fixture.domain.register(SpanMut::new(base as _, COUNT), Access::ReadWrite) };
-    let registration = registration.unwrap().unwrap();
-    let promised = Cell::new(0);
-    let put = |rig: &mut Rig, nth: usize| {
-        let to = Remote { address: base + nth as u64, base, key: registration.key() };
-        let wants_report = nth > COUNT / 2 && nth.is_multiple_of(9);
-        let put = rig.near().transport.put_now(near, (&[nth as u8][..]).into(), to, wants_report);
-        assert!(!wants_report || put != Put::Silent);
-        promised.set(promised.get() + usize::from(put == Put::Reported));
-        put
-    };
+    let mut puts = CheapPuts::new(fixture, COUNT);
     for nth in 0..COUNT - 2 {
-        rig.until("a put to be taken", |rig| put(rig, nth) != Put::Declined);
+        puts.put(nth, &[nth as u8], nth > COUNT / 2 && nth.is_multiple_of(9));
+        if nth.is_multiple_of(10) {
+            puts.rig.step();
+        }
     }
-    rig.until("the first reports", |rig| rig.near().sink.put_reports >= promised.get());
-    rig.near().progress();
-    let last = [COUNT - 2, COUNT - 1].map(|nth| put(&mut rig, nth));
+    puts.await_promises();
+    let last = [COUNT - 2, COUNT - 1].map(|nth| puts.put(nth, &[nth as u8], false));
     assert_eq!(last, [Put::Silent; 2], "a second needs no progress");
-    let promised = promised.get();
-    rig.near().transport.report_puts(near);
-    rig.until("the reports", |rig| rig.near().sink.put_reports > promised);
-    drop(registration);
-    let sink = &rig.near().sink;
-    assert_eq!((sink.put_reports, sink.completed.len()), (promised + 1, 0));
-    assert!(promised < COUNT / 4 && memory.into_iter().eq((0..COUNT).map(|nth| nth as u8)));
+    puts.rig.near().transport.report_puts(puts.near);
+    puts.reports += 1;
+    puts.await_promises();
+    assert!(puts.reports < COUNT / 4);
+    assert!(puts.memory.iter().copied().eq((0..COUNT).map(|nth| nth as u8)));
+}
+
+/// Each put overwrites the last one's end. They are far more than a send queue or a buffer holds.
+pub fn a_burst_of_puts_keeps_its_order_and_shares_reports(fixture: &Fixture) {
+    const COUNT: usize = 5000;
+    let (mut puts, mut expected) = (CheapPuts::new(fixture, 32 * COUNT), vec![0; 32 * COUNT]);
+    let (mut offset, mut messages) = (0, 0);
+    for nth in 0..COUNT {
+        let bytes = vec![nth as u8; 1 + nth % 60];
+        puts.put(offset, &bytes, nth == COUNT - 1);
+        expected[offset..][..bytes.len()].copy_from_slice(&bytes);
+        offset += bytes.len() - 1;
+        if nth % 700 == 40 {
+            puts.rig.send(puts.near, &Message::new(1, messages, &[], Span::EMPTY));
+            messages += 1;
+        }
+    }
+    puts.await_promises();
+    assert!(puts.memory == expected && puts.reports < COUNT / 16, "{} reports", puts.reports);
+    puts.rig.until("the messages", |rig| rig.far().sink.messages.len() as u64 == messages);
+    assert!(puts.rig.far().sink.messages.iter().map(|got| got.word).eq(0..messages));
 }
 
 pub fn a_put_past_the_region_fails_only_its_connection(fixture: &Fixture) {

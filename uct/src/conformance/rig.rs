@@ -159,6 +159,10 @@ impl Node {
         {
             return true;
         }
+        if word % 3 > 0 && header.is_empty() && self.transport.append(conn, kind, word, payload) {
+            self.posted += 1;
+            return true;
+        }
         let sent = self.transport.send(conn, message);
         self.posted += usize::from(sent == Sent::Posted);
         sent != Sent::Retry

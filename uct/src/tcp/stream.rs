@@ -88,6 +88,22 @@ impl Stream {
         Sent::Posted
     }
 
+    /// Adds a message with no header to a burst that is waiting, and has room for it.
+    #[inline(always)]
+    pub fn append(&mut self, message: &Message<'_>) -> bool {
+        let len = message.payload.len();
+        let joins = self.posted > 0
+            && !(self.blocked || self.broken)
+            && len <= MAX_COALESCED
+            && self.outbox.len() + HEADER + len < MAX_BURST;
+        if joins {
+            self.outbox.extend_from_slice(Header::of(message).as_bytes());
+            message.payload.append_to(&mut self.outbox);
+            self.posted += 1;
+        }
+        joins
+    }
+
     /// Writes the outbox and then `more`, and keeps what the kernel does not take.
     fn write(&mut self, more: Span<'_>, splicer: Option<&mut Splicer>) {
         let waiting = &self.outbox[self.written..];

@@ -10,7 +10,7 @@ use crate::{
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use ucs::poller::{Interest, Poller};
-use ucs::{Result, error, fork::Fd, log, slab::Slab};
+use ucs::{Result, Span, error, fork::Fd, log, slab::Slab};
 
 const SCRATCH: usize = 64 << 10;
 /// Hot sockets are read directly and taken out of epoll, which saves a call on each side.
@@ -334,6 +334,11 @@ impl Transport for Tcp {
             self.check_pipe(Instant::now());
         }
         sent
+    }
+
+    fn append(&mut self, conn: Conn, kind: u8, word: u64, payload: Span<'_>) -> bool {
+        open(&mut self.connections, conn)
+            .is_some_and(|open| open.stream.append(&Message::new(kind, word, &[], payload)))
     }
 
     fn prefers_zero_copy(&mut self, conn: Conn, len: usize) -> bool {

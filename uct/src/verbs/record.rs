@@ -87,11 +87,14 @@ pub struct Burst {
 }
 
 impl Burst {
+    /// A longer send does not wait.
+    pub const LONGEST: usize = 2048;
+
     /// Counts a send of `len` bytes, and says whether it should wait for progress.
     #[inline]
     pub fn defers(&mut self, len: usize) -> bool {
         self.sends = self.sends.saturating_add(1);
-        self.sends > 1 && len <= 2048
+        self.sends > 1 && len <= Self::LONGEST
     }
 
     /// How many sends there have been since the last progress.

@@ -4,7 +4,7 @@
 
 use super::berth::Berth;
 use super::posting::RESERVED_BUFFERS;
-use super::queue::{Flight, LONE_PUT, Queue};
+use super::queue::{Flight, INLINE_PUT, Queue};
 use super::{Access, Connected, HEADER, Peer, State};
 use crate::verbs::buffers::Pool;
 use crate::verbs::device::{Far, MAX_INLINE, Verb, Work};
@@ -97,7 +97,7 @@ impl Connected {
 
     /// Posts a put that fits in its request, and so is through with `source`.
     #[inline(always)]
-    pub(super) fn put_inline(
+    pub(super) fn put_alone(
         &mut self,
         conn: Conn,
         source: Span<'_>,
@@ -110,7 +110,7 @@ impl Connected {
             PUTS_ALONE,
             #[inline(always)]
             |Way { peer, queue, .. }| {
-                let id = (source.len() <= queue.max_inline).then(|| queue.count() | LONE_PUT)?;
+                let id = (source.len() <= queue.max_inline).then(|| queue.count() | INLINE_PUT)?;
                 let signalled = queue.signals(1, wants_report || !peer.has_empty_writes, every);
                 put = if signalled { Put::Reported } else { Put::Silent };
                 Some(queue.pair.write_inline(id, source, far, signalled))

@@ -1,6 +1,6 @@
 //! From the front of a backlog to a chain of requests, which share a doorbell.
 
-use super::queue::{Flight, News, Queue};
+use super::queue::{Flight, INLINE_PUT, News, Queue};
 use super::{Access, HEADER, Header, Item, Operation, Peer};
 use crate::pledge::Pledge;
 use crate::verbs::buffers::{Buffer, Pool};
@@ -14,7 +14,7 @@ use zerocopy::IntoBytes;
 #[derive(Default)]
 pub struct Chain {
     work: Vec<Work>,
-    /// The buffers of inline packets, which are free again once they are posted.
+    /// The buffers of inline packets and puts, which are free again once they are posted.
     copied: Vec<Buffer>,
     /// Somebody waits for one of them to complete.
     pub is_awaited: bool,
@@ -67,6 +67,7 @@ impl Loader<'_> {
             match self.peer.backlog.front() {
                 None => break,
                 Some(_) if !self.may_spend() => return Err(Stalled),
+                Some(Item::Puts(_)) => self.load_put(),
                 Some(Item::Access(Access { pin: None, .. })) => self.load_short_access()?,
                 Some(Item::Access(_)) => self.load_pinned_access()?,
                 Some(_) => self.load_packet_or_report()?,
@@ -78,6 +79,26 @@ impl Loader<'_> {
     #[inline(always)]
     fn may_spend(&self) -> bool {
         *self.budget > self.reserve || (*self.budget > 0 && self.queue.awaits_no_completion())
+    }
+
+    /// Loads the next put of a run. The completion of the last is the run's report.
+    #[inline(always)]
+    fn load_put(&mut self) {
+        let Some(Item::Puts(run)) = self.peer.backlog.front_mut() else { return };
+        let Some((far, local)) = run.pop() else { return };
+        let signalled = run.is_empty();
+        if signalled && let Some(Item::Puts(run)) = self.peer.backlog.pop_front() {
+            self.chain.copied.push(run.buffer);
+            self.chain.is_awaited = true;
+        }
+        self.peer.sent += 1;
+        *self.budget -= 1;
+        let id = self.queue.count() | if signalled { INLINE_PUT } else { 0 };
+        self.chain.work.push(Work {
+            inline: true,
+            signalled,
+            ..Work::new(id, Verb::Write(far), local)
+        });
     }
 
     #[inline(always)]
@@ -150,7 +171,7 @@ impl Loader<'_> {
                 let flight = Flight::of_message(None, Some(News::PutsArrived));
                 self.add((Verb::Write(nowhere), nothing), flight);
             }
-            Some(Item::Access(_)) | None => {}
+            Some(Item::Puts(_) | Item::Access(_)) | None => {}
         }
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! What the device reports: packets that have arrived, and requests that have landed.
 
 use super::control::Note;
-use super::queue::{self, Flight, LONE_PUT, News};
+use super::queue::{self, Flight, INLINE_PUT, News};
 use super::{Connected, Finished, HEADER, Header, Operation, Peer, STREAM_WINDOW, State, conn};
 use crate::verbs::buffers::{Pool, RECEIVE};
 use crate::verbs::device::{Completion, Status};
@@ -83,7 +83,7 @@ impl Connected {
     fn land_lone(&mut self, holder: Id, id: u64, sink: &mut dyn Sink) {
         if self.berth.holds(id) {
             self.berth.land(sink);
-        } else if id & LONE_PUT != 0 {
+        } else if id & INLINE_PUT != 0 {
             sink.puts_arrived(conn(holder));
         }
     }

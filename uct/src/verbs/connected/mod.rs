@@ -13,6 +13,7 @@ mod credits;
 mod initiators;
 mod pledging;
 mod posting;
+mod put_run;
 mod queue;
 mod teardown;
 
@@ -34,6 +35,7 @@ use berth::Berth;
 use credits::Credits;
 use initiators::Initiators;
 use pledging::{Pledged, Pledging};
+use put_run::PutRun;
 use queue::Queue;
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -90,7 +92,7 @@ struct Peer {
     remote: u64,
     to: Destination,
     max_transfer: u32,
-    /// Sends that were answered [`Sent::Posted`], and have since been posted.
+    /// Sends and puts that were told to wait for [`Sink::sent`], and have since been posted.
     sent: u32,
     /// It holds only for the `round` beside it.
     burst: Burst,
@@ -114,6 +116,7 @@ enum Item {
         len: usize,
         deferred: u32,
     },
+    Puts(PutRun),
     Access(Access),
     /// An empty packet. Once it completes, the peer has all that went before.
     Farewell,
@@ -377,6 +380,10 @@ impl Transport for Connected {
         self.send_alone(conn, &Message::new(kind, word, &[], payload))
     }
 
+    fn append(&mut self, conn: Conn, kind: u8, word: u64, payload: Span<'_>) -> bool {
+        self.join_packet(conn, &Message::new(kind, word, &[], payload))
+    }
+
     fn flush(&mut self) {
         (0..self.dirty.len()).for_each(|index| self.pump(self.dirty[index]));
     }
@@ -474,7 +481,10 @@ impl Transport for Connected {
 
     fn put_now(&mut self, conn: Conn, source: Span<'_>, to: Remote<'_>, wants_report: bool) -> Put {
         let Some(far) = posting::far(to) else { return Put::Declined };
-        self.put_inline(conn, source, far, wants_report)
+        match self.put_alone(conn, source, far, wants_report) {
+            Put::Declined => self.put_in_run(conn, source, far),
+            put => put,
+        }
     }
 
     fn report_puts(&mut self, conn: Conn) {

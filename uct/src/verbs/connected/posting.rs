@@ -20,31 +20,46 @@ const _: () = assert!(crate::verbs::buffers::IDLE / super::PACKET > RESERVED_BUF
 const MAX_SPARE_BACKLOGS: usize = 64;
 
 impl Connected {
+    /// Adds a short message to a packet that waits, and so is sure to be pumped.
+    #[inline(always)]
+    pub(super) fn join_packet(&mut self, conn: Conn, message: &Message<'_>) -> bool {
+        if message.body_len() <= Burst::LONGEST
+            && let Some((_, peer)) = open(&mut self.peers, conn)
+            && let Some(deferred) = peer.fill_packet(message)
+        {
+            *deferred += 1;
+            self.tally.messages += 1;
+            return true;
+        }
+        false
+    }
+
     #[inline(never)]
     pub(super) fn enqueue(&mut self, conn: Conn, message: &Message<'_>) -> Sent {
+        if self.join_packet(conn, message) {
+            return Sent::Posted;
+        }
+        self.end_or_begin_packet(conn, message)
+    }
+
+    #[inline(never)]
+    fn end_or_begin_packet(&mut self, conn: Conn, message: &Message<'_>) -> Sent {
         let Some((id, peer)) = open(&mut self.peers, conn) else { return Sent::Retry };
-        let (size, mut defer) = (message.body_len(), true);
-        match peer.backlog.back_mut() {
-            Some(Item::Packet { buffer, len, .. }) if *len + record::OVERHEAD + size <= PACKET => {
-                *len += record::write_whole(message, buffer.bytes().skip(*len));
-            }
-            tail => {
-                // A full packet has nothing more to wait for.
-                let is_first = tail.is_none();
-                defer = is_first;
-                let has_room = peer.credits.can_spend()
-                    && self.buffers.reserve(RESERVED_BUFFERS + 1, is_first);
-                let Some(buffer) = has_room.then(|| self.buffers.take()).flatten() else {
-                    self.control.hurry();
-                    return Sent::Retry;
-                };
-                peer.credits.spend();
-                let len = HEADER + record::write(&mut { *message }, buffer.bytes().skip(HEADER));
-                peer.push(Item::Packet { buffer, len, deferred: 0 }, &mut self.spare_backlogs);
-            }
+        let is_first = peer.backlog.is_empty();
+        if peer.fill_packet(message).is_none() {
+            let has_room =
+                peer.credits.can_spend() && self.buffers.reserve(RESERVED_BUFFERS + 1, is_first);
+            let Some(buffer) = has_room.then(|| self.buffers.take()).flatten() else {
+                self.control.hurry();
+                return Sent::Retry;
+            };
+            peer.credits.spend();
+            let len = HEADER + record::write(&mut { *message }, buffer.bytes().skip(HEADER));
+            peer.push(Item::Packet { buffer, len, deferred: 0 }, &mut self.spare_backlogs);
         }
         self.tally.messages += 1;
-        if peer.burst(self.round).defers(size) && defer {
+        // A full packet has nothing more to wait for.
+        if peer.burst(self.round).defers(message.body_len()) && is_first {
             peer.mark_dirty(id, &mut self.dirty);
             return peer.account_for_last();
         }
@@ -222,11 +237,22 @@ impl Connected {
 
 impl Peer {
     #[inline(always)]
-    fn push(&mut self, item: Item, spare_backlogs: &mut Vec<VecDeque<Item>>) {
+    pub(super) fn push(&mut self, item: Item, spare_backlogs: &mut Vec<VecDeque<Item>>) {
         if self.backlog.capacity() == 0 {
             self.backlog = spare_backlogs.pop().unwrap_or_default();
         }
         self.backlog.push_back(item);
+    }
+
+    /// Writes a message to the last packet if that has room, and returns its count of deferred ones.
+    #[inline(always)]
+    fn fill_packet(&mut self, message: &Message<'_>) -> Option<&mut u32> {
+        let Item::Packet { buffer, len, deferred } = self.backlog.back_mut()? else { return None };
+        if *len + record::OVERHEAD + message.body_len() > PACKET {
+            return None;
+        }
+        *len += record::write_whole(message, buffer.bytes().skip(*len));
+        Some(deferred)
     }
 
     /// Says what has become of the message that was queued last, and counts it if it waits.

@@ -7,9 +7,9 @@ use std::collections::VecDeque;
 use ucs::Result;
 use ucs::slab::{Id, Slab};
 
-/// Marks the id of an inline put, which has no flight. If it has a completion, the sink is told.
-pub const LONE_PUT: u64 = 1 << 62;
-const MARKS: u64 = RECEIVE | LONE_PUT;
+/// Marks the id of a lone put, or of the last in a run. If it has a completion, the sink is told.
+pub const INLINE_PUT: u64 = 1 << 62;
+const MARKS: u64 = RECEIVE | INLINE_PUT;
 
 /// What a posted request holds.
 #[derive(Default)]
@@ -51,7 +51,7 @@ pub struct Queue {
     /// On a device without shared receive queues.
     pub receives: Option<Box<Receives>>,
     pub holder: Option<Id>,
-    /// A lone inline request has none.
+    /// A lone inline request has none, nor has a put of a run.
     pub flights: VecDeque<Flight>,
     pub max_inline: usize,
     /// Requests since the last signalled one.

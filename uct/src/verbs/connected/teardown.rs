@@ -2,6 +2,7 @@
 //! is destroyed or revived, and only then is the sink told.
 
 use super::control::{Note, PRIVATE_RECEIVES};
+use super::put_run::PutRun;
 use super::queue::{self, Queue};
 use super::{Connected, Finished, Item, State, conn};
 use crate::verbs::device::Alert;
@@ -167,7 +168,9 @@ impl Connected {
         let mut pins = Vec::new();
         for item in peer.backlog {
             match item {
-                Item::Packet { buffer, .. } => self.buffers.put(buffer),
+                Item::Packet { buffer, .. } | Item::Puts(PutRun { buffer, .. }) => {
+                    self.buffers.put(buffer)
+                }
                 Item::Access(access) => pins.extend(access.pin),
                 Item::Farewell | Item::Report => {}
             }

@@ -88,6 +88,7 @@ macro_rules! accesses {
 crate::conformance_tests!(
     Lab::new(Service::Rc, &[]).port(Model::RICH);
     cheap_puts_are_copied_and_reported_as_promised
+    a_burst_of_puts_keeps_its_order_and_shares_reports
 );
 
 #[test]

@@ -330,12 +330,18 @@ impl Transport for Datagrams {
     fn send(&mut self, conn: Conn, message: &Message<'_>) -> Sent {
         if self.post_alone(conn, message) {
             return Sent::Done;
+        } else if self.join_packet(conn, message) {
+            return Sent::Posted;
         }
         self.peers.id_at(conn.0 as usize).map_or(Sent::Retry, |id| self.enqueue(id, *message))
     }
 
     fn send_now(&mut self, conn: Conn, kind: u8, word: u64, payload: Span<'_>) -> bool {
         self.post_alone(conn, &Message::new(kind, word, &[], payload))
+    }
+
+    fn append(&mut self, conn: Conn, kind: u8, word: u64, payload: Span<'_>) -> bool {
+        self.join_packet(conn, &Message::new(kind, word, &[], payload))
     }
 
     fn flush(&mut self) {

@@ -5,12 +5,43 @@ use super::wire::{Card, Header, Kind};
 use super::{Datagrams, Finished, MAX_MESSAGE, Packet, Peer, Purpose, State, URGENT, conn};
 use crate::verbs::buffers::RECEIVE;
 use crate::verbs::device::{ROUTING_HEADER, Status};
-use crate::verbs::record;
+use crate::verbs::record::{self, Burst};
 use crate::{Conn, Message, Sent, Sink};
 use ucs::slab::Id;
 use ucs::{Span, error};
 
+impl Packet {
+    /// Adds all of a message, if there is room.
+    #[inline(always)]
+    fn fill(&mut self, message: &Message<'_>, mtu: usize) -> bool {
+        let fits = usize::from(self.len) + record::OVERHEAD + message.body_len() <= mtu;
+        if fits {
+            self.len +=
+                record::write_whole(message, self.buffer.bytes().skip(self.len.into())) as u16;
+            self.urgent |= message.kind >= URGENT;
+        }
+        fits
+    }
+}
+
 impl Datagrams {
+    /// Adds a short message to a packet that waits for the next `tend`.
+    #[inline(always)]
+    pub(super) fn join_packet(&mut self, conn: Conn, message: &Message<'_>) -> bool {
+        if message.body_len() <= Burst::LONGEST
+            && let Some(peer) = self.peers.at_mut(conn.0 as usize)
+            && peer.posted > 0
+            && peer.state == State::Open
+            && let Some(tail) = peer.sender.unsent_tail()
+            && tail.fill(message, peer.mtu.into())
+        {
+            peer.posted += 1;
+            self.outbox.tally.messages += 1;
+            return true;
+        }
+        false
+    }
+
     #[inline(never)]
     pub(super) fn enqueue(&mut self, id: Id, mut message: Message<'_>) -> Sent {
         // Room that is made later must come with work for progress to report.
@@ -20,31 +51,24 @@ impl Datagrams {
         };
         let (mtu, len, urgent) =
             (usize::from(peer.mtu), message.body_len(), message.kind >= URGENT);
-        let fits = |tail: &Packet| usize::from(tail.len) + record::OVERHEAD + len <= mtu;
+        let is_in_tail = peer.sender.unsent_tail().map(|tail| tail.fill(&message, mtu));
         let mut fills_a_packet = false;
-        match peer.sender.unsent_tail() {
-            Some(tail) if fits(tail) => {
-                let room = tail.buffer.bytes().skip(tail.len.into());
-                tail.len += record::write(&mut message, room) as u16;
-                tail.urgent |= urgent;
+        if is_in_tail != Some(true) {
+            let count = len.div_ceil(mtu - Header::LEN - record::OVERHEAD).max(1);
+            fills_a_packet = is_in_tail.is_some() || count > 1;
+            let queued = peer.sender.queued();
+            if queued >= WINDOW || !self.buffers.reserve(count, queued == 0) {
+                if self.buffers.lacks_for_good(count) {
+                    peer.is_starved = true;
+                    self.mark_dirty(id);
+                    self.services.service_soon();
+                }
+                return Sent::Retry;
             }
-            tail => {
-                let count = len.div_ceil(mtu - Header::LEN - record::OVERHEAD).max(1);
-                fills_a_packet = tail.is_some() || count > 1;
-                let queued = peer.sender.queued();
-                if queued >= WINDOW || !self.buffers.reserve(count, queued == 0) {
-                    if self.buffers.lacks_for_good(count) {
-                        peer.is_starved = true;
-                        self.mark_dirty(id);
-                        self.services.service_soon();
-                    }
-                    return Sent::Retry;
-                }
-                for buffer in (0..count).filter_map(|_| self.buffers.take()) {
-                    let room = buffer.bytes().take(mtu).skip(Header::LEN);
-                    let len = (Header::LEN + record::write(&mut message, room)) as u16;
-                    peer.sender.push(Packet { buffer, len, urgent });
-                }
+            for buffer in (0..count).filter_map(|_| self.buffers.take()) {
+                let room = buffer.bytes().take(mtu).skip(Header::LEN);
+                let len = (Header::LEN + record::write(&mut message, room)) as u16;
+                peer.sender.push(Packet { buffer, len, urgent });
             }
         }
         self.outbox.tally.messages += 1;
