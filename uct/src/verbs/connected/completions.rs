@@ -33,6 +33,12 @@ impl Connected {
         count
     }
 
+    /// Handles all the completions that are there now, and returns how many it has handled.
+    pub(super) fn drain(&mut self, sink: &mut dyn Sink) -> usize {
+        let polls = (0..self.inbox.polls_to_drain).map(|_| self.poll(sink));
+        polls.take_while(|&count| count > 0).sum()
+    }
+
     /// Only a worker that many send to at once needs a receive for all that it has promised.
     #[cold]
     pub(super) fn grow_shared(&mut self, count: usize) {

@@ -136,6 +136,10 @@ impl Control {
         self.events.0.len() + self.notes.len() + self.hang_ups.len() > 0
     }
 
+    pub fn has_heard_a_close(&self) -> bool {
+        self.events.0.iter().any(|(_, event)| matches!(event, Event::Closed(_)))
+    }
+
     pub fn tell(&mut self, peer: Id, note: Note) {
         self.notes.push_back((peer, note));
     }

@@ -311,6 +311,10 @@ impl Connected {
     fn do_chores(&mut self, sink: &mut dyn Sink) -> usize {
         let mut work = self.control.progress();
         if self.control.has_business() {
+            // A close halts its queue pair, and ionic then discards what has not been polled.
+            if self.control.has_heard_a_close() {
+                work += self.drain(sink);
+            }
             work += self.attend_to_control(sink);
         }
         if !self.dirty.is_empty() {
@@ -412,12 +416,7 @@ impl Transport for Connected {
         let finished = self.jobs.take_finished();
         let mut work = finished.len() + usize::from(self.control.serve() | self.buffers.restock());
         // This also delivers all that came over the queue pairs that have been halted.
-        for _ in 0..self.inbox.polls_to_drain {
-            match self.poll(sink) {
-                0 => break,
-                count => work += count,
-            }
-        }
+        work += self.drain(sink);
         finished.into_iter().for_each(|finished| self.take_result(finished, sink));
         work += self.release_flushed(sink);
         self.wake_drain_targets();

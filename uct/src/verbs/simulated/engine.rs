@@ -193,7 +193,16 @@ impl Engine {
         self.blocked.remove(&number);
     }
 
-    pub fn halt(&mut self, number: u32) {
+    pub fn halt_on_request(&mut self, number: u32) {
+        if !self.model_of(number).keeps_completions {
+            let station = self.pair(number).station;
+            let unpolled = self.station(station).completions.iter_mut();
+            unpolled.filter(|it| it.1 == number).for_each(|it| it.0.status = Status::Flushed);
+        }
+        self.halt(number);
+    }
+
+    fn halt(&mut self, number: u32) {
         let Pair { role, station, max_receives, has_failed, .. } = *self.pair(number);
         if role == Role::Connected && max_receives == 0 && !has_failed {
             let station = self.station(station);

@@ -36,6 +36,8 @@ pub struct Model {
     pub shared_receives: bool,
     /// Whether it takes a write of no bytes.
     pub empty_writes: bool,
+    /// Whether a halt spares the completions that have not been polled. On ionic it does not.
+    pub keeps_completions: bool,
 }
 
 impl Model {
@@ -47,6 +49,7 @@ impl Model {
         max_work: 32768,
         shared_receives: true,
         empty_writes: true,
+        keeps_completions: true,
     };
     /// With little of everything.
     pub const POOR: Self = Self {
@@ -56,6 +59,7 @@ impl Model {
         max_work: 16,
         shared_receives: false,
         empty_writes: false,
+        keeps_completions: false,
     };
 }
 
@@ -340,7 +344,7 @@ impl QueuePair for End {
     }
 
     fn halt(&self) {
-        self.handle.with(Engine::halt);
+        self.handle.with(Engine::halt_on_request);
     }
 
     fn revive(&self) -> Result<()> {

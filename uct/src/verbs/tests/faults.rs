@@ -54,6 +54,31 @@ fn peers_that_never_answer_leave_room_for_one_that_does() {
     assert!(rig.near().sink.completed.is_empty() && rig.near().sink.closed.is_empty());
 }
 
+/// The root of a gather hears the farewells of senders whose packets it has not yet polled.
+#[test]
+fn a_receiver_that_is_behind_gets_all_that_was_sent_before_a_close() {
+    let lab = Lab::new(Service::Rc, &[]);
+    let mut rig = lab.rig(&[Model::POOR; 2]);
+    let conns = Vec::from_iter((0..10).map(|pairing| rig.connect(pairing).0));
+    rig.until("buffers", |rig| rig.nodes.iter_mut().all(|node| !node.service_if_due()));
+    for conn in conns {
+        for word in 0..6 {
+            assert!(rig.near().try_send(conn, &numbered(word, &[0; 5000])));
+        }
+        rig.near().transport.close(conn, Ending::Drain);
+    }
+    rig.until_by("the drains", |rig| {
+        rig.near().step();
+        rig.near().sink.closed.len() == 10
+    });
+    rig.near().step();
+    // Arming has the next progress look for farewells.
+    rig.far().transport.arm();
+    rig.far().progress();
+    rig.until("the ends", |rig| rig.far().sink.closed.len() == 10);
+    assert_eq!(rig.far().sink.messages.len(), 60);
+}
+
 #[test]
 fn a_silent_peer_is_found_by_keepalive_and_an_idle_one_is_not_blamed() {
     for service in SERVICES {
