@@ -2,6 +2,7 @@
 
 use crate::DEVICE;
 use ferrule_test::{Process, say};
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 use std::process::Command;
 use std::time::Duration;
 use ucp::{Access, Atomic, Context, Endpoint, ErrorKind, Settings, Worker};
@@ -117,6 +118,28 @@ fn an_idle_worker_with_every_default_transport_is_small() {
         assert!(each < 2 << 20, "{each} bytes");
     });
     weighing.wait().succeeded();
+}
+
+#[test]
+fn a_get_fills_a_part_of_a_huge_page_each_time_that_is_mapped_anew() {
+    const LEN: usize = 100_000;
+    std::fs::write("/proc/sys/vm/nr_hugepages", "4").unwrap();
+    let context = context("rc", &[]);
+    let (worker, memory) =
+        (context.worker().unwrap(), context.register(vec![7; LEN], Access::Read));
+    let (memory, endpoint) = (memory.unwrap(), worker.connect(worker.address()).unwrap());
+    let key = context.unpack_key(&memory.pack_key()).unwrap();
+    let (rights, mut page) = (ProtFlags::READ | ProtFlags::WRITE, std::ptr::null_mut());
+    for place in [MapFlags::empty(), MapFlags::FIXED, MapFlags::FIXED] {
+        let flags = MapFlags::PRIVATE | MapFlags::HUGETLB | place;
+        // SAFETY: only this test's own mapping is replaced, once its slice is out of use.
+        let part = unsafe {
+            page = mmap_anonymous(page, 2 << 20, rights, flags).unwrap();
+            std::slice::from_raw_parts_mut(page.cast::<u8>().add(LEN), LEN)
+        };
+        endpoint.get(&key, 0, part).unwrap();
+        assert!(part == [7; LEN]);
+    }
 }
 
 /// Runs `role` under a limit on locked memory, without root's exemption from it.
