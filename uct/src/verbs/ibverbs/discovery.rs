@@ -3,7 +3,7 @@
 use super::ports::{self, Candidate};
 use super::preference::{self, Gid};
 use super::{Nic, Owned, Plain, check, mlx5};
-use crate::verbs::device::{Address, Device, Port};
+use crate::verbs::device::{Address, Device, MAX_INLINE, Port};
 use rdma_sys::*;
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_int};
@@ -18,6 +18,7 @@ use ucs::{Result, bail, error, log};
 /// Vendors, by their numbers.
 const MELLANOX: u32 = 0x02c9;
 const BROADCOM: u32 = 0x14e4;
+const HISILICON: u32 = 0x19e5;
 const SOFT_ROCE: u32 = 0xff_ffff;
 
 const LINK_LAYER_ETHERNET: u8 = 2;
@@ -143,6 +144,7 @@ unsafe fn open_port(
         service_level: settings.ib_service_level.0.map_or(0, |level| level.0 as u8),
         traffic_class: 0,
         is_relaxed: settings.ib_relaxed_ordering.0.map_or(gains_by_relaxing, |wanted| wanted.0),
+        send_segments: send_segments(&limits),
         mlx5,
         mailboxes: Default::default(),
     };
@@ -158,6 +160,13 @@ unsafe fn open_port(
         }
     }
     refusal.map_or(Ok(nic), Err)
+}
+
+/// One is enough, but HiSilicon's older drivers grant any inline size, and then refuse a send that
+/// does not fit in 16 bytes for each segment beyond two.
+fn send_segments(limits: &ibv_device_attr) -> u32 {
+    let wanted = if limits.vendor_id == HISILICON { 2 + MAX_INLINE as i32 / 16 } else { 1 };
+    wanted.min(limits.max_sge).max(1) as u32
 }
 
 /// A port, the GIDs to try if it needs one, and the index of its partition. An error completes the

@@ -116,6 +116,8 @@ struct Nic {
     service_level: u8,
     traffic_class: u8,
     is_relaxed: bool,
+    /// How many segments to ask room for in each send.
+    send_segments: u32,
     mlx5: Option<&'static mlx5::Library>,
     /// Whichever station reads an asynchronous error tells them all.
     mailboxes: Mutex<Vec<Weak<station::Mailbox>>>,
@@ -216,9 +218,14 @@ impl Nic {
             std::net::Ipv6Addr::from(gid).to_canonical().to_string()
         });
         let action = format_args!("find a route from {} to {to}", self.port.name);
-        // SAFETY: the path is read only during the call.
+        // SAFETY: the path is read only during the call, and `errno` is this thread's.
         unsafe {
+            // A device that has no datagrams may leave it as it was.
+            *libc::__errno_location() = libc::EOPNOTSUPP;
             let handle = ibv_create_ah(self.domain.raw(), &mut self.path_to(address));
+            if handle.is_null() && *libc::__errno_location() == libc::EOPNOTSUPP {
+                bail!(Unsupported, "{} has no datagrams, which rc needs too", self.port.name);
+            }
             Owned::new(handle, ibv_destroy_ah, action)
         }
     }

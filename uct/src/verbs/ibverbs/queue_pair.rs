@@ -46,7 +46,7 @@ impl Pair {
             let capacity = ibv_qp_cap {
                 max_send_wr: sends as u32,
                 max_recv_wr: receives as u32,
-                max_send_sge: (sends > 0).into(),
+                max_send_sge: if sends > 0 { station.nic.send_segments } else { 0 },
                 max_recv_sge: (receives > 0).into(),
                 max_inline_data: if sends > 0 { max_inline_data } else { 0 },
             };
