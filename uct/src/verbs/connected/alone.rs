@@ -27,6 +27,8 @@ struct Way<'a> {
     queue: &'a mut Queue,
     buffers: &'a mut Pool,
     berth: &'a mut Berth,
+    /// At least one request in this many is to have a completion.
+    every: usize,
 }
 
 impl Connected {
@@ -43,13 +45,20 @@ impl Connected {
         let Some(queue) = peer.queue.and_then(|queue| self.queues.get_mut(queue)) else {
             return false;
         };
+        // Only a completion gives back budget that runs low, as it does once many peers are idle.
+        let (has_budget, every) = if self.budget > self.low_budget {
+            (true, self.signal_every)
+        } else {
+            seldom();
+            (self.budget > self.reserve, 1)
+        };
         let is_clear = peer.burst(self.round).sends() < most
             && peer.state == State::Open
             && peer.backlog.is_empty()
             && queue.under_way() < self.depth
-            && self.budget > self.low_budget
+            && has_budget
             && self.dynamic.is_none();
-        let way = Way { peer, queue, buffers: &mut self.buffers, berth: &mut self.berth };
+        let way = Way { peer, queue, buffers: &mut self.buffers, berth: &mut self.berth, every };
         let Some(posted) = (if is_clear { post(way) } else { None }) else {
             seldom();
             return false;
@@ -74,13 +83,12 @@ impl Connected {
     /// Posts a message, from the stack if it fits in its request.
     #[inline(always)]
     pub(super) fn send_alone(&mut self, conn: Conn, message: &Message<'_>) -> bool {
-        let every = self.signal_every;
         let len = HEADER + record::OVERHEAD + message.body_len();
         self.post_alone(
             conn,
             1,
             #[inline(always)]
-            |Way { peer, queue, buffers, .. }| {
+            |Way { peer, queue, buffers, every, .. }| {
                 if !peer.credits.can_spend() {
                     return None;
                 } else if len > MAX_INLINE || len > queue.max_inline {
@@ -104,12 +112,12 @@ impl Connected {
         far: Far,
         wants_report: bool,
     ) -> Put {
-        let (mut put, every) = (Put::Declined, self.signal_every);
+        let mut put = Put::Declined;
         self.post_alone(
             conn,
             PUTS_ALONE,
             #[inline(always)]
-            |Way { peer, queue, .. }| {
+            |Way { peer, queue, every, .. }| {
                 let id = (source.len() <= queue.max_inline).then(|| queue.count() | INLINE_PUT)?;
                 let signalled = queue.signals(1, wants_report || !peer.has_empty_writes, every);
                 put = if signalled { Put::Reported } else { Put::Silent };

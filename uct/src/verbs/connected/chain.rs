@@ -54,8 +54,6 @@ pub struct Loader<'a> {
     pub chain: &'a mut Chain,
     pub buffers: &'a mut Pool,
     pub budget: &'a mut usize,
-    /// The last of the budget is given out one request at a time. Peers that have stopped
-    /// answering would otherwise hold all of it.
     pub reserve: usize,
 }
 

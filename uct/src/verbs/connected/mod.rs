@@ -202,6 +202,9 @@ pub struct Connected {
     budget: usize,
     /// At or under this, the budget runs low.
     low_budget: usize,
+    /// The last of the budget, which is given out one request at a time. Peers that have stopped
+    /// answering would otherwise hold all of it.
+    reserve: usize,
     depth: usize,
     /// At least one request in this many has a completion.
     signal_every: usize,
@@ -285,6 +288,7 @@ impl Connected {
             chain: chain::Chain::default(),
             budget,
             low_budget: budget / 2,
+            reserve: budget / 4,
             depth,
             signal_every: SIGNAL_EVERY.min(depth / 2),
             promised: 0,

@@ -165,8 +165,8 @@ impl Connected {
         let (mut is_stalled, mut posted) = (false, Ok(()));
         while !peer.backlog.is_empty() && posted.is_ok() && !is_stalled {
             let (chain, buffers, budget) = (&mut self.chain, &mut self.buffers, &mut self.budget);
-            let reserve = self.low_budget / 2;
-            let mut loader = Loader { id, peer, queue, chain, buffers, budget, reserve };
+            let mut loader =
+                Loader { id, peer, queue, chain, buffers, budget, reserve: self.reserve };
             is_stalled = loader.fill(has_room).is_err();
             if self.chain.len() == 0 {
                 break;

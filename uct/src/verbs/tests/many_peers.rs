@@ -70,6 +70,22 @@ fn many_to_one_survives_a_full_receive_queue() {
     }
 }
 
+/// Silent sends hold room in the completion queue until a later one to the same peer is signalled.
+#[test]
+fn peers_that_have_gone_idle_leave_the_short_path_open() {
+    let lab = Lab::new(Service::Rc, &[]);
+    let mut rig = lab.rig(&[Model::RICH; 2]);
+    let conns = Vec::from_iter((0..100).map(|pairing| rig.connect(pairing).0));
+    for (nth, conn) in conns.repeat(40).into_iter().enumerate() {
+        assert!(rig.near().transport.send_now(conn, 1, nth as u64, ucs::Span::EMPTY), "send {nth}");
+        rig.until("the message", |rig| rig.far().sink.messages.len() > nth);
+        // The next progress then looks for grants.
+        rig.near().transport.arm();
+        rig.step();
+    }
+    assert!(has_in_order(rig.far(), 4000));
+}
+
 #[test]
 fn a_worker_that_many_send_to_at_once_gets_more_receives() {
     const SENDERS: usize = 80;
