@@ -169,3 +169,21 @@ fn a_low_limit_on_locked_memory_is_named_with_an_amount_that_is_enough() {
     });
     supplied.wait().succeeded();
 }
+
+#[test]
+fn a_buffer_beyond_the_limit_on_locked_memory_is_put_and_got_with_one_warning() {
+    const LEN: usize = 10 << 20;
+    let job = with_memlock((LEN >> 10) + 8192, || {
+        let context = context("rc", &[]);
+        let (worker, memory) =
+            (context.worker().unwrap(), context.allocate(LEN, Access::ReadWrite));
+        let (memory, endpoint) = (memory.unwrap(), worker.connect(worker.address()).unwrap());
+        let key = context.unpack_key(&memory.pack_key()).unwrap();
+        let (written, mut read) = ([1, 2, 3, 4, 5].repeat(LEN / 5), vec![0; LEN]);
+        endpoint.put(&key, 0, &written).unwrap();
+        endpoint.get(&key, 0, &mut read).unwrap();
+        assert!(read == written);
+    });
+    let finished = job.wait().succeeded();
+    assert_eq!(finished.stderr.matches("copied in pieces").count(), 1, "{finished}");
+}

@@ -1,14 +1,17 @@
 //! From the front of a backlog to a chain of requests, which share a doorbell.
 
 use super::queue::{Flight, INLINE_PUT, News, Queue};
-use super::{Access, HEADER, Header, Item, Operation, Peer};
+use super::{Access, HEADER, Header, Item, Operation, PACKET, Peer};
 use crate::pledge::Pledge;
 use crate::verbs::buffers::{Buffer, Pool};
 use crate::verbs::device::{BATCH, Segment, Verb, Work};
+use std::sync::Once;
 use std::task::Poll;
-use ucs::slab::Id;
-use ucs::{Error, Result, Span, SpanMut};
+use ucs::{Error, Result, Span, SpanMut, log};
 use zerocopy::IntoBytes;
+
+/// How much of an access goes through one buffer. Pieces begin on whole words.
+const COPIED_PIECE: usize = 8192;
 
 /// Requests that go to the device with one doorbell.
 #[derive(Default)]
@@ -18,8 +21,6 @@ pub struct Chain {
     copied: Vec<Buffer>,
     /// Somebody waits for one of them to complete.
     pub is_awaited: bool,
-    /// Accesses whose memory could not be registered, for the next `tend` to report.
-    pub refused: Vec<(Id, u64, Error)>,
 }
 
 impl Chain {
@@ -48,7 +49,6 @@ type Step = std::result::Result<(), Stalled>;
 
 /// What it takes to make requests of one peer's backlog.
 pub struct Loader<'a> {
-    pub id: Id,
     pub peer: &'a mut Peer,
     pub queue: &'a mut Queue,
     pub chain: &'a mut Chain,
@@ -66,7 +66,7 @@ impl Loader<'_> {
                 None => break,
                 Some(_) if !self.may_spend() => return Err(Stalled),
                 Some(Item::Puts(_)) => self.load_put(),
-                Some(Item::Access(Access { pin: None, .. })) => self.load_short_access()?,
+                Some(Item::Access(Access { pin: None, .. })) => self.load_copied_access()?,
                 Some(Item::Access(_)) => self.load_pinned_access()?,
                 Some(_) => self.load_packet_or_report()?,
             }
@@ -100,15 +100,39 @@ impl Loader<'_> {
     }
 
     #[inline(always)]
-    fn load_short_access(&mut self) -> Step {
+    fn load_copied_access(&mut self) -> Step {
         let Some(Item::Access(access)) = self.peer.backlog.front() else { return Ok(()) };
         let len = access.local.len();
         if access.operation == Operation::Put && self.queue.takes_inline(len) {
             self.finish_access((Verb::Write(access.far), access.segment(len, 0)), None);
+        } else if len > PACKET {
+            return self.load_copied_piece();
         } else {
             let buffer = self.buffers.take().ok_or(Stalled)?;
             self.finish_access(access.through(&buffer), Some(buffer));
         }
+        Ok(())
+    }
+
+    /// Loads a piece of a long access whose memory could not be registered.
+    #[inline(never)]
+    fn load_copied_piece(&mut self) -> Step {
+        let Some(Item::Access(access)) = self.peer.backlog.front_mut() else { return Ok(()) };
+        let buffer = self.buffers.take().ok_or(Stalled)?;
+        let operation = match access.operation {
+            Operation::Put => Operation::Put,
+            _ => Operation::GetPiece,
+        };
+        let piece =
+            Access { operation, local: access.local.take(COPIED_PIECE), pin: None, ..*access };
+        access.advance(COPIED_PIECE);
+        let request = piece.through(&buffer);
+        // Only the last piece of a put has anything to do once it has landed.
+        let flight = match operation {
+            Operation::Put => Flight::of_message(Some(buffer), None),
+            _ => Flight::of(piece, Some(buffer)),
+        };
+        self.add(request, flight);
         Ok(())
     }
 
@@ -119,8 +143,8 @@ impl Loader<'_> {
         let key = match access.pin.as_ref().map(|pin| pin.region()) {
             Some(Poll::Ready(Ok(region))) => region.local_key,
             Some(Poll::Ready(Err(why))) => {
-                self.chain.refused.push((self.id, access.token, why));
-                self.peer.backlog.pop_front();
+                warn_of_copying(&why);
+                access.pin = None;
                 return Ok(());
             }
             _ => return Err(Stalled),
@@ -131,8 +155,7 @@ impl Loader<'_> {
         if piece == len {
             self.finish_access(request, None);
         } else {
-            access.local = access.local.skip(piece);
-            access.far.address = access.far.address.wrapping_add(piece as u64);
+            access.advance(piece);
             self.add(request, Flight::default());
         }
         Ok(())
@@ -194,6 +217,13 @@ impl Loader<'_> {
     }
 }
 
+fn warn_of_copying(why: &Error) {
+    static WARNED: Once = Once::new();
+    WARNED.call_once(|| {
+        log!(Warn, "long RDMA transfers may be copied in pieces, which is slower: {why}")
+    });
+}
+
 impl Peer {
     #[inline(always)]
     pub(super) fn header(&mut self) -> Header {
@@ -202,11 +232,19 @@ impl Peer {
 }
 
 impl Access {
+    /// Leaves out its first `len` bytes.
+    fn advance(&mut self, len: usize) {
+        self.local = self.local.skip(len);
+        self.far.address = self.far.address.wrapping_add(len as u64);
+    }
+
     /// What the device is to do, and to how many bytes.
     #[inline(always)]
     fn verb(&self) -> (Verb, usize) {
         match self.operation {
-            Operation::Get | Operation::PledgedGet(_) => (Verb::Read(self.far), self.local.len()),
+            Operation::Get | Operation::GetPiece | Operation::PledgedGet(_) => {
+                (Verb::Read(self.far), self.local.len())
+            }
             Operation::Check(_) => (Verb::FencedRead(self.far), Pledge::LEN),
             Operation::Put => (Verb::Write(self.far), self.local.len()),
             Operation::Add(addend) => (Verb::Add(self.far, addend), 8),

@@ -243,13 +243,15 @@ impl Flight {
         }
         let Some(access) = &self.access else { return };
         let landed = self.buffer.as_ref().map_or(Span::EMPTY, |buffer| buffer.bytes().as_span());
-        if let (Operation::Get | Operation::PledgedGet(_), Ok(())) = (access.operation, &result) {
+        if let (Operation::Get | Operation::GetPiece | Operation::PledgedGet(_), Ok(())) =
+            (access.operation, &result)
+        {
             landed.copy_to(access.local);
         }
         let old_value = match (result, access.operation) {
+            (_, Operation::GetPiece) | (Ok(()), Operation::PledgedGet(_)) => return,
             (Err(why), _) => Err(why),
             (_, Operation::Put | Operation::Get) => Ok(0),
-            (_, Operation::PledgedGet(_)) => return,
             (_, Operation::Check(pledged)) => pledged.pledge.judge(landed),
             _ => Ok(landed.array().map_or(0, u64::from_ne_bytes)),
         };

@@ -127,6 +127,8 @@ enum Item {
 #[derive(Clone, Copy, PartialEq)]
 enum Operation {
     Get,
+    /// A part of a get that is copied through buffers, but not its last.
+    GetPiece,
     /// A get that a `Check` follows, and ends.
     PledgedGet(Pledged),
     Check(Pledged),
@@ -145,7 +147,7 @@ struct Access {
     local: SpanMut<'static>,
     far: Far,
     token: u64,
-    /// A short access has none: it is copied through a buffer.
+    /// One that is short, or cannot be registered, has none: it is copied through buffers.
     pin: Option<Pin>,
 }
 

@@ -135,12 +135,6 @@ impl Connected {
             }
         }
         self.dirty.clear();
-        for (id, token, why) in self.chain.refused.drain(..) {
-            if self.peers.get(id).is_some() {
-                sink.completed(conn(id), token, Err(why));
-                reports += 1;
-            }
-        }
         reports
     }
 
@@ -165,8 +159,7 @@ impl Connected {
         let (mut is_stalled, mut posted) = (false, Ok(()));
         while !peer.backlog.is_empty() && posted.is_ok() && !is_stalled {
             let (chain, buffers, budget) = (&mut self.chain, &mut self.buffers, &mut self.budget);
-            let mut loader =
-                Loader { id, peer, queue, chain, buffers, budget, reserve: self.reserve };
+            let mut loader = Loader { peer, queue, chain, buffers, budget, reserve: self.reserve };
             is_stalled = loader.fill(has_room).is_err();
             if self.chain.len() == 0 {
                 break;
@@ -182,8 +175,7 @@ impl Connected {
         if is_stalled && !std::mem::replace(&mut peer.is_stalled, true) {
             self.stalled.push(id);
         }
-        let (is_idle, has_news) =
-            (queue.under_way() == 0, peer.sent > 0 || !self.chain.refused.is_empty());
+        let (is_idle, has_news) = (queue.under_way() == 0, peer.sent > 0);
         if peer.backlog.is_empty() && peer.backlog.capacity() > 0 {
             let backlog = std::mem::take(&mut peer.backlog);
             if self.spare_backlogs.len() < MAX_SPARE_BACKLOGS {

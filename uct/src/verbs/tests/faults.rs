@@ -176,6 +176,42 @@ fn messages_flow_with_only_the_buffers_of_an_idle_transport() {
     }
 }
 
+/// With the few buffers of an idle transport, which the messages in between need too.
+#[test]
+fn memory_that_cannot_be_registered_is_copied_in_pieces() {
+    const LEN: usize = 300_001;
+    let written = Vec::from_iter((0..LEN).map(|at| (at % 251) as u8));
+    for service in [Service::Rc, Service::Dc] {
+        let lab = Lab::new(service, &[]);
+        let (ports, mut region) =
+            ([(); 2].map(|()| lab.port(Model::RICH).domain), vec![0; LEN + 2]);
+        let mut rig = Rig { nodes: ports.iter().map(|port| Node::new(&**port)).collect() };
+        let (base, mut read) = (region.as_ptr() as u64, [vec![0; LEN], vec![0; LEN]]);
+        // SAFETY: the buffers outlive the registration and the accesses.
+        unsafe {
+            let registration =
+                ports[1].register(SpanMut::from(&mut region[..]).detach(), Access::ReadWrite);
+            let registration = registration.unwrap().unwrap();
+            let at = Remote { address: base + 1, base, key: registration.key() };
+            lab.fabric.cap_memory(0);
+            let (near, _) = rig.connect(0);
+            rig.near().transport.put(near, Span::from(&written[..]).detach(), at, 0).unwrap();
+            for (word, target) in read.iter_mut().enumerate() {
+                rig.send(near, &numbered(word, &[0; 5000]));
+                let target = SpanMut::from(&mut target[..]).detach();
+                rig.near().transport.get(near, target, at, 1 + word as u64).unwrap();
+            }
+            rig.until("the accesses", |rig| {
+                rig.near().sink.completed.len() >= 3 && has_in_order(rig.far(), 2)
+            });
+        }
+        assert_eq!(rig.near().sink.completed, [0, 1, 2].map(|token| (token, Ok(0))), "{service:?}");
+        assert!(
+            region == [&[0], &written[..], &[0]].concat() && read.iter().all(|it| *it == written)
+        );
+    }
+}
+
 #[test]
 fn a_message_that_can_never_have_its_buffers_fails_its_connection() {
     let lab = Lab::new(Service::Ud, &[]);
