@@ -123,12 +123,13 @@ fn an_idle_worker_with_every_default_transport_is_small() {
 #[test]
 fn a_get_fills_a_part_of_a_huge_page_each_time_that_is_mapped_anew() {
     const LEN: usize = 100_000;
-    std::fs::write("/proc/sys/vm/nr_hugepages", "4").unwrap();
     let context = context("rc", &[]);
     let (worker, memory) =
         (context.worker().unwrap(), context.register(vec![7; LEN], Access::Read));
     let (memory, endpoint) = (memory.unwrap(), worker.connect(worker.address()).unwrap());
     let key = context.unpack_key(&memory.pack_key()).unwrap();
+    // Only in the guest does the test get this far.
+    std::fs::write("/proc/sys/vm/nr_hugepages", "4").unwrap();
     let (rights, mut page) = (ProtFlags::READ | ProtFlags::WRITE, std::ptr::null_mut());
     for place in [MapFlags::empty(), MapFlags::FIXED, MapFlags::FIXED] {
         let flags = MapFlags::PRIVATE | MapFlags::HUGETLB | place;

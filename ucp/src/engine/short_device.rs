@@ -55,6 +55,16 @@ impl Engine {
         Some(Short::Done)
     }
 
+    /// Has posted puts leave now.
+    pub fn hasten_puts(&mut self, id: Id) {
+        if let Some((link, _)) = self.state.link(id)
+            && link.ordering.device_accesses > 0
+            && let Some(route) = link.lane
+        {
+            self.transports[route.transport].flush();
+        }
+    }
+
     /// Has the device start a put or a get.
     #[inline(always)]
     pub fn start_by_device(

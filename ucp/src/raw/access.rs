@@ -109,6 +109,14 @@ impl Worker {
         })
     }
 
+    /// With no request to call for progress, a program may poll its memory for the answer to a put.
+    #[inline(never)]
+    pub(super) fn hasten_puts(&self, endpoint: Id) {
+        if let Ok(mut core) = self.enter() {
+            core.engine.hasten_puts(endpoint);
+        }
+    }
+
     /// Like [`access`](Self::access), but only a flush tells of its end and its failure.
     /// Returns whether it is through with the buffer already.
     #[inline(always)]
@@ -119,7 +127,11 @@ impl Worker {
         (key, address): (&RemoteKey, u64),
         buffer: Buffer,
     ) -> Result<bool> {
-        if self.try_access(endpoint, action, key, address, &buffer)?.0 != Short::Declined {
+        let (short, _) = self.try_access(endpoint, action, key, address, &buffer)?;
+        if short == Short::Posted && key.has_device_key() && matches!(action, Action::Put { .. }) {
+            self.hasten_puts(endpoint);
+        }
+        if short != Short::Declined {
             return Ok(true);
         }
         let access = Access {

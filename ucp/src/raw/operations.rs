@@ -79,7 +79,10 @@ impl Worker {
     #[inline(always)]
     pub fn await_posted(&self, endpoint: Id, prepare: impl Prepare) -> Started {
         // The message has gone, so the lack of a request must not make the caller resend it.
-        let Ok(request) = prepare() else { return Started::Done(0) };
+        let Ok(request) = prepare() else {
+            self.hasten_puts(endpoint);
+            return Started::Done(0);
+        };
         let mut core = match self.enter() {
             Ok(core) => core,
             Err(error) => return Started::Finished(request, error.into()),

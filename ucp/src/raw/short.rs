@@ -1,7 +1,8 @@
 //! The commonest operations, with nothing in their way.
 //!
-//! Each call does all of its job, or does nothing and says so. None can fail, so a front end
-//! tries one inline, and keeps the general call with its errors and requests out of line.
+//! Each call does its job, or does nothing and says so. None can fail, so a front end tries one
+//! inline, and keeps the general call with its errors and requests out of line. Only
+//! [`Short::Posted`] leaves anything to do.
 
 use super::{Action, Buffer, Class, Id, Label, Request, Short, Started, Worker};
 use crate::RemoteKey;

@@ -3,6 +3,7 @@
 //! A kill is a port that is unplugged, and so is found by the device's retries or by keepalive.
 
 use super::model::{MAX_LEN, pattern};
+use crate::raw::{Action, Buffer, Started, would_wait};
 use crate::{
     Access, Atomic, Context, Endpoint, ErrorKind, Filter, Memory, RemoteKey, Settings, Worker,
 };
@@ -318,6 +319,29 @@ fn a_burst_of_short_puts_needs_no_answer_and_a_flush_reports_its_loss() {
         assert!(!flush.is_complete() && memory.to_vec().starts_with(b"fresh"));
         cluster.fabric.unplug(2);
         assert_eq!(flush.wait_timeout(PATIENCE).unwrap_err().kind(), ErrorKind::Disconnected);
+    });
+}
+
+/// No request tells their caller to make progress, so it may poll its memory for an answer instead.
+#[test]
+fn puts_that_get_no_request_leave_without_progress() {
+    on::<2>(&[("rc", Service::Rc)], &[("ASYNC_PROGRESS", "n")], |cluster| {
+        let (peer, (memory, key)) = (cluster.connect(0, 1), cluster.expose(1, 1));
+        let first = peer.start_put(&key, 0, vec![0]);
+        cluster.until(|| first.is_complete());
+        let (raw, at) = (peer.worker().raw(), (&key, key.address()));
+        for byte in 1..=60 {
+            let (put, bytes) = (Action::Put { confirmed: false }, [byte]);
+            // SAFETY: the put must be through with the bytes when it returns.
+            let buffer = unsafe { Buffer::new(bytes.as_ptr(), 1) };
+            if byte % 2 == 0 {
+                assert!(raw.access_detached(peer.id, put, at, buffer).unwrap());
+            } else {
+                let started = raw.access(peer.id, put, at, buffer, || Err(would_wait()));
+                assert!(matches!(started, Ok(Started::Done(_))));
+            }
+            assert_eq!(memory.to_vec(), bytes);
+        }
     });
 }
 

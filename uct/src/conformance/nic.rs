@@ -94,10 +94,10 @@ pub fn cheap_puts_are_copied_and_reported_as_promised(fixture: &Fixture) {
 pub fn a_burst_of_puts_keeps_its_order_and_shares_reports(fixture: &Fixture) {
     const COUNT: usize = 5000;
     let (mut puts, mut expected) = (CheapPuts::new(fixture, 32 * COUNT), vec![0; 32 * COUNT]);
-    let (mut offset, mut messages) = (0, 0);
+    let (mut offset, mut messages, mut joined) = (0, 0, 0);
     for nth in 0..COUNT {
         let bytes = vec![nth as u8; 1 + nth % 60];
-        puts.put(offset, &bytes, nth == COUNT - 1);
+        joined += usize::from(puts.put(offset, &bytes, nth == COUNT - 1) == Put::Joined);
         expected[offset..][..bytes.len()].copy_from_slice(&bytes);
         offset += bytes.len() - 1;
         if nth % 700 == 40 {
@@ -106,7 +106,8 @@ pub fn a_burst_of_puts_keeps_its_order_and_shares_reports(fixture: &Fixture) {
         }
     }
     puts.await_promises();
-    assert!(puts.memory == expected && puts.reports < COUNT / 16, "{} reports", puts.reports);
+    assert!(puts.memory == expected);
+    assert!(joined > COUNT / 2 && puts.reports < COUNT / 16, "{joined}, {}", puts.reports);
     puts.rig.until("the messages", |rig| rig.far().sink.messages.len() as u64 == messages);
     assert!(puts.rig.far().sink.messages.iter().map(|got| got.word).eq(0..messages));
 }

@@ -20,6 +20,8 @@ struct Head {
 }
 
 const HEAD: usize = size_of::<Head>();
+/// No run begins behind this many items. Each takes a buffer, and no credit limits them.
+const LONGEST_BACKLOG: usize = 16;
 
 pub struct PutRun {
     pub buffer: Buffer,
@@ -69,7 +71,8 @@ impl Connected {
         let run =
             if let Some(Item::Puts(run)) = peer.backlog.back_mut() { Some(run) } else { None };
         if !run.is_some_and(|run| run.push(source, far)) {
-            let has_room = self.buffers.reserve(RESERVED_BUFFERS + 1, peer.backlog.is_empty());
+            let has_room = peer.backlog.len() < LONGEST_BACKLOG
+                && self.buffers.reserve(RESERVED_BUFFERS + 1, peer.backlog.is_empty());
             let Some(buffer) = has_room.then(|| self.buffers.take()).flatten() else {
                 return Put::Declined;
             };

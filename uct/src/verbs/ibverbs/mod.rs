@@ -221,9 +221,10 @@ impl Nic {
         // SAFETY: the path is read only during the call, and `errno` is this thread's.
         unsafe {
             // A device that has no datagrams may leave it as it was.
-            *libc::__errno_location() = libc::EOPNOTSUPP;
+            *libc::__errno_location() = 0;
             let handle = ibv_create_ah(self.domain.raw(), &mut self.path_to(address));
-            if handle.is_null() && *libc::__errno_location() == libc::EOPNOTSUPP {
+            let is_unsupported = matches!(*libc::__errno_location(), 0 | libc::EOPNOTSUPP);
+            if handle.is_null() && is_unsupported && address == self.port.address {
                 bail!(Unsupported, "{} has no datagrams, which rc needs too", self.port.name);
             }
             Owned::new(handle, ibv_destroy_ah, action)

@@ -29,6 +29,24 @@ fn a_peer_that_is_cut_off_fails_alone() {
     }
 }
 
+/// Each put behind a get would begin a run, and each run takes a whole buffer.
+#[test]
+fn puts_to_a_peer_that_never_answers_take_few_buffers() {
+    let lab = Lab::new(Service::Rc, &[("KEEPALIVE_TIMEOUT", "inf")]);
+    let mut rig = lab.rig(&[Model::RICH; 2]);
+    let ((mute, _), nowhere) = (rig.connect(0), Remote { address: 0, base: 0, key: &[0; 4] });
+    lab.fabric.stall(2);
+    let (transport, mut runs) = (&mut rig.near().transport, 0);
+    for token in 0..1000 {
+        // SAFETY: the source is static.
+        unsafe { transport.put(mute, b"x"[..].into(), nowhere, token) }.unwrap();
+        runs +=
+            usize::from(transport.put_now(mute, b"x"[..].into(), nowhere, false) == Put::Posted);
+    }
+    // Those that found room in the send queue have given their buffers back.
+    assert!(runs <= 128 / 2 + 16, "{runs}");
+}
+
 #[test]
 fn peers_that_never_answer_leave_room_for_one_that_does() {
     let lab = Lab::new(Service::Rc, &[("KEEPALIVE_TIMEOUT", "inf")]);
