@@ -3,6 +3,7 @@
 use super::*;
 use crate::verbs::ud::MAX_BYES;
 use crate::{Ending, Identity, Services};
+use std::task::Poll;
 use ucs::{ErrorKind, Span};
 
 const SERVICES: [Service; 3] = [Service::Rc, Service::Ud, Service::Dc];
@@ -227,6 +228,29 @@ fn memory_that_cannot_be_registered_is_copied_in_pieces() {
         assert!(
             region == [&[0], &written[..], &[0]].concat() && read.iter().all(|it| *it == written)
         );
+    }
+}
+
+/// Over `dc` the last piece is followed by the read that checks the sender's pledge.
+#[test]
+fn an_offer_is_read_into_memory_that_cannot_be_registered() {
+    let source = Vec::from_iter((0..100_000).map(|at| (at % 251) as u8));
+    for service in [Service::Rc, Service::Dc] {
+        let (lab, mut target) = (Lab::new(service, &[]), vec![0; source.len()]);
+        let mut rig = lab.rig(&[Model::RICH; 2]);
+        let ((near, far), address) = (rig.connect(0), source.as_ptr() as u64);
+        // SAFETY: both buffers outlive the rig.
+        unsafe {
+            let sender = &mut rig.near().transport;
+            let exposure = sender.expose(near, Span::from(&source[..]).detach()).unwrap();
+            let key = sender.exposure_key(near, exposure).map_ok(Vec::from);
+            let Poll::Ready(Ok(key)) = key else { panic!("{key:?}") };
+            let from = Remote { address, base: address, key: &key };
+            lab.fabric.cap_memory(0);
+            rig.far().transport.get(far, SpanMut::from(&mut target[..]).detach(), from, 7).unwrap();
+        }
+        rig.until("the get", |rig| !rig.far().sink.completed.is_empty());
+        assert!(rig.far().sink.completed == [(7, Ok(0))] && target == source, "{service:?}");
     }
 }
 
