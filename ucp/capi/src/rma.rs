@@ -44,7 +44,7 @@ unsafe fn access(
                 start_unmapped::<true, false>(ep, bytes.as_ptr(), bytes.len(), address, key, param)
             }
             (Some(bytes), _) if key.has_device_key() => {
-                put_by_device(ep, bytes.as_ptr(), bytes.len(), address, key, param)
+                put_by_device(ep, bytes, (key, address), param)
             }
             (Some(bytes), _) => access_plainly::<false>(ep, bytes, (key, address), param),
             (None, Action::Get) => access_in_general::<true>(ep, data, (key, address), param),
@@ -53,22 +53,18 @@ unsafe fn access(
     }
 }
 
-/// It has the arguments of `ucp_put_nbx`, which jumps to it.
 #[inline(never)]
-unsafe extern "C" fn put_by_device(
+unsafe fn put_by_device(
     ep: ucp_ep_h,
-    start: *mut u8,
-    len: usize,
-    address: u64,
-    key: ucp_rkey_h,
+    bytes: SpanMut<'static>,
+    (key, address): (ucp_rkey_h, u64),
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     // SAFETY: the same contract.
     unsafe {
-        let bytes = SpanMut::new(start, len);
         match ep.worker.raw.put_by_device(ep.id, (&key, address), bytes.as_span()) {
             Some(short) => follow_up(short, ep, param).unwrap_or_else(|| {
-                start_unmapped::<false, true>(ep, start, len, address, key, param)
+                start_unmapped::<false, true>(ep, bytes.as_ptr(), bytes.len(), address, key, param)
             }),
             None => access_plainly::<false>(ep, bytes, (key, address), param),
         }

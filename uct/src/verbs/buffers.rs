@@ -151,6 +151,12 @@ impl Pool {
         self.free.pop()
     }
 
+    /// The same, if that leaves `reserved` free.
+    #[inline]
+    pub fn take_beyond(&mut self, reserved: usize, holds_none: bool) -> Option<Buffer> {
+        self.reserve(reserved + 1, holds_none).then(|| self.free.pop())?
+    }
+
     /// The one that [`take`](Self::take) will give.
     #[inline]
     pub fn next(&self) -> Option<&Buffer> {

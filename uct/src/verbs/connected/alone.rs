@@ -159,8 +159,8 @@ fn send_buffered(
     message: Message<'_>,
     every: usize,
 ) -> Option<Result<()>> {
-    let fits = message.body_len() <= MIN_MESSAGE && buffers.reserve(RESERVED_BUFFERS + 1, true);
-    let buffer = fits.then(|| buffers.take())??;
+    let fits = message.body_len() <= MIN_MESSAGE;
+    let buffer = fits.then(|| buffers.take_beyond(RESERVED_BUFFERS, true))??;
     let local = buffer.segment(peer.pack(&message, buffer.bytes()));
     // Only a completion gives a buffer back.
     let is_wanted = local.len >= WORTH_REUSING || buffers.runs_low(RESERVED_BUFFERS);

@@ -119,18 +119,13 @@ impl Loader<'_> {
     fn load_copied_piece(&mut self) -> Step {
         let Some(Item::Access(access)) = self.peer.backlog.front_mut() else { return Ok(()) };
         let buffer = self.buffers.take().ok_or(Stalled)?;
-        let operation = match access.operation {
-            Operation::Put => Operation::Put,
-            _ => Operation::GetPiece,
-        };
-        let piece =
-            Access { operation, local: access.local.take(COPIED_PIECE), pin: None, ..*access };
+        let piece = Access { local: access.local.take(COPIED_PIECE), pin: None, ..*access };
         access.advance(COPIED_PIECE);
         let request = piece.through(&buffer);
         // Only the last piece of a put has anything to do once it has landed.
-        let flight = match operation {
+        let flight = match piece.operation {
             Operation::Put => Flight::of_message(Some(buffer), None),
-            _ => Flight::of(piece, Some(buffer)),
+            _ => Flight::of(Access { operation: Operation::GetPiece, ..piece }, Some(buffer)),
         };
         self.add(request, flight);
         Ok(())

@@ -47,9 +47,8 @@ impl Connected {
         let Some((id, peer)) = open(&mut self.peers, conn) else { return Sent::Retry };
         let is_first = peer.backlog.is_empty();
         if peer.fill_packet(message).is_none() {
-            let has_room =
-                peer.credits.can_spend() && self.buffers.reserve(RESERVED_BUFFERS + 1, is_first);
-            let Some(buffer) = has_room.then(|| self.buffers.take()).flatten() else {
+            let take = || self.buffers.take_beyond(RESERVED_BUFFERS, is_first);
+            let Some(buffer) = peer.credits.can_spend().then(take).flatten() else {
                 self.control.hurry();
                 return Sent::Retry;
             };

@@ -71,9 +71,8 @@ impl Connected {
         let run =
             if let Some(Item::Puts(run)) = peer.backlog.back_mut() { Some(run) } else { None };
         if !run.is_some_and(|run| run.push(source, far)) {
-            let has_room = peer.backlog.len() < LONGEST_BACKLOG
-                && self.buffers.reserve(RESERVED_BUFFERS + 1, peer.backlog.is_empty());
-            let Some(buffer) = has_room.then(|| self.buffers.take()).flatten() else {
+            let take = || self.buffers.take_beyond(RESERVED_BUFFERS, peer.backlog.is_empty());
+            let Some(buffer) = (peer.backlog.len() < LONGEST_BACKLOG).then(take).flatten() else {
                 return Put::Declined;
             };
             let mut run = PutRun { buffer, start: 0, end: 0 };

@@ -30,7 +30,7 @@ fn a_peer_that_is_cut_off_fails_alone() {
     }
 }
 
-/// Each put behind a get would begin a run, and each run takes a whole buffer.
+/// Each put behind another kind of access would begin a run, and each run takes a whole buffer.
 #[test]
 fn puts_to_a_peer_that_never_answers_take_few_buffers() {
     let lab = Lab::new(Service::Rc, &[("KEEPALIVE_TIMEOUT", "inf")]);
