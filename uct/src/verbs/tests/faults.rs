@@ -152,6 +152,39 @@ fn a_datagram_queue_that_stops_without_a_word_is_reset() {
     rig.until("every message", |rig| has_in_order(rig.far(), 10));
 }
 
+/// A stream to a link that is slower than its sender fills the queue again as soon as it has room.
+fn stream_over_a_slow_link(lab: &Lab, rig: &mut Rig, conns: &[Conn]) {
+    lab.fabric.unjam(1);
+    lab.fabric.jam_datagram_queues(1);
+    for _ in 0..4 {
+        rig.nodes[1].step();
+        rig.near().step();
+        for &conn in conns {
+            while rig.near().try_send(conn, &numbered(0, &[0; 4000])) {}
+        }
+    }
+    rig.nodes[1].sink.messages.clear();
+}
+
+#[test]
+fn a_worker_whose_link_is_saturated_answers_probes_and_calls() {
+    let lab = Lab::new(Service::Ud, &[("KEEPALIVE_TIMEOUT", "1s")]);
+    let mut rig = lab.rig(&[Model::RICH; 3]);
+    let busy = [(); 16].map(|()| connect_to(&mut rig, 1).0);
+    connect_to(&mut rig, 2);
+    let (identity, contact) = (rig.near().services.identity, rig.near().transport.contact(64));
+    (0..10).for_each(|_| stream_over_a_slow_link(&lab, &mut rig, &busy));
+    let target = crate::Target { identity, contact: &contact.unwrap(), pairing: 1 };
+    let (call, start) = (rig.far().transport.connect(target).unwrap(), std::time::Instant::now());
+    while start.elapsed().as_secs() < 2 {
+        stream_over_a_slow_link(&lab, &mut rig, &busy);
+        rig.far().step();
+        rig.near().step();
+    }
+    assert_eq!(rig.far().sink.closed, []);
+    assert_eq!(rig.far().sink.connected, [call]);
+}
+
 #[test]
 fn a_buffer_is_not_reused_while_a_paused_queue_has_yet_to_read_it() {
     let lab = Lab::new(Service::Ud, &[("KEEPALIVE_TIMEOUT", "inf")]);

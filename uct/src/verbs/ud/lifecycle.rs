@@ -79,7 +79,7 @@ impl Datagrams {
         };
         peer.chase = now + peer.sender.timeout(peer.tries);
         // A full queue is no sign of a dead peer. A broken one must not keep it alive for ever.
-        if self.outbox.has_room() || self.outbox.failure.is_some() {
+        if self.outbox.has_room_for_control() || self.outbox.failure.is_some() {
             peer.tries = peer.tries.saturating_add(1);
         }
         if let Some(to) = peer.destination() {

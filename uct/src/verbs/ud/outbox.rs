@@ -70,9 +70,20 @@ impl Outbox {
         has_come
     }
 
+    /// Data leaves a sixteenth of the queue free. On a link that is slower than its sender it would
+    /// take each place at once, and every probe, handshake and answer to one would be lost.
     #[inline]
     pub fn has_room(&self) -> bool {
-        self.posted - self.completed < self.scratch.len() as u64 && self.failure.is_none()
+        self.has_fewer_than(self.scratch.len() - self.scratch.len() / 16)
+    }
+
+    pub fn has_room_for_control(&self) -> bool {
+        self.has_fewer_than(self.scratch.len())
+    }
+
+    #[inline(always)]
+    fn has_fewer_than(&self, requests: usize) -> bool {
+        self.posted - self.completed < requests as u64 && self.failure.is_none()
     }
 
     /// Sends from a buffer that is kept until the peer has it. There must be room.
@@ -121,7 +132,7 @@ impl Outbox {
 
     /// Sends a copy, or loses it if there is no room.
     pub fn stage_copy(&mut self, to: Destination, header: Header, body: Span<'_>, solicited: bool) {
-        if self.has_room() {
+        if self.has_room_for_control() {
             let buffer = &self.scratch[self.posted as usize % self.scratch.len()];
             let len = Header::LEN + body.copy_to(header.write(buffer.bytes()));
             self.stage(to, buffer.segment(len), solicited);
