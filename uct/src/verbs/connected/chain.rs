@@ -118,6 +118,10 @@ impl Loader<'_> {
     #[inline(never)]
     fn load_copied_piece(&mut self) -> Step {
         let Some(Item::Access(access)) = self.peer.backlog.front_mut() else { return Ok(()) };
+        // Half the pool stays for other peers. The completion that is awaited ends the stall.
+        if self.buffers.runs_low(0) && !self.queue.awaits_no_completion() {
+            return Err(Stalled);
+        }
         let buffer = self.buffers.take().ok_or(Stalled)?;
         let piece = Access { local: access.local.take(COPIED_PIECE), pin: None, ..*access };
         access.advance(COPIED_PIECE);

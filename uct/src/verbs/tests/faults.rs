@@ -264,6 +264,25 @@ fn memory_that_cannot_be_registered_is_copied_in_pieces() {
     }
 }
 
+#[test]
+fn copied_pieces_for_peers_that_never_answer_leave_buffers_for_one_that_does() {
+    static SOURCE: [u8; 2 << 20] = [0; _];
+    let lab = Lab::new(Service::Rc, &[("KEEPALIVE_TIMEOUT", "inf")]);
+    let mut rig = lab.rig(&[Model::RICH; 3]);
+    let mute = [(); 2].map(|()| connect_to(&mut rig, 1).0);
+    let (healthy, _) = connect_to(&mut rig, 2);
+    lab.fabric.cap_memory(0);
+    lab.fabric.stall(2);
+    for conn in mute {
+        let nowhere = Remote { address: 0, base: 0, key: &[0; 4] };
+        // SAFETY: the source is static.
+        unsafe { rig.near().transport.put(conn, SOURCE[..].into(), nowhere, 0) }.unwrap();
+    }
+    rig.step();
+    (0..100).for_each(|word| rig.send(healthy, &numbered(word, &[0; 5000])));
+    rig.until("the other peer's messages", |rig| has_in_order(rig.far(), 100));
+}
+
 /// Over `dc` the last piece is followed by the read that checks the sender's pledge.
 #[test]
 fn an_offer_is_read_into_memory_that_cannot_be_registered() {
