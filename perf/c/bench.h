@@ -18,7 +18,7 @@ struct options {
     size_t size, window, misalignment, depth, idle_peers, senders, iterations;
     double seconds;
     int cpus[2];
-    bool unexpected, read_all, median, own_memory, spinner, takes_turns;
+    bool unexpected, read_all, median, own_memory, no_requests, spinner, takes_turns;
 };
 
 /* What the processes tell each other without the library under test. */
@@ -113,6 +113,12 @@ static inline void finish(ucs_status_ptr_t request)
     if (status != UCS_OK)
         require(status, "a request");
     ucp_request_free(request);
+}
+
+/* For a call that takes no request. */
+static inline ucs_status_ptr_t started(ucs_status_t status)
+{
+    return status < 0 ? UCS_STATUS_PTR(status) : NULL;
 }
 
 static inline void finish_all(ucs_status_ptr_t const *requests, size_t count)

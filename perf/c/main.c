@@ -64,6 +64,7 @@ static _Noreturn void usage(void)
           "  -m           report the median of 200 batches, each of -n iterations\n"
           "  -T           measure again whenever each process can read a byte of input\n"
           "  -o           one-sided cases use the program's memory, not the library's\n"
+          "  -N           puts and gets take no request, and end with a flush, as MPI's do\n"
           "  -a BYTES     offset of the receive buffers from a page boundary (0)\n"
           "  -d COUNT     depth of the matching queue, or number of endpoints (10000)\n"
           "  -i COUNT     idle connected peers (0)\n"
@@ -124,7 +125,7 @@ static const struct benchmark *parse_arguments(int count, char **arguments)
 {
     const char *transport = "shm";
     choose_cpus();
-    for (int flag; (flag = getopt(count, arguments, "x:s:t:n:w:urmoa:d:i:p:c:1STV")) != -1;) {
+    for (int flag; (flag = getopt(count, arguments, "x:s:t:n:w:urmoNa:d:i:p:c:1STV")) != -1;) {
         switch (flag) {
         case 'x': transport = optarg; break;
         case 's': options.size = parse_size(optarg); break;
@@ -135,6 +136,7 @@ static const struct benchmark *parse_arguments(int count, char **arguments)
         case 'r': options.read_all = true; break;
         case 'm': options.median = true; break;
         case 'o': options.own_memory = true; break;
+        case 'N': options.no_requests = true; break;
         case 'a': options.misalignment = parse_size(optarg); break;
         case 'd': options.depth = parse_size(optarg); break;
         case 'i': options.idle_peers = parse_size(optarg); break;

@@ -9,7 +9,17 @@ static inline uint64_t remote_inbox(size_t slot)
 static inline ucs_status_ptr_t post_put(size_t slot, uint64_t number)
 {
     const char *message = stamp(outgoing(slot), number);
+    if (options.no_requests)
+        return started(ucp_put_nbi(self.peer, message, options.size, remote_inbox(slot), self.key));
     return ucp_put_nbx(self.peer, message, options.size, remote_inbox(slot), self.key, &DEFAULTS);
+}
+
+static inline ucs_status_ptr_t post_get(size_t slot, uint64_t source)
+{
+    char *target = stamp(incoming(slot), 0);
+    if (options.no_requests)
+        return started(ucp_get_nbi(self.peer, target, options.size, source, self.key));
+    return ucp_get_nbx(self.peer, target, options.size, source, self.key, &DEFAULTS);
 }
 
 static void flush(void)
@@ -58,8 +68,9 @@ void get(size_t iterations)
     const uint64_t source = board->cards[FOLLOWER].outbox;
     while (self.rank == LEADER && iterations--) {
         for (size_t slot = 0; slot < window; slot++)
-            requests[slot] = ucp_get_nbx(self.peer, stamp(incoming(slot), 0), options.size,
-                                         source + slot * self.stride, self.key, &DEFAULTS);
+            requests[slot] = post_get(slot, source + slot * self.stride);
+        if (options.no_requests)
+            flush();
         for (size_t slot = 0; slot < window; slot++) {
             finish(requests[slot]);
             check(incoming(slot), slot + 1);

@@ -161,6 +161,13 @@ fn one_sided_and_active() -> Vec<Row> {
                 rows.push(row(name, arguments, Target::Ratio(1.0)));
             }
         }
+        for operation in ["put", "get"] {
+            for (figure, window) in [("lat", 1), ("rate", 64)] {
+                let name = format!("{transport}/flushed-{operation}-{figure}-8");
+                let arguments = format!("{operation}_bw -N -w {window} -x {transport}");
+                rows.push(row(name, arguments, Target::Ratio(1.0)));
+            }
+        }
     }
     rows
 }
