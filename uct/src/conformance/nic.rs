@@ -2,6 +2,7 @@
 
 use super::rig::{Fixture, Node, Rig};
 use crate::{Access, AtomicOp, Conn, Message, Put, Registration, Remote};
+use std::ops::Range;
 use ucs::{ErrorKind, Span, SpanMut};
 
 pub fn atomics_take_effect_in_order_and_return_the_old_value(fixture: &Fixture) {
@@ -110,6 +111,60 @@ pub fn a_burst_of_puts_keeps_its_order_and_shares_reports(fixture: &Fixture) {
     assert!(joined > COUNT / 2 && puts.reports < COUNT / 16, "{joined}, {}", puts.reports);
     puts.rig.until("the messages", |rig| rig.far().sink.messages.len() as u64 == messages);
     assert!(puts.rig.far().sink.messages.iter().map(|got| got.word).eq(0..messages));
+}
+
+/// Starts a get for each of `places` in `source`, and waits for them or for the connection's end.
+fn get_in_a_burst(
+    fixture: &Fixture,
+    source: &mut [u8],
+    places: &[Range<usize>],
+) -> (Rig, Vec<Vec<u8>>) {
+    let mut targets = Vec::from_iter(places.iter().map(|place| vec![0; place.len()]));
+    let (mut rig, base) = (Rig::new(fixture), source.as_ptr() as u64);
+    let (near, _) = rig.connect(0);
+    // SAFETY: `source` outlives the registration.
+    let registration =
+        unsafe { fixture.domain.register(SpanMut::from(source).detach(), Access::Read) };
+    let registration = registration.unwrap().unwrap();
+    for (token, (place, target)) in (0..).zip(places.iter().zip(&mut targets)) {
+        let from = Remote { address: base + place.start as u64, base, key: registration.key() };
+        // SAFETY: the targets outlive the gets.
+        unsafe {
+            rig.near().transport.get(near, SpanMut::from(&mut target[..]).detach(), from, token)
+        }
+        .unwrap();
+        // Progress meets runs that are partly posted, and later gets join those.
+        if token % 700 == 300 {
+            rig.step();
+        }
+    }
+    rig.until("the gets", |rig| {
+        let sink = &rig.near().sink;
+        let has_all =
+            sink.completed.iter().filter(|(_, result)| result.is_ok()).count() == places.len();
+        has_all || !sink.closed.is_empty()
+    });
+    (rig, targets)
+}
+
+/// They are far more than a send queue holds, or the buffers that a peer's runs may take.
+pub fn a_burst_of_gets_lands_each_in_its_place(fixture: &Fixture) {
+    let mut source = Vec::from_iter((0..20_000).map(|nth| (nth % 251) as u8));
+    let len = |nth: usize| if nth % 97 == 50 { [2048, 2049, 9000][nth % 3] } else { 1 + nth % 70 };
+    let places = Vec::from_iter((0..3000).map(|nth| nth..nth + len(nth)));
+    let (mut rig, targets) = get_in_a_burst(fixture, &mut source, &places);
+    assert!(rig.near().sink.completed.iter().cloned().eq((0..3000).map(|token| (token, Ok(0)))));
+    assert!(places.into_iter().zip(targets).all(|(place, target)| source[place] == target));
+}
+
+pub fn a_refused_get_in_a_burst_spoils_none_before_it(fixture: &Fixture) {
+    let places = Vec::from_iter((0..40).map(|nth| if nth == 20 { 60..68 } else { 0..8 }));
+    let (mut rig, targets) = get_in_a_burst(fixture, &mut [7; 64], &places);
+    let ends = rig.near().sink.completed.iter();
+    let ends = ends.map(|(token, result)| (*token, result.as_ref().err().map(ucs::Error::kind)));
+    let expected = (0..=20).map(|token| (token, (token == 20).then_some(ErrorKind::InvalidKey)));
+    assert_eq!(Vec::from_iter(ends), Vec::from_iter(expected));
+    assert_eq!(targets.concat(), [[7; 160], [0; 160]].concat());
 }
 
 pub fn a_put_past_the_region_fails_only_its_connection(fixture: &Fixture) {

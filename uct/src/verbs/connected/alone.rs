@@ -4,8 +4,8 @@
 
 use super::berth::Berth;
 use super::posting::RESERVED_BUFFERS;
-use super::queue::{Flight, INLINE_PUT, Queue};
-use super::{Access, Connected, HEADER, Peer, State};
+use super::queue::{Cargo, Flight, INLINE_PUT, Queue};
+use super::{Access, Connected, HEADER, PACKET, Peer, State};
 use crate::verbs::buffers::Pool;
 use crate::verbs::device::{Far, MAX_INLINE, Verb, Work};
 use crate::verbs::record;
@@ -130,24 +130,25 @@ impl Connected {
     /// Posts an access that is short enough to pass through the berth, if that is vacant.
     #[inline(always)]
     pub(super) fn access_alone(&mut self, conn: Conn, access: &Access) -> bool {
-        self.post_alone(
-            conn,
-            1,
-            #[inline(always)]
-            |Way { queue, berth, .. }| {
-                let ((verb, local), id) = (access.through(berth.vacancy()?), queue.count());
-                // It is always signalled, which the queue must know.
-                queue.signals(1, true, 1);
-                berth.occupy(id, conn, access);
-                // SAFETY: the berth is taken until the request lands or the queue pair is halted.
-                Some(unsafe {
-                    match verb {
-                        Verb::Read(from) => queue.pair.read(id, local, from),
-                        _ => queue.pair.post(&[Work::new(id, verb, local)]),
-                    }
-                })
-            },
-        )
+        access.local.len() <= PACKET
+            && self.post_alone(
+                conn,
+                1,
+                #[inline(always)]
+                |Way { queue, berth, .. }| {
+                    let ((verb, local), id) = (access.through(berth.vacancy()?), queue.count());
+                    // It is always signalled, which the queue must know.
+                    queue.signals(1, true, 1);
+                    berth.occupy(id, conn, access);
+                    // SAFETY: the berth is taken until the request lands or the queue pair is halted.
+                    Some(unsafe {
+                        match verb {
+                            Verb::Read(from) => queue.pair.read(id, local, from),
+                            _ => queue.pair.post(&[Work::new(id, verb, local)]),
+                        }
+                    })
+                },
+            )
     }
 }
 
@@ -167,7 +168,7 @@ fn send_buffered(
     let signalled = queue.signals(1, is_wanted, every);
     // SAFETY: the flight keeps the buffer until it lands or the queue pair is halted.
     let posted = unsafe { queue.pair.send(queue.next_id(), local, signalled) };
-    queue.launch(Flight::of_message(Some(buffer), None));
+    queue.launch(Flight::new(Cargo::None, Some(buffer)));
     Some(posted)
 }
 

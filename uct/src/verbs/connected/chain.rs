@@ -1,10 +1,11 @@
 //! From the front of a backlog to a chain of requests, which share a doorbell.
 
-use super::queue::{Flight, INLINE_PUT, News, Queue};
+use super::queue::{Cargo, Flight, INLINE_PUT, Queue};
+use super::run::Run;
 use super::{Access, HEADER, Header, Item, Operation, PACKET, Peer};
 use crate::pledge::Pledge;
 use crate::verbs::buffers::{Buffer, Pool};
-use crate::verbs::device::{BATCH, Segment, Verb, Work};
+use crate::verbs::device::{BATCH, Far, Segment, Verb, Work};
 use std::sync::Once;
 use std::task::Poll;
 use ucs::{Error, Result, Span, SpanMut, log};
@@ -27,6 +28,22 @@ impl Chain {
     #[inline]
     pub fn len(&self) -> usize {
         self.work.len()
+    }
+
+    /// Adds a `request` for each of up to `most` accesses of a run, and returns how many those are.
+    #[inline(always)]
+    fn extend(
+        &mut self,
+        queue: &mut Queue,
+        run: &mut Run,
+        most: usize,
+        request: impl Fn(Far, Segment) -> Work,
+    ) -> usize {
+        let before = self.work.len();
+        for (far, local) in std::iter::from_fn(|| run.pop()).take(most) {
+            self.work.push(Work { id: queue.count(), ..request(far, local) });
+        }
+        self.work.len() - before
     }
 
     #[inline]
@@ -58,45 +75,63 @@ pub struct Loader<'a> {
 }
 
 impl Loader<'_> {
-    /// Adds requests to the chain for as long as it has room, and the queue `has_room`.
+    /// Adds requests to the chain for as long as it has room, and the queue has some `room`.
     #[inline(always)]
-    pub fn fill(&mut self, has_room: impl Fn(&Queue) -> bool) -> Step {
-        while self.chain.len() < BATCH && has_room(self.queue) {
-            match self.peer.backlog.front() {
-                None => break,
-                Some(_) if !self.may_spend() => return Err(Stalled),
-                Some(Item::Puts(_)) => self.load_put(),
-                Some(Item::Access(Access { pin: None, .. })) => self.load_copied_access()?,
-                Some(Item::Access(_)) => self.load_pinned_access()?,
-                Some(_) => self.load_packet_or_report()?,
+    pub fn fill(&mut self, room: impl Fn(&Queue) -> usize) -> Step {
+        while let Some(item) = self.peer.backlog.front()
+            && let room @ 1.. = room(self.queue).min(BATCH - self.chain.len())
+        {
+            match (item, room.min(self.allowance())) {
+                (_, 0) => return Err(Stalled),
+                (Item::Puts(_), most) => self.load_puts(most),
+                (Item::Gets(_), most) => self.load_gets(most),
+                (Item::Access(Access { pin: None, .. }), _) => self.load_copied_access()?,
+                (Item::Access(_), _) => self.load_pinned_access()?,
+                _ => self.load_packet_or_report()?,
             }
         }
         Ok(())
     }
 
+    /// How many more requests the budget allows.
     #[inline(always)]
-    fn may_spend(&self) -> bool {
-        *self.budget > self.reserve || (*self.budget > 0 && self.queue.awaits_no_completion())
+    fn allowance(&self) -> usize {
+        match self.budget.checked_sub(self.reserve) {
+            Some(beyond @ 1..) => beyond,
+            _ => usize::from(*self.budget > 0 && self.queue.awaits_no_completion()),
+        }
     }
 
-    /// Loads the next put of a run. The completion of the last is the run's report.
-    #[inline(always)]
-    fn load_put(&mut self) {
+    /// Loads up to `most` puts of a run. The completion of its last is the run's report.
+    #[inline(never)]
+    fn load_puts(&mut self, most: usize) {
         let Some(Item::Puts(run)) = self.peer.backlog.front_mut() else { return };
-        let Some((far, local)) = run.pop() else { return };
-        let signalled = run.is_empty();
-        if signalled && let Some(Item::Puts(run)) = self.peer.backlog.pop_front() {
-            self.chain.copied.push(run.buffer);
+        let request = |far, local| Work {
+            inline: true,
+            signalled: false,
+            ..Work::new(0, Verb::Write(far), local)
+        };
+        let count = self.chain.extend(self.queue, run, most, request);
+        self.peer.sent += count as u32;
+        *self.budget -= count;
+        if let Some((buffer, last)) = self.peer.pop_spent_run().zip(self.chain.work.last_mut()) {
+            (last.id, last.signalled) = (last.id | INLINE_PUT, true);
+            self.chain.copied.push(buffer);
             self.chain.is_awaited = true;
         }
-        self.peer.sent += 1;
-        *self.budget -= 1;
-        let id = self.queue.count() | if signalled { INLINE_PUT } else { 0 };
-        self.chain.work.push(Work {
-            inline: true,
-            signalled,
-            ..Work::new(id, Verb::Write(far), local)
-        });
+    }
+
+    /// Loads up to `most` gets of a run. The flight of its last takes the buffer.
+    #[inline(never)]
+    fn load_gets(&mut self, most: usize) {
+        let Some(Item::Gets(run)) = self.peer.backlog.front_mut() else { return };
+        let (landings, to) = (run.landings(), self.peer.to);
+        let request =
+            |far, local| Work { to, signalled: false, ..Work::new(0, Verb::Read(far), local) };
+        let count = self.chain.extend(self.queue, run, most, request);
+        *self.budget -= count;
+        self.chain.is_awaited = true;
+        self.queue.launch_gets(landings, count, self.peer.pop_spent_run());
     }
 
     #[inline(always)]
@@ -127,11 +162,11 @@ impl Loader<'_> {
         access.advance(COPIED_PIECE);
         let request = piece.through(&buffer);
         // Only the last piece of a put has anything to do once it has landed.
-        let flight = match piece.operation {
-            Operation::Put => Flight::of_message(Some(buffer), None),
-            _ => Flight::of(Access { operation: Operation::GetPiece, ..piece }, Some(buffer)),
+        let cargo = match piece.operation {
+            Operation::Put => Cargo::None,
+            _ => Cargo::Access(Access { operation: Operation::GetPiece, ..piece }),
         };
-        self.add(request, flight);
+        self.add(request, cargo, Some(buffer));
         Ok(())
     }
 
@@ -155,7 +190,7 @@ impl Loader<'_> {
             self.finish_access(request, None);
         } else {
             access.advance(piece);
-            self.add(request, Flight::default());
+            self.add(request, Cargo::None, None);
         }
         Ok(())
     }
@@ -169,7 +204,7 @@ impl Loader<'_> {
             let check = Access { operation, local: SpanMut::EMPTY, far, pin: None, ..access };
             self.peer.backlog.push_front(Item::Access(check));
         }
-        self.add(request, Flight::of(access, via));
+        self.add(request, Cargo::Access(access), via);
     }
 
     #[inline(never)]
@@ -177,40 +212,39 @@ impl Loader<'_> {
         match self.peer.backlog.pop_front() {
             Some(Item::Packet { buffer, len, deferred }) => {
                 self.peer.sent += deferred;
-                self.send(buffer, len, None);
+                self.send(buffer, len, Cargo::None);
             }
             Some(Item::Farewell) => {
                 let Some(buffer) = self.buffers.take() else {
                     self.peer.backlog.push_front(Item::Farewell);
                     return Err(Stalled);
                 };
-                self.send(buffer, HEADER, Some(News::Parted));
+                self.send(buffer, HEADER, Cargo::Farewell);
             }
             Some(Item::Report) => {
                 let (nowhere, nothing) = Default::default();
-                let flight = Flight::of_message(None, Some(News::PutsArrived));
-                self.add((Verb::Write(nowhere), nothing), flight);
+                self.add((Verb::Write(nowhere), nothing), Cargo::Report, None);
             }
-            Some(Item::Puts(_) | Item::Access(_)) | None => {}
+            Some(Item::Puts(_) | Item::Gets(_) | Item::Access(_)) | None => {}
         }
         Ok(())
     }
 
     #[inline(always)]
-    fn send(&mut self, buffer: Buffer, len: usize, news: Option<News>) {
+    fn send(&mut self, buffer: Buffer, len: usize, cargo: Cargo) {
         Span::from(self.peer.header().as_bytes()).copy_to(buffer.bytes());
         let (local, mut buffer) = (buffer.segment(len), Some(buffer));
         self.chain.copied.extend(buffer.take_if(|_| self.queue.takes_inline(len)));
-        self.add((Verb::Send, local), Flight::of_message(buffer, news));
+        self.add((Verb::Send, local), cargo, buffer);
     }
 
     #[inline(always)]
-    fn add(&mut self, (verb, local): (Verb, Segment), flight: Flight) {
+    fn add(&mut self, (verb, local): (Verb, Segment), cargo: Cargo, buffer: Option<Buffer>) {
         let inline = matches!(verb, Verb::Send | Verb::Write(_))
             && self.queue.takes_inline(local.len as usize);
-        self.chain.is_awaited |= flight.access.is_some() || flight.news.is_some();
+        self.chain.is_awaited |= !matches!(cargo, Cargo::None);
         *self.budget -= 1;
-        let (id, to) = (self.queue.launch(flight), self.peer.to);
+        let (id, to) = (self.queue.launch(Flight::new(cargo, buffer)), self.peer.to);
         let work = Work { id, verb, local, to, inline, signalled: false, solicited: false };
         self.chain.work.push(work);
     }
@@ -227,6 +261,17 @@ impl Peer {
     #[inline(always)]
     pub(super) fn header(&mut self) -> Header {
         Header { to: self.remote.into(), grant: self.credits.grant().into() }
+    }
+
+    /// The buffer of the run at the front, if all of that has been loaded.
+    #[inline(always)]
+    fn pop_spent_run(&mut self) -> Option<Buffer> {
+        let is_spent =
+            |item: &mut Item| matches!(item, Item::Puts(run) | Item::Gets(run) if run.is_empty());
+        match self.backlog.pop_front_if(is_spent)? {
+            Item::Puts(run) | Item::Gets(run) => Some(run.buffer),
+            _ => None,
+        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! What the device reports: packets that have arrived, and requests that have landed.
 
 use super::control::Note;
-use super::queue::{self, Flight, INLINE_PUT, News};
+use super::queue::{self, Cargo, Flight, INLINE_PUT};
 use super::{Connected, Finished, HEADER, Header, Operation, Peer, STREAM_WINDOW, State, conn};
 use crate::verbs::buffers::{Pool, RECEIVE};
 use crate::verbs::device::{Completion, Status};
@@ -211,8 +211,11 @@ impl Connected {
                 if has_failed { Err(status.error()) } else { Ok(()) },
                 sink,
             );
+            if flight.goes_on() {
+                continue;
+            }
             flight.recycle(&mut self.buffers, &self.services);
-            has_parted |= flight.news == Some(News::Parted);
+            has_parted |= matches!(flight.cargo, Cargo::Farewell);
             queue.flights.pop_front();
         }
         if status == Status::Done {
@@ -237,11 +240,18 @@ impl Connected {
 
 impl Flight {
     #[inline(always)]
-    fn report(&self, conn: Conn, result: Result<()>, sink: &mut dyn Sink) {
-        if self.news == Some(News::PutsArrived) && result.is_ok() {
-            sink.puts_arrived(conn);
-        }
-        let Some(access) = &self.access else { return };
+    fn report(&mut self, conn: Conn, result: Result<()>, sink: &mut dyn Sink) {
+        let access = match &mut self.cargo {
+            Cargo::Access(access) => access,
+            Cargo::Gets { next, .. } => {
+                // SAFETY: it has ended, and the run's buffer is with this flight, a later one, or
+                // the backlog of the queue's holder.
+                let token = unsafe { next.land(result.is_ok()) };
+                return sink.completed(conn, token, result.map(|()| 0));
+            }
+            Cargo::Report if result.is_ok() => return sink.puts_arrived(conn),
+            Cargo::Report | Cargo::Farewell | Cargo::None => return,
+        };
         let landed = self.buffer.as_ref().map_or(Span::EMPTY, |buffer| buffer.bytes().as_span());
         if let (Operation::Get | Operation::GetPiece | Operation::PledgedGet(_), Ok(())) =
             (access.operation, &result)
@@ -261,7 +271,9 @@ impl Flight {
     #[inline(always)]
     pub(super) fn recycle(&mut self, buffers: &mut Pool, services: &Arc<Services>) {
         self.buffer.take().into_iter().for_each(|buffer| buffers.put(buffer));
-        if let Some(pin) = self.access.as_mut().and_then(|access| access.pin.take()) {
+        if let Cargo::Access(access) = &mut self.cargo
+            && let Some(pin) = access.pin.take()
+        {
             unpin(pin, services);
         }
     }

@@ -27,9 +27,9 @@ impl<I, P> Initiators<I, P> {
         })
     }
 
-    /// Whether a holder that has posted `used` requests may post another.
-    pub fn allows(&self, used: usize) -> bool {
-        used < QUOTA || self.line.is_empty()
+    /// How many more requests a holder may post that has posted `used`.
+    pub fn allowance(&self, used: usize) -> usize {
+        if self.line.is_empty() { usize::MAX } else { QUOTA.saturating_sub(used) }
     }
 
     /// Takes an initiator back. It passes to the first in line who `still_waits`, if any.
@@ -71,7 +71,7 @@ mod tests {
                             pool.borrow(who).map_or(Peer::Waiting { since_turn: turns }, holding);
                     }
                     Peer::Waiting { .. } if dies => peers[who] = Peer::Dead,
-                    Peer::Holding { initiator, used } if pool.allows(used) && !dies => {
+                    Peer::Holding { initiator, used } if pool.allowance(used) > 0 && !dies => {
                         peers[who] = Peer::Holding { initiator, used: used + QUOTA / 2 };
                     }
                     Peer::Holding { initiator, .. } => {
@@ -87,7 +87,9 @@ mod tests {
                             turns += 1;
                         }
                     }
-                    Peer::Waiting { .. } => assert!(pool.idle.is_empty() && !pool.allows(QUOTA)),
+                    Peer::Waiting { .. } => {
+                        assert!(pool.idle.is_empty() && pool.allowance(QUOTA) == 0)
+                    }
                     Peer::Dead => {}
                 }
                 let held = peers.iter().filter_map(|peer| match peer {

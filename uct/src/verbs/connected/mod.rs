@@ -6,6 +6,7 @@
 
 mod alone;
 mod berth;
+mod bursts;
 mod chain;
 mod completions;
 mod control;
@@ -13,8 +14,8 @@ mod credits;
 mod initiators;
 mod pledging;
 mod posting;
-mod put_run;
 mod queue;
+mod run;
 mod teardown;
 
 use super::Options;
@@ -35,8 +36,8 @@ use berth::Berth;
 use credits::Credits;
 use initiators::Initiators;
 use pledging::{Pledged, Pledging};
-use put_run::PutRun;
 use queue::Queue;
+use run::Run;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::Poll;
@@ -116,7 +117,8 @@ enum Item {
         len: usize,
         deferred: u32,
     },
-    Puts(PutRun),
+    Puts(Run),
+    Gets(Run),
     Access(Access),
     /// An empty packet. Once it completes, the peer has all that went before.
     Farewell,
@@ -214,7 +216,7 @@ pub struct Connected {
     promised: usize,
     /// How many peers have gone. Each may have taken a receive that the device did not give back.
     departed: usize,
-    /// Counts the calls of progress, each of which ends every burst.
+    /// Counts the calls of progress and of flush, each of which ends every burst.
     round: u32,
     /// The last poll found nothing.
     is_quiet: bool,
@@ -396,6 +398,7 @@ impl Transport for Connected {
 
     fn flush(&mut self) {
         (0..self.dirty.len()).for_each(|index| self.pump(self.dirty[index]));
+        self.round = self.round.wrapping_add(1);
     }
 
     fn close(&mut self, conn: Conn, ending: Ending) {
@@ -469,7 +472,15 @@ impl Transport for Connected {
         if from.key.len() > pledging::REGION_KEY {
             return self.get_pledged(conn, target, from, token);
         }
-        self.access(conn, Operation::Get, target, from, token)
+        let far = posting::far(from).ok_or_else(posting::damaged_key)?;
+        let access = || Access { operation: Operation::Get, local: target, far, token, pin: None };
+        // SAFETY: the caller's promise.
+        if self.access_alone(conn, &access())
+            || unsafe { self.get_in_run(conn, target, far, token) }
+        {
+            return Ok(());
+        }
+        self.enqueue_access(conn, access())
     }
 
     unsafe fn put(

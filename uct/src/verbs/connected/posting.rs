@@ -77,7 +77,7 @@ impl Connected {
     ) -> Result<()> {
         let far = far(remote).ok_or_else(damaged_key)?;
         let access = || Access { operation, local, far, token, pin: None };
-        if local.len() <= PACKET && self.access_alone(conn, &access()) {
+        if self.access_alone(conn, &access()) {
             return Ok(());
         }
         self.enqueue_access(conn, access())
@@ -98,7 +98,7 @@ impl Connected {
     }
 
     #[inline(never)]
-    fn enqueue_access(&mut self, conn: Conn, access: Access) -> Result<()> {
+    pub(super) fn enqueue_access(&mut self, conn: Conn, access: Access) -> Result<()> {
         let (id, peer) = open(&mut self.peers, conn).ok_or_else(not_open)?;
         let (len, bytes) = (access.local.len(), access.local.as_span());
         let rights =
@@ -151,15 +151,15 @@ impl Connected {
         }
         let Some(queue) = peer.queue.and_then(|queue| self.queues.get_mut(queue)) else { return };
         queue.holder = Some(id);
-        let has_room = |queue: &Queue| {
-            queue.under_way() < self.depth
-                && self.dynamic.as_ref().is_none_or(|it| it.initiators.allows(queue.used))
+        let room = |queue: &Queue| {
+            let quota = self.dynamic.as_ref().map(|it| it.initiators.allowance(queue.used));
+            (self.depth - queue.under_way()).min(quota.unwrap_or(usize::MAX))
         };
         let (mut is_stalled, mut posted) = (false, Ok(()));
         while !peer.backlog.is_empty() && posted.is_ok() && !is_stalled {
             let (chain, buffers, budget) = (&mut self.chain, &mut self.buffers, &mut self.budget);
             let mut loader = Loader { peer, queue, chain, buffers, budget, reserve: self.reserve };
-            is_stalled = loader.fill(has_room).is_err();
+            is_stalled = loader.fill(room).is_err();
             if self.chain.len() == 0 {
                 break;
             }
@@ -280,6 +280,6 @@ pub(super) fn far(Remote { address, key, .. }: Remote<'_>) -> Option<Far> {
 }
 
 #[cold]
-fn damaged_key() -> Error {
+pub(super) fn damaged_key() -> Error {
     error!(InvalidKey, "the RDMA part of the key is damaged")
 }

@@ -1,6 +1,7 @@
 //! A queue pair, and what is under way on it.
 
 use super::Access;
+use super::run::Landings;
 use crate::verbs::buffers::{Buffer, RECEIVE, Receives};
 use crate::verbs::handles::PairHandle;
 use std::collections::VecDeque;
@@ -12,37 +13,43 @@ pub const INLINE_PUT: u64 = 1 << 62;
 const MARKS: u64 = RECEIVE | INLINE_PUT;
 
 /// What a posted request holds.
-#[derive(Default)]
 pub struct Flight {
     count: u16,
     pub buffer: Option<Buffer>,
-    /// What is over when this completes.
-    pub access: Option<Access>,
-    pub news: Option<News>,
+    pub cargo: Cargo,
 }
 
-/// What the completion of a request that is no access tells.
-#[derive(Clone, Copy, PartialEq)]
-pub enum News {
-    Parted,
-    PutsArrived,
+/// What is over when a request completes.
+pub enum Cargo {
+    None,
+    Access(Access),
+    /// The next get of a run. The flight then stands for the request after it, while any are `left`.
+    Gets {
+        next: Landings,
+        left: usize,
+    },
+    Farewell,
+    /// The silent puts before it.
+    Report,
 }
 
 impl Flight {
     #[inline(always)]
-    pub fn of(access: Access, buffer: Option<Buffer>) -> Self {
-        Self { count: 0, buffer, access: Some(access), news: None }
-    }
-
-    /// That of a packet or a report. One that was sent inline holds no buffer.
-    #[inline(always)]
-    pub fn of_message(buffer: Option<Buffer>, news: Option<News>) -> Self {
-        Self { count: 0, buffer, access: None, news }
+    pub fn new(cargo: Cargo, buffer: Option<Buffer>) -> Self {
+        Self { count: 0, buffer, cargo }
     }
 
     #[inline(always)]
     pub fn is_of_request(&self, id: u64) -> bool {
         self.count == id as u16
+    }
+
+    /// Moves on from a request that has landed, and says whether it stands for another.
+    #[inline(always)]
+    pub fn goes_on(&mut self) -> bool {
+        let Cargo::Gets { left, .. } = &mut self.cargo else { return false };
+        (*left, self.count) = (*left - 1, self.count.wrapping_add(1));
+        *left > 0
     }
 }
 
@@ -124,6 +131,14 @@ impl Queue {
         self.flights.push_back(Flight { count: self.next, ..flight });
         self.used += 1;
         self.count()
+    }
+
+    /// Notes that the last `left` requests were gets of a run.
+    #[inline(always)]
+    pub fn launch_gets(&mut self, next: Landings, left: usize, buffer: Option<Buffer>) {
+        let count = self.next.wrapping_sub(left as u16);
+        self.flights.push_back(Flight { count, buffer, cargo: Cargo::Gets { next, left } });
+        self.used += left;
     }
 
     /// Counts requests that are posted together, and says whether the last needs a completion.

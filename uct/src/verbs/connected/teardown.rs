@@ -2,8 +2,8 @@
 //! is destroyed or revived, and only then is the sink told.
 
 use super::control::{Note, PRIVATE_RECEIVES};
-use super::put_run::PutRun;
 use super::queue::{self, Queue};
+use super::run::Run;
 use super::{Connected, Finished, Item, State, conn};
 use crate::verbs::device::Alert;
 use crate::verbs::memory::unpin;
@@ -168,9 +168,9 @@ impl Connected {
         let mut pins = Vec::new();
         for item in peer.backlog {
             match item {
-                Item::Packet { buffer, .. } | Item::Puts(PutRun { buffer, .. }) => {
-                    self.buffers.put(buffer)
-                }
+                Item::Packet { buffer, .. }
+                | Item::Puts(Run { buffer, .. })
+                | Item::Gets(Run { buffer, .. }) => self.buffers.put(buffer),
                 Item::Access(access) => pins.extend(access.pin),
                 Item::Farewell | Item::Report => {}
             }

@@ -79,6 +79,8 @@ macro_rules! accesses {
             crate::conformance_tests!(
                 Lab::new(Service::$service, &[("DC_INITIATORS", "1")]).port(Model::RICH);
                 atomics_take_effect_in_order_and_return_the_old_value
+                a_burst_of_gets_lands_each_in_its_place
+                a_refused_get_in_a_burst_spoils_none_before_it
                 a_put_past_the_region_fails_only_its_connection
             );
         }
