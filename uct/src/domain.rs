@@ -4,6 +4,9 @@ use crate::{Services, Transport};
 use std::sync::Arc;
 use ucs::{Result, SpanMut};
 
+/// The longest key of a region that a device has [registered](Domain::register).
+pub const MAX_DEVICE_KEY: usize = 16;
+
 /// What peers may do to a region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -63,7 +66,8 @@ pub trait Domain: Send + Sync {
 
 /// Registered memory. Once this is dropped, no peer's access touches it.
 pub trait Registration: Send + Sync {
-    /// What a peer passes as [`Remote::key`](crate::Remote::key). At most 255 bytes.
+    /// What a peer passes as [`Remote::key`](crate::Remote::key), of at most
+    /// [`MAX_DEVICE_KEY`] bytes, or to [`Domain::attach`], of at most 255.
     fn key(&self) -> &[u8];
 }
 

@@ -36,7 +36,7 @@ pub mod fuzz {
     pub use crate::{handshake::fuzz::*, shm::fuzz::*, tcp::fuzz::*};
 }
 
-pub use domain::{Access, Domain, Registration, SharedMemory};
+pub use domain::{Access, Domain, MAX_DEVICE_KEY, Registration, SharedMemory};
 pub use services::{Identity, Services};
 pub use shm::{Lendable, LineSent, Loan, Run, Sighting};
 pub use transport::{

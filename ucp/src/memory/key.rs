@@ -1,5 +1,6 @@
 //! Remote keys: packed by a region's owner, unpacked by its peers.
 
+use super::device_keys::DeviceKeys;
 use super::{Bounds, range};
 use crate::address::entries;
 use crate::checksum::{is_sealed, seal};
@@ -70,7 +71,7 @@ struct Unpacked {
     description: Description,
     /// Our own mapping of the region, with its bytes and its "retired" word at hand.
     mapping: Option<(SpanMut<'static>, Span<'static>, Box<dyn SharedMemory>)>,
-    device_keys: Vec<(u8, Vec<u8>)>,
+    device_keys: DeviceKeys,
 }
 
 /// Permission to access a peer's region. Cheap to clone, and good with any endpoint to that peer.
@@ -124,9 +125,8 @@ impl RemoteKey {
                 (memory.bytes().detach(), Span::new(memory.retired().as_ptr().cast(), 8), memory)
             }
         });
-        let device_keys =
-            entries(keys).filter(|&(id, _)| is_device(id)).map(|(id, key)| (id, key.into()));
-        Ok(Self(Arc::new(Unpacked { description, mapping, device_keys: device_keys.collect() })))
+        let device_keys = DeviceKeys::new(entries(keys).filter(|&(id, _)| is_device(id)));
+        Ok(Self(Arc::new(Unpacked { description, mapping, device_keys })))
     }
 
     /// The address of the region's first byte, in its owner.
@@ -224,7 +224,7 @@ impl RemoteKey {
 
     #[inline(always)]
     pub(crate) fn device_key(&self, transport: u8) -> Option<&[u8]> {
-        self.0.device_keys.iter().find(|(id, _)| *id == transport).map(|(_, key)| &key[..])
+        self.0.device_keys.get(transport)
     }
 
     #[inline(always)]

@@ -1,6 +1,7 @@
 //! Memory that peers may access, and the keys that let them.
 
 pub mod atomic;
+mod device_keys;
 mod key;
 mod region;
 

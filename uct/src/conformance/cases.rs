@@ -311,6 +311,7 @@ pub fn registered_memory_takes_puts_and_gets(fixture: &Fixture) {
             return assert_eq!(put.unwrap_err().kind(), ErrorKind::Unsupported);
         }
         put.unwrap();
+        assert!(place.key.len() <= crate::MAX_DEVICE_KEY);
         rig.until("the put", |rig| rig.near().sink.completed.len() == 1);
         rig.near().transport.get(near, SpanMut::from(&mut read[..]).detach(), place, 2).unwrap();
         rig.until("the get", |rig| rig.near().sink.completed.len() == 2);
