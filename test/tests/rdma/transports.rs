@@ -21,6 +21,7 @@ mod rc {
         atomics_take_effect_in_order_and_return_the_old_value
         cheap_puts_are_copied_and_reported_as_promised
         a_burst_of_puts_keeps_its_order_and_shares_reports
+        cheap_puts_of_any_length_keep_their_order
         a_burst_of_gets_lands_each_in_its_place
         a_refused_get_in_a_burst_spoils_none_before_it
         a_put_past_the_region_fails_only_its_connection

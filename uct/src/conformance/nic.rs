@@ -113,6 +113,19 @@ pub fn a_burst_of_puts_keeps_its_order_and_shares_reports(fixture: &Fixture) {
     assert!(puts.rig.far().sink.messages.iter().map(|got| got.word).eq(0..messages));
 }
 
+/// Those that do not fit inline go from copies, which must outlast the source and keep their order.
+pub fn cheap_puts_of_any_length_keep_their_order(fixture: &Fixture) {
+    const LONGEST: usize = 8192;
+    let (mut puts, mut expected) = (CheapPuts::new(fixture, 2 * LONGEST), vec![0; 2 * LONGEST]);
+    for nth in 0..400 {
+        let (offset, bytes) = (20 * nth, vec![nth as u8; [LONGEST, 8, 300, 30, 2048][nth % 5]]);
+        puts.put(offset, &bytes, nth == 399);
+        expected[offset..][..bytes.len()].copy_from_slice(&bytes);
+    }
+    puts.await_promises();
+    assert!(puts.memory == expected);
+}
+
 /// Starts a get for each of `places` in `source`, and waits for them or for the connection's end.
 fn get_in_a_burst(
     fixture: &Fixture,

@@ -4,10 +4,10 @@
 
 use super::berth::Berth;
 use super::posting::RESERVED_BUFFERS;
-use super::queue::{Cargo, Flight, INLINE_PUT, Queue};
+use super::queue::{COPIED_PUT, Cargo, Flight, Queue};
 use super::{Access, Connected, HEADER, PACKET, Peer, State};
 use crate::verbs::buffers::Pool;
-use crate::verbs::device::{Far, MAX_INLINE, Verb, Work};
+use crate::verbs::device::{Far, MAX_INLINE, Segment, Verb, Work};
 use crate::verbs::record;
 use crate::{Conn, MIN_MESSAGE, Message, Put};
 use std::mem::MaybeUninit;
@@ -42,6 +42,10 @@ impl Connected {
         post: impl FnOnce(Way<'_>) -> Option<Result<()>>,
     ) -> bool {
         let Some(peer) = self.peers.at_mut(conn.0 as usize) else { return false };
+        if peer.burst(self.round).sends() >= most || !peer.backlog.is_empty() {
+            seldom();
+            return false;
+        }
         let Some(queue) = peer.queue.and_then(|queue| self.queues.get_mut(queue)) else {
             return false;
         };
@@ -52,9 +56,7 @@ impl Connected {
             seldom();
             (self.budget > self.reserve, 1)
         };
-        let is_clear = peer.burst(self.round).sends() < most
-            && peer.state == State::Open
-            && peer.backlog.is_empty()
+        let is_clear = peer.state == State::Open
             && queue.under_way() < self.depth
             && has_budget
             && self.dynamic.is_none();
@@ -118,12 +120,39 @@ impl Connected {
             PUTS_ALONE,
             #[inline(always)]
             |Way { peer, queue, every, .. }| {
-                let id = (source.len() <= queue.max_inline).then(|| queue.count() | INLINE_PUT)?;
+                let id = (source.len() <= queue.max_inline).then(|| queue.count() | COPIED_PUT)?;
                 let signalled = queue.signals(1, wants_report || !peer.has_empty_writes, every);
                 put = if signalled { Put::Reported } else { Put::Silent };
                 Some(queue.pair.write_inline(id, source, far, signalled))
             },
         );
+        put
+    }
+
+    /// Posts a longer put from a copy, so that its caller need not wait for a round trip either.
+    #[inline(never)]
+    pub(super) fn put_copy(
+        &mut self,
+        conn: Conn,
+        source: Span<'_>,
+        far: Far,
+        wants_report: bool,
+    ) -> Put {
+        let mut put = Put::Declined;
+        self.post_alone(conn, u32::MAX, |Way { peer, queue, buffers, every, .. }| {
+            let fits = (1..=PACKET).contains(&source.len());
+            let buffer =
+                fits.then(|| buffers.take_beyond(RESERVED_BUFFERS, queue.flights.is_empty()))??;
+            let local = buffer.segment(source.copy_to(buffer.bytes()));
+            let is_wanted = wants_report || !peer.has_empty_writes || wants_back(local, buffers);
+            let signalled = queue.signals(1, is_wanted, every);
+            put = if signalled { Put::Reported } else { Put::Silent };
+            let id = queue.launch(Flight::new(Cargo::None, Some(buffer))) | COPIED_PUT;
+            // SAFETY: the flight keeps the buffer until it lands or the queue pair is halted.
+            Some(unsafe {
+                queue.pair.post(&[Work { signalled, ..Work::new(id, Verb::Write(far), local) }])
+            })
+        });
         put
     }
 
@@ -163,13 +192,17 @@ fn send_buffered(
     let fits = message.body_len() <= MIN_MESSAGE;
     let buffer = fits.then(|| buffers.take_beyond(RESERVED_BUFFERS, true))??;
     let local = buffer.segment(peer.pack(&message, buffer.bytes()));
-    // Only a completion gives a buffer back.
-    let is_wanted = local.len >= WORTH_REUSING || buffers.runs_low(RESERVED_BUFFERS);
-    let signalled = queue.signals(1, is_wanted, every);
+    let signalled = queue.signals(1, wants_back(local, buffers), every);
     // SAFETY: the flight keeps the buffer until it lands or the queue pair is halted.
     let posted = unsafe { queue.pair.send(queue.next_id(), local, signalled) };
     queue.launch(Flight::new(Cargo::None, Some(buffer)));
     Some(posted)
+}
+
+/// Whether to ask for the completion that gives a buffer back.
+#[inline(always)]
+fn wants_back(used: Segment, buffers: &Pool) -> bool {
+    used.len >= WORTH_REUSING || buffers.runs_low(RESERVED_BUFFERS)
 }
 
 impl Peer {

@@ -15,12 +15,18 @@ use ucs::{Span, SpanMut};
 const LONGEST_BACKLOG: usize = 16;
 
 impl Connected {
-    /// Queues a put that cannot go alone. A `dc` peer has no queue to say what fits inline.
+    /// Takes a put that cannot go alone and inline. A `dc` peer has no queue to say what fits inline.
     #[inline(never)]
-    pub(super) fn put_in_run(&mut self, conn: Conn, source: Span<'_>, far: Far) -> Put {
+    pub(super) fn put_otherwise(
+        &mut self,
+        conn: Conn,
+        source: Span<'_>,
+        far: Far,
+        wants_report: bool,
+    ) -> Put {
         let queue = open(&mut self.peers, conn).and_then(|(_, peer)| self.queues.get(peer.queue?));
         if self.dynamic.is_some() || !queue.is_some_and(|it| it.takes_inline(source.len())) {
-            return Put::Declined;
+            return self.put_copy(conn, source, far, wants_report);
         }
         match self.join_run::<false>(conn, source.len(), |run| run.push_put(source, far)) {
             Some(true) => Put::Posted,

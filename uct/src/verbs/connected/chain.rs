@@ -1,6 +1,6 @@
 //! From the front of a backlog to a chain of requests, which share a doorbell.
 
-use super::queue::{Cargo, Flight, INLINE_PUT, Queue};
+use super::queue::{COPIED_PUT, Cargo, Flight, Queue};
 use super::run::Run;
 use super::{Access, HEADER, Header, Item, Operation, PACKET, Peer};
 use crate::pledge::Pledge;
@@ -115,7 +115,7 @@ impl Loader<'_> {
         self.peer.sent += count as u32;
         *self.budget -= count;
         if let Some((buffer, last)) = self.peer.pop_spent_run().zip(self.chain.work.last_mut()) {
-            (last.id, last.signalled) = (last.id | INLINE_PUT, true);
+            (last.id, last.signalled) = (last.id | COPIED_PUT, true);
             self.chain.copied.push(buffer);
             self.chain.is_awaited = true;
         }

@@ -1,7 +1,7 @@
 //! What the device reports: packets that have arrived, and requests that have landed.
 
 use super::control::Note;
-use super::queue::{self, Cargo, Flight, INLINE_PUT};
+use super::queue::{self, COPIED_PUT, Cargo, Flight};
 use super::{Connected, Finished, HEADER, Header, Operation, Peer, STREAM_WINDOW, State, conn};
 use crate::verbs::buffers::{Pool, RECEIVE};
 use crate::verbs::device::{Completion, Status};
@@ -22,7 +22,7 @@ impl Connected {
         // The receives that the last poll used: an answer has not had to wait for them.
         self.refill_shared(self.inbox.polls_to_drain.min(REFILL));
         let count = self.inbox.poll();
-        self.is_quiet = count == 0;
+        self.is_quiet = count == 0 || (count == 1 && self.inbox.completion(0).id & RECEIVE == 0);
         (0..count).for_each(|index| self.complete(self.inbox.completion(index), sink));
         if count > REFILL {
             self.refill_shared(1);
@@ -89,7 +89,7 @@ impl Connected {
     fn land_lone(&mut self, holder: Id, id: u64, sink: &mut dyn Sink) {
         if self.berth.holds(id) {
             self.berth.land(sink);
-        } else if id & INLINE_PUT != 0 {
+        } else if id & COPIED_PUT != 0 {
             sink.puts_arrived(conn(holder));
         }
     }

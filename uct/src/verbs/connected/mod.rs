@@ -218,7 +218,7 @@ pub struct Connected {
     departed: usize,
     /// Counts the calls of progress and of flush, each of which ends every burst.
     round: u32,
-    /// The last poll found nothing.
+    /// The last poll found nothing, or the end of all that was under way on a queue.
     is_quiet: bool,
     jobs: Jobs<Finished>,
     broken: Option<Error>,
@@ -498,7 +498,7 @@ impl Transport for Connected {
     fn put_now(&mut self, conn: Conn, source: Span<'_>, to: Remote<'_>, wants_report: bool) -> Put {
         let Some(far) = posting::far(to) else { return Put::Declined };
         match self.put_alone(conn, source, far, wants_report) {
-            Put::Declined => self.put_in_run(conn, source, far),
+            Put::Declined => self.put_otherwise(conn, source, far, wants_report),
             put => put,
         }
     }

@@ -9,8 +9,8 @@ use ucs::Result;
 use ucs::slab::{Id, Slab};
 
 /// Marks the id of a lone put, or of the last in a run. If it has a completion, the sink is told.
-pub const INLINE_PUT: u64 = 1 << 62;
-const MARKS: u64 = RECEIVE | INLINE_PUT;
+pub const COPIED_PUT: u64 = 1 << 62;
+const MARKS: u64 = RECEIVE | COPIED_PUT;
 
 /// What a posted request holds.
 pub struct Flight {

@@ -91,7 +91,14 @@ crate::conformance_tests!(
     Lab::new(Service::Rc, &[]).port(Model::RICH);
     cheap_puts_are_copied_and_reported_as_promised
     a_burst_of_puts_keeps_its_order_and_shares_reports
+    cheap_puts_of_any_length_keep_their_order
 );
+
+#[test]
+fn cheap_puts_need_no_inline_sends() {
+    let fixture = Lab::new(Service::Rc, &[]).port(Model::POOR);
+    crate::conformance::cases::cheap_puts_of_any_length_keep_their_order(&fixture);
+}
 
 #[test]
 fn every_put_is_reported_if_either_device_lacks_empty_writes() {
