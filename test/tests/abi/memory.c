@@ -330,6 +330,27 @@ static void a_callback_may_access_memory(struct region r)
     OK(ucp_ep_flush(ep));
 }
 
+/* MPI_Put and MPI_Get, in an epoch that is longer than any queue. */
+static void many_accesses_end_with_one_flush(struct region r)
+{
+    enum { COUNT = 600, STRIDE = 400 };
+    char *out = zeroed(COUNT * STRIDE), *in = zeroed(COUNT * STRIDE);
+    const size_t sizes[] = {8, 8, 1, STRIDE, 24, 8, 100};
+    memset(r.bytes, 0, COUNT * STRIDE);
+    for (size_t i = 0, at = 0; i < COUNT; i++, at += STRIDE) {
+        fill(out + at, sizes[i % 7], i);
+        CHECK(ucp_put_nbi(ep, out + at, sizes[i % 7], r.at + at, r.key) >= 0);
+    }
+    OK(ucp_ep_flush(ep));
+    CHECK(!memcmp(r.bytes, out, COUNT * STRIDE));
+    for (size_t i = 0, at = 0; i < COUNT; i++, at += STRIDE)
+        CHECK(ucp_get_nbi(ep, in + at, sizes[i % 7], r.at + at, r.key) >= 0);
+    OK(ucp_ep_flush(ep));
+    CHECK(!memcmp(in, out, COUNT * STRIDE));
+    free(out);
+    free(in);
+}
+
 static void a_flush_reports_a_get_that_nobody_waits_for(void)
 {
     uint64_t word = 0, read;
@@ -367,6 +388,7 @@ int main(void)
         for (size_t s = 0; s < COUNT(sizes); s++)
             puts_and_gets(regions[r], sizes[s]);
         a_burst_of_puts_ends_each_once_and_frees_its_buffer(regions[r]);
+        many_accesses_end_with_one_flush(regions[r]);
         atomics(regions[r], 4);
         atomics(regions[r], 8);
         blocking_atomics(regions[r]);

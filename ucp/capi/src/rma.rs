@@ -3,7 +3,7 @@
 use crate::abi::*;
 use crate::handle::{ucp_ep_h, ucp_rkey_h, ucp_worker_h};
 use crate::operation::{Operation, Params, finish, follow_up};
-use crate::status::{pointer_to, status, status_in, status_ptr};
+use crate::status::{guard, report, status, status_ptr};
 use std::ffi::{c_uint, c_void};
 use std::ptr::null_mut;
 use ucp::RemoteKey;
@@ -12,6 +12,10 @@ use ucs::{Result, SpanMut, bail};
 
 /// A put is complete when its buffer is free. The next flush reports the target's refusal.
 const PUT: Action = Action::Put { confirmed: false };
+
+const fn action<const IS_GET: bool>() -> Action {
+    if IS_GET { Action::Get } else { PUT }
+}
 
 const REMOTE_LAYOUT: u32 = UCP_OP_ATTR_FIELD_REMOTE_DATATYPE | UCP_OP_ATTR_FIELD_REMOTE;
 
@@ -86,7 +90,7 @@ unsafe extern "C" fn start_unmapped<const IS_GET: bool, const BY_DEVICE: bool>(
         let (worker, params) = (&*ep.worker.raw, Params::new(param));
         let (bytes, at) = (SpanMut::new(start, len), (&*key, address));
         let operation = Operation::send(worker, params);
-        let (action, storage) = (if IS_GET { Action::Get } else { PUT }, operation.storage());
+        let (action, storage) = (action::<IS_GET>(), operation.storage());
         let equip = |request| operation.equip(request, None);
         if params.may_wait()
             && let Some(handle) =
@@ -108,7 +112,7 @@ unsafe fn access_plainly<const IS_GET: bool>(
 ) -> ucs_status_ptr_t {
     // SAFETY: the caller passes parameters.
     let params = unsafe { Params::new(param) }.lacking(UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
-    status_ptr(|| start(ep, if IS_GET { Action::Get } else { PUT }, bytes.into(), at, params))
+    status_ptr(|| start(ep, action::<IS_GET>(), bytes.into(), at, params))
 }
 
 #[inline(always)]
@@ -142,28 +146,45 @@ unsafe fn access_in_general<const IS_GET: bool>(
             // As on UCX, it needs no key.
             return Operation::send(&ep.worker.raw, params).conclude(Started::Done(0));
         }
-        start(ep, if IS_GET { Action::Get } else { PUT }, buffer, (key, address), params)
+        start(ep, action::<IS_GET>(), buffer, (key, address), params)
     })
 }
 
 /// An access that only a flush tells the end of.
 #[inline(always)]
-unsafe fn access_implicitly(
+unsafe fn access_implicitly<const IS_GET: bool>(
     ep: ucp_ep_h,
-    action: Action,
     (buffer, len): (*const c_void, usize),
     (key, address): (ucp_rkey_h, u64),
 ) -> ucs_status_t {
-    if len == 0 {
-        return UCS_OK;
-    }
     // SAFETY: the caller lends its buffer until it has flushed.
-    let (bytes, at) = (unsafe { SpanMut::new(buffer.cast_mut().cast(), len) }, (&*key, address));
-    status_in(status_ptr(|| {
-        let is_done = access_now(ep, action, bytes, at)
-            || ep.worker.raw.access_detached(ep.id, action, at, bytes.into())?;
-        Ok(pointer_to(if is_done { UCS_OK } else { UCS_INPROGRESS }))
-    }))
+    unsafe {
+        let bytes = SpanMut::new(buffer.cast_mut().cast(), len);
+        if len == 0 || access_now(ep, action::<IS_GET>(), bytes, (&key, address)) {
+            return UCS_OK;
+        }
+        start_implicitly::<IS_GET>(ep, bytes.as_ptr(), len, address, key)
+    }
+}
+
+/// It has the arguments of `ucp_get_nbi`, which jumps to it.
+#[inline(never)]
+unsafe extern "C" fn start_implicitly<const IS_GET: bool>(
+    ep: ucp_ep_h,
+    start: *mut u8,
+    len: usize,
+    address: u64,
+    key: ucp_rkey_h,
+) -> ucs_status_t {
+    guard(UCS_ERR_IO_ERROR, || {
+        // SAFETY: the same contract.
+        let buffer = unsafe { Buffer::new(start, len) };
+        match ep.worker.raw.access_detached(ep.id, action::<IS_GET>(), (&key, address), buffer) {
+            Ok(true) => UCS_OK,
+            Ok(false) => UCS_INPROGRESS,
+            Err(error) => report(&error),
+        }
+    })
 }
 
 pub unsafe fn access_and_wait(
@@ -221,7 +242,7 @@ pub unsafe extern "C" fn ucp_put_nbi(
     rkey: ucp_rkey_h,
 ) -> ucs_status_t {
     // SAFETY: the same contract.
-    unsafe { access_implicitly(ep, PUT, (buffer, length), (rkey, remote_addr)) }
+    unsafe { access_implicitly::<false>(ep, (buffer, length), (rkey, remote_addr)) }
 }
 
 /// Deprecated: a put that blocks until it is complete.
@@ -277,7 +298,7 @@ pub unsafe extern "C" fn ucp_get_nbi(
     rkey: ucp_rkey_h,
 ) -> ucs_status_t {
     // SAFETY: the same contract.
-    unsafe { access_implicitly(ep, Action::Get, (buffer, length), (rkey, remote_addr)) }
+    unsafe { access_implicitly::<true>(ep, (buffer, length), (rkey, remote_addr)) }
 }
 
 /// Deprecated: a get that blocks until it is complete.

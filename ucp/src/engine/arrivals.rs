@@ -231,7 +231,7 @@ impl Link {
             kind::PUT => return self.on_put(hub, word, body),
             kind::GET => return self.on_get(hub, word, body),
             kind::ATOMIC => return self.on_atomic(hub, word, body),
-            kind::DATA if self.end_short_get(hub, Id(word), body, in_place) => {}
+            kind::DATA if self.end_short_get(hub, Id(word), body, in_place) => return Ok(()),
             kind::DATA => return self.on_data(hub, word, body.len(), body),
             kind::PULL => return self.on_pull(hub, word, body),
             kind::REPLY => {

@@ -98,8 +98,13 @@ pub enum Awaited {
     Transfer(Transfer),
     /// The reply that lets a [zero-copy](Push::zero_copy) push send its last byte.
     Receipt(Push),
-    /// A put, get or atomic by the transport.
+    /// A put or a get by the transport, of the caller's own bytes.
     Device {
+        waiter: Waiter,
+        len: usize,
+    },
+    /// An atomic by the transport, or an access that has a buffer to keep.
+    DeviceKeeping {
         waiter: Waiter,
         buffer: Buffer,
         old_value: Option<SpanMut<'static>>,
@@ -112,7 +117,9 @@ impl Awaited {
             Self::Offered(offered) => offered.waiter,
             Self::Transfer(transfer) => transfer.waiter,
             Self::Receipt(push) => push.waiter(),
-            Self::Reply { waiter, .. } | Self::Device { waiter, .. } => *waiter,
+            Self::Reply { waiter, .. }
+            | Self::Device { waiter, .. }
+            | Self::DeviceKeeping { waiter, .. } => *waiter,
         }
     }
 

@@ -30,7 +30,7 @@ impl Engine {
     }
 
     pub fn flush(&mut self, id: Id, waiter: Waiter) -> Result<()> {
-        if self.flush_device(id, waiter) {
+        if self.flush_by_waiting(id, waiter) {
             return Ok(());
         }
         match self.state.link(id) {

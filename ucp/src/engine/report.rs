@@ -206,7 +206,9 @@ impl Engine {
                 format!("synchronous send, tag {tag:#x}, {len} B, unmatched {}", self.age(*since))
             }
             Awaited::Reply { .. } => "flush, put or atomic, unanswered".into(),
-            Awaited::Device { .. } => "put, get or atomic, with the device".into(),
+            Awaited::Device { .. } | Awaited::DeviceKeeping { .. } => {
+                "put, get or atomic, with the device".into()
+            }
         });
         let arriving = match &link.inflow {
             Inflow::Receive(it) => Some(self.describe(it)),

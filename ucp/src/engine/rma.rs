@@ -115,10 +115,10 @@ impl Ordering {
         self.device_atomics == 0 && (!is_direct || self.precondition(action) <= self.confirmed)
     }
 
-    /// Whether the device has accesses to report, and no write by message needs asking about.
+    /// Whether accesses are yet to end, and no write by message needs asking about.
     #[inline(always)]
-    pub fn awaits_only_device(&self) -> bool {
-        self.device_accesses > 0 && self.confirmed == self.writes
+    pub fn will_settle_unasked(&self) -> bool {
+        self.reads + self.device_accesses > 0 && self.confirmed == self.writes
     }
 
     pub fn is_settled(&self) -> bool {
@@ -336,18 +336,43 @@ impl Link {
         old_value: Option<SpanMut<'static>>,
     ) -> Id {
         self.ordering.device_accesses += 1;
+        if let (Some(bytes), None) = (buffer.borrowed(), old_value) {
+            return self.awaited.insert_with(|| Awaited::Device { waiter, len: bytes.len() });
+        }
         self.ordering.device_atomics += usize::from(old_value.is_some());
-        self.awaited.insert_with(|| Awaited::Device { waiter, buffer, old_value })
+        self.awaited.insert_with(|| Awaited::DeviceKeeping { waiter, buffer, old_value })
     }
 
     /// The transport has finished a put, a get or an atomic.
     #[inline(always)]
     pub fn on_completed(&mut self, hub: &mut Hub, id: Id, result: Result<u64>, in_place: bool) {
-        let access = self.awaited.remove_if(id, |it| matches!(it, Awaited::Device { .. }));
-        let Some(Awaited::Device { waiter, old_value, buffer }) = access else {
-            return self.end_read(hub, id, result);
+        let (Some(&Awaited::Device { waiter, len }), Ok(_)) = (self.awaited.get(id), &result)
+        else {
+            return self.on_completed_otherwise(hub, id, result, in_place);
         };
-        let len = buffer.len();
+        self.awaited.forget(id);
+        self.ordering.device_accesses -= 1;
+        hub.succeed(waiter, (0, len), in_place);
+        self.note_access_ended(hub, in_place);
+    }
+
+    #[inline(never)]
+    fn on_completed_otherwise(
+        &mut self,
+        hub: &mut Hub,
+        id: Id,
+        result: Result<u64>,
+        in_place: bool,
+    ) {
+        let is_access =
+            |it: &_| matches!(it, Awaited::Device { .. } | Awaited::DeviceKeeping { .. });
+        let (waiter, len, old_value) = match self.awaited.remove_if(id, is_access) {
+            Some(Awaited::Device { waiter, len }) => (waiter, len, None),
+            Some(Awaited::DeviceKeeping { waiter, buffer, old_value }) => {
+                (waiter, buffer.len(), old_value)
+            }
+            _ => return self.end_read(hub, id, result),
+        };
         self.ordering.device_accesses -= 1;
         if let Some(target) = old_value {
             self.ordering.device_atomics -= 1;
@@ -357,7 +382,7 @@ impl Link {
             Ok(old) => hub.succeed(waiter, (old, len), in_place),
             Err(error) => self.fail_access(hub, waiter, error),
         }
-        self.reconsider(hub);
+        self.note_access_ended(hub, in_place);
     }
 
     fn access_by_message(

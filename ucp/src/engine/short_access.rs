@@ -246,6 +246,7 @@ impl Link {
         self.awaited.forget(id);
         hub.succeed(waiter, (0, bytes.copy_to(target)), in_place);
         self.ordering.reads -= 1;
+        self.note_access_ended(hub, in_place);
         true
     }
 }

@@ -87,11 +87,11 @@ impl Engine {
         true
     }
 
-    /// Queues a flush that waits for the device. Its endpoint needs no turn before that reports.
+    /// Queues a flush that has only to wait. Its endpoint needs no turn before an access ends.
     #[inline(always)]
-    pub(super) fn flush_device(&mut self, id: Id, waiter: Waiter) -> bool {
+    pub(super) fn flush_by_waiting(&mut self, id: Id, waiter: Waiter) -> bool {
         let Some((link, hub)) = self.state.link(id) else { return false };
-        let is_plain = link.is_clear_for(Span::EMPTY) && link.ordering.awaits_only_device();
+        let is_plain = link.is_clear_for(Span::EMPTY) && link.ordering.will_settle_unasked();
         let Some(route) = link.lane.filter(|_| is_plain) else { return false };
         link.ordering.ask_about_puts(&mut self.transports[route.transport], route.conn);
         link.busy_since = hub.clock.now();
@@ -101,10 +101,15 @@ impl Engine {
 }
 
 impl Link {
-    /// Takes a report of puts, and ends a flush that waited for nothing else.
     #[inline(always)]
     pub fn on_puts_arrived(&mut self, hub: &mut Hub, in_place: bool) {
         self.ordering.device_accesses -= 1;
+        self.note_access_ended(hub, in_place);
+    }
+
+    /// Ends a flush that waited for nothing else.
+    #[inline(always)]
+    pub fn note_access_ended(&mut self, hub: &mut Hub, in_place: bool) {
         if let Some(&Op::Flush(waiter)) = self.backlog.front()
             && self.has_nothing_outstanding()
         {

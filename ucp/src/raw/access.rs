@@ -1,7 +1,7 @@
 //! Starting puts, gets and atomics: through a mapping, by the short path, or from the queue.
 
 use super::worker::Core;
-use super::{Action, Buffer, Id, Prepare, Request, Started, Worker};
+use super::{Action, Buffer, Id, Prepare, Started, Worker};
 use crate::RemoteKey;
 use crate::engine::{Access, Op, Short, Waiter, access_directly};
 use crate::memory::atomic;
@@ -63,7 +63,8 @@ impl Worker {
             (Short::Done, _) => Ok(Started::Done(old)),
             (Short::Declined, Some(bytes)) => {
                 let request = prepare()?;
-                if self.start_short(endpoint, action, at, bytes, request) {
+                request.set_place(endpoint.0);
+                if self.start_short(endpoint, action, at, bytes, Waiter::Request(request)) {
                     return Ok(Started::Pending(request));
                 }
                 self.queue_access(endpoint, short, action, at, bytes.into(), || Ok(request))
@@ -79,13 +80,12 @@ impl Worker {
         action: Action,
         at: (&RemoteKey, u64),
         bytes: SpanMut<'static>,
-        request: Request,
+        waiter: Waiter,
     ) -> bool {
         let Ok(mut core) = self.enter() else { return false };
         core.await_answer();
-        request.set_place(endpoint.0);
         let is_polled = self.is_polled(&core);
-        core.engine.start_short(endpoint, action, at, bytes, (Waiter::Request(request), is_polled))
+        core.engine.start_short(endpoint, action, at, bytes, (waiter, is_polled))
     }
 
     /// No descriptor would tell a sleeper of a get that is done at once.
@@ -100,13 +100,11 @@ impl Worker {
         endpoint: Id,
         short: Short,
         action: Action,
-        (key, address): (&RemoteKey, u64),
+        at: (&RemoteKey, u64),
         buffer: Buffer,
         prepare: impl Prepare,
     ) -> Result<Started> {
-        self.conclude(endpoint, short, prepare, move |waiter| {
-            Op::Access(Access { action, key: key.clone(), address, buffer, waiter, flowing: None })
-        })
+        self.conclude(endpoint, short, prepare, move |waiter| queued(action, at, buffer, waiter))
     }
 
     /// With no request to call for progress, a program may poll its memory for the answer to a put.
@@ -128,20 +126,31 @@ impl Worker {
         buffer: Buffer,
     ) -> Result<bool> {
         let (short, _) = self.try_access(endpoint, action, key, address, &buffer)?;
-        if short == Short::Posted && key.has_device_key() && matches!(action, Action::Put { .. }) {
+        let (at, waiter) = ((key, address), Waiter::Nobody);
+        if short == Short::Declined {
+            match buffer.borrowed().filter(|_| !key.is_mapped()) {
+                Some(bytes) if self.start_short(endpoint, action, at, bytes, waiter) => {}
+                _ => return self.queue_detached(endpoint, action, at, buffer).map(|()| false),
+            }
+        }
+        if short != Short::Done && matches!(action, Action::Put { .. }) && key.has_device_key() {
             self.hasten_puts(endpoint);
         }
-        if short != Short::Declined {
-            return Ok(true);
-        }
-        let access = Access {
-            action,
-            key: key.clone(),
-            address,
-            buffer,
-            waiter: Waiter::Nobody,
-            flowing: None,
-        };
-        self.change(|engine| engine.submit(endpoint, Op::Access(access)))?.map(|()| false)
+        Ok(short != Short::Declined)
     }
+
+    #[inline(never)]
+    fn queue_detached(
+        &self,
+        endpoint: Id,
+        action: Action,
+        at: (&RemoteKey, u64),
+        buffer: Buffer,
+    ) -> Result<()> {
+        self.change(|engine| engine.submit(endpoint, queued(action, at, buffer, Waiter::Nobody)))?
+    }
+}
+
+fn queued(action: Action, (key, address): (&RemoteKey, u64), buffer: Buffer, waiter: Waiter) -> Op {
+    Op::Access(Access { action, key: key.clone(), address, buffer, waiter, flowing: None })
 }

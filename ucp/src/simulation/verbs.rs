@@ -310,10 +310,13 @@ fn every_kind_of_wait_ends_after_any_number_of_puts() {
 #[test]
 fn a_burst_of_short_puts_needs_no_answer_and_a_flush_reports_its_loss() {
     on::<2>(&[("rc", Service::Rc)], &[], |cluster| {
-        let (peer, (memory, key)) = (cluster.connect(0, 1), cluster.expose(1, 8));
+        let (peer, (memory, key)) = (cluster.connect(0, 1), cluster.expose(1, 8192));
         peer.put(&key, 0, b"fresh").unwrap();
         cluster.fabric.stall(2);
+        // Each takes a buffer, of which a worker has only a few at first.
+        let copied = peer.post_put(&key, 0, vec![1; 8192]);
         let puts = Vec::from_iter((0..100).map(|_| peer.post_put(&key, 0, b"stale")));
+        assert!(copied.is_complete());
         let flush = peer.start_flush();
         puts.into_iter().for_each(|put| _ = put.wait_timeout(PATIENCE).unwrap());
         assert!(!flush.is_complete() && memory.to_vec().starts_with(b"fresh"));
@@ -342,6 +345,40 @@ fn puts_that_get_no_request_leave_without_progress() {
             }
             assert_eq!(memory.to_vec(), bytes);
         }
+    });
+}
+
+#[test]
+fn a_flush_ends_after_the_gets_before_it_and_reports_one_that_had_no_request() {
+    on_each::<2>(&[], |cluster| {
+        let (peer, (memory, key)) = (cluster.connect(0, 1), cluster.expose(1, 300));
+        let expected = Vec::from_iter((0..300).map(|nth| nth as u8));
+        peer.put(&key, 0, &expected).unwrap();
+        let get = |target: &mut [u8], offset: usize| {
+            // SAFETY: a flush follows.
+            let buffer = unsafe { Buffer::new(target.as_mut_ptr(), target.len()) };
+            let at = (&key, key.address() + offset as u64);
+            assert!(
+                !peer.worker().raw().access_detached(peer.id, Action::Get, at, buffer).unwrap()
+            );
+        };
+        for count in [1, 2, 100] {
+            let mut got = vec![0xff; 3 * count];
+            (0..)
+                .step_by(3)
+                .zip(got.chunks_mut(3))
+                .for_each(|(offset, target)| get(target, offset));
+            let (last, flush) = (peer.start_get(&key, 9, vec![0]), peer.start_flush());
+            flush.wait_timeout(PATIENCE).unwrap();
+            assert!(last.is_complete() && got == expected[..3 * count]);
+        }
+        drop(memory);
+        let mut byte = [0];
+        get(&mut byte, 0);
+        assert_eq!(
+            peer.start_flush().wait_timeout(PATIENCE).unwrap_err().kind(),
+            ErrorKind::InvalidKey
+        );
     });
 }
 
