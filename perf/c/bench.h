@@ -18,7 +18,7 @@ struct options {
     size_t size, window, misalignment, depth, idle_peers, senders, iterations;
     double seconds;
     int cpus[2];
-    bool unexpected, read_all, median, own_memory, no_requests, spinner, takes_turns;
+    bool unexpected, read_all, median, own_memory, no_requests, alternates, spinner, takes_turns;
 };
 
 /* What the processes tell each other without the library under test. */
@@ -118,6 +118,8 @@ static inline void finish(ucs_status_ptr_t request)
 /* For a call that takes no request. */
 static inline ucs_status_ptr_t started(ucs_status_t status)
 {
+    while (options.alternates && ucp_worker_progress(self.worker))
+        ;
     return status < 0 ? UCS_STATUS_PTR(status) : NULL;
 }
 

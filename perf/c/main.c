@@ -65,6 +65,7 @@ static _Noreturn void usage(void)
           "  -T           measure again whenever each process can read a byte of input\n"
           "  -o           one-sided cases use the program's memory, not the library's\n"
           "  -N           puts and gets take no request, and end with a flush, as MPI's do\n"
+          "  -P           with -N, progress follows each, as in Open MPI after the first 1000\n"
           "  -a BYTES     offset of the receive buffers from a page boundary (0)\n"
           "  -d COUNT     depth of the matching queue, or number of endpoints (10000)\n"
           "  -i COUNT     idle connected peers (0)\n"
@@ -125,7 +126,7 @@ static const struct benchmark *parse_arguments(int count, char **arguments)
 {
     const char *transport = "shm";
     choose_cpus();
-    for (int flag; (flag = getopt(count, arguments, "x:s:t:n:w:urmoNa:d:i:p:c:1STV")) != -1;) {
+    for (int flag; (flag = getopt(count, arguments, "x:s:t:n:w:urmoNPa:d:i:p:c:1STV")) != -1;) {
         switch (flag) {
         case 'x': transport = optarg; break;
         case 's': options.size = parse_size(optarg); break;
@@ -137,6 +138,7 @@ static const struct benchmark *parse_arguments(int count, char **arguments)
         case 'm': options.median = true; break;
         case 'o': options.own_memory = true; break;
         case 'N': options.no_requests = true; break;
+        case 'P': options.alternates = true; break;
         case 'a': options.misalignment = parse_size(optarg); break;
         case 'd': options.depth = parse_size(optarg); break;
         case 'i': options.idle_peers = parse_size(optarg); break;

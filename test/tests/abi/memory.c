@@ -330,8 +330,8 @@ static void a_callback_may_access_memory(struct region r)
     OK(ucp_ep_flush(ep));
 }
 
-/* MPI_Put and MPI_Get, in an epoch that is longer than any queue. */
-static void many_accesses_end_with_one_flush(struct region r)
+/* MPI_Put and MPI_Get, in an epoch that is longer than any queue. Open MPI may call progress after each. */
+static void many_accesses_end_with_one_flush(struct region r, int alternates)
 {
     enum { COUNT = 600, STRIDE = 400 };
     char *out = zeroed(COUNT * STRIDE), *in = zeroed(COUNT * STRIDE);
@@ -340,11 +340,16 @@ static void many_accesses_end_with_one_flush(struct region r)
     for (size_t i = 0, at = 0; i < COUNT; i++, at += STRIDE) {
         fill(out + at, sizes[i % 7], i);
         CHECK(ucp_put_nbi(ep, out + at, sizes[i % 7], r.at + at, r.key) >= 0);
+        while (alternates && ucp_worker_progress(sender))
+            ;
     }
     OK(ucp_ep_flush(ep));
     CHECK(!memcmp(r.bytes, out, COUNT * STRIDE));
-    for (size_t i = 0, at = 0; i < COUNT; i++, at += STRIDE)
+    for (size_t i = 0, at = 0; i < COUNT; i++, at += STRIDE) {
         CHECK(ucp_get_nbi(ep, in + at, sizes[i % 7], r.at + at, r.key) >= 0);
+        while (alternates && ucp_worker_progress(sender))
+            ;
+    }
     OK(ucp_ep_flush(ep));
     CHECK(!memcmp(in, out, COUNT * STRIDE));
     free(out);
@@ -388,7 +393,8 @@ int main(void)
         for (size_t s = 0; s < COUNT(sizes); s++)
             puts_and_gets(regions[r], sizes[s]);
         a_burst_of_puts_ends_each_once_and_frees_its_buffer(regions[r]);
-        many_accesses_end_with_one_flush(regions[r]);
+        many_accesses_end_with_one_flush(regions[r], 0);
+        many_accesses_end_with_one_flush(regions[r], 1);
         atomics(regions[r], 4);
         atomics(regions[r], 8);
         blocking_atomics(regions[r]);

@@ -6,7 +6,6 @@ use crate::operation::{Operation, Params, finish, follow_up};
 use crate::status::{guard, report, status, status_ptr};
 use std::ffi::{c_uint, c_void};
 use std::ptr::null_mut;
-use ucp::RemoteKey;
 use ucp::raw::{Action, Buffer, Started};
 use ucs::{Result, SpanMut, bail};
 
@@ -18,14 +17,6 @@ const fn action<const IS_GET: bool>() -> Action {
 }
 
 const REMOTE_LAYOUT: u32 = UCP_OP_ATTR_FIELD_REMOTE_DATATYPE | UCP_OP_ATTR_FIELD_REMOTE;
-
-#[inline(always)]
-fn access_now(ep: ucp_ep_h, action: Action, bytes: SpanMut<'_>, at: (&RemoteKey, u64)) -> bool {
-    match action {
-        Action::Get => ep.worker.raw.get_now(ep.id, at, bytes),
-        _ => ep.worker.raw.put_now(ep.id, at, bytes.as_span()),
-    }
-}
 
 #[inline(always)]
 unsafe fn access(
@@ -40,7 +31,11 @@ unsafe fn access(
         let bytes =
             Params::new(param).plain_bytes(data, REMOTE_LAYOUT | UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
         match (bytes.filter(|bytes| !bytes.is_empty()), action) {
-            (Some(bytes), _) if access_now(ep, action, bytes, (&key, address)) => null_mut(),
+            (Some(bytes), _)
+                if ep.worker.raw.copy_now::<false>(ep.id, action, (&key, address), bytes) =>
+            {
+                null_mut()
+            }
             (Some(bytes), Action::Get) if key.has_device_key() => {
                 start_unmapped::<true, true>(ep, bytes.as_ptr(), bytes.len(), address, key, param)
             }
@@ -160,7 +155,9 @@ unsafe fn access_implicitly<const IS_GET: bool>(
     // SAFETY: the caller lends its buffer until it has flushed.
     unsafe {
         let bytes = SpanMut::new(buffer.cast_mut().cast(), len);
-        if len == 0 || access_now(ep, action::<IS_GET>(), bytes, (&key, address)) {
+        if len == 0
+            || ep.worker.raw.copy_now::<true>(ep.id, action::<IS_GET>(), (&key, address), bytes)
+        {
             return UCS_OK;
         }
         start_implicitly::<IS_GET>(ep, bytes.as_ptr(), len, address, key)

@@ -11,7 +11,7 @@ use ucs::{Result, SpanMut};
 impl Worker {
     /// Checks an access, and tries it directly or by the short path. Returns an atomic's old value too.
     #[inline(always)]
-    fn try_access(
+    fn try_access<const IS_DETACHED: bool>(
         &self,
         endpoint: Id,
         action: Action,
@@ -35,8 +35,11 @@ impl Worker {
                 (outcome.error.map_or(Ok(Short::Done), Err)?, outcome.word)
             }
             (None, Some(bytes)) if action.wants_no_answer() => {
-                let at = (key, address);
-                let (engine, bytes) = (&mut self.enter()?.engine, bytes.as_span());
+                let mut core = self.enter()?;
+                if IS_DETACHED && !is_atomic {
+                    core.alternation.note_access();
+                }
+                let (engine, at, bytes) = (&mut core.engine, (key, address), bytes.as_span());
                 let may_use_device = !is_atomic && key.has_device_key();
                 match may_use_device.then(|| engine.put_by_device(endpoint, at, bytes)).flatten() {
                     Some(short) => (short, 0),
@@ -57,7 +60,7 @@ impl Worker {
         buffer: Buffer,
         prepare: impl Prepare,
     ) -> Result<Started> {
-        let (short, old) = self.try_access(endpoint, action, key, address, &buffer)?;
+        let (short, old) = self.try_access::<false>(endpoint, action, key, address, &buffer)?;
         let at = (key, address);
         match (short, buffer.borrowed().filter(|_| !key.is_mapped())) {
             (Short::Done, _) => Ok(Started::Done(old)),
@@ -84,6 +87,9 @@ impl Worker {
     ) -> bool {
         let Ok(mut core) = self.enter() else { return false };
         core.await_answer();
+        if let (Action::Get, Waiter::Nobody) = (action, waiter) {
+            core.alternation.note_access();
+        }
         let is_polled = self.is_polled(&core);
         core.engine.start_short(endpoint, action, at, bytes, (waiter, is_polled))
     }
@@ -125,7 +131,7 @@ impl Worker {
         (key, address): (&RemoteKey, u64),
         buffer: Buffer,
     ) -> Result<bool> {
-        let (short, _) = self.try_access(endpoint, action, key, address, &buffer)?;
+        let (short, _) = self.try_access::<true>(endpoint, action, key, address, &buffer)?;
         let (at, waiter) = ((key, address), Waiter::Nobody);
         if short == Short::Declined {
             match buffer.borrowed().filter(|_| !key.is_mapped()) {

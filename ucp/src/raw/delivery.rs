@@ -82,6 +82,13 @@ impl Drop for Delivering<'_> {
 }
 
 impl Core {
+    /// Such a call does not count as the owner's activity, so the async thread ends a slow burst.
+    #[inline(always)]
+    fn spares_poll(&mut self) -> bool {
+        let hub = &self.engine.state.hub;
+        self.alternation.spares_poll() && !hub.has_chores() && hub.events.is_empty()
+    }
+
     /// Follows a poll by the worker's one thread that was not empty.
     #[inline(always)]
     fn note_work(&mut self) {
@@ -91,7 +98,8 @@ impl Core {
 }
 
 impl Worker {
-    /// Moves data and delivers events. Returns zero exactly if there was nothing to do.
+    /// Moves data and delivers events. Returns zero exactly if there was nothing to do, or if it
+    /// has come amid a run of [detached accesses](Self::access_detached) and has not looked.
     #[inline(always)]
     pub fn progress(&self) -> usize {
         self.progress_for(self)
@@ -105,6 +113,13 @@ impl Worker {
             return self.progress_in_company();
         }
         let Some(mut core) = self.enter_now() else { return self.progress_in_company() };
+        if core.alternation.follows_access() {
+            seldom();
+            if core.spares_poll() {
+                let rest = core.pacer.found_nothing();
+                return self.idle(core, if rest == Rest::Yield { rest } else { Rest::None });
+            }
+        }
         self.deputy.note_activity();
         if !core.pacer.is_waiting() || core.has_news {
             return self.poll_and_deliver(core, front_end);

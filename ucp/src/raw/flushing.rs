@@ -62,6 +62,7 @@ impl Worker {
     ) -> Result<Started> {
         fence(SeqCst);
         let mut core = self.enter()?;
+        core.alternation.note_wait();
         let (is_settled, must_wait) = (is_settled(&mut core.engine), self.would_overtake(&core));
         drop(core);
         Ok(match (is_settled, must_wait) {

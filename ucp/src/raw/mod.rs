@@ -3,6 +3,7 @@
 //! It serves Ferrule's own front ends and tests, and may change in any release.
 
 mod access;
+mod alternation;
 mod chain;
 mod context;
 mod delivery;

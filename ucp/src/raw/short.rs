@@ -100,17 +100,32 @@ impl Worker {
         self.glance()?.engine.probe_oldest(tag, mask)
     }
 
-    /// Puts through our own mapping of the peer's region.
+    /// Puts or gets through our own mapping of the peer's region. It `IS_DETACHED` if its caller
+    /// would otherwise go on to [`access_detached`](Self::access_detached).
     #[inline(always)]
-    pub fn put_now(&self, endpoint: Id, at: (&RemoteKey, u64), from: Span<'_>) -> bool {
-        let Some(to) = self.mapped_now(endpoint, at, from.len(), Access::ReadWrite) else {
+    pub fn copy_now<const IS_DETACHED: bool>(
+        &self,
+        endpoint: Id,
+        action: Action,
+        (key, address): (&RemoteKey, u64),
+        bytes: SpanMut<'_>,
+    ) -> bool {
+        let is_get = matches!(action, Action::Get);
+        let needed = if is_get { Access::Read } else { Access::ReadWrite };
+        let Some(mapped) = key.accessible(address, bytes.len(), needed) else { return false };
+        let Some(mut core) = self.glance() else { return false };
+        if !core.engine.may_access_directly(endpoint, Action::Get, key) {
             return false;
-        };
-        copy_settled(from, to);
+        } else if IS_DETACHED {
+            core.alternation.note_access();
+        }
+        drop(core);
+        let (from, to) = if is_get { (mapped, bytes) } else { (bytes, mapped) };
+        copy_settled(from.as_span(), to);
         true
     }
 
-    /// Puts a few bytes by the device, which copies them. `None` if no device is to put them now.
+    /// Puts by the device, from a copy. `None` if no device is to put them now.
     #[inline(always)]
     pub fn put_by_device(
         &self,
@@ -122,16 +137,6 @@ impl Worker {
             return None;
         }
         self.enter_now()?.engine.put_by_device(endpoint, at, from)
-    }
-
-    /// Gets through our own mapping of the peer's region.
-    #[inline(always)]
-    pub fn get_now(&self, endpoint: Id, at: (&RemoteKey, u64), to: SpanMut<'_>) -> bool {
-        let Some(from) = self.mapped_now(endpoint, at, to.len(), Access::Read) else {
-            return false;
-        };
-        copy_settled(from.as_span(), to);
-        true
     }
 
     /// Starts a put or a get that no mapping serves, and returns its handle. The request is as for
@@ -196,18 +201,6 @@ impl Worker {
         atomic::store_result(old_value, old);
         Some(old)
     }
-
-    #[inline(always)]
-    fn mapped_now<'a>(
-        &self,
-        endpoint: Id,
-        (key, address): (&'a RemoteKey, u64),
-        len: usize,
-        needed: Access,
-    ) -> Option<SpanMut<'a>> {
-        let mapped = key.accessible(address, len, needed)?;
-        self.glance()?.engine.may_access_directly(endpoint, Action::Get, key).then_some(mapped)
-    }
 }
 
 /// For the Rust API: the short way or else the general one, with a request from the pool.
@@ -260,10 +253,9 @@ impl Worker {
         buffer: Buffer,
     ) -> Result<Started> {
         let done = match (action, buffer.borrowed()) {
-            (Action::Put { .. }, Some(bytes)) => {
-                self.put_now(endpoint, at, bytes.as_span()).then_some(0)
+            (Action::Put { .. } | Action::Get, Some(bytes)) => {
+                self.copy_now::<false>(endpoint, action, at, bytes).then_some(0)
             }
-            (Action::Get, Some(bytes)) => self.get_now(endpoint, at, bytes).then_some(0),
             (Action::Atomic { op, width, .. }, Some(bytes)) => {
                 self.atomic_now(endpoint, at, (op, width), bytes)
             }

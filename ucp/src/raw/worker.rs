@@ -1,5 +1,6 @@
 //! A worker: the engine behind its lock, and the calls that start no operation.
 
+use super::alternation::Alternation;
 use super::chain::Cursor;
 use super::deputy::Deputy;
 use super::outer::Outer;
@@ -39,6 +40,7 @@ pub struct WorkerOptions {
 pub(super) struct Core {
     pub engine: Engine,
     pub pacer: Pacer,
+    pub alternation: Alternation,
     /// The async thread sleeps without a timer, and must be told that the owner is back.
     pub is_deputy_parked: bool,
     /// Work has been done that no call of progress has reported.
@@ -133,6 +135,7 @@ impl Worker {
         let core = Core {
             engine,
             pacer: Pacer::NEW,
+            alternation: Alternation::default(),
             is_deputy_parked: false,
             has_news: false,
             is_armed: false,

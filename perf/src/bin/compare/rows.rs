@@ -162,9 +162,9 @@ fn one_sided_and_active() -> Vec<Row> {
             }
         }
         for operation in ["put", "get"] {
-            for (figure, window) in [("lat", 1), ("rate", 64)] {
+            for (figure, flag) in [("lat", " -w 1"), ("rate", ""), ("polled-rate", " -P")] {
                 let name = format!("{transport}/flushed-{operation}-{figure}-8");
-                let arguments = format!("{operation}_bw -N -w {window} -x {transport}");
+                let arguments = format!("{operation}_bw -N{flag} -x {transport}");
                 rows.push(row(name, arguments, Target::Ratio(1.0)));
             }
         }
