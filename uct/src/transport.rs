@@ -65,13 +65,15 @@ pub struct Message<'a> {
     /// The transport may hand the payload's pages on uncopied. The peer then gets whatever they
     /// hold at any time until it has the message, even after [`Sink::closed`]. They may be freed.
     pub zero_copy: bool,
+    /// It is of no use without the next, which comes at once, so it may as well wait for that.
+    pub is_preamble: bool,
 }
 
 impl<'a> Message<'a> {
     /// A message that arrives whole.
     #[inline(always)]
     pub fn new(kind: u8, word: u64, header: &'a [u8], payload: Span<'a>) -> Self {
-        Self { kind, word, header, payload, divisible: false, zero_copy: false }
+        Self { kind, word, header, payload, divisible: false, zero_copy: false, is_preamble: false }
     }
 
     /// The bytes of header and payload.

@@ -435,6 +435,7 @@ impl Link {
                     let header = extent(id);
                     let fits = len + size_of::<Extent>() <= lane.carrier.capabilities.max_message;
                     let first = Message::new(kind::PUT, region, header.as_bytes(), Span::EMPTY);
+                    let first = Message { is_preamble: !fits, ..first };
                     let sent = if fits { len } else { 0 };
                     let step = self.emit_gathered(lane, first, &[], &access.buffer, 0..sent);
                     step.inspect_err(|_| drop(self.awaited.remove(Id(id))))?;

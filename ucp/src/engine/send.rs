@@ -134,7 +134,8 @@ impl Link {
         } else {
             let kind = if is_active { kind::ACTIVE_START } else { kind::TAG_START };
             let len = (len as u64).to_le_bytes();
-            self.emit(lane, &Message::new(kind, send.word, &len, send.header[..].into()))?;
+            let start = Message::new(kind, send.word, &len, send.header[..].into());
+            self.emit(lane, &Message { is_preamble: true, ..start })?;
             send.stage = Stage::Flowing(0);
         }
         self.credit -= charge(send.header.len() + len) as i64;

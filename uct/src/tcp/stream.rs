@@ -66,7 +66,7 @@ impl Stream {
             return Sent::Retry;
         }
         let (mut header, mut uncopied) = (Header::of(message), message.payload);
-        let may_wait = std::mem::replace(&mut self.in_burst, true);
+        let may_wait = std::mem::replace(&mut self.in_burst, true) || message.is_preamble;
         let is_copied = uncopied.len() <= if may_wait { MAX_COALESCED } else { 1024 };
         if !is_copied {
             let ahead = self.outbox.len() + HEADER + message.header.len();
