@@ -186,6 +186,23 @@ fn a_worker_whose_link_is_saturated_answers_probes_and_calls() {
 }
 
 #[test]
+fn a_send_that_was_flushed_is_reported_though_the_peer_closes_first() {
+    for service in SERVICES {
+        let mut rig = Lab::new(service, &[]).rig(&[Model::RICH; 2]);
+        let (near, far) = rig.connect(0);
+        (0..2).for_each(|word| assert!(rig.near().try_send(near, &numbered(word, b"x"))));
+        rig.near().transport.flush();
+        while !has_in_order(rig.far(), 2) {
+            assert!(rig.far().progress() > 0);
+        }
+        rig.far().transport.close(far, crate::Ending::Abort);
+        rig.far().step();
+        rig.until("the close", |rig| !rig.near().sink.closed.is_empty());
+        assert_eq!((rig.near().sink.sent, rig.near().posted), (1, 1), "{service:?}");
+    }
+}
+
+#[test]
 fn a_buffer_is_not_reused_while_a_paused_queue_has_yet_to_read_it() {
     let lab = Lab::new(Service::Ud, &[("KEEPALIVE_TIMEOUT", "inf")]);
     let mut rig = lab.rig(&[Model::RICH; 2]);

@@ -214,7 +214,8 @@ impl Datagrams {
     fn report_closed(&mut self, id: Id, result: Result<()>, sink: &mut dyn Sink) {
         let Some(peer) = self.peers.get_mut(id) else { return };
         self.neighbours.unwatch(std::mem::take(&mut peer.process));
-        if peer.posted > 0 && peer.state == State::Draining {
+        // A flush sends them without a report, and the peer may have had them before it closed.
+        if peer.posted > 0 && (peer.state == State::Draining || !peer.sender.has_more_to_send()) {
             sink.sent(conn(id), peer.posted as usize);
         }
         peer.posted = 0;
