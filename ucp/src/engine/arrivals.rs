@@ -197,6 +197,10 @@ impl Sink for Arrivals<'_> {
         }
     }
 
+    fn advanced(&mut self, conn: Conn) {
+        self.subject(conn);
+    }
+
     fn puts_arrived(&mut self, conn: Conn) {
         let in_place = self.in_place;
         if let Some((link, hub)) = self.subject(conn) {

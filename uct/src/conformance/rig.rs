@@ -59,6 +59,7 @@ pub struct Recorder {
     pub messages: Vec<Arrival>,
     pub sent: usize,
     pub completed: Vec<(u64, Result<u64>)>,
+    pub advances: usize,
     pub put_reports: usize,
     pub closed: Vec<(Conn, Result<()>)>,
     /// How many had been accepted at the last close.
@@ -95,6 +96,10 @@ impl Sink for Recorder {
 
     fn completed(&mut self, _: Conn, token: u64, result: Result<u64>) {
         self.completed.push((token, result));
+    }
+
+    fn advanced(&mut self, _: Conn) {
+        self.advances += 1;
     }
 
     fn puts_arrived(&mut self, _: Conn) {

@@ -199,6 +199,7 @@ impl Efa {
                     let mut has_begun_to_wait = None;
                     self.with_token(piece.owner, |connection, link| {
                         let (conn, accesses) = (connection.conn(), &mut connection.accesses);
+                        sink.advanced(conn);
                         let report = |token, result| sink.completed(conn, token, result);
                         let was_waiting = accesses.has_waiting();
                         accesses.complete(link, piece, result, report);

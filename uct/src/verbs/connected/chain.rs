@@ -13,6 +13,8 @@ use zerocopy::IntoBytes;
 
 /// How much of an access goes through one buffer. Pieces begin on whole words.
 const COPIED_PIECE: usize = 8192;
+/// The most in one request. Each has a completion, which shows a close that the transfer moves.
+const PINNED_PIECE: usize = 64 << 20;
 
 /// Requests that go to the device with one doorbell.
 #[derive(Default)]
@@ -163,7 +165,7 @@ impl Loader<'_> {
         let request = piece.through(&buffer);
         // Only the last piece of a put has anything to do once it has landed.
         let cargo = match piece.operation {
-            Operation::Put => Cargo::None,
+            Operation::Put => Cargo::Piece,
             _ => Cargo::Access(Access { operation: Operation::GetPiece, ..piece }),
         };
         self.add(request, cargo, Some(buffer));
@@ -184,13 +186,14 @@ impl Loader<'_> {
             _ => return Err(Stalled),
         };
         let (verb, len) = access.verb();
-        let piece = len.min(self.peer.max_transfer as usize);
+        let piece = len.min(self.peer.max_transfer as usize).min(PINNED_PIECE);
         let request = (verb, access.segment(piece, key));
         if piece == len {
             self.finish_access(request, None);
         } else {
             access.advance(piece);
-            self.add(request, Cargo::None, None);
+            self.add(request, Cargo::Piece, None);
+            self.chain.work.last_mut().into_iter().for_each(|work| work.signalled = true);
         }
         Ok(())
     }

@@ -250,6 +250,7 @@ impl Flight {
                 return sink.completed(conn, token, result.map(|()| 0));
             }
             Cargo::Report if result.is_ok() => return sink.puts_arrived(conn),
+            Cargo::Piece => return sink.advanced(conn),
             Cargo::Report | Cargo::Farewell | Cargo::None => return,
         };
         let landed = self.buffer.as_ref().map_or(Span::EMPTY, |buffer| buffer.bytes().as_span());
@@ -259,7 +260,9 @@ impl Flight {
             landed.copy_to(access.local);
         }
         let old_value = match (result, access.operation) {
-            (_, Operation::GetPiece) | (Ok(()), Operation::PledgedGet(_)) => return,
+            (_, Operation::GetPiece) | (Ok(()), Operation::PledgedGet(_)) => {
+                return sink.advanced(conn);
+            }
             (Err(why), _) => Err(why),
             (_, Operation::Put | Operation::Get) => Ok(0),
             (_, Operation::Check(pledged)) => pledged.pledge.judge(landed),

@@ -23,6 +23,8 @@ pub struct Flight {
 pub enum Cargo {
     None,
     Access(Access),
+    /// A part of an access, but not its last.
+    Piece,
     /// The next get of a run. The flight then stands for the request after it, while any are `left`.
     Gets {
         next: Landings,

@@ -275,10 +275,30 @@ fn memory_that_cannot_be_registered_is_copied_in_pieces() {
             });
         }
         assert_eq!(rig.near().sink.completed, [0, 1, 2].map(|token| (token, Ok(0))), "{service:?}");
+        assert_eq!(rig.near().sink.advances, 3 * (LEN / 8192));
         assert!(
             region == [&[0], &written[..], &[0]].concat() && read.iter().all(|it| *it == written)
         );
     }
+}
+
+/// A close gives up on a connection of which it hears nothing for long.
+#[test]
+fn each_piece_of_a_long_access_is_told_of() {
+    static SOURCE: [u8; 100_001] = [1; _];
+    let (port, mut region) = (Lab::new(Service::Rc, &[]).port(Model::POOR), vec![0; SOURCE.len()]);
+    let (mut rig, base) = (Rig::new(&port), region.as_ptr() as u64);
+    let (near, _) = rig.connect(0);
+    // SAFETY: the region outlives its registration, and the source is static.
+    unsafe {
+        let registration =
+            port.domain.register(SpanMut::from(&mut region[..]).detach(), Access::ReadWrite);
+        let registration = registration.unwrap().unwrap();
+        let at = Remote { address: base, base, key: registration.key() };
+        rig.near().transport.put(near, SOURCE[..].into(), at, 0).unwrap();
+        rig.until("the put", |rig| !rig.near().sink.completed.is_empty());
+    }
+    assert_eq!(rig.near().sink.advances, SOURCE.len() / Model::POOR.max_transfer as usize);
 }
 
 #[test]
