@@ -2,11 +2,12 @@
 
 use super::device::{BATCH, Device, Receive, Region, Rights, Segment};
 use super::jobs::Jobs;
+use super::supply::Supply;
 use crate::Services;
 use crate::pin::making_room;
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use std::sync::Arc;
-use ucs::{Error, OsContext, Result, Span, SpanMut, log};
+use ucs::{Error, OsContext, Result, Span, SpanMut};
 
 /// Buffers of one size, in one region.
 pub struct Chunk {
@@ -81,12 +82,6 @@ pub struct Pool {
     supply: Supply,
 }
 
-enum Supply {
-    Open,
-    Ordered,
-    Refused(Error),
-}
-
 impl Pool {
     /// It has `first` buffers, and grows by `count`.
     pub fn new(
@@ -103,7 +98,7 @@ impl Pool {
             per_chunk: count,
             device: device.clone(),
             growth: Jobs::new(services),
-            supply: Supply::Open,
+            supply: Supply::default(),
         })
     }
 
@@ -138,8 +133,7 @@ impl Pool {
 
     #[cold]
     fn order(&mut self) {
-        if let Supply::Open = self.supply {
-            self.supply = Supply::Ordered;
+        if self.supply.order() {
             let (device, size, count) = (self.device.clone(), self.chunks[0].size, self.per_chunk);
             self.growth.run(move || Chunk::new(&*device, size, count));
         }
@@ -177,30 +171,23 @@ impl Pool {
         self.free.len() <= reserved || 2 * self.free.len() < self.total
     }
 
-    /// Why it cannot grow, if it cannot.
+    /// Why it could not grow when it last tried.
     pub fn refusal(&self) -> Option<&Error> {
-        if let Supply::Refused(why) = &self.supply { Some(why) } else { None }
+        self.supply.refusal()
     }
 
-    /// Whether it will never have `count` buffers.
-    pub fn lacks_for_good(&self, count: usize) -> bool {
-        count > self.total && self.refusal().is_some()
+    /// Whether it has fewer than `count` buffers in all, and has just been refused more.
+    pub fn cannot_have(&self, count: usize) -> bool {
+        count > self.total && self.supply.is_cut_off()
     }
 
     /// Takes delivery of what was ordered, and says whether that has come or been refused.
     pub fn restock(&mut self) -> bool {
-        match self.growth.take_finished().pop() {
-            Some(Ok(chunk)) => {
-                self.free.extend(chunk.buffers());
-                self.chunks.push(chunk);
-                self.total += self.per_chunk;
-                self.supply = Supply::Open;
-            }
-            Some(Err(why)) => {
-                log!(Warn, "RDMA sends will wait for buffers: {why}");
-                self.supply = Supply::Refused(why);
-            }
-            None => return false,
+        let Some(answer) = self.growth.take_finished().pop() else { return false };
+        if let Some(chunk) = self.supply.take(answer, "RDMA sends will wait for buffers") {
+            self.free.extend(chunk.buffers());
+            self.chunks.push(chunk);
+            self.total += self.per_chunk;
         }
         true
     }
@@ -218,19 +205,20 @@ pub struct Receives {
     /// How many of those a refill leaves out.
     resting: usize,
     batch: Vec<Receive>,
-    /// How many it has or has ordered, and how many its queue takes.
-    ordered: usize,
+    /// How many it has been asked to have, and how many its queue takes.
+    wanted: usize,
     most: usize,
+    supply: Supply,
     /// The completions that the polls have found since one last emptied its queue.
     streak: usize,
 }
 
 impl Receives {
     pub fn new(device: &dyn Device, size: usize, count: usize) -> Result<Self> {
-        let (chunks, buffers, unposted, batch) = Default::default();
-        let (ordered, most) = (count, count);
+        let (chunks, buffers, unposted, batch, supply) = Default::default();
+        let (wanted, most) = (count, count);
         let mut receives =
-            Self { chunks, buffers, unposted, resting: 0, batch, ordered, most, streak: 0 };
+            Self { chunks, buffers, unposted, resting: 0, batch, wanted, most, supply, streak: 0 };
         receives.add(Chunk::new(device, size, count)?);
         Ok(receives)
     }
@@ -240,34 +228,30 @@ impl Receives {
         Ok(Self { most, ..Self::new(device, size, while_idle(size, most))? })
     }
 
-    /// The slow call that brings it to `count` buffers, unless that many have been asked for.
+    /// The slow call that brings it to `count` buffers, or to an earlier count that it lacks.
     pub fn grow(
         &mut self,
         device: &Arc<dyn Device>,
         count: usize,
     ) -> Option<impl FnOnce() -> Result<Chunk> + use<>> {
-        let more = count.min(self.most).checked_sub(self.ordered).filter(|&more| more > 0)?;
-        self.ordered += more;
+        self.wanted = self.wanted.max(count.min(self.most));
+        let more = Some(self.wanted - self.buffers.len())
+            .filter(|&more| more > 0 && self.supply.order())?;
         let (device, size) = (device.clone(), self.chunks[0].size);
         Some(move || Chunk::new(&*device, size, more))
     }
 
     /// Takes what [`grow`](Self::grow) has made, for the next refill to post.
     pub fn complete(&mut self, more: Result<Chunk>) {
-        match more {
-            Ok(chunk) => self.add(chunk),
-            Err(why) => {
-                log!(Warn, "RDMA will be slow, with few buffers to receive into: {why}");
-                self.most = 0;
-            }
-        }
+        let consequence = "RDMA will be slow, with few buffers to receive into";
+        self.supply.take(more, consequence).into_iter().for_each(|chunk| self.add(chunk));
     }
 
     /// Counts a poll's completions, and says whether they have piled up as if half its buffers were full.
     #[inline(always)]
     pub fn is_swamped(&mut self, completions: usize) -> bool {
         self.streak = if completions == BATCH { self.streak + BATCH } else { 0 };
-        2 * self.streak >= self.ordered
+        2 * self.streak >= self.wanted
     }
 
     fn add(&mut self, chunk: Chunk) {

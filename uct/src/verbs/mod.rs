@@ -16,6 +16,7 @@ mod memory;
 mod record;
 #[cfg(any(test, feature = "conformance"))]
 pub mod simulated;
+mod supply;
 #[cfg(all(test, not(loom)))]
 mod tests;
 mod ud;

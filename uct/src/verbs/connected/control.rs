@@ -150,9 +150,14 @@ impl Control {
 }
 
 impl Connected {
-    pub(super) fn admit(&mut self, control: Conn, caller: Option<Caller>) -> Id {
+    /// Orders what it lacks of those that a transport with peers has.
+    pub(super) fn order_buffers(&mut self) {
         self.grow_shared(SHARED_RECEIVES);
         self.buffers.expect_traffic();
+    }
+
+    pub(super) fn admit(&mut self, control: Conn, caller: Option<Caller>) -> Id {
+        self.order_buffers();
         let id = self.peers.insert(Peer {
             backlog: VecDeque::new(),
             credits: Credits::new(FIRST_WINDOW),

@@ -428,6 +428,9 @@ impl Transport for Connected {
         work += self.drain(sink);
         finished.into_iter().for_each(|finished| self.take_result(finished, sink));
         work += self.release_flushed(sink);
+        if !self.peers.is_empty() {
+            self.order_buffers();
+        }
         self.wake_drain_targets();
         self.unstall();
         work += self.attend_to_control(sink) + self.tend(sink);

@@ -245,6 +245,24 @@ fn messages_flow_with_only_the_buffers_of_an_idle_transport() {
     }
 }
 
+#[test]
+fn buffers_that_were_refused_are_ordered_again() {
+    for service in [Service::Rc, Service::Ud] {
+        let [spared, refused] = [false, true].map(|is_refused| {
+            let lab = Lab::new(service, &[("KEEPALIVE_TIMEOUT", "2s")]);
+            let mut rig = lab.rig(&[Model::RICH; 2]);
+            lab.fabric.cap_memory(if is_refused { 0 } else { 1 << 30 });
+            rig.connect(0);
+            (0..10).for_each(|_| rig.step());
+            lab.fabric.cap_memory(1 << 30);
+            (lab, rig)
+        });
+        let (enough, (lab, mut rig)) = (spared.0.fabric.census().registered_bytes, refused);
+        assert!(lab.fabric.census().registered_bytes < enough / 2);
+        rig.until("the buffers", |_| lab.fabric.census().registered_bytes == enough);
+    }
+}
+
 /// With the few buffers of an idle transport, which the messages in between need too.
 #[test]
 fn memory_that_cannot_be_registered_is_copied_in_pieces() {

@@ -284,6 +284,9 @@ impl Datagrams {
         }
         exited.into_iter().for_each(|process| self.bury(process, sink));
         finished.into_iter().for_each(|finished| self.take_result(finished, sink));
+        if !self.peers.is_empty() {
+            self.order_buffers();
+        }
         self.take_alerts(sink);
         self.catch_up();
         let now = self.timers.now();

@@ -154,11 +154,16 @@ impl Datagrams {
         }
     }
 
-    /// Brings a new peer under the keepalive. The first has the rest of the buffers made.
-    pub(super) fn enrol(&mut self, id: Id, now: Micros) {
+    /// Orders what it lacks of those that a transport with peers has.
+    pub(super) fn order_buffers(&mut self) {
         self.grow_receives(RECEIVES);
         self.buffers.expect_traffic();
         self.outbox.expect_traffic();
+    }
+
+    /// Brings a new peer under the keepalive. The first has the rest of the buffers made.
+    pub(super) fn enrol(&mut self, id: Id, now: Micros) {
+        self.order_buffers();
         self.timers.slots = self.timers.slots.max(id.index() + 1);
         self.timers.sweep_due = self.timers.sweep_due.min(now + self.keepalive() / 8);
     }

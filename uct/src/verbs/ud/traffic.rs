@@ -58,7 +58,7 @@ impl Datagrams {
             fills_a_packet = is_in_tail.is_some() || count > 1;
             let queued = peer.sender.queued();
             if queued >= WINDOW || !self.buffers.reserve(count, queued == 0) {
-                if self.buffers.lacks_for_good(count) {
+                if self.buffers.cannot_have(count) {
                     peer.is_starved = true;
                     self.mark_dirty(id);
                     self.services.service_soon();
