@@ -6,6 +6,7 @@
 use crate::status::{guard, status};
 use crate::{abi::*, handle::Handle};
 use std::ffi::c_void;
+use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 use ucp::raw::{Buffer, Outcome};
 use ucs::{ErrorKind, Result, bail, error};
@@ -79,7 +80,9 @@ impl Drop for Pass {
 /// A receive into generic data, with the packed bytes as they arrive.
 pub struct Unpacking {
     pass: Pass,
-    packed: Vec<u8>,
+    /// A type of up to this size needs no more allocations. A longer one's vector has what arrives.
+    short: [MaybeUninit<u8>; 128],
+    long: Vec<u8>,
 }
 
 impl Unpacking {
@@ -89,13 +92,15 @@ impl Unpacking {
     }
 
     /// Unpacks what was received, and finishes.
-    pub fn settle(self, outcome: &mut Outcome) {
+    pub fn settle(&self, outcome: &mut Outcome) {
         let has_data = outcome.error.as_ref().is_none_or(|it| it.kind() == ErrorKind::Truncated);
         let Some(unpack) = self.pass.ops.unpack.filter(|_| has_data && outcome.len > 0) else {
             return;
         };
+        let packed =
+            if self.long.capacity() > 0 { self.long.as_ptr() } else { self.short.as_ptr().cast() };
         // SAFETY: the caller's function, on the bytes that the receive has written.
-        match unsafe { unpack(self.pass.state, 0, self.packed.as_ptr().cast(), outcome.len) } {
+        match unsafe { unpack(self.pass.state, 0, packed.cast(), outcome.len) } {
             UCS_OK => {}
             UCS_ERR_MESSAGE_TRUNCATED => {
                 outcome.error = Some(error!(Truncated, "the message does not fit its datatype"));
@@ -197,9 +202,15 @@ impl Data {
         let state = unsafe { start(context, self.start.cast_mut(), self.count) };
         let pass = Pass { ops, state };
         let limit = pass.packed_size()?;
-        let mut unpacking = Box::new(Unpacking { pass, packed: Vec::new() });
-        // SAFETY: the vector stays in its box, untouched, until the receive is settled.
-        let buffer = unsafe { Buffer::growing(NonNull::from(&mut unpacking.packed), limit) };
+        let mut unpacking =
+            Box::new(Unpacking { pass, short: [MaybeUninit::uninit(); _], long: Vec::new() });
+        // SAFETY: both stay in their box, untouched, until the receive is settled.
+        let buffer = unsafe {
+            match unpacking.short.get_mut(..limit) {
+                Some(short) => Buffer::new(short.as_mut_ptr().cast(), limit),
+                None => Buffer::growing(NonNull::from(&mut unpacking.long), limit),
+            }
+        };
         Ok((buffer, Some(unpacking)))
     }
 }

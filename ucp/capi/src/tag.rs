@@ -6,7 +6,7 @@ use crate::status::{guard, pointer_to, status_in, status_ptr};
 use crate::{abi::*, any_source};
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
-use ucp::raw::{Buffer, Class, Label, Request, Short, Started, Worker};
+use ucp::raw::{Buffer, Class, Label, Outcome, Request, Short, Started, Worker};
 use ucs::{bail, seldom};
 
 /// The body of the calls that send a tagged message or stream bytes.
@@ -96,13 +96,13 @@ unsafe extern "C" fn receive_waiting(
     mask: ucp_tag_t,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    const WANTS_REQUEST: u32 = UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FIELD_REQUEST;
     // SAFETY: the same contract as `receive`.
     status_ptr(|| unsafe {
         let params = Params::new(param);
-        if let Some(bytes) = params.plain_bytes((buffer, count), WANTS_REQUEST)
-            && let Some(taken) = worker.raw.take_now((tag, mask), bytes)
+        if let Some(bytes) = params.plain_bytes((buffer, count), UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
+            && let Some(taken @ (word, len)) = worker.raw.take_now((tag, mask), bytes)
         {
+            note_outcome(&worker.raw, params, Outcome { error: None, word, len });
             tell(params, taken);
             return Ok(null_mut());
         }
@@ -141,7 +141,8 @@ unsafe fn receive(
         let params = Params::new(param);
         let operation = Operation::tag_receive(worker, params);
         let landing = params.data(buffer, count).and_then(|data| operation.landing(data));
-        let (buffer, request) = landing.inspect_err(|error| note_refusal(worker, params, error))?;
+        let (buffer, request) =
+            landing.inspect_err(|error| note_outcome(worker, params, error.clone().into()))?;
         operation.conclude_with(start(buffer, request), |it| tell(params, (it.word, it.len)))
     }
 }
@@ -156,11 +157,11 @@ fn tell(params: Params, (sender_tag, length): (ucp_tag_t, usize)) {
 }
 
 /// `MPI_Recv` ignores what the call returns, and looks only at the request that it has lent.
-#[cold]
-fn note_refusal(worker: &Worker, params: Params, error: &ucs::Error) {
+#[inline(always)]
+fn note_outcome(worker: &Worker, params: Params, outcome: Outcome) {
     if let Some(handle) = params.request().and_then(std::ptr::NonNull::new) {
         // SAFETY: the caller lends the room before its handle, and nothing has started with it.
-        unsafe { worker.external_request(handle.cast()).discard(error.clone().into()) };
+        unsafe { worker.external_request(handle.cast()).discard(outcome) };
     }
 }
 

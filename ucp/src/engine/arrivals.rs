@@ -225,7 +225,7 @@ impl Link {
         let Arrival { kind, word, body } = arrival;
         match kind {
             kind::TAG => return self.on_tag(hub, word, body),
-            kind::TAG_SYNC => return self.on_tag_sync(hub, word, body),
+            kind::TAG_SYNC => return self.on_tag_sync(hub, word, body, in_place),
             kind::TAG_START => return self.on_tag_start(hub, word, body),
             kind::TAG_OFFER => return self.on_tag_offer(hub, word, body),
             kind::ACTIVE => return self.on_active(hub, word, body),

@@ -104,8 +104,9 @@ impl Buffer {
     }
 
     /// The bytes, if they are one run. They stay in place when the buffer moves.
+    #[inline(always)]
     pub(crate) fn contiguous(&self) -> Option<SpanMut<'static>> {
-        Some(self.run(0)).filter(|run| run.len() == self.len())
+        self.borrowed().or_else(|| Some(self.run(0)).filter(|run| run.len() == self.len()))
     }
 
     /// Makes room to receive `len` bytes, and returns how many of them fit.

@@ -9,7 +9,7 @@ use super::rendezvous::Offered;
 use super::select::Thresholds;
 use super::wire::{Offer, kind};
 use std::task::Poll;
-use ucs::{Span, SpanMut, error, log};
+use ucs::{Span, SpanMut, error, log, slab::Id};
 use uct::{Exposure, Message};
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -113,13 +113,7 @@ impl Link {
         if !is_eager || !(is_whole || is_local) {
             return self.send_offer(lane, send).map(|()| false);
         } else if !is_local {
-            let reply = Awaited::Reply {
-                waiter: send.waiter,
-                writes: 0,
-                old_value: SpanMut::EMPTY,
-                send: Some((send.word, len as u32, self.busy_since)),
-            };
-            let id = self.awaited.insert(reply);
+            let id = self.expect_match(send.waiter, (send.word, len), self.busy_since);
             let step = self.emit_gathered(
                 lane,
                 first(kind::TAG_SYNC, &id.0.to_le_bytes()),
@@ -140,6 +134,18 @@ impl Link {
         }
         self.credit -= charge(send.header.len() + len) as i64;
         Ok(is_local)
+    }
+
+    /// Notes a synchronous message, and returns the id for the reply to it.
+    #[inline(always)]
+    pub(super) fn expect_match(
+        &mut self,
+        waiter: Waiter,
+        (tag, len): (u64, usize),
+        since: u32,
+    ) -> Id {
+        let (old_value, send) = (SpanMut::EMPTY, Some((tag, len as u32, since)));
+        self.awaited.insert_with(|| Awaited::Reply { waiter, writes: 0, old_value, send })
     }
 
     fn send_offer(&mut self, lane: &mut Lane<'_>, send: &mut Outgoing) -> Step {

@@ -3,7 +3,7 @@
 
 use super::Engine;
 use super::budget::charge;
-use super::hub::Hub;
+use super::hub::{Hub, Waiter};
 use super::link::Link;
 use super::receives::Vacancy;
 use super::rma::Action;
@@ -115,6 +115,24 @@ impl Engine {
             link.credit -= charge(message.body_len()) as i64;
         }
         short
+    }
+
+    /// The short path of a synchronous message, whose match `waiter` is to hear of.
+    #[inline(always)]
+    pub fn send_synchronous(&mut self, id: Id, tag: u64, bytes: Span<'_>, waiter: Waiter) -> bool {
+        let Some((link, hub)) = self.state.link(id) else { return false };
+        let Some(route) = link.lane.filter(|_| link.may_send(bytes)) else { return false };
+        let token = link.awaited.next_id().0.to_le_bytes();
+        let (transport, message) = (
+            &mut self.transports[route.transport],
+            Message::new(kind::TAG_SYNC, tag, &token, bytes),
+        );
+        if link.send_past(hub, transport, route.conn, &message) == Short::Declined {
+            return false;
+        }
+        link.credit -= charge(bytes.len()) as i64;
+        link.expect_match(waiter, (tag, bytes.len()), hub.clock.now());
+        true
     }
 
     /// Whether nothing on the endpoint must come before a direct access. It must be connected,

@@ -39,6 +39,11 @@ pub enum Content {
     Bytes { region: u64, address: u64, len: usize },
 }
 
+impl Content {
+    /// What the sender of a synchronous message waits for.
+    pub const MATCHED: Self = Self::OldValue(0);
+}
+
 impl Engine {
     #[inline(always)]
     fn way<'a>(

@@ -8,7 +8,8 @@ use super::link::{Inflow, Link};
 use super::matching::Node;
 use super::receives::Wanted;
 use super::rendezvous::{Origin, Transfer, fit};
-use super::wire::{self, Offer, kind};
+use super::short_access::Content;
+use super::wire::{self, Offer};
 use crate::raw::Request;
 use ucs::{Result, Span, SpanMut, error, slab::Id};
 use uct::{Lendable, Loan};
@@ -160,6 +161,11 @@ impl Hub {
     #[inline(always)]
     pub fn take_now(&mut self, tag: u64, mask: u64, target: SpanMut<'_>) -> Option<(u64, usize)> {
         let node = self.unexpected.find(tag, mask)?;
+        self.take_at(node, target)
+    }
+
+    #[inline(always)]
+    fn take_at(&mut self, node: Node, target: SpanMut<'_>) -> Option<(u64, usize)> {
         let taken = match self.unexpected.get(node)? {
             (tag, Arrived { body: Body::Short(len, bytes), .. })
                 if usize::from(*len) <= target.len() =>
@@ -269,11 +275,17 @@ impl Link {
         true
     }
 
-    pub fn on_tag_sync(&mut self, hub: &mut Hub, tag: u64, body: Span<'_>) -> Result<()> {
+    pub fn on_tag_sync(
+        &mut self,
+        hub: &mut Hub,
+        tag: u64,
+        body: Span<'_>,
+        in_place: bool,
+    ) -> Result<()> {
         let (id, bytes) = wire::split::<U64>(body)?;
-        if hub.deliver(tag, bytes) {
+        if hub.deliver_to_oldest(tag, bytes, in_place) || hub.deliver(tag, bytes) {
+            self.answer_with(hub, id.get(), Content::MATCHED);
             self.consumed(hub, bytes.len());
-            self.reply(hub, kind::REPLY, id.get(), &[]);
         } else {
             let sender = Sender { endpoint: self.id, id: id.get() };
             self.keep(hub, tag, Body::Synchronous(Box::new((sender, copy_of(bytes)?))));
@@ -388,7 +400,11 @@ impl Engine {
         buffer: Buffer,
         request: Request,
     ) -> Option<Outcome> {
-        let message = self.state.hub.take_unexpected(node);
+        let hub = &mut self.state.hub;
+        if let Some((word, len)) = buffer.borrowed().and_then(|target| hub.take_at(node, target)) {
+            return Some(Outcome { error: None, word, len });
+        }
+        let message = hub.take_unexpected(node);
         self.receive_claimed(message, buffer, Waiter::Request(request))
     }
 
@@ -405,7 +421,7 @@ impl Engine {
         if let Some(Sender { endpoint, id }) = arrived.sender()
             && let Some((link, hub)) = self.state.link(endpoint)
         {
-            link.reply(hub, kind::REPLY, id, &[]);
+            link.answer_with(hub, id, Content::MATCHED);
         }
         let outcome = copy_in(buffer, tag, arrived.bytes());
         if let Body::Long(vector) = arrived.body {

@@ -9,7 +9,7 @@ use super::{
     Worker,
 };
 use crate::engine::{Engine, Envelope, Op, Outgoing, Short, Waiter, kind};
-use ucs::{Result, bail, error};
+use ucs::{Result, Span, bail, error};
 use uct::Message;
 
 /// What became of a call that starts an operation.
@@ -120,7 +120,16 @@ impl Worker {
         buffer: Buffer,
         prepare: impl Prepare,
     ) -> Result<Started> {
-        let short = match (class, buffer.borrowed()) {
+        let short = match (class, buffer.contiguous()) {
+            (Class::Synchronous, Some(bytes)) => {
+                let request = prepare()?;
+                return Ok(match self.send_synchronous(endpoint, tag, bytes.as_span(), request) {
+                    true => Started::Pending(request),
+                    false => self.start(endpoint, request, |engine, waiter| {
+                        engine.submit(endpoint, Op::Send(Outgoing::new(class, tag, buffer, waiter)))
+                    }),
+                });
+            }
             (Class::Tag | Class::Stream, Some(bytes)) => {
                 let kind = if class == Class::Tag { kind::TAG } else { kind::STREAM };
                 self.enter()?
@@ -132,6 +141,14 @@ impl Worker {
         self.conclude(endpoint, short, prepare, move |waiter| {
             Op::Send(Outgoing::new(class, tag, buffer, waiter))
         })
+    }
+
+    #[inline(never)]
+    fn send_synchronous(&self, endpoint: Id, tag: u64, bytes: Span<'_>, request: Request) -> bool {
+        let Ok(mut core) = self.enter() else { return false };
+        core.await_answer();
+        request.set_place(endpoint.0);
+        core.engine.send_synchronous(endpoint, tag, bytes, Waiter::Request(request))
     }
 
     /// Sends an active message.
@@ -152,7 +169,7 @@ impl Worker {
             );
         }
         let word = Envelope { id, flags, header_len: header.len() }.word();
-        let short = match buffer.borrowed() {
+        let short = match buffer.contiguous() {
             Some(bytes) if header.len() <= uct::MAX_HEADER && delivery != Delivery::Rendezvous => {
                 self.enter()?.engine.send_short(
                     endpoint,
