@@ -11,6 +11,10 @@ enum { WINDOW = 64, MESSAGES_PER_BATCH = 8192, TAG_DATA = 1, TAG_ACK };
 
 static int rank;
 static uint64_t sequence;
+static MPI_Datatype datatype;
+static MPI_Win memory;
+static int (*send_one)(const void *, int, MPI_Datatype, int, int, MPI_Comm);
+static int (*start_send)(const void *, int, MPI_Datatype, int, int, MPI_Comm, MPI_Request *);
 
 static void check(uint64_t received, uint64_t expected)
 {
@@ -25,12 +29,20 @@ static void ping_pong(void)
     for (int i = 0; i < MESSAGES_PER_BATCH / 2; i++) {
         uint64_t number = ++sequence, received;
         if (rank == 0)
-            MPI_Send(&number, 1, MPI_UINT64_T, 1, TAG_DATA, MPI_COMM_WORLD);
-        MPI_Recv(&received, 1, MPI_UINT64_T, !rank, TAG_DATA, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+            send_one(&number, 1, datatype, 1, TAG_DATA, MPI_COMM_WORLD);
+        MPI_Recv(&received, 1, datatype, !rank, TAG_DATA, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
         check(received, number);
         if (rank == 1)
-            MPI_Send(&number, 1, MPI_UINT64_T, 0, TAG_DATA, MPI_COMM_WORLD);
+            send_one(&number, 1, datatype, 0, TAG_DATA, MPI_COMM_WORLD);
     }
+}
+
+static void acknowledge(void)
+{
+    if (rank == 0)
+        MPI_Recv(NULL, 0, MPI_BYTE, 1, TAG_ACK, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    else
+        MPI_Send(NULL, 0, MPI_BYTE, 0, TAG_ACK, MPI_COMM_WORLD);
 }
 
 static void windows(void)
@@ -38,22 +50,51 @@ static void windows(void)
     uint64_t numbers[WINDOW];
     MPI_Request requests[WINDOW];
     for (int i = 0; i < MESSAGES_PER_BATCH / WINDOW; i++) {
-        if (rank == 0) {
-            for (int slot = 0; slot < WINDOW; slot++) {
-                numbers[slot] = ++sequence;
-                MPI_Isend(&numbers[slot], 1, MPI_UINT64_T, 1, TAG_DATA, MPI_COMM_WORLD, &requests[slot]);
-            }
-            MPI_Waitall(WINDOW, requests, MPI_STATUSES_IGNORE);
-            MPI_Recv(NULL, 0, MPI_BYTE, 1, TAG_ACK, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
-        } else {
-            for (int slot = 0; slot < WINDOW; slot++)
-                MPI_Irecv(&numbers[slot], 1, MPI_UINT64_T, 0, TAG_DATA, MPI_COMM_WORLD, &requests[slot]);
-            MPI_Waitall(WINDOW, requests, MPI_STATUSES_IGNORE);
-            for (int slot = 0; slot < WINDOW; slot++)
-                check(numbers[slot], ++sequence);
-            MPI_Send(NULL, 0, MPI_BYTE, 0, TAG_ACK, MPI_COMM_WORLD);
+        for (int slot = 0; slot < WINDOW && rank == 0; slot++) {
+            numbers[slot] = ++sequence;
+            start_send(&numbers[slot], 1, datatype, 1, TAG_DATA, MPI_COMM_WORLD, &requests[slot]);
         }
+        for (int slot = 0; slot < WINDOW && rank == 1; slot++)
+            MPI_Irecv(&numbers[slot], 1, datatype, 0, TAG_DATA, MPI_COMM_WORLD, &requests[slot]);
+        MPI_Waitall(WINDOW, requests, MPI_STATUSES_IGNORE);
+        for (int slot = 0; slot < WINDOW && rank == 1; slot++)
+            check(numbers[slot], ++sequence);
+        acknowledge();
     }
+}
+
+/* Most of these arrive before their receives are posted. */
+static void blocking_windows(void)
+{
+    for (int i = 1; i <= MESSAGES_PER_BATCH; i++) {
+        uint64_t number = ++sequence;
+        if (rank == 0)
+            send_one(&number, 1, datatype, 1, TAG_DATA, MPI_COMM_WORLD);
+        else
+            MPI_Recv(&number, 1, datatype, 0, TAG_DATA, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        check(number, sequence);
+        if (i % WINDOW == 0)
+            acknowledge();
+    }
+}
+
+/* Puts a window of numbers and gets it back, with a flush after each. */
+static void accesses(void)
+{
+    uint64_t out[WINDOW], in[WINDOW];
+    for (int i = 0; i < MESSAGES_PER_BATCH / WINDOW / 2 && rank == 0; i++) {
+        for (int slot = 0; slot < WINDOW; slot++) {
+            out[slot] = ++sequence;
+            MPI_Put(&out[slot], 1, datatype, 1, slot, 1, datatype, memory);
+        }
+        MPI_Win_flush(1, memory);
+        for (int slot = 0; slot < WINDOW; slot++)
+            MPI_Get(&in[slot], 1, datatype, 1, slot, 1, datatype, memory);
+        MPI_Win_flush(1, memory);
+        for (int slot = 0; slot < WINDOW; slot++)
+            check(in[slot], out[slot]);
+    }
+    MPI_Barrier(MPI_COMM_WORLD);
 }
 
 static double seconds_per_message(void (*batch)(void), double budget)
@@ -71,21 +112,68 @@ static double seconds_per_message(void (*batch)(void), double budget)
     return seconds_per_batch(batches) / MESSAGES_PER_BATCH;
 }
 
-int main(int count, char **arguments)
+enum { SYNCHRONOUS = 1, DERIVED = 2, THREADED = 4, ONE_SIDED = 8 };
+
+static const struct benchmark {
+    const char *name;
+    void (*batch)(void);
+    unsigned traits;
+} BENCHMARKS[] = {
+    {"tag_lat", ping_pong, 0},
+    {"tag_bw", windows, 0},
+    {"blocking_bw", blocking_windows, 0},
+    {"sync_lat", ping_pong, SYNCHRONOUS},
+    {"sync_bw", windows, SYNCHRONOUS},
+    {"derived_lat", ping_pong, DERIVED},
+    {"derived_bw", windows, DERIVED},
+    {"threaded_lat", ping_pong, THREADED},
+    {"threaded_bw", windows, THREADED},
+    {"rma_bw", accesses, ONE_SIDED},
+    {0},
+};
+
+static void run(const struct benchmark *benchmark, double budget)
 {
-    if (count != 4 || strcmp(arguments[2], "-t") != 0 ||
-        (strcmp(arguments[1], "tag_lat") != 0 && strcmp(arguments[1], "tag_bw") != 0)) {
-        fputs("usage: mpirun -n 2 mpi_bench tag_lat|tag_bw -t SECONDS\n", stderr);
-        return 2;
+    static uint64_t exposed[WINDOW];
+    send_one = benchmark->traits & SYNCHRONOUS ? MPI_Ssend : MPI_Send;
+    start_send = benchmark->traits & SYNCHRONOUS ? MPI_Issend : MPI_Isend;
+    datatype = MPI_UINT64_T;
+    if (benchmark->traits & DERIVED) {
+        MPI_Type_create_resized(MPI_UINT64_T, 0, 16, &datatype);
+        MPI_Type_commit(&datatype);
     }
-    void (*batch)(void) = strcmp(arguments[1], "tag_lat") == 0 ? ping_pong : windows;
-    const double budget = atof(arguments[3]);
-    MPI_Init(&count, &arguments);
-    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    seconds_per_message(batch, budget / 5);
-    const double each = seconds_per_message(batch, budget);
+    if (benchmark->traits & ONE_SIDED) {
+        MPI_Win_create(exposed, sizeof exposed, sizeof *exposed, MPI_INFO_NULL, MPI_COMM_WORLD, &memory);
+        MPI_Win_lock_all(0, memory);
+    }
+    seconds_per_message(benchmark->batch, budget / 5);
+    const double each = seconds_per_message(benchmark->batch, budget);
     if (rank == 0)
         printf("%.2f ns\n", each * 1e9);
+    if (benchmark->traits & ONE_SIDED) {
+        MPI_Win_unlock_all(memory);
+        MPI_Win_free(&memory);
+    }
+}
+
+int main(int count, char **arguments)
+{
+    const struct benchmark *benchmark = BENCHMARKS;
+    while (benchmark->name && !(count == 4 && !strcmp(arguments[1], benchmark->name)))
+        benchmark++;
+    if (!benchmark->name || strcmp(arguments[2], "-t") != 0) {
+        fputs("usage: mpirun -n 2 mpi_bench CASE -t SECONDS\ncases:", stderr);
+        for (benchmark = BENCHMARKS; benchmark->name; benchmark++)
+            fprintf(stderr, " %s", benchmark->name);
+        fputc('\n', stderr);
+        return 2;
+    }
+    const double budget = atof(arguments[3]);
+    const int wanted = benchmark->traits & THREADED ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE;
+    int provided;
+    MPI_Init_thread(&count, &arguments, wanted, &provided);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    run(benchmark, budget);
     MPI_Finalize();
     return 0;
 }

@@ -211,7 +211,8 @@ impl Lab {
         command.args(["--net", "--map-root-user", "sh", "-c", inside, "sh"]).arg(&self.mpirun);
         command.args(["--allow-run-as-root", "-n", "2", "--bind-to", "core"]);
         let any = [("pml_ucx_tls", "any"), ("pml_ucx_devices", "any")];
-        for (name, value) in [("pml", pml)].into_iter().chain(any) {
+        let osc = if pml == "ucx" { "ucx" } else { "^ucx" };
+        for (name, value) in [("pml", pml), ("osc", osc)].into_iter().chain(any) {
             command.args(["--mca", name, value]);
         }
         // A run path in Open MPI would beat LD_LIBRARY_PATH.

@@ -218,9 +218,22 @@ fn overheads() -> Vec<Row> {
     ]
 }
 
-fn mpi() -> [Row; 2] {
-    [("mpi/lat-8", "tag_lat", 1.05), ("mpi/rate-8", "tag_bw", 1.25)].map(|(name, case, ratio)| {
-        let row = row(name, case, Target::Ratio(ratio)).program(Program::MpiOnUcp);
+fn mpi() -> [Row; 10] {
+    const CASES: [(&str, &str, f64); 10] = [
+        ("lat", "tag_lat", 1.05),
+        ("rate", "tag_bw", 1.25),
+        ("blocking-rate", "blocking_bw", 1.0),
+        ("sync-lat", "sync_lat", 1.0),
+        ("sync-rate", "sync_bw", 1.0),
+        ("derived-lat", "derived_lat", 1.0),
+        ("derived-rate", "derived_bw", 1.0),
+        ("threaded-lat", "threaded_lat", 1.0),
+        ("threaded-rate", "threaded_bw", 1.0),
+        ("rma-rate", "rma_bw", 1.0),
+    ];
+    CASES.map(|(name, case, ratio)| {
+        let row =
+            row(format!("mpi/{name}-8"), case, Target::Ratio(ratio)).program(Program::MpiOnUcp);
         Row { rivals: Rivals::OpenMpi, ..row }
     })
 }
