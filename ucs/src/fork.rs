@@ -40,6 +40,9 @@ impl Descriptors {
 pub struct Generation(u32);
 
 impl Generation {
+    /// That of no process.
+    pub const NONE: Self = Self(u32::MAX);
+
     /// The generation of the calling process.
     pub fn current() -> Self {
         install_handlers();

@@ -6,6 +6,7 @@ pub use loom::{
     hint::spin_loop,
     sync::{Condvar, Mutex, atomic},
     thread::yield_now,
+    thread_local,
 };
 #[cfg(not(loom))]
 pub use std::{
@@ -13,6 +14,15 @@ pub use std::{
     sync::{Condvar, Mutex, atomic},
     thread::yield_now,
 };
+
+/// A number that no other thread has or will have. It is never zero.
+#[inline]
+pub fn thread_number() -> u64 {
+    use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+    static LAST: AtomicU64 = AtomicU64::new(0);
+    thread_local!(static NUMBER: u64 = LAST.fetch_add(1, Relaxed) + 1);
+    NUMBER.with(|number| *number)
+}
 
 /// [`std::cell::UnsafeCell`] with loom's interface.
 #[cfg(not(loom))]

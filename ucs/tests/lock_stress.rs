@@ -30,3 +30,18 @@ fn an_owner_in_a_tight_loop_neither_meets_nor_starves_its_guests() {
         assert_eq!(*lock.lock(), owner_turns + 2 * GUEST_TURNS);
     }
 }
+
+#[test]
+fn a_bias_may_end_while_its_claimant_is_in_a_tight_loop() {
+    for _ in 0..200 {
+        let (lock, start) = (AdaptiveLock::biased(0), std::sync::Barrier::new(2));
+        // SAFETY: nobody locks it as the owner in another way.
+        let turn = |_| bump(&mut *unsafe { lock.claim() });
+        std::thread::scope(|scope| {
+            for _ in 0..2 {
+                scope.spawn(|| (start.wait(), (0..2000).for_each(turn)));
+            }
+        });
+        assert_eq!(*lock.lock(), 4000);
+    }
+}

@@ -35,14 +35,19 @@ unsafe impl Sync for RequestPool {}
 
 impl RequestPool {
     pub fn new(area: ClientArea, is_shared: bool) -> Self {
-        Self { pool: UnsafeCell::default(), lock: is_shared.then(|| AdaptiveLock::new(())), area }
+        Self {
+            pool: UnsafeCell::default(),
+            lock: is_shared.then(|| AdaptiveLock::biased(())),
+            area,
+        }
     }
 
     #[inline(always)]
     fn with<T>(&self, change: impl FnOnce(&mut Pool) -> T) -> T {
         #[inline(never)]
         fn locked<T>(lock: &AdaptiveLock<()>, change: impl FnOnce() -> T) -> T {
-            let _guard = lock.lock();
+            // SAFETY: it is locked in no other way.
+            let _guard = unsafe { lock.claim() };
             change()
         }
         // SAFETY: calls do not overlap, and no `change` re-enters.

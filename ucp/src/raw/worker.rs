@@ -78,6 +78,8 @@ pub struct Worker {
     pub(super) chain: Cursor,
     pub(super) outer_passing: Outer,
     pub(super) generation: Generation,
+    /// The same, unless it is shared. So one test tells the short paths of both.
+    unshared_generation: Generation,
     is_shared: bool,
     /// A hint that `core.sleepers` is not empty.
     pub(super) has_sleepers: AtomicBool,
@@ -144,15 +146,16 @@ impl Worker {
             sleepers: Sleepers::default(),
         };
         let worker = Arc::new(Self {
-            core: if options.is_shared {
-                AdaptiveLock::new(core)
-            } else {
-                AdaptiveLock::biased(core)
-            },
+            core: AdaptiveLock::biased(core),
             requests: RequestPool::new(options.client_area, options.is_shared),
             chain: Cursor::default(),
             outer_passing: Outer::default(),
             generation: context.generation,
+            unshared_generation: if options.is_shared {
+                Generation::NONE
+            } else {
+                context.generation
+            },
             is_shared: options.is_shared,
             has_sleepers: AtomicBool::new(false),
             deliverer: AtomicUsize::new(0),
@@ -172,16 +175,23 @@ impl Worker {
     /// Locks the worker for a call of the application's.
     #[inline(always)]
     pub(super) fn enter(&self) -> Result<Guard<'_, Core>> {
-        if !self.generation.is_current() {
-            return Err(forked());
-        }
-        // SAFETY: the lock is biased only if the creator has promised that calls do not overlap,
-        // and no guard is held while the application's code runs.
-        let mut core = unsafe { self.core.lock_as_owner() };
+        let mut core = if self.unshared_generation.is_current() {
+            // SAFETY: the creator has promised that calls do not overlap, and no guard is held
+            // while the application's code runs.
+            unsafe { self.core.lock_as_owner() }
+        } else {
+            self.enter_shared().ok_or_else(forked)?
+        };
         if core.is_deputy_parked {
             self.rouse_deputy(&mut core);
         }
         Ok(core)
+    }
+
+    #[inline(never)]
+    fn enter_shared(&self) -> Option<Guard<'_, Core>> {
+        // SAFETY: unless this is a forked child it is shared, and then nothing locks it as the owner.
+        self.generation.is_current().then(|| unsafe { self.core.claim() })
     }
 
     /// Like [`enter`](Self::enter), but only if that costs next to nothing. A shared worker's never does.
@@ -203,7 +213,7 @@ impl Worker {
         &'a self,
         lock: impl FnOnce(&'a AdaptiveLock<Core>) -> Option<Guard<'a, Core>>,
     ) -> Option<Guard<'a, Core>> {
-        if !self.generation.is_current() {
+        if !self.unshared_generation.is_current() {
             seldom();
             return None;
         }

@@ -51,6 +51,25 @@ fn biased_lock_serves_two_guests() {
     contend(AdaptiveLock::biased, 1, 2);
 }
 
+/// Either may come first, and a guest may meet the lock before, during or after the end of its bias.
+#[test]
+fn a_second_claimant_ends_the_bias() {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(2);
+    model.check(|| {
+        let lock = Arc::new(AdaptiveLock::biased(0));
+        // SAFETY: nobody locks it as the owner in another way.
+        let claim_twice =
+            |lock: &AdaptiveLock<_>| (0..2).for_each(|_| *unsafe { lock.claim() } += 1);
+        let (one, other) = (lock.clone(), lock.clone());
+        let threads =
+            [thread::spawn(move || claim_twice(&one)), thread::spawn(move || *other.lock() += 1)];
+        claim_twice(&lock);
+        threads.into_iter().for_each(|thread| thread.join().unwrap());
+        assert_eq!((*lock.lock(), lock.biased.load(super::Relaxed)), (5, false));
+    });
+}
+
 #[test]
 fn unbiased_lock_excludes_and_wakes() {
     contend(AdaptiveLock::new, 2, 2);

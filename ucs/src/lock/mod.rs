@@ -9,6 +9,8 @@
 //! 3. An unbiased lock keeps `wanted` raised for good, so everyone takes the gate.
 //! 4. The owner wakes a parked guest as it leaves, unless it has only *glanced*. A guest that has
 //!    parked behind a glance is woken by the owner's next visit, or else by its own timer.
+//! 5. Where any thread may come, the first *claims* to be the owner. The next comes as a guest, and
+//!    ends the bias.
 
 mod gate;
 #[cfg(all(test, loom))]
@@ -18,7 +20,7 @@ use crate::barrier::{self, Scope};
 use crate::sync::{
     self, Condvar, Mutex, UnsafeCell,
     atomic::{
-        AtomicBool,
+        AtomicBool, AtomicU64,
         Ordering::{Acquire, Relaxed, Release},
     },
 };
@@ -36,6 +38,8 @@ pub struct AdaptiveLock<T> {
     wanted: AtomicBool,
     /// Changes only under the gate, and only to false.
     biased: AtomicBool,
+    /// The thread that has claimed it, or zero.
+    claimant: AtomicU64,
     value: UnsafeCell<T>,
     gate: Gate,
     parked_guest: Mutex<()>,
@@ -61,6 +65,7 @@ impl<T> AdaptiveLock<T> {
             occupied: AtomicBool::new(false),
             wanted: AtomicBool::new(!biased),
             biased: AtomicBool::new(biased),
+            claimant: AtomicU64::new(0),
             value: UnsafeCell::new(value),
             gate: Gate::default(),
             parked_guest: Mutex::new(()),
@@ -93,6 +98,30 @@ impl<T> AdaptiveLock<T> {
             self.enter_gate();
             Guard { lock: self, exit: Exit::Gate }
         })
+    }
+
+    /// Locks from any thread, and by the quick way for as long as only one has called this.
+    ///
+    /// # Safety
+    /// No other method may lock it as the owner, or glance.
+    #[inline(always)]
+    pub unsafe fn claim(&self) -> Guard<'_, T> {
+        let thread = sync::thread_number();
+        if self.claimant.load(Relaxed) == thread {
+            // SAFETY: only the claimant comes here, and no other thread ever has its number.
+            return unsafe { self.lock_as_owner() };
+        }
+        self.lock_as_stranger(thread)
+    }
+
+    #[inline(never)]
+    fn lock_as_stranger(&self, thread: u64) -> Guard<'_, T> {
+        let guard = self.lock();
+        match self.claimant.load(Relaxed) {
+            0 => self.claimant.store(thread, Relaxed),
+            _ => self.biased.store(false, Relaxed),
+        }
+        guard
     }
 
     /// Locks by the quick way, unless that would have to take the gate.
