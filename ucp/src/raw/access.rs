@@ -139,7 +139,7 @@ impl Worker {
                 _ => return self.queue_detached(endpoint, action, at, buffer).map(|()| false),
             }
         }
-        if short != Short::Done && matches!(action, Action::Put { .. }) && key.has_device_key() {
+        if short != Short::Done && !matches!(action, Action::Get) && key.has_device_key() {
             self.hasten_puts(endpoint);
         }
         Ok(short != Short::Declined)

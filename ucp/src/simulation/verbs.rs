@@ -349,6 +349,23 @@ fn puts_that_get_no_request_leave_without_progress() {
 }
 
 #[test]
+fn an_atomic_that_gets_no_request_leaves_without_progress() {
+    on::<2>(&[("rc", Service::Rc)], &[("ASYNC_PROGRESS", "n"), ("NIC_ATOMICS", "y")], |cluster| {
+        let (peer, (memory, key)) = (cluster.connect(0, 1), cluster.expose(1, 16));
+        let first = peer.start_put(&key, 8, vec![0]);
+        cluster.until(|| first.is_complete());
+        while peer.worker().progress() {}
+        let (raw, put, bytes) = (peer.worker().raw(), Action::Put { confirmed: false }, [7]);
+        // SAFETY: the put must be through with the bytes when it returns.
+        let buffer = unsafe { Buffer::new(bytes.as_ptr(), 1) };
+        assert!(raw.access_detached(peer.id, put, (&key, key.address() + 8), buffer).unwrap());
+        let add = Action::Atomic { op: uct::AtomicOp::Add(1), width: 8, fetch: false };
+        raw.access_detached(peer.id, add, (&key, key.address()), Buffer::EMPTY).unwrap();
+        assert_eq!(memory.to_vec()[..9], [&1u64.to_ne_bytes()[..], &bytes].concat());
+    });
+}
+
+#[test]
 fn a_flush_ends_after_the_gets_before_it_and_reports_one_that_had_no_request() {
     on_each::<2>(&[], |cluster| {
         let (peer, (memory, key)) = (cluster.connect(0, 1), cluster.expose(1, 300));
