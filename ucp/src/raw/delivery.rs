@@ -115,7 +115,7 @@ impl Worker {
         let Some(mut core) = self.enter_now() else { return self.progress_in_company() };
         if core.alternation.follows_access() {
             seldom();
-            if core.spares_poll() {
+            if core.spares_poll() && self.context().settings().values().async_progress {
                 let rest = core.pacer.found_nothing();
                 return self.idle(core, if rest == Rest::Yield { rest } else { Rest::None });
             }

@@ -365,6 +365,31 @@ fn an_atomic_that_gets_no_request_leaves_without_progress() {
     });
 }
 
+/// After a few turns progress lets such puts wait for company, but only if the async thread sees to them.
+#[test]
+fn puts_that_are_each_followed_by_progress_need_no_more_of_it() {
+    for has_help in ["y", "n"] {
+        on::<2>(&[("ud", Service::Ud)], &[("ASYNC_PROGRESS", has_help)], |cluster| {
+            let (peer, (memory, key)) = (cluster.connect(0, 1), cluster.expose(1, 1));
+            let first = peer.start_put(&key, 0, vec![0]);
+            cluster.until(|| first.is_complete());
+            let (put, at) = (Action::Put { confirmed: false }, (&key, key.address()));
+            for byte in 1..=10 {
+                let bytes = [byte];
+                // SAFETY: the put must be through with the bytes when it returns.
+                let buffer = unsafe { Buffer::new(bytes.as_ptr(), 1) };
+                assert!(peer.worker().raw().access_detached(peer.id, put, at, buffer).unwrap());
+                while peer.worker().progress() {}
+            }
+            let start = Instant::now();
+            while memory.to_vec() != [10] {
+                cluster.workers[1].progress();
+                assert!(start.elapsed() < PATIENCE);
+            }
+        });
+    }
+}
+
 #[test]
 fn a_flush_ends_after_the_gets_before_it_and_reports_one_that_had_no_request() {
     on_each::<2>(&[], |cluster| {
