@@ -66,6 +66,7 @@ pub struct Message<'a> {
     /// hold at any time until it has the message, even after [`Sink::closed`]. They may be freed.
     pub zero_copy: bool,
     /// It is of no use without the next, which comes at once, so it may as well wait for that.
+    /// It may then be [done](Sent::Done) while it waits.
     pub is_preamble: bool,
 }
 

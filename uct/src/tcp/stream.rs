@@ -84,6 +84,10 @@ impl Stream {
                 return Sent::Done;
             }
         }
+        // The answer to the next message then stands for both.
+        if message.is_preamble && self.posted == 0 {
+            return Sent::Done;
+        }
         self.posted += 1;
         Sent::Posted
     }
