@@ -243,6 +243,10 @@ impl Receives {
 
     /// Takes what [`grow`](Self::grow) has made, for the next refill to post.
     pub fn complete(&mut self, more: Result<Chunk>) {
+        // A smaller order may fit.
+        if more.is_err() {
+            self.wanted = self.wanted.midpoint(self.buffers.len());
+        }
         let consequence = "RDMA will be slow, with few buffers to receive into";
         self.supply.take(more, consequence).into_iter().for_each(|chunk| self.add(chunk));
     }
