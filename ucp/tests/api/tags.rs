@@ -245,8 +245,8 @@ fn a_dump_shows_what_waits() {
 
 #[test]
 fn an_eager_send_in_two_parts_ends_in_its_call_if_the_kernel_takes_it() {
-    let context = ucp::Context::with_settings(&settings(&[("TLS", "tcp")])).unwrap();
-    let pair = Pair::of(context.worker().unwrap(), context.worker().unwrap());
+    let tcp = settings(&[("TLS", "tcp"), ("NET_DEVICES", "lo")]);
+    let pair = pair(&ucp::Context::with_settings(&tcp).unwrap());
     let first = pair.to_bob.start_send(1, vec![0]);
     pair.until(|| first.is_complete());
     assert!(pair.to_bob.start_send(2, payload(2, 33_000)).is_complete());
