@@ -1,18 +1,16 @@
-//! Put, get and atomics, and their order across the three paths that they can take:
+//! Put, get and atomics at their origin, over the three paths that they can take:
 //! a direct mapping, the device, and messages that the target's worker serves.
 
 use super::buffer::Buffer;
-use super::cadence::Cadence;
 use super::hub::{Hub, Outcome, Waiter};
 use super::lane::{Lane, Stalled, Step};
-use super::link::{Awaited, Inflow, Link};
+use super::link::{Awaited, Link};
 use super::rendezvous::{Origin, Transfer};
-use super::short_access::Content;
-use super::wire::{self, Atomic, Extent, kind};
+use super::wire::{Atomic, Extent, kind};
 use crate::memory::{RemoteKey, atomic};
 use ucs::{Error, Result, Span, SpanMut, error, slab::Id, streaming::copy_settled};
 use uct::Access::ReadWrite;
-use uct::{AtomicOp, Conn, Message, Put, Remote, Transport};
+use uct::{AtomicOp, Conn, Message, Remote, Transport};
 use zerocopy::IntoBytes;
 
 /// What an access does.
@@ -45,87 +43,6 @@ pub struct Access {
     pub waiter: Waiter,
     /// For a put by messages that has begun: its id, and how much has gone.
     pub flowing: Option<(u64, usize)>,
-}
-
-/// What is outstanding on an endpoint. Writes by message are numbered from one.
-#[derive(Default)]
-pub struct Ordering {
-    writes: u64,
-    confirmed: u64,
-    /// The last write that a flush message has been sent for.
-    asked: u64,
-    last_before_fence: u64,
-    last_atomic: u64,
-    /// Gets by message.
-    pub reads: usize,
-    /// Puts that share a report count as one.
-    pub device_accesses: usize,
-    has_silent_puts: bool,
-    pub cadence: Cadence,
-    device_atomics: usize,
-    /// The first refusal of an access that nobody waited for.
-    pub unreported: Option<Error>,
-}
-
-impl Ordering {
-    pub fn confirm(&mut self, writes: u64) {
-        self.confirmed = self.confirmed.max(writes);
-    }
-
-    #[inline(always)]
-    pub fn count_write(&mut self, is_atomic: bool) {
-        self.writes += 1;
-        if is_atomic {
-            self.last_atomic = self.writes;
-        }
-    }
-
-    #[inline(always)]
-    pub fn count_device_put(&mut self, put: Put) {
-        let follows_silent = std::mem::replace(&mut self.has_silent_puts, put == Put::Silent);
-        self.device_accesses += usize::from(!follows_silent && put != Put::Joined);
-        self.cadence.note_put();
-    }
-
-    /// Has silent puts reported, since something is to wait for them.
-    pub fn ask_about_puts(&mut self, transport: &mut dyn Transport, conn: Conn) {
-        if std::mem::take(&mut self.has_silent_puts) {
-            transport.report_puts(conn);
-        }
-    }
-
-    /// Later messages follow earlier ones anyway, so only other paths wait for the writes.
-    pub fn pass_fence(&mut self) -> Step {
-        self.last_before_fence = self.writes;
-        if self.reads + self.device_accesses > 0 { Err(Stalled) } else { Ok(()) }
-    }
-
-    /// The write that must be confirmed before an access that does not go by message.
-    #[inline(always)]
-    fn precondition(&self, action: Action) -> u64 {
-        match action {
-            Action::Atomic { .. } => self.last_atomic.max(self.last_before_fence),
-            _ => self.last_before_fence,
-        }
-    }
-
-    /// Whether the CPU may do an access now, directly or by message.
-    #[inline(always)]
-    pub fn allows(&self, action: Action, is_direct: bool) -> bool {
-        self.device_atomics == 0 && (!is_direct || self.precondition(action) <= self.confirmed)
-    }
-
-    /// Whether accesses are yet to end, and no write by message needs asking about.
-    #[inline(always)]
-    pub fn will_settle_unasked(&self) -> bool {
-        self.reads + self.device_accesses > 0 && self.confirmed == self.writes
-    }
-
-    pub fn is_settled(&self) -> bool {
-        self.confirmed == self.writes
-            && self.reads + self.device_accesses == 0
-            && self.unreported.is_none()
-    }
 }
 
 /// The outcome of an atomic, whose old value also goes to `target`.
@@ -208,7 +125,6 @@ fn beyond_the_device() -> Error {
     )
 }
 
-/// The origin's side.
 impl Link {
     fn await_confirmation(&mut self, lane: &mut Lane<'_>, write: u64) -> Step {
         if write <= self.ordering.confirmed {
@@ -454,62 +370,6 @@ impl Link {
         };
         if !awaits_reply {
             self.complete_when_sent(hub, access.waiter);
-        }
-        Ok(())
-    }
-}
-
-/// The target's side.
-impl Link {
-    pub fn on_put(&mut self, hub: &mut Hub, region: u64, body: Span<'_>) -> Result<()> {
-        let (Extent { id, address, len }, bytes) = wire::split(body)?;
-        let (id, address, left) = (id.get(), address.get(), len.get() as usize);
-        self.begin_inflow(|| Ok(Inflow::Put { region, address, left, id, refusal: None }))?;
-        self.continue_put(hub, bytes.len(), bytes)
-    }
-
-    /// Checks all that is left of the put each time, so that a bad one changes no byte.
-    pub fn continue_put(&mut self, hub: &mut Hub, len: usize, bytes: Span<'_>) -> Result<()> {
-        let Inflow::Put { region, address, left, id, refusal } = &mut self.inflow else {
-            return Ok(());
-        };
-        if refusal.is_none() {
-            *refusal = hub
-                .regions
-                .resolve(*region, *address, *left, ReadWrite)
-                .map(|to| bytes.store_to(to))
-                .err();
-        }
-        *left = left.checked_sub(len).ok_or_else(wire::malformed)?;
-        *address = address.wrapping_add(len as u64);
-        if *left == 0 {
-            let (id, refusal) = (*id, refusal.take());
-            self.inflow = Inflow::None;
-            match refusal {
-                None if id == 0 => {}
-                None => self.reply(hub, kind::REPLY, id, &[]),
-                Some(refusal) => self.refuse(hub, id, &refusal),
-            }
-        }
-        Ok(())
-    }
-
-    pub fn on_get(&mut self, hub: &mut Hub, region: u64, body: Span<'_>) -> Result<()> {
-        let (Extent { id, address, len }, _) = wire::split(body)?;
-        let (address, len) = (address.get(), len.get() as usize);
-        self.answer_with(hub, id.get(), Content::Bytes { region, address, len });
-        Ok(())
-    }
-
-    pub fn on_atomic(&mut self, hub: &mut Hub, region: u64, body: Span<'_>) -> Result<()> {
-        let (request, _) = wire::split::<Atomic>(body)?;
-        let op = request.op()?;
-        let word =
-            hub.regions.resolve(region, request.address.get(), request.width.into(), ReadWrite);
-        match word.and_then(|word| atomic::apply(word, op)) {
-            Ok(_) if request.id == 0 => {}
-            Ok(old) => self.answer_with(hub, request.id.get(), Content::OldValue(old)),
-            Err(refusal) => self.refuse(hub, request.id.get(), &refusal),
         }
         Ok(())
     }

@@ -239,7 +239,7 @@ fn mpi() -> [Row; 10] {
 }
 
 fn rdma() -> Vec<Row> {
-    const CASES: [(&str, &str); 9] = [
+    const CASES: [(&str, &str); 12] = [
         ("tag-lat-8", "tag_lat -m -n 8"),
         ("tag-lat-4k", "tag_lat -s 4k -m -n 2"),
         ("tag-rate-8", "tag_bw"),
@@ -248,6 +248,9 @@ fn rdma() -> Vec<Row> {
         ("put-lat-8", "put_lat -m -n 8"),
         ("put-rate-8", "put_bw"),
         ("get-lat-8", "get_lat -m -n 8"),
+        ("get-rate-8", "get_bw"),
+        ("flushed-put-lat-8", "put_bw -N -w 1 -m -n 8"),
+        ("flushed-get-lat-8", "get_bw -N -w 1 -m -n 8"),
         ("atomic-lat-8", "atomic_lat -m -n 8"),
     ];
     let over = |transport| {

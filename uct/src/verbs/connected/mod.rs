@@ -17,21 +17,18 @@ mod posting;
 mod queue;
 mod run;
 mod teardown;
+mod transport;
 
 use super::Options;
 use super::buffers::{Buffer, Chunk, Pool, Receives, while_idle};
-use super::device::{Destination, Device, Far, Rights, Role};
+use super::device::{Destination, Device, Far, Role};
 use super::handles::{PairHandle, StationHandle};
 use super::inbox::{Inbox, Tally};
 use super::jobs::Jobs;
-use super::memory::{Memory, Pin, unpin};
+use super::memory::{Memory, Pin};
 use super::record::{self, Burst};
 use super::ud::{Datagrams, Purpose};
-use crate::pin::Pinner;
-use crate::{
-    AtomicOp, Caller, Capabilities, Conn, Cost, Ending, Exposure, MIN_MESSAGE, Message, Put,
-    Remote, Sent, Services, Sink, Target, Transport,
-};
+use crate::{Caller, Conn, MIN_MESSAGE, Services, Sink};
 use berth::Berth;
 use credits::Credits;
 use initiators::Initiators;
@@ -40,11 +37,10 @@ use queue::Queue;
 use run::Run;
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::task::Poll;
 use std::time::Instant;
 use ucs::fork::Generation;
 use ucs::slab::{Id, Slab};
-use ucs::{Error, Result, Span, SpanMut, bail, error};
+use ucs::{Error, Result, SpanMut, error};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -351,182 +347,6 @@ fn open(peers: &mut Slab<Peer>, conn: Conn) -> Option<(Id, &mut Peer)> {
 #[cold]
 fn not_open() -> Error {
     error!(Disconnected, "the connection is not open")
-}
-
-impl Transport for Connected {
-    fn capabilities(&self) -> Capabilities {
-        let get = match self.options.max_cached {
-            0 => Cost { fixed: 40_000.0, per_byte: 0.13 },
-            _ => Cost { fixed: 3000.0, per_byte: 0.08 },
-        };
-        Capabilities {
-            max_message: MIN_MESSAGE,
-            max_divisible: MIN_MESSAGE,
-            send: Cost { fixed: 1100.0, per_byte: 0.18 },
-            get: Some(get),
-            always_poll: false,
-        }
-    }
-
-    fn contact(&self, room: usize) -> Option<Vec<u8>> {
-        self.control.link.contact(room)
-    }
-
-    fn connect(&mut self, target: Target<'_>) -> Result<Conn> {
-        if let Some(why) = &self.broken {
-            return Err(why.clone());
-        }
-        let control = self.control.link.connect(target)?;
-        Ok(conn(self.admit(control, None)))
-    }
-
-    #[inline]
-    fn send(&mut self, conn: Conn, message: &Message<'_>) -> Sent {
-        if self.send_alone(conn, message) {
-            return Sent::Done;
-        }
-        self.enqueue(conn, message)
-    }
-
-    fn send_now(&mut self, conn: Conn, kind: u8, word: u64, payload: Span<'_>) -> bool {
-        self.send_alone(conn, &Message::new(kind, word, &[], payload))
-    }
-
-    fn append(&mut self, conn: Conn, kind: u8, word: u64, payload: Span<'_>) -> bool {
-        self.join_packet(conn, &Message::new(kind, word, &[], payload))
-    }
-
-    fn flush(&mut self) {
-        (0..self.dirty.len()).for_each(|index| self.pump(self.dirty[index]));
-        self.round = self.round.wrapping_add(1);
-    }
-
-    fn close(&mut self, conn: Conn, ending: Ending) {
-        if let Some(id) = self.peers.id_at(conn.0 as usize) {
-            self.begin_closing(id, ending);
-        }
-    }
-
-    #[inline]
-    fn progress(&mut self, sink: &mut dyn Sink) -> usize {
-        self.inbox.note_progress();
-        self.round = self.round.wrapping_add(1);
-        let work = if self.is_quiet { self.poll_one(sink) } else { self.poll(sink) };
-        match self.control.is_due() || !self.dirty.is_empty() {
-            true => work + self.do_chores(sink),
-            false => work,
-        }
-    }
-
-    fn service(&mut self, now: Instant, sink: &mut dyn Sink) {
-        self.memory.tidy(now, &self.services);
-        self.inbox.listen_again();
-        self.take_alerts();
-        let finished = self.jobs.take_finished();
-        let mut work = finished.len() + usize::from(self.control.serve() | self.buffers.restock());
-        // This also delivers all that came over the queue pairs that have been halted.
-        work += self.drain(sink);
-        finished.into_iter().for_each(|finished| self.take_result(finished, sink));
-        work += self.release_flushed(sink);
-        if !self.peers.is_empty() {
-            self.order_buffers();
-        }
-        self.wake_drain_targets();
-        self.unstall();
-        work += self.attend_to_control(sink) + self.tend(sink);
-        if work > 0 {
-            self.inbox.wake_owner();
-        }
-    }
-
-    fn arm(&mut self) {
-        self.inbox.arm();
-        self.control.link.arm();
-        self.control.hurry();
-    }
-
-    unsafe fn expose(&mut self, conn: Conn, source: Span<'static>) -> Result<Exposure> {
-        let peer = self.open_peer(conn)?;
-        let pin = self.memory.pin(source, Rights::Source, &self.services);
-        Ok(Exposure(self.exposures.insert(Exposed { peer, pin, key: [0; _] }).0))
-    }
-
-    fn exposure_key(&mut self, _conn: Conn, exposure: Exposure) -> Poll<Result<&[u8]>> {
-        let Some(Exposed { peer, pin, key }) = self.exposures.get_mut(Id(exposure.0)) else {
-            return Poll::Ready(Err(not_open()));
-        };
-        let pledging = self.dynamic.as_ref().map(|dynamic| &dynamic.pledging);
-        pin.region().map_ok(|region| pledging::write_key(key, region, conn(*peer), pledging))
-    }
-
-    fn conceal(&mut self, _conn: Conn, exposure: Exposure) {
-        if let Some(exposed) = self.exposures.remove(Id(exposure.0)) {
-            unpin(exposed.pin, &self.services);
-        }
-    }
-
-    unsafe fn get(
-        &mut self,
-        conn: Conn,
-        target: SpanMut<'static>,
-        from: Remote<'_>,
-        token: u64,
-    ) -> Result<()> {
-        if from.key.len() > pledging::REGION_KEY {
-            return self.get_pledged(conn, target, from, token);
-        }
-        let far = posting::far(from).ok_or_else(posting::damaged_key)?;
-        let access = || Access { operation: Operation::Get, local: target, far, token, pin: None };
-        // SAFETY: the caller's promise.
-        if self.access_alone(conn, &access())
-            || unsafe { self.get_in_run(conn, target, far, token) }
-        {
-            return Ok(());
-        }
-        self.enqueue_access(conn, access())
-    }
-
-    unsafe fn put(
-        &mut self,
-        conn: Conn,
-        source: Span<'static>,
-        to: Remote<'_>,
-        token: u64,
-    ) -> Result<()> {
-        // SAFETY: a put only reads its span.
-        let source = unsafe { SpanMut::new(source.as_ptr().cast_mut(), source.len()) };
-        self.access(conn, Operation::Put, source, to, token)
-    }
-
-    fn put_now(&mut self, conn: Conn, source: Span<'_>, to: Remote<'_>, wants_report: bool) -> Put {
-        let Some(far) = posting::far(to) else { return Put::Declined };
-        match self.put_alone(conn, source, far, wants_report) {
-            Put::Declined => self.put_otherwise(conn, source, far, wants_report),
-            put => put,
-        }
-    }
-
-    fn report_puts(&mut self, conn: Conn) {
-        if let Ok(id) = self.open_peer(conn) {
-            self.push(id, Item::Report);
-            self.pump(id);
-        }
-    }
-
-    fn atomic(&mut self, conn: Conn, op: AtomicOp, at: Remote<'_>, token: u64) -> Result<()> {
-        let operation = match op {
-            _ if !self.device.port().atomics => {
-                bail!(Unsupported, "{} has no atomics", self.device.port().name)
-            }
-            _ if !at.address.is_multiple_of(8) => {
-                bail!(InvalidInput, "the address of an atomic must be a multiple of 8")
-            }
-            AtomicOp::Add(addend) => Operation::Add(addend),
-            AtomicOp::CompareSwap { expected, new } => Operation::CompareSwap { expected, new },
-            _ => bail!(Unsupported, "an RDMA device can only add, and compare and swap"),
-        };
-        self.access(conn, operation, SpanMut::EMPTY, at, token)
-    }
 }
 
 impl Drop for Connected {

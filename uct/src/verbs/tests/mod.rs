@@ -2,12 +2,15 @@
 
 mod faults;
 mod many_peers;
+mod memory;
 
 use super::Service;
 use super::simulated::{Fabric, Model};
 use crate::conformance::{Fixture, Node, Rig};
 use crate::{Access, Conn, Message, Put, Remote};
 use ucs::{Settings, SpanMut};
+
+const SERVICES: [Service; 3] = [Service::Rc, Service::Ud, Service::Dc];
 
 /// Ports of one fabric.
 struct Lab {

@@ -1,0 +1,88 @@
+//! The order of an endpoint's accesses, across the paths that they take.
+
+use super::cadence::Cadence;
+use super::lane::{Stalled, Step};
+use super::rma::Action;
+use ucs::Error;
+use uct::{Conn, Put, Transport};
+
+/// What is outstanding on an endpoint. Writes by message are numbered from one.
+#[derive(Default)]
+pub struct Ordering {
+    pub writes: u64,
+    pub confirmed: u64,
+    /// The last write that a flush message has been sent for.
+    pub asked: u64,
+    last_before_fence: u64,
+    last_atomic: u64,
+    /// Gets by message.
+    pub reads: usize,
+    /// Puts that share a report count as one.
+    pub device_accesses: usize,
+    has_silent_puts: bool,
+    pub cadence: Cadence,
+    pub device_atomics: usize,
+    /// The first refusal of an access that nobody waited for.
+    pub unreported: Option<Error>,
+}
+
+impl Ordering {
+    pub fn confirm(&mut self, writes: u64) {
+        self.confirmed = self.confirmed.max(writes);
+    }
+
+    #[inline(always)]
+    pub fn count_write(&mut self, is_atomic: bool) {
+        self.writes += 1;
+        if is_atomic {
+            self.last_atomic = self.writes;
+        }
+    }
+
+    #[inline(always)]
+    pub fn count_device_put(&mut self, put: Put) {
+        let follows_silent = std::mem::replace(&mut self.has_silent_puts, put == Put::Silent);
+        self.device_accesses += usize::from(!follows_silent && put != Put::Joined);
+        self.cadence.note_put();
+    }
+
+    /// Has silent puts reported, since something is to wait for them.
+    pub fn ask_about_puts(&mut self, transport: &mut dyn Transport, conn: Conn) {
+        if std::mem::take(&mut self.has_silent_puts) {
+            transport.report_puts(conn);
+        }
+    }
+
+    /// Later messages follow earlier ones anyway, so only other paths wait for the writes.
+    pub fn pass_fence(&mut self) -> Step {
+        self.last_before_fence = self.writes;
+        if self.reads + self.device_accesses > 0 { Err(Stalled) } else { Ok(()) }
+    }
+
+    /// The write that must be confirmed before an access that does not go by message.
+    #[inline(always)]
+    pub fn precondition(&self, action: Action) -> u64 {
+        match action {
+            Action::Atomic { .. } => self.last_atomic.max(self.last_before_fence),
+            _ => self.last_before_fence,
+        }
+    }
+
+    /// Whether the CPU may do an access now, directly or by message.
+    #[inline(always)]
+    pub fn allows(&self, action: Action, is_direct: bool) -> bool {
+        self.device_atomics == 0 && (!is_direct || self.precondition(action) <= self.confirmed)
+    }
+
+    /// Whether accesses are yet to end, and no write by message needs asking about.
+    #[inline(always)]
+    pub fn will_settle_unasked(&self) -> bool {
+        self.reads + self.device_accesses > 0 && self.confirmed == self.writes
+    }
+
+    pub fn is_settled(&self) -> bool {
+        self.confirmed == self.writes
+            && self.reads + self.device_accesses == 0
+            && self.unreported.is_none()
+    }
+}
