@@ -30,9 +30,6 @@ impl Engine {
     }
 
     pub fn flush(&mut self, id: Id, waiter: Waiter) -> Result<()> {
-        if self.flush_by_waiting(id, waiter) {
-            return Ok(());
-        }
         match self.state.link(id) {
             // It fails behind the others, once the transport has let go of their buffers.
             Some((link, hub)) if link.closing.failure.is_some() && !link.closing.is_over => {
@@ -74,11 +71,13 @@ impl Engine {
     pub fn flush_all(&mut self, request: Request) {
         let group = self.state.hub.groups.insert(Group { request, left: 1, error: None });
         for id in self.state.hub.unsettled.clone() {
+            let is_queued = self.flush_by_waiting(id, Waiter::Group(group));
             let Some((link, hub)) = self.state.link(id) else { continue };
             hub.groups.get_mut(group).into_iter().for_each(|group| group.left += 1);
-            match link.closing.is_over {
-                true => hub.leave_group(group, link.ordering.unreported.take()),
-                false => link.enqueue(hub, Op::Flush(Waiter::Group(group))),
+            if link.closing.is_over {
+                hub.leave_group(group, link.ordering.unreported.take());
+            } else if !is_queued {
+                link.enqueue(hub, Op::Flush(Waiter::Group(group)));
             }
         }
         let unreported = self.state.hub.unreported.take();

@@ -89,7 +89,7 @@ impl Engine {
 
     /// Queues a flush that has only to wait. Its endpoint needs no turn before an access ends.
     #[inline(always)]
-    pub(super) fn flush_by_waiting(&mut self, id: Id, waiter: Waiter) -> bool {
+    pub fn flush_by_waiting(&mut self, id: Id, waiter: Waiter) -> bool {
         let Some((link, hub)) = self.state.link(id) else { return false };
         let is_plain = link.is_clear_for(Span::EMPTY) && link.ordering.will_settle_unasked();
         let Some(route) = link.lane.filter(|_| is_plain) else { return false };
@@ -113,7 +113,8 @@ impl Link {
         if let Some(&Op::Flush(waiter)) = self.backlog.front()
             && self.has_nothing_outstanding()
         {
-            self.backlog.pop_front();
+            // It owns nothing, and is spared the move and the drop.
+            std::mem::forget(self.backlog.pop_front());
             hub.succeed(waiter, (0, 0), in_place);
         }
         self.reconsider(hub);

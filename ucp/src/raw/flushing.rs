@@ -15,8 +15,19 @@ impl Worker {
     #[inline]
     pub fn flush(&self, endpoint: Id, prepare: impl Prepare) -> Result<Started> {
         let submit = |engine: &mut Engine, waiter| engine.flush(endpoint, waiter);
-        let start = |request| self.start(endpoint, request, submit);
+        let start = |request| match self.flush_by_waiting(endpoint, request) {
+            true => Started::Pending(request),
+            false => self.in_turn(self.start(endpoint, request, submit)),
+        };
         self.flush_unless(|engine| engine.is_flushed(endpoint), prepare, start)
+    }
+
+    #[inline(always)]
+    fn flush_by_waiting(&self, endpoint: Id, request: Request) -> bool {
+        let Ok(mut core) = self.enter() else { return false };
+        core.await_answer();
+        request.set_place(endpoint.0);
+        core.engine.flush_by_waiting(endpoint, Waiter::Request(request))
     }
 
     /// Flushes every endpoint.
@@ -26,10 +37,10 @@ impl Worker {
             |engine| !engine.has_unsettled(),
             prepare,
             |request| {
-                self.start(Id(0), request, |engine, _| {
+                self.in_turn(self.start(Id(0), request, |engine, _| {
                     engine.flush_all(request);
                     Ok(())
-                })
+                }))
             },
         )
     }
@@ -68,7 +79,7 @@ impl Worker {
         Ok(match (is_settled, must_wait) {
             (true, false) => Started::Done(0),
             (true, true) => self.complete_later(prepare()?, Outcome::default()),
-            (false, _) => self.in_turn(start(prepare()?)),
+            (false, _) => start(prepare()?),
         })
     }
 
