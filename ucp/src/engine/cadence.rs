@@ -1,6 +1,6 @@
-//! Which puts to ask a device to report.
+//! Which puts to ask a device, or a peer, to report.
 //!
-//! A report costs a completion, and only that of the last put before a flush or a fence is of use.
+//! A report costs a completion or a message, and only that of the last put before a flush or a fence is of use.
 //! If that put was silent, the wait needs a request of its own. Programs tend to put as many times
 //! between two waits as they did before, so those are the places to ask at.
 

@@ -371,8 +371,10 @@ impl Link {
                         atomic::store_result(old_value, old);
                         hub.succeed(waiter, (old, 0), in_place);
                     }
-                    Err(refusal) => hub.complete(waiter, refusal.into()),
+                    Err(refusal) => self.fail_access(hub, waiter, refusal),
                 }
+                self.note_access_ended(hub, in_place);
+                return Ok(());
             }
             Some(Awaited::Transfer(transfer)) if transfer.is_get() && result.is_err() => {
                 self.end_transfer(hub, Id(id), result.err());

@@ -45,7 +45,7 @@ impl Engine {
     pub fn is_flushed(&mut self, id: Id) -> bool {
         self.state.endpoints.get_mut(id).is_some_and(|endpoint| {
             endpoint.link.as_mut().is_none_or(|link| {
-                link.ordering.cadence.note_wait();
+                link.ordering.note_wait(true);
                 link.lane.is_some() && link.is_settled()
             })
         })
@@ -53,11 +53,11 @@ impl Engine {
 
     /// Notes a flush or a fence of the worker. Drops the endpoints that have nothing outstanding
     /// from the list, and says if any are left.
-    pub fn has_unsettled(&mut self) -> bool {
+    pub fn has_unsettled(&mut self, is_flush: bool) -> bool {
         let endpoints = &mut self.state.endpoints;
         self.state.hub.unsettled.retain(|&id| {
             endpoints.get_mut(id).and_then(|endpoint| endpoint.link.as_mut()).is_some_and(|link| {
-                link.ordering.cadence.note_wait();
+                link.ordering.note_wait(is_flush);
                 link.is_unsettled = match link.closing.is_over {
                     true => link.ordering.unreported.is_some(),
                     false => !link.is_settled(),
@@ -85,7 +85,7 @@ impl Engine {
     }
 
     pub fn fence(&mut self) {
-        self.has_unsettled();
+        self.has_unsettled(false);
         for index in 0..self.state.hub.unsettled.len() {
             if let Some((link, hub)) = self.state.link(self.state.hub.unsettled[index])
                 && link.closing.failure.is_none()

@@ -11,7 +11,7 @@ use uct::{Conn, Put, Transport};
 pub struct Ordering {
     pub writes: u64,
     pub confirmed: u64,
-    /// The last write that a flush message has been sent for.
+    /// The last write that a reply has been asked for.
     pub asked: u64,
     last_before_fence: u64,
     last_atomic: u64,
@@ -20,7 +20,10 @@ pub struct Ordering {
     /// Puts that share a report count as one.
     pub device_accesses: usize,
     has_silent_puts: bool,
+    /// Of the device's puts, which a flush or a fence waits for.
     pub cadence: Cadence,
+    /// Of writes by message, which only a flush does.
+    pub message_cadence: Cadence,
     pub device_atomics: usize,
     /// The first refusal of an access that nobody waited for.
     pub unreported: Option<Error>,
@@ -53,6 +56,14 @@ impl Ordering {
         }
     }
 
+    #[inline(always)]
+    pub fn note_wait(&mut self, is_flush: bool) {
+        self.cadence.note_wait();
+        if is_flush {
+            self.message_cadence.note_wait();
+        }
+    }
+
     /// Later messages follow earlier ones anyway, so only other paths wait for the writes.
     pub fn pass_fence(&mut self) -> Step {
         self.last_before_fence = self.writes;
@@ -77,7 +88,8 @@ impl Ordering {
     /// Whether accesses are yet to end, and no write by message needs asking about.
     #[inline(always)]
     pub fn will_settle_unasked(&self) -> bool {
-        self.reads + self.device_accesses > 0 && self.confirmed == self.writes
+        let is_confirmed = self.confirmed == self.writes;
+        if is_confirmed { self.reads + self.device_accesses > 0 } else { self.asked == self.writes }
     }
 
     pub fn is_settled(&self) -> bool {

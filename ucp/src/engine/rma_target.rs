@@ -3,7 +3,7 @@
 use super::hub::Hub;
 use super::link::{Inflow, Link};
 use super::short_access::Content;
-use super::wire::{self, Atomic, Extent, kind};
+use super::wire::{self, Atomic, Extent};
 use crate::memory::atomic;
 use ucs::{Result, Span};
 use uct::Access::ReadWrite;
@@ -35,7 +35,7 @@ impl Link {
             self.inflow = Inflow::None;
             match refusal {
                 None if id == 0 => {}
-                None => self.reply(hub, kind::REPLY, id, &[]),
+                None => self.answer_with(hub, id, Content::SERVED),
                 Some(refusal) => self.refuse(hub, id, &refusal),
             }
         }

@@ -40,8 +40,8 @@ pub enum Content {
 }
 
 impl Content {
-    /// What the sender of a synchronous message waits for.
-    pub const MATCHED: Self = Self::OldValue(0);
+    /// A put has been written, or a synchronous message matched.
+    pub const SERVED: Self = Self::OldValue(0);
 }
 
 impl Engine {
@@ -69,7 +69,8 @@ impl Engine {
         is_clear.then_some(Way { link, hub, transport, conn: route.conn, by_device })
     }
 
-    /// The short path of a put or an atomic that goes by message and wants no answer.
+    /// The short path of a put or an atomic that goes by message and wants no answer. It asks for
+    /// one all the same if a flush is likely to follow, which then needs no message of its own.
     #[inline(always)]
     pub fn write_short(
         &mut self,
@@ -83,20 +84,28 @@ impl Engine {
         else {
             return Short::Declined;
         };
+        let asks = link.ordering.message_cadence.expects_wait();
+        let token = if asks { link.awaited.next_id().0 } else { 0 };
         let mut send = |kind, header: &[u8], bytes| {
             link.send_past(hub, transport, conn, &Message::new(kind, key.region(), header, bytes))
         };
         let short = match (action, by_device) {
             (Action::Put { .. }, None) => {
-                send(kind::PUT, Extent::new(0, address, bytes.len()).as_bytes(), bytes)
+                send(kind::PUT, Extent::new(token, address, bytes.len()).as_bytes(), bytes)
             }
-            (Action::Atomic { op, width, .. }, None) => {
-                send(kind::ATOMIC, wire::Atomic::new(0, address, op, width).as_bytes(), Span::EMPTY)
-            }
+            (Action::Atomic { op, width, .. }, None) => send(
+                kind::ATOMIC,
+                wire::Atomic::new(token, address, op, width).as_bytes(),
+                Span::EMPTY,
+            ),
             _ => Short::Declined,
         };
         if short != Short::Declined {
             link.ordering.count_write(matches!(action, Action::Atomic { .. }));
+            link.ordering.message_cadence.note_put();
+            if asks {
+                link.expect_confirmation(Waiter::Nobody, SpanMut::EMPTY);
+            }
             link.unsettle(hub);
         }
         short
@@ -161,8 +170,8 @@ impl Engine {
                 if !link.ask(hub, transport, conn, (kind::ATOMIC, region), request.as_bytes()) {
                     return false;
                 }
-                link.expect_reply(waiter, 1, bytes);
                 link.ordering.count_write(true);
+                link.expect_confirmation(waiter, bytes);
             }
             _ => return false,
         }
@@ -208,6 +217,13 @@ impl Link {
         }
         let message = Message::new(kind, word, request, Span::EMPTY);
         self.send_past(hub, transport, conn, &message) != Short::Declined
+    }
+
+    /// Notes that the last write has asked for a reply, which confirms all up to it.
+    #[inline(always)]
+    fn expect_confirmation(&mut self, waiter: Waiter, old_value: SpanMut<'static>) {
+        self.expect_reply(waiter, 0, old_value);
+        self.ordering.asked = self.ordering.writes;
     }
 
     #[inline(always)]

@@ -284,7 +284,7 @@ impl Link {
     ) -> Result<()> {
         let (id, bytes) = wire::split::<U64>(body)?;
         if hub.deliver_to_oldest(tag, bytes, in_place) || hub.deliver(tag, bytes) {
-            self.answer_with(hub, id.get(), Content::MATCHED);
+            self.answer_with(hub, id.get(), Content::SERVED);
             self.consumed(hub, bytes.len());
         } else {
             let sender = Sender { endpoint: self.id, id: id.get() };
@@ -421,7 +421,7 @@ impl Engine {
         if let Some(Sender { endpoint, id }) = arrived.sender()
             && let Some((link, hub)) = self.state.link(endpoint)
         {
-            link.answer_with(hub, id, Content::MATCHED);
+            link.answer_with(hub, id, Content::SERVED);
         }
         let outcome = copy_in(buffer, tag, arrived.bytes());
         if let Body::Long(vector) = arrived.body {

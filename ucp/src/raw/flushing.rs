@@ -34,7 +34,7 @@ impl Worker {
     #[inline]
     pub fn flush_all(&self, prepare: impl Prepare) -> Result<Started> {
         self.flush_unless(
-            |engine| !engine.has_unsettled(),
+            |engine| !engine.has_unsettled(true),
             prepare,
             |request| {
                 self.in_turn(self.start(Id(0), request, |engine, _| {

@@ -160,6 +160,28 @@ fn puts_that_are_each_followed_by_progress_need_no_more_of_it() {
 }
 
 #[test]
+fn the_last_write_before_a_flush_learns_to_ask_for_the_only_reply() {
+    on::<2>(&[("ud", Service::Ud)], &[], |cluster| {
+        let (peer, (memory, key)) = (cluster.connect(0, 1), cluster.expose(1, 16));
+        let messages = || cluster.workers.each_ref().map(|it| it.raw().traffic()[0].sent);
+        let epoch = |puts: u8, adds: bool| {
+            let before = messages();
+            (1..=puts).for_each(|byte| drop(peer.post_put(&key, 8, vec![byte])));
+            drop(adds.then(|| peer.post_atomic(&key, 0, Atomic::Add(1u64))));
+            let flush = if adds { peer.start_flush() } else { peer.worker().start_flush() };
+            cluster.until(|| flush.is_complete());
+            flush.wait().unwrap();
+            assert_eq!(memory.to_vec()[8], puts);
+            [0, 1].map(|end| messages()[end] - before[end])
+        };
+        for (puts, adds) in [(1, false), (5, false), (3, true)] {
+            let learned = [(); 4].map(|()| epoch(puts, adds))[3];
+            assert_eq!(learned, [u64::from(puts) + u64::from(adds), 1], "{puts} puts");
+        }
+    });
+}
+
+#[test]
 fn a_flush_ends_after_the_gets_before_it_and_reports_one_that_had_no_request() {
     on_each::<2>(&[], |cluster| {
         let (peer, (memory, key)) = (cluster.connect(0, 1), cluster.expose(1, 300));
