@@ -141,9 +141,8 @@ impl Link {
     pub fn ask_about_writes(&mut self, hub: &mut Hub) -> bool {
         let is_needed = self.ordering.writes > self.ordering.asked.max(self.ordering.confirmed);
         if is_needed {
-            let id = self.expect_reply(Waiter::Nobody, 0, SpanMut::EMPTY);
+            let id = self.expect_confirmation(Waiter::Nobody, SpanMut::EMPTY);
             self.reply(hub, kind::FLUSH, id, &[]);
-            self.ordering.asked = self.ordering.writes;
         }
         is_needed
     }
@@ -159,7 +158,7 @@ impl Link {
     }
 
     #[inline(always)]
-    pub fn expect_reply(
+    fn expect_reply(
         &mut self,
         waiter: Waiter,
         own_writes: u64,
@@ -167,6 +166,14 @@ impl Link {
     ) -> u64 {
         let writes = self.ordering.writes + own_writes;
         self.awaited.insert_with(|| Awaited::Reply { waiter, writes, old_value, send: None }).0
+    }
+
+    /// Expects a reply that confirms every write so far, and returns its id. Its request must be
+    /// sure to go.
+    #[inline(always)]
+    pub fn expect_confirmation(&mut self, waiter: Waiter, old_value: SpanMut<'static>) -> u64 {
+        self.ordering.asked = self.ordering.writes;
+        self.expect_reply(waiter, 0, old_value)
     }
 
     /// Sends a request, and forgets its `id` if that has to be tried again.

@@ -219,13 +219,6 @@ impl Link {
         self.send_past(hub, transport, conn, &message) != Short::Declined
     }
 
-    /// Notes that the last write has asked for a reply, which confirms all up to it.
-    #[inline(always)]
-    fn expect_confirmation(&mut self, waiter: Waiter, old_value: SpanMut<'static>) {
-        self.expect_reply(waiter, 0, old_value);
-        self.ordering.asked = self.ordering.writes;
-    }
-
     #[inline(always)]
     pub fn answer_with(&mut self, hub: &mut Hub, id: u64, content: Content) {
         if hub.answer.is_none() && self.replies.is_empty() && self.pushes.is_empty() {

@@ -53,7 +53,7 @@ thread_local! {
     static PACER: RefCell<Pacer> = const { RefCell::new(Pacer::NEW) };
 }
 
-/// Values of [`Worker::deliverer`]. Any other is the mark of one of a shared worker's threads.
+/// Values of [`Worker::deliverer`]. A shared worker has its threads' numbers in place of `OWNER`.
 const NOBODY: usize = 0;
 const OWNER: usize = 1;
 
@@ -185,8 +185,7 @@ impl Worker {
     }
 
     fn this_thread(&self) -> usize {
-        thread_local!(static MARK: u8 = const { 0 });
-        if self.is_shared() { MARK.with(|mark| std::ptr::from_ref(mark).addr()) } else { OWNER }
+        if self.is_shared() { ucs::sync::thread_number() as usize } else { OWNER }
     }
 
     /// Returns how many events it has added.

@@ -15,19 +15,12 @@ impl Worker {
     #[inline]
     pub fn flush(&self, endpoint: Id, prepare: impl Prepare) -> Result<Started> {
         let submit = |engine: &mut Engine, waiter| engine.flush(endpoint, waiter);
-        let start = |request| match self.flush_by_waiting(endpoint, request) {
+        let wait = |engine: &mut Engine, waiter| engine.flush_by_waiting(endpoint, waiter);
+        let start = |request| match self.start_unqueued(endpoint, request, wait) {
             true => Started::Pending(request),
             false => self.in_turn(self.start(endpoint, request, submit)),
         };
         self.flush_unless(|engine| engine.is_flushed(endpoint), prepare, start)
-    }
-
-    #[inline(always)]
-    fn flush_by_waiting(&self, endpoint: Id, request: Request) -> bool {
-        let Ok(mut core) = self.enter() else { return false };
-        core.await_answer();
-        request.set_place(endpoint.0);
-        core.engine.flush_by_waiting(endpoint, Waiter::Request(request))
     }
 
     /// Flushes every endpoint.

@@ -9,7 +9,7 @@ use super::{
     Worker,
 };
 use crate::engine::{Engine, Envelope, Op, Outgoing, Short, Waiter, kind};
-use ucs::{Result, Span, bail, error};
+use ucs::{Result, bail, error};
 use uct::Message;
 
 /// What became of a call that starts an operation.
@@ -75,6 +75,20 @@ impl Worker {
         Started::of(request, outcome)
     }
 
+    /// Has `start` try a short path that leaves `request` pending, and says whether it could.
+    #[inline(always)]
+    pub(super) fn start_unqueued(
+        &self,
+        endpoint: Id,
+        request: Request,
+        start: impl FnOnce(&mut Engine, Waiter) -> bool,
+    ) -> bool {
+        let Ok(mut core) = self.enter() else { return false };
+        core.await_answer();
+        request.set_place(endpoint.0);
+        start(&mut core.engine, Waiter::Request(request))
+    }
+
     /// Follows [`Short::Posted`], with a request that ends when what was posted has left.
     #[inline(always)]
     pub fn await_posted(&self, endpoint: Id, prepare: impl Prepare) -> Started {
@@ -123,7 +137,10 @@ impl Worker {
         let short = match (class, buffer.contiguous()) {
             (Class::Synchronous, Some(bytes)) => {
                 let request = prepare()?;
-                return Ok(match self.send_synchronous(endpoint, tag, bytes.as_span(), request) {
+                let send = |engine: &mut Engine, waiter| {
+                    engine.send_synchronous(endpoint, tag, bytes.as_span(), waiter)
+                };
+                return Ok(match out_of_line(|| self.start_unqueued(endpoint, request, send)) {
                     true => Started::Pending(request),
                     false => self.start(endpoint, request, |engine, waiter| {
                         engine.submit(endpoint, Op::Send(Outgoing::new(class, tag, buffer, waiter)))
@@ -141,14 +158,6 @@ impl Worker {
         self.conclude(endpoint, short, prepare, move |waiter| {
             Op::Send(Outgoing::new(class, tag, buffer, waiter))
         })
-    }
-
-    #[inline(never)]
-    fn send_synchronous(&self, endpoint: Id, tag: u64, bytes: Span<'_>, request: Request) -> bool {
-        let Ok(mut core) = self.enter() else { return false };
-        core.await_answer();
-        request.set_place(endpoint.0);
-        core.engine.send_synchronous(endpoint, tag, bytes, Waiter::Request(request))
     }
 
     /// Sends an active message.

@@ -77,7 +77,10 @@ impl Connected {
     ) -> Result<()> {
         let far = far(remote).ok_or_else(damaged_key)?;
         let access = || Access { operation, local, far, token, pin: None };
-        if self.access_alone(conn, &access()) {
+        if self.access_alone(conn, &access())
+            // SAFETY: a get's target stays valid as the caller of `Transport::get` has promised.
+            || (operation == Operation::Get && unsafe { self.get_in_run(conn, local, far, token) })
+        {
             return Ok(());
         }
         self.enqueue_access(conn, access())
@@ -98,7 +101,7 @@ impl Connected {
     }
 
     #[inline(never)]
-    pub(super) fn enqueue_access(&mut self, conn: Conn, access: Access) -> Result<()> {
+    fn enqueue_access(&mut self, conn: Conn, access: Access) -> Result<()> {
         let (id, peer) = open(&mut self.peers, conn).ok_or_else(not_open)?;
         let (len, bytes) = (access.local.len(), access.local.as_span());
         let rights =
@@ -280,6 +283,6 @@ pub(super) fn far(Remote { address, key, .. }: Remote<'_>) -> Option<Far> {
 }
 
 #[cold]
-pub(super) fn damaged_key() -> Error {
+fn damaged_key() -> Error {
     error!(InvalidKey, "the RDMA part of the key is damaged")
 }

@@ -1,6 +1,6 @@
 //! The calls of [`Transport`], each handed to the part that does it.
 
-use super::{Access, Connected, Exposed, Item, Operation, conn, not_open, pledging, posting};
+use super::{Connected, Exposed, Item, Operation, conn, not_open, pledging, posting};
 use crate::pin::Pinner;
 use crate::verbs::device::Rights;
 use crate::verbs::memory::unpin;
@@ -135,15 +135,7 @@ impl Transport for Connected {
         if from.key.len() > pledging::REGION_KEY {
             return self.get_pledged(conn, target, from, token);
         }
-        let far = posting::far(from).ok_or_else(posting::damaged_key)?;
-        let access = || Access { operation: Operation::Get, local: target, far, token, pin: None };
-        if self.access_alone(conn, &access())
-            // SAFETY: the caller's promise.
-            || unsafe { self.get_in_run(conn, target, far, token) }
-        {
-            return Ok(());
-        }
-        self.enqueue_access(conn, access())
+        self.access(conn, Operation::Get, target, from, token)
     }
 
     unsafe fn put(
