@@ -3,9 +3,9 @@
 use super::active::ActiveMessage;
 use super::budget::Budget;
 use super::clock::Clock;
+use super::errands::Errand;
 use super::matching::Unexpected;
 use super::receives::Receives;
-use super::short_access::Answer;
 use super::spares::Spares;
 use super::tag::Arrived;
 use crate::memory::RegionCache;
@@ -128,7 +128,7 @@ pub struct Hub {
     /// Endpoints with something to send or to decide. A sink cannot call its transport, so this
     /// is done after polling.
     pub scheduled: Vec<Id>,
-    pub answer: Option<Answer>,
+    pub errand: Option<Errand>,
     pub to_close: Vec<(Route, Ending)>,
     /// Endpoints that a worker's fence or flush must visit.
     pub unsettled: Vec<Id>,
@@ -168,7 +168,7 @@ impl Hub {
             routes: transports.map(|kind| Routes { kind, owners: Vec::new(), live: 0 }).collect(),
             live_transports: 0,
             scheduled: Vec::new(),
-            answer: None,
+            errand: None,
             to_close: Vec::new(),
             unsettled: Vec::new(),
             unreported: None,
@@ -246,7 +246,7 @@ impl Hub {
     #[inline(always)]
     pub fn has_chores(&self) -> bool {
         !self.scheduled.is_empty()
-            || self.answer.is_some()
+            || self.errand.is_some()
             || !self.to_close.is_empty()
             || self.budget.can_release()
     }

@@ -1,9 +1,10 @@
 //! Moving an endpoint's queues into its transport.
 
 use super::buffer::Buffer;
-use super::hub::{Hub, Waiter};
+use super::hub::{Hub, Route, Waiter};
 use super::link::{Awaited, Link, Op, Push, Source};
 use super::select::Thresholds;
+use super::transports::Transports;
 use super::wire::kind;
 use ucs::{Span, log};
 use uct::{Access, Capabilities, Conn, Message, Sent, Transport, registry::Kind};
@@ -31,6 +32,19 @@ pub struct Lane<'a> {
     pub scratch: &'a mut Vec<u8>,
     /// How much has been done, in messages and in bytes.
     pub done: (usize, usize),
+}
+
+impl<'a> Lane<'a> {
+    #[inline(always)]
+    pub fn new(
+        Route { transport, conn }: Route,
+        carriers: &'a [Carrier],
+        transports: &'a mut Transports,
+        scratch: &'a mut Vec<u8>,
+    ) -> Self {
+        let (carrier, transport) = (&carriers[transport], &mut transports[transport]);
+        Self { carrier, transport, conn, scratch, done: (0, 0) }
+    }
 }
 
 /// An operation cannot go on for now.
@@ -127,7 +141,7 @@ impl Link {
             self.ordering.ask_about_puts(lane.transport, lane.conn);
         }
         while let Some(id) = self.to_fetch.pop_front() {
-            self.act_on_offer(hub, lane, id);
+            self.act_on_offer(hub, lane.transport, lane.conn, id);
             lane.done.0 += 1;
         }
         if self.send_replies(lane).is_err() {

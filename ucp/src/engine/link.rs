@@ -4,6 +4,7 @@ use super::active::ActiveMessage;
 use super::budget::{self, charge};
 use super::buffer::Buffer;
 use super::closing::Closing;
+use super::errands::Task;
 use super::hub::{Hub, Outcome, Route, Waiter};
 use super::ordering::Ordering;
 use super::rendezvous::{Offered, Transfer};
@@ -360,8 +361,7 @@ impl Link {
         match self.awaited.get_mut(Id(id)) {
             Some(Awaited::Offered(offered)) if offered.answer.is_none() => {
                 offered.answer = Some(result.map(|_| None));
-                self.to_fetch.push_back(Id(id));
-                self.schedule(hub);
+                self.see_to(hub, id, Task::Rendezvous);
             }
             Some(&mut Awaited::Reply { waiter, writes, old_value, .. }) => {
                 self.awaited.forget(Id(id));

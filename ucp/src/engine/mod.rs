@@ -13,6 +13,7 @@ mod closing;
 mod deadlines;
 mod dialling;
 mod endpoints;
+mod errands;
 mod hub;
 mod lane;
 mod link;
@@ -206,8 +207,8 @@ impl Engine {
     /// Unless `ends_burst`, more sends may follow for the transports to coalesce.
     #[inline(never)]
     pub fn do_chores(&mut self, ends_burst: bool) -> usize {
-        let Some(answer) = self.state.hub.answer.take() else { return self.take_turns(ends_burst) };
-        self.send_answer(answer);
+        let Some(errand) = self.state.hub.errand.take() else { return self.take_turns(ends_burst) };
+        self.run_errand(errand);
         if self.state.hub.has_chores() { 1 + self.take_turns(ends_burst) } else { 1 }
     }
 
@@ -246,13 +247,8 @@ impl Engine {
         while let Some((link, hub)) = self.state.link(id)
             && let Some(route) = link.lane
         {
-            let mut lane = Lane {
-                carrier: &self.carriers[route.transport],
-                transport: &mut self.transports[route.transport],
-                conn: route.conn,
-                scratch: &mut self.scratch,
-                done: (0, 0),
-            };
+            let mut lane =
+                Lane::new(route, &self.carriers, &mut self.transports, &mut self.scratch);
             let (had_replies, is_stalled) = (!link.replies.is_empty(), link.pump(hub, &mut lane));
             if lane.done.0 > 0 && (ends_burst || had_replies) {
                 lane.transport.flush();

@@ -3,11 +3,12 @@
 use super::Engine;
 use super::endpoints::gone;
 use super::hub::{Group, Outcome, Waiter};
+use super::lane::Lane;
 use super::link::{Link, Op};
-use super::send::Stage;
+use super::send::{Outgoing, Stage};
 use super::wire::kind;
 use crate::raw::Request;
-use ucs::{Result, error, slab::Id};
+use ucs::{Result, Span, error, slab::Id};
 
 impl Engine {
     /// Has `waiter` hear when the endpoint's posted messages have left. False if they have.
@@ -27,6 +28,25 @@ impl Engine {
             .map_err(|_| error!(OutOfMemory, "cannot queue an operation"))?;
         link.enqueue(hub, op);
         Ok(())
+    }
+
+    /// Submits a send, which passes the queues by as far as it can if they are empty.
+    #[inline(always)]
+    pub fn submit_send(&mut self, id: Id, mut send: Outgoing) -> Result<()> {
+        let clear = self.state.link(id).filter(|(link, _)| link.has_nothing_to_send());
+        if let Some((link, hub)) = clear
+            && let Some(route) = link.lane
+        {
+            let mut lane =
+                Lane::new(route, &self.carriers, &mut self.transports, &mut self.scratch);
+            link.busy_since = hub.clock.now();
+            link.unsettle(hub);
+            if link.advance_send(hub, &mut lane, &mut send).is_err() {
+                link.enqueue(hub, Op::Send(send));
+            }
+            return Ok(());
+        }
+        self.submit(id, Op::Send(send))
     }
 
     pub fn flush(&mut self, id: Id, waiter: Waiter) -> Result<()> {
@@ -140,6 +160,11 @@ impl Engine {
 }
 
 impl Link {
+    #[inline(always)]
+    fn has_nothing_to_send(&self) -> bool {
+        self.is_clear_for(Span::EMPTY) && !self.is_scheduled && !self.closing.is_released
+    }
+
     fn is_settled(&self) -> bool {
         self.backlog.is_empty() && self.has_nothing_outstanding()
     }

@@ -137,8 +137,11 @@ impl Receives {
 
     /// Takes the oldest receive that a message with `tag` matches.
     #[inline(always)]
-    pub fn take(&mut self, tag: u64) -> Option<Wanted> {
-        self.queue().take(tag)
+    pub fn take(&mut self, tag: u64) -> Option<(Request, Buffer)> {
+        match self.in_turn().and_then(|recent| recent.take((tag, 0), |_| true)) {
+            Some((request, buffer)) => Some((request, buffer.into())),
+            None => self.queue().take(tag).map(|wanted| (wanted.request, wanted.buffer)),
+        }
     }
 
     /// Withdraws the receive of `request`, and says whether it was there.

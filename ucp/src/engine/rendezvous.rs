@@ -4,12 +4,12 @@
 //! pulls it as data messages. A `get` that fails falls back on those.
 
 use super::buffer::Buffer;
+use super::errands::Task;
 use super::hub::{Hub, Outcome, Waiter};
-use super::lane::Lane;
 use super::link::{Awaited, Inflow, Link, Push, Source};
 use super::wire::{self, Offer, Pull, kind};
 use ucs::{Error, ErrorKind, Result, Span, SpanMut, error, log, slab::Id};
-use uct::{Exposure, Remote};
+use uct::{Conn, Exposure, Remote, Transport};
 
 /// A send whose offer is with the peer.
 pub struct Offered {
@@ -80,6 +80,15 @@ impl Transfer {
         matches!(self.origin, Origin::Get)
     }
 
+    /// Who waits, and the tag and the length, if it owns nothing and leaves nothing to settle.
+    #[inline(always)]
+    fn plain_success(&self) -> Option<(Waiter, (u64, usize))> {
+        let is_plain = self.outcome.error.is_none()
+            && self.buffer.borrowed().is_some()
+            && matches!(self.waiter, Waiter::Request(request) if request.has_nothing_to_settle());
+        is_plain.then_some((self.waiter, (self.outcome.word, self.outcome.len)))
+    }
+
     /// Completes it, with `error` if it was cut short.
     pub fn finish(self, hub: &mut Hub, error: Option<Error>) {
         let word = self.outcome.word;
@@ -110,43 +119,72 @@ impl Link {
             transfer.finish(hub, None);
         } else {
             let id = self.awaited.insert(Awaited::Transfer(transfer));
-            self.to_fetch.push_back(id);
-            self.schedule(hub);
+            self.see_to(hub, id.0, Task::Rendezvous);
         }
     }
 
     /// Takes the step of a rendezvous that needs the transport, on either side.
-    pub fn act_on_offer(&mut self, hub: &mut Hub, lane: &mut Lane<'_>, id: Id) {
-        if let Some(Awaited::Transfer(transfer)) = self.awaited.get(id) {
-            let Origin::Offer(offer) = &transfer.origin else { return };
-            let target =
-                transfer.buffer.contiguous().filter(|_| self.can_get && offer.address != 0);
-            let started = target.zip(offer.key.get(..offer.key_len.into())).map(|(target, key)| {
-                let from = Remote { address: offer.address.get(), base: offer.address.get(), key };
-                // SAFETY: the transfer ends only on `completed`, or once the connection has closed.
-                unsafe { lane.transport.get(lane.conn, target.take(transfer.expected), from, id.0) }
-            });
-            match started {
-                Some(Ok(())) => {}
-                Some(Err(why)) => self.fall_back(hub, id, &why),
-                None => self.pull(hub, id),
-            }
-        } else if let Some(Awaited::Offered(offered)) = self.awaited.remove(id) {
-            if let Some(exposure) = offered.exposure {
-                lane.transport.conceal(lane.conn, exposure);
-            }
-            match offered.answer.unwrap_or(Ok(None)) {
-                Ok(Some(Pull { id, len })) => {
-                    let len = len.get() as usize;
-                    // No other transfer hides a lone one's extra round trip, so it must be longer.
-                    let is_lone = self.awaited.is_empty() && self.pushes.is_empty();
-                    let zero_copy = offered.buffer.contiguous().is_some()
-                        && lane.transport.prefers_zero_copy(lane.conn, len >> u8::from(is_lone));
-                    let source = Source::Message(offered.buffer, offered.waiter);
-                    self.pushes.push_back(Push { id: id.get(), source, sent: 0, len, zero_copy });
+    #[inline(never)]
+    pub fn act_on_offer(
+        &mut self,
+        hub: &mut Hub,
+        transport: &mut dyn Transport,
+        conn: Conn,
+        id: Id,
+    ) {
+        match self.awaited.get(id) {
+            Some(Awaited::Transfer(Transfer {
+                origin: Origin::Offer(offer),
+                buffer,
+                expected,
+                ..
+            })) => {
+                let target = buffer.contiguous().filter(|_| self.can_get && offer.address != 0);
+                let started =
+                    target.zip(offer.key.get(..offer.key_len.into())).map(|(target, key)| {
+                        let from =
+                            Remote { address: offer.address.get(), base: offer.address.get(), key };
+                        // SAFETY: the transfer ends only on `completed`, or once the connection has closed.
+                        unsafe { transport.get(conn, target.take(*expected), from, id.0) }
+                    });
+                match started {
+                    Some(Ok(())) => {}
+                    Some(Err(why)) => self.fall_back(hub, id, &why),
+                    None => self.pull(hub, id),
                 }
-                result => hub.complete(offered.waiter, result.map(drop).into()),
             }
+            Some(&Awaited::Offered(Offered {
+                exposure, waiter, ref buffer, ref answer, ..
+            })) => {
+                exposure.into_iter().for_each(|exposure| transport.conceal(conn, exposure));
+                if matches!(answer, Some(Ok(None))) && buffer.borrowed().is_some() {
+                    self.awaited.forget(id);
+                    hub.succeed(waiter, (0, 0), false);
+                } else {
+                    self.follow_answer(hub, transport, conn, id);
+                }
+                self.reconsider(hub);
+            }
+            _ => {}
+        }
+    }
+
+    /// Ends a send whose offer has been answered, or starts to push its payload.
+    #[inline(never)]
+    fn follow_answer(&mut self, hub: &mut Hub, transport: &mut dyn Transport, conn: Conn, id: Id) {
+        let Some(Awaited::Offered(offered)) = self.awaited.remove(id) else { return };
+        match offered.answer.unwrap_or(Ok(None)) {
+            Ok(Some(Pull { id, len })) => {
+                let len = len.get() as usize;
+                // No other transfer hides a lone one's extra round trip, so it must be longer.
+                let is_lone = self.awaited.is_empty() && self.pushes.is_empty();
+                let zero_copy = offered.buffer.contiguous().is_some()
+                    && transport.prefers_zero_copy(conn, len >> u8::from(is_lone));
+                let source = Source::Message(offered.buffer, offered.waiter);
+                self.pushes.push_back(Push { id: id.get(), source, sent: 0, len, zero_copy });
+                self.schedule(hub);
+            }
+            result => hub.complete(offered.waiter, result.map(drop).into()),
         }
     }
 
@@ -174,8 +212,7 @@ impl Link {
                 if offered.answer.is_none() && pull.len <= offered.buffer.len() as u64 =>
             {
                 offered.answer = Some(Ok(Some(pull)));
-                self.to_fetch.push_back(Id(id));
-                self.schedule(hub);
+                self.see_to(hub, id, Task::Rendezvous);
                 Ok(())
             }
             _ => Err(wire::malformed()),
@@ -184,15 +221,21 @@ impl Link {
 
     /// The transport has finished reading an offer.
     #[inline(never)]
-    pub fn end_read(&mut self, hub: &mut Hub, id: Id, result: Result<u64>) {
-        match (self.awaited.get(id), result) {
-            (Some(Awaited::Transfer(Transfer { origin: Origin::Offer(offer), .. })), Ok(_)) => {
-                self.reply(hub, kind::REPLY, offer.id.get(), &[]);
-                self.end_transfer(hub, id, None);
-            }
-            (Some(Awaited::Transfer(_)), Err(why)) => self.fall_back(hub, id, &why),
-            _ => {}
+    pub fn end_read(&mut self, hub: &mut Hub, id: Id, result: Result<u64>, in_place: bool) {
+        let Some(Awaited::Transfer(transfer)) = self.awaited.get(id) else { return };
+        let offer = match (&transfer.origin, result) {
+            (_, Err(why)) => return self.fall_back(hub, id, &why),
+            (Origin::Offer(offer), _) => offer.id.get(),
+            _ => return,
+        };
+        if let Some((waiter, received)) = transfer.plain_success() {
+            self.awaited.forget(id);
+            hub.succeed(waiter, received, in_place);
+            self.reconsider(hub);
+        } else {
+            self.end_transfer(hub, id, None);
         }
+        self.see_to(hub, offer, Task::ACKNOWLEDGE);
     }
 
     pub fn end_transfer(&mut self, hub: &mut Hub, id: Id, error: Option<Error>) {

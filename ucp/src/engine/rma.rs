@@ -294,7 +294,7 @@ impl Link {
             Some(Awaited::DeviceKeeping { waiter, buffer, old_value }) => {
                 (waiter, buffer.len(), old_value)
             }
-            _ => return self.end_read(hub, id, result),
+            _ => return self.end_read(hub, id, result, in_place),
         };
         self.ordering.device_accesses -= 1;
         if let Some(target) = old_value {

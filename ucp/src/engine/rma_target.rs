@@ -1,8 +1,8 @@
 //! Serving the puts, gets and atomics that come by message.
 
+use super::errands::Task;
 use super::hub::Hub;
 use super::link::{Inflow, Link};
-use super::short_access::Content;
 use super::wire::{self, Atomic, Extent};
 use crate::memory::atomic;
 use ucs::{Result, Span};
@@ -35,7 +35,7 @@ impl Link {
             self.inflow = Inflow::None;
             match refusal {
                 None if id == 0 => {}
-                None => self.answer_with(hub, id, Content::SERVED),
+                None => self.see_to(hub, id, Task::ACKNOWLEDGE),
                 Some(refusal) => self.refuse(hub, id, &refusal),
             }
         }
@@ -45,7 +45,7 @@ impl Link {
     pub fn on_get(&mut self, hub: &mut Hub, region: u64, body: Span<'_>) -> Result<()> {
         let (Extent { id, address, len }, _) = wire::split(body)?;
         let (address, len) = (address.get(), len.get() as usize);
-        self.answer_with(hub, id.get(), Content::Bytes { region, address, len });
+        self.see_to(hub, id.get(), Task::SendBytes { region, address, len });
         Ok(())
     }
 
@@ -56,7 +56,7 @@ impl Link {
             hub.regions.resolve(region, request.address.get(), request.width.into(), ReadWrite);
         match word.and_then(|word| atomic::apply(word, op)) {
             Ok(_) if request.id == 0 => {}
-            Ok(old) => self.answer_with(hub, request.id.get(), Content::OldValue(old)),
+            Ok(old) => self.see_to(hub, request.id.get(), Task::Reply(old)),
             Err(refusal) => self.refuse(hub, request.id.get(), &refusal),
         }
         Ok(())

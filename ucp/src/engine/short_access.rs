@@ -1,10 +1,10 @@
-//! The short paths of puts, gets and atomics that no mapping serves, at the origin and the target.
+//! The short paths of puts, gets and atomics that no mapping serves, at their origin.
 //!
 //! A request goes out before it is noted, so that the noting overlaps its flight.
 
 use super::Engine;
 use super::hub::{Hub, Outcome, Waiter};
-use super::link::{Awaited, Link, Push, Reply, Source};
+use super::link::{Awaited, Link};
 use super::rendezvous::{Origin, Transfer};
 use super::rma::Action;
 use super::short::Short;
@@ -22,26 +22,6 @@ struct Way<'a> {
     conn: Conn,
     /// The place, if the device is to do it.
     by_device: Option<Remote<'a>>,
-}
-
-/// The first answer of a poll. It is sent ahead of all other chores, and from no queue.
-#[derive(Clone, Copy)]
-pub struct Answer {
-    pub endpoint: Id,
-    /// The origin's id for its request.
-    pub id: u64,
-    pub content: Content,
-}
-
-#[derive(Clone, Copy)]
-pub enum Content {
-    OldValue(u64),
-    Bytes { region: u64, address: u64, len: usize },
-}
-
-impl Content {
-    /// A put has been written, or a synchronous message matched.
-    pub const SERVED: Self = Self::OldValue(0);
 }
 
 impl Engine {
@@ -178,26 +158,6 @@ impl Engine {
         link.unsettle(hub);
         true
     }
-
-    /// Sends it at once, or else puts it in the queue where it would have been.
-    #[inline(always)]
-    pub(super) fn send_answer(&mut self, Answer { endpoint, id, content }: Answer) {
-        let Some((link, hub)) = self.state.link(endpoint) else { return };
-        let old_value;
-        let (kind, body) = match content {
-            Content::OldValue(old) => {
-                old_value = old.to_le_bytes();
-                (kind::REPLY, Span::from(&old_value[..]))
-            }
-            Content::Bytes { region, address, len } => {
-                let bytes = hub.regions.resolve(region, address, len, uct::Access::Read);
-                (kind::DATA, bytes.map_or(Span::EMPTY, SpanMut::as_span))
-            }
-        };
-        let route = link.lane.filter(|_| !body.is_empty() && link.is_clear_for(body));
-        let is_sent = route.is_some_and(|route| self.transports.send_now(route, kind, id, body));
-        if is_sent { link.sent += 1 } else { link.queue_answer(hub, id, content, true) }
-    }
 }
 
 impl Link {
@@ -217,31 +177,6 @@ impl Link {
         }
         let message = Message::new(kind, word, request, Span::EMPTY);
         self.send_past(hub, transport, conn, &message) != Short::Declined
-    }
-
-    #[inline(always)]
-    pub fn answer_with(&mut self, hub: &mut Hub, id: u64, content: Content) {
-        if hub.answer.is_none() && self.replies.is_empty() && self.pushes.is_empty() {
-            hub.answer = Some(Answer { endpoint: self.id, id, content });
-        } else {
-            self.queue_answer(hub, id, content, false);
-        }
-    }
-
-    #[inline(never)]
-    fn queue_answer(&mut self, hub: &mut Hub, id: u64, content: Content, is_first: bool) {
-        match content {
-            Content::OldValue(old) => {
-                let place = if is_first { 0 } else { self.replies.len() };
-                self.replies.insert(place, Reply::new(kind::REPLY, id, &[old]));
-            }
-            Content::Bytes { region, address, len } => {
-                let place = if is_first { 0 } else { self.pushes.len() };
-                let source = Source::Region { region, address };
-                self.pushes.insert(place, Push { id, source, sent: 0, len, zero_copy: false });
-            }
-        }
-        self.schedule(hub);
     }
 
     /// Ends a get, if `bytes` are all of it.

@@ -3,12 +3,12 @@
 use super::Engine;
 use super::budget::charge;
 use super::buffer::{Buffer, reserve};
+use super::errands::Task;
 use super::hub::{Event, Hub, Outcome, Waiter, would_wait};
 use super::link::{Inflow, Link};
 use super::matching::Node;
 use super::receives::Wanted;
 use super::rendezvous::{Origin, Transfer, fit};
-use super::short_access::Content;
 use super::wire::{self, Offer};
 use crate::raw::Request;
 use ucs::{Result, Span, SpanMut, error, slab::Id};
@@ -212,7 +212,7 @@ impl Hub {
     /// Hands a whole message to the receive that it matches, if there is one.
     #[inline(always)]
     fn deliver(&mut self, tag: u64, bytes: Span<'_>) -> bool {
-        let Some(Wanted { buffer, request, .. }) = self.posted.take(tag) else { return false };
+        let Some((request, buffer)) = self.posted.take(tag) else { return false };
         match buffer.borrowed() {
             Some(target) if target.len() >= bytes.len() && request.has_nothing_to_settle() => {
                 self.events.push_back(Event::Received(request, tag, bytes.copy_to(target)));
@@ -284,7 +284,7 @@ impl Link {
     ) -> Result<()> {
         let (id, bytes) = wire::split::<U64>(body)?;
         if hub.deliver_to_oldest(tag, bytes, in_place) || hub.deliver(tag, bytes) {
-            self.answer_with(hub, id.get(), Content::SERVED);
+            self.see_to(hub, id.get(), Task::ACKNOWLEDGE);
             self.consumed(hub, bytes.len());
         } else {
             let sender = Sender { endpoint: self.id, id: id.get() };
@@ -296,7 +296,7 @@ impl Link {
     pub fn on_tag_start(&mut self, hub: &mut Hub, tag: u64, body: Span<'_>) -> Result<()> {
         let len = wire::split::<U64>(body)?.0.get() as usize;
         self.begin_inflow(|| match hub.posted.take(tag) {
-            Some(Wanted { buffer, request, .. }) => Ok(Inflow::Receive(Transfer::new(
+            Some((request, buffer)) => Ok(Inflow::Receive(Transfer::new(
                 hub,
                 buffer,
                 Waiter::Request(request),
@@ -335,7 +335,7 @@ impl Link {
 
     pub fn on_tag_offer(&mut self, hub: &mut Hub, tag: u64, body: Span<'_>) -> Result<()> {
         let (offer, _) = wire::split::<Offer>(body)?;
-        if let Some(Wanted { buffer, request, .. }) = hub.posted.take(tag) {
+        if let Some((request, buffer)) = hub.posted.take(tag) {
             self.consumed(hub, 0);
             self.accept_offer(hub, offer, tag, buffer, Waiter::Request(request));
         } else {
@@ -421,7 +421,7 @@ impl Engine {
         if let Some(Sender { endpoint, id }) = arrived.sender()
             && let Some((link, hub)) = self.state.link(endpoint)
         {
-            link.answer_with(hub, id, Content::SERVED);
+            link.see_to(hub, id, Task::ACKNOWLEDGE);
         }
         let outcome = copy_in(buffer, tag, arrived.bytes());
         if let Body::Long(vector) = arrived.body {

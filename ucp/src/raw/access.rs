@@ -110,7 +110,9 @@ impl Worker {
         buffer: Buffer,
         prepare: impl Prepare,
     ) -> Result<Started> {
-        self.conclude(endpoint, short, prepare, move |waiter| queued(action, at, buffer, waiter))
+        self.conclude(endpoint, short, prepare, move |engine, waiter| {
+            engine.submit(endpoint, queued(action, at, buffer, waiter))
+        })
     }
 
     /// With no request to call for progress, a program may poll its memory for the answer to a put.

@@ -8,7 +8,7 @@ use super::{
     ActiveMessage, Buffer, Claimed, Class, Delivery, Fill, Id, MAX_ACTIVE_HEADER, Outcome, Request,
     Worker,
 };
-use crate::engine::{Engine, Envelope, Op, Outgoing, Short, Waiter, kind};
+use crate::engine::{Engine, Envelope, Outgoing, Short, Waiter, kind};
 use ucs::{Result, bail, error};
 use uct::Message;
 
@@ -114,13 +114,12 @@ impl Worker {
         endpoint: Id,
         short: Short,
         prepare: impl Prepare,
-        op: impl FnOnce(Waiter) -> Op,
+        submit: impl FnOnce(&mut Engine, Waiter) -> Result<()>,
     ) -> Result<Started> {
         Ok(match short {
             Short::Done => Started::Done(0),
             Short::Posted => out_of_line(|| self.await_posted(endpoint, prepare)),
-            Short::Declined => self
-                .start(endpoint, prepare()?, |engine, waiter| engine.submit(endpoint, op(waiter))),
+            Short::Declined => self.start(endpoint, prepare()?, submit),
         })
     }
 
@@ -143,7 +142,7 @@ impl Worker {
                 return Ok(match out_of_line(|| self.start_unqueued(endpoint, request, send)) {
                     true => Started::Pending(request),
                     false => self.start(endpoint, request, |engine, waiter| {
-                        engine.submit(endpoint, Op::Send(Outgoing::new(class, tag, buffer, waiter)))
+                        engine.submit_send(endpoint, Outgoing::new(class, tag, buffer, waiter))
                     }),
                 });
             }
@@ -155,8 +154,8 @@ impl Worker {
             }
             _ => Short::Declined,
         };
-        self.conclude(endpoint, short, prepare, move |waiter| {
-            Op::Send(Outgoing::new(class, tag, buffer, waiter))
+        self.conclude(endpoint, short, prepare, move |engine, waiter| {
+            engine.submit_send(endpoint, Outgoing::new(class, tag, buffer, waiter))
         })
     }
 
@@ -187,12 +186,15 @@ impl Worker {
             }
             _ => Short::Declined,
         };
-        self.conclude(endpoint, short, prepare, move |waiter| {
-            Op::Send(Outgoing {
-                header: header.into(),
-                delivery,
-                ..Outgoing::new(Class::Active, word, buffer, waiter)
-            })
+        self.conclude(endpoint, short, prepare, move |engine, waiter| {
+            engine.submit_send(
+                endpoint,
+                Outgoing {
+                    header: header.into(),
+                    delivery,
+                    ..Outgoing::new(Class::Active, word, buffer, waiter)
+                },
+            )
         })
     }
 

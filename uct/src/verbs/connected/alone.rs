@@ -5,9 +5,10 @@
 use super::berth::Berth;
 use super::posting::RESERVED_BUFFERS;
 use super::queue::{COPIED_PUT, Cargo, Flight, Queue};
-use super::{Access, Connected, HEADER, PACKET, Peer, State};
+use super::{Access, Connected, HEADER, Operation, PACKET, Peer, State};
 use crate::verbs::buffers::Pool;
 use crate::verbs::device::{Far, MAX_INLINE, Segment, Verb, Work};
+use crate::verbs::memory::Pin;
 use crate::verbs::record;
 use crate::{Conn, MIN_MESSAGE, Message, Put};
 use std::mem::MaybeUninit;
@@ -178,6 +179,26 @@ impl Connected {
                     })
                 },
             )
+    }
+
+    /// Posts a long get or put that is one request, if its memory is registered. It takes the pin.
+    #[inline(always)]
+    pub(super) fn transfer_alone(&mut self, conn: Conn, access: &mut Access) -> bool {
+        let Some(Pin::Cached(region)) = &access.pin else { return false };
+        let (verb, len) = access.verb();
+        let local = access.segment(len, region.local_key);
+        self.post_alone(conn, u32::MAX, |Way { peer, queue, .. }| {
+            if len > peer.longest_request() || matches!(access.operation, Operation::PledgedGet(_))
+            {
+                return None;
+            }
+            // SAFETY: the flight keeps the pin until it lands or the queue pair is halted.
+            let posted = unsafe { queue.pair.post(&[Work::new(queue.next_id(), verb, local)]) };
+            queue.signals(1, true, 1);
+            let cargo = Cargo::Access(Access { pin: access.pin.take(), ..*access });
+            queue.launch(Flight::new(cargo, None));
+            Some(posted)
+        })
     }
 }
 

@@ -175,6 +175,7 @@ impl Loader<'_> {
     /// Loads as much of it as the device takes in one request.
     #[inline(never)]
     fn load_pinned_access(&mut self) -> Step {
+        let longest = self.peer.longest_request();
         let Some(Item::Access(access)) = self.peer.backlog.front_mut() else { return Ok(()) };
         let key = match access.pin.as_ref().map(|pin| pin.region()) {
             Some(Poll::Ready(Ok(region))) => region.local_key,
@@ -186,7 +187,7 @@ impl Loader<'_> {
             _ => return Err(Stalled),
         };
         let (verb, len) = access.verb();
-        let piece = len.min(self.peer.max_transfer as usize).min(PINNED_PIECE);
+        let piece = len.min(longest);
         let request = (verb, access.segment(piece, key));
         if piece == len {
             self.finish_access(request, None);
@@ -266,6 +267,11 @@ impl Peer {
         Header { to: self.remote.into(), grant: self.credits.grant().into() }
     }
 
+    #[inline(always)]
+    pub(super) fn longest_request(&self) -> usize {
+        PINNED_PIECE.min(self.max_transfer as usize)
+    }
+
     /// The buffer of the run at the front, if all of that has been loaded.
     #[inline(always)]
     fn pop_spent_run(&mut self) -> Option<Buffer> {
@@ -287,7 +293,7 @@ impl Access {
 
     /// What the device is to do, and to how many bytes.
     #[inline(always)]
-    fn verb(&self) -> (Verb, usize) {
+    pub(super) fn verb(&self) -> (Verb, usize) {
         match self.operation {
             Operation::Get | Operation::GetPiece | Operation::PledgedGet(_) => {
                 (Verb::Read(self.far), self.local.len())
@@ -303,7 +309,7 @@ impl Access {
 
     /// The first `len` of the caller's own bytes.
     #[inline(always)]
-    fn segment(&self, len: usize, key: u32) -> Segment {
+    pub(super) fn segment(&self, len: usize, key: u32) -> Segment {
         Segment { address: self.local.as_ptr() as u64, len: len as u32, key }
     }
 

@@ -101,13 +101,17 @@ impl Connected {
     }
 
     #[inline(never)]
-    fn enqueue_access(&mut self, conn: Conn, access: Access) -> Result<()> {
-        let (id, peer) = open(&mut self.peers, conn).ok_or_else(not_open)?;
+    fn enqueue_access(&mut self, conn: Conn, mut access: Access) -> Result<()> {
+        open(&mut self.peers, conn).ok_or_else(not_open)?;
         let (len, bytes) = (access.local.len(), access.local.as_span());
         let rights =
             if access.operation == Operation::Put { Rights::Source } else { Rights::Local };
-        let pin = (len > PACKET).then(|| self.memory.pin(bytes, rights, &self.services));
-        peer.push(Item::Access(Access { pin, ..access }), &mut self.spare_backlogs);
+        access.pin = (len > PACKET).then(|| self.memory.pin(bytes, rights, &self.services));
+        if self.transfer_alone(conn, &mut access) {
+            return Ok(());
+        }
+        let (id, peer) = open(&mut self.peers, conn).ok_or_else(not_open)?;
+        peer.push(Item::Access(access), &mut self.spare_backlogs);
         self.tally.messages += 1;
         match peer.burst(self.round).defers(len) {
             true => peer.mark_dirty(id, &mut self.dirty),
