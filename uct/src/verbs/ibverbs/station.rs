@@ -12,6 +12,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use ucs::poller::{Interest, Poller, Signal};
 use ucs::{OsContext, Result, error, log, seldom};
 
@@ -21,6 +22,35 @@ pub struct Mailbox {
     signal: Signal,
     /// The addresses of its completion queue and shared receive queue.
     queues: [usize; 2],
+    has_failed_poll: AtomicBool,
+}
+
+impl Mailbox {
+    fn new(signal: Signal, queues: [usize; 2]) -> Self {
+        Self { alerts: Mutex::default(), signal, queues, has_failed_poll: AtomicBool::new(false) }
+    }
+
+    fn post(&self, alert: Alert) {
+        self.alerts.lock().push(alert);
+        self.signal.raise();
+    }
+
+    /// How many completions a poll has fetched, by its `result`.
+    #[inline(always)]
+    fn fetched(&self, result: c_int) -> usize {
+        usize::try_from(result).unwrap_or_else(|_| self.note_failed_poll(result))
+    }
+
+    /// Such a poll may have dropped completions, and the device raises no event for that.
+    #[cold]
+    fn note_failed_poll(&self, result: c_int) -> usize {
+        if !self.has_failed_poll.swap(true, Relaxed) {
+            let why =
+                error!(Disconnected, "the RDMA device's library cannot poll it (code {result})");
+            self.post(Alert::StationFailed(why));
+        }
+        0
+    }
 }
 
 pub struct Queues {
@@ -55,7 +85,7 @@ impl Queues {
         };
         let queues =
             [completions.raw() as usize, shared.as_ref().map_or(0, |it| it.raw() as usize)];
-        let mailbox = Arc::new(Mailbox { alerts: Mutex::default(), signal, queues });
+        let mailbox = Arc::new(Mailbox::new(signal, queues));
         let this = Self { shared, completions, channel, mailbox, alerts, nic: nic.clone() };
         // SAFETY: the device is open.
         let errors =
@@ -119,8 +149,7 @@ impl Nic {
     fn deliver(&self, alert: &Alert, only_to: Option<usize>) {
         for mailbox in self.mailboxes.lock().iter().filter_map(|mailbox| mailbox.upgrade()) {
             if only_to.is_none_or(|queue| mailbox.queues.contains(&queue)) {
-                mailbox.alerts.lock().push(alert.clone());
-                mailbox.signal.raise();
+                mailbox.post(alert.clone());
             }
         }
     }
@@ -188,10 +217,10 @@ impl Station for Queues {
     #[inline(never)]
     fn poll(&self, completions: &mut [Completion; BATCH]) -> usize {
         let mut batch = [const { MaybeUninit::<ibv_wc>::uninit() }; BATCH];
-        // SAFETY: there is room for `BATCH`. A broken queue is reported as a fault.
+        // SAFETY: there is room for `BATCH`.
         let count =
             unsafe { ibv_poll_cq(self.completions.raw(), BATCH as i32, batch.as_mut_ptr().cast()) };
-        let count = count.max(0) as usize;
+        let count = self.mailbox.fetched(count);
         for (place, entry) in completions.iter_mut().zip(&batch).take(count) {
             // SAFETY: the library has filled it in.
             *place = unsafe { completion(entry) };
@@ -204,7 +233,7 @@ impl Station for Queues {
         let mut entry = MaybeUninit::<ibv_wc>::uninit();
         // SAFETY: as above.
         unsafe {
-            (ibv_poll_cq(self.completions.raw(), 1, entry.as_mut_ptr()) > 0)
+            (self.mailbox.fetched(ibv_poll_cq(self.completions.raw(), 1, entry.as_mut_ptr())) > 0)
                 .then(|| completion(&entry))
         }
     }
@@ -242,5 +271,19 @@ impl Station for Queues {
         self.nic.sort_events();
         self.mailbox.signal.take();
         std::mem::take(&mut self.mailbox.alerts.lock())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_poll_that_fails_fails_its_station_once() {
+        let mailbox = Mailbox::new(Signal::new().unwrap(), [0; 2]);
+        assert_eq!([0, 3].map(|result| mailbox.fetched(result)), [0, 3]);
+        assert!(mailbox.alerts.lock().is_empty());
+        assert_eq!([-2, -2].map(|result| mailbox.fetched(result)), [0, 0]);
+        assert!(matches!(mailbox.alerts.lock()[..], [Alert::StationFailed(_)]));
     }
 }
