@@ -13,7 +13,7 @@ const COMPLETE: u8 = 1;
 const LIBRARY_LEFT: u8 = 2;
 const USER_LEFT: u8 = 4;
 const MUTED: u8 = 8;
-/// Without other threads, plain loads and stores replace read-modify-writes.
+/// Without other threads, or once the other side has left, plain loads and stores replace read-modify-writes.
 const THREADED: u8 = 16;
 
 /// Whether a request is complete, and who still holds it.
@@ -31,10 +31,14 @@ impl RequestState {
     /// Sets `flags` and returns the earlier ones. The storage is not touched afterwards.
     #[inline(always)]
     fn set(&self, flags: u8) -> u8 {
-        let before = self.flags.load(Relaxed);
+        let mut before = self.flags.load(Relaxed);
         if before & THREADED != 0 {
             crate::seldom();
-            return self.flags.fetch_or(flags, AcqRel);
+            let other_left = if flags & COMPLETE != 0 { USER_LEFT } else { LIBRARY_LEFT };
+            before = self.flags.load(Acquire);
+            if before & other_left == 0 {
+                return self.flags.fetch_or(flags, AcqRel);
+            }
         }
         self.flags.store(before | flags, Release);
         before
@@ -67,6 +71,12 @@ impl RequestState {
             self.flags.store(COMPLETE | LIBRARY_LEFT, Relaxed);
         }
         is_waited_for
+    }
+
+    /// [`finish`](Self::finish), for a request whose user never lets go.
+    #[inline(always)]
+    pub fn finish_unrivalled(&self) {
+        self.flags.store(self.flags.load(Relaxed) | COMPLETE | LIBRARY_LEFT, Release);
     }
 
     /// Whether the library has let go, the user has not, and no other thread is about.

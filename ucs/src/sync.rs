@@ -15,7 +15,25 @@ pub use std::{
     thread::yield_now,
 };
 
-/// A number that no other thread has or will have. It is never zero.
+/// A number that no other living thread has. It is never zero.
+///
+/// It is the thread pointer, since a shared library's own thread-local variables cost a call.
+#[cfg(all(any(target_arch = "x86_64", target_arch = "aarch64"), not(any(loom, miri))))]
+#[inline(always)]
+pub fn thread_number() -> u64 {
+    let pointer;
+    // SAFETY: it reads what each processor's ABI for thread-local storage provides.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(readonly, nostack, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("mrs {}, tpidr_el0", out(reg) pointer, options(nomem, nostack, preserves_flags));
+    }
+    pointer
+}
+
+/// A number that no other living thread has. It is never zero.
+#[cfg(not(all(any(target_arch = "x86_64", target_arch = "aarch64"), not(any(loom, miri)))))]
 #[inline]
 pub fn thread_number() -> u64 {
     use std::sync::atomic::{AtomicU64, Ordering::Relaxed};

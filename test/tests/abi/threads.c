@@ -187,6 +187,95 @@ static void a_handler_may_hold_an_endpoint_that_is_closed(void)
     await(closing);
 }
 
+/* The worker's second thread comes amid a run of callbacks, and takes over once it is over. */
+enum { RUN = 32 };
+static pthread_t newcomer;
+static _Atomic int delivered, polls_of_newcomer;
+
+static void *progress_until_all_are_delivered(void *unused)
+{
+    for (; delivered < 2 * RUN; polls_of_newcomer++)
+        ucp_worker_progress(receiver);
+    return unused;
+}
+
+static void send_run(ucp_tag_t first)
+{
+    for (ucp_tag_t tag = first; tag < first + RUN; tag++) {
+        void *send = ucp_tag_send_nbx(ep, NULL, 0, tag, &plain);
+        while (UCS_PTR_IS_PTR(send) && !ucp_request_is_completed(send))
+            ucp_worker_progress(sender);
+        OK(await(send));
+    }
+}
+
+static void deliver_in_turn(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info, void *unused)
+{
+    (void)unused;
+    if (info->sender_tag == RUN / 2) {
+        CHECK(pthread_create(&newcomer, NULL, progress_until_all_are_delivered, NULL) == 0);
+        send_run(RUN);
+        while (polls_of_newcomer < 100)
+            sched_yield();
+    }
+    CHECK(status == UCS_OK && info->sender_tag == (ucp_tag_t)delivered);
+    ucp_request_free(request);
+    delivered++;
+}
+
+static void connect_fully(void)
+{
+    void *send = ucp_tag_send_sync_nbx(ep, NULL, 0, 99, &plain);
+    OK(await(ucp_tag_recv_nbx(receiver, NULL, 0, 99, EXACT, &plain)));
+    OK(await(send));
+}
+
+static void a_second_thread_does_not_overtake_the_first(void)
+{
+    connect_fully();
+    for (ucp_tag_t tag = 0; tag < 2 * RUN; tag++)
+        ucp_tag_recv_nbx(receiver, NULL, 0, tag, EXACT, CALLING(recv, deliver_in_turn, NULL, 0));
+    send_run(0);
+    while (delivered < RUN)
+        ucp_worker_progress(receiver);
+    pthread_join(newcomer, NULL);
+}
+
+/* It has armed the worker, and seen that a callback has yet to end. */
+static void *sleep_through_callback(void *unused)
+{
+    struct pollfd watch = {.events = POLLIN};
+    OK(ucp_worker_get_efd(receiver, &watch.fd));
+    while (ucp_worker_arm(receiver) != UCS_OK)
+        ucp_worker_progress(receiver);
+    stage = CALLED;
+    CHECK(poll(&watch, 1, 20000) == 1);
+    return unused;
+}
+
+static void start_sleeper(void *request, ucs_status_t status, void *unused)
+{
+    (void)request, (void)status, (void)unused;
+    stage = ENTERED;
+    CHECK(pthread_create(&newcomer, NULL, sleep_through_callback, NULL) == 0);
+    while (stage != CALLED)
+        sched_yield();
+}
+
+static void a_thread_that_arms_amid_a_callback_is_woken(void)
+{
+    ucp_ep_h own = connect_workers(receiver, receiver);
+    stage = WAITING;
+    void *send = ucp_tag_send_sync_nbx(own, NULL, 0, 9, CALLING(send, start_sleeper, NULL, 0));
+    void *receive = ucp_tag_recv_nbx(receiver, NULL, 0, 9, EXACT, &plain);
+    while (stage != CALLED)
+        ucp_worker_progress(receiver);
+    pthread_join(newcomer, NULL);
+    OK(await(send));
+    OK(await(receive));
+    OK(await(ucp_ep_close_nbx(own, &plain)));
+}
+
 int main(void)
 {
     set_up(UCS_THREAD_MODE_SERIALIZED);
@@ -195,9 +284,16 @@ int main(void)
     events_reach_the_callers_epoll_set();
     tear_down();
 
+    set_up(UCS_THREAD_MODE_MULTI);
+    a_second_thread_does_not_overtake_the_first();
+    tear_down();
+
     pthread_t threads[THREADS];
     char tags[THREADS] = "";
     set_up(UCS_THREAD_MODE_MULTI);
+    /* As the worker's second thread, and as its third. */
+    a_thread_that_arms_amid_a_callback_is_woken();
+    a_thread_that_arms_amid_a_callback_is_woken();
     ucp_worker_attr_t attr = {.field_mask = UCP_WORKER_ATTR_FIELD_THREAD_MODE};
     CHECK(ucp_worker_query(sender, &attr) == UCS_OK && attr.thread_mode == UCS_THREAD_MODE_MULTI);
     for (int i = 0; i < THREADS; i++)

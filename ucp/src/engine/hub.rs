@@ -144,6 +144,7 @@ pub struct Hub {
     pub regions: RegionCache,
     pub spare_messages: Vec<ActiveMessage>,
     /// A handler has needed a message that it can keep, for which passing is a wasted copy.
+    /// A shared worker's always may, since another thread could overtake a passing one.
     pub keeps_messages: bool,
     /// The last lone message was too long for a watch, which would only delay another like it.
     pub expects_long: bool,
@@ -195,13 +196,15 @@ impl Hub {
         }
     }
 
-    /// The same for a success with nothing to settle. See [`Engine::poll_for`](super::Engine::poll_for).
+    /// The same for a success with nothing to settle, once its bytes are in place. See [`Engine::poll_for`](super::Engine::poll_for).
     #[inline(always)]
     pub fn succeed(&mut self, waiter: Waiter, (word, len): (u64, usize), in_place: bool) {
         let Waiter::Request(request) = waiter else {
             return self.complete(waiter, Outcome::default());
         };
-        if !(in_place && self.events.is_empty() && request.complete_in_place(word, len)) {
+        let complete =
+            || request.complete_in_place(word, len) || request.complete_external(word, len);
+        if !(in_place && self.events.is_empty() && complete()) {
             self.events.push_back(Event::Received(request, word, len));
         }
     }

@@ -9,7 +9,7 @@ use crate::engine::Event;
 use std::cell::Cell;
 use std::collections::VecDeque;
 
-/// A chain that is being made. Its members belong to a worker that is not shared.
+/// A chain that is being made. Its members belong to a worker that has had one thread.
 #[derive(Default)]
 pub struct Chain {
     first: Option<Request>,
@@ -37,7 +37,7 @@ impl Chain {
 #[derive(Default)]
 pub struct Cursor(Cell<Option<Request>>);
 
-// SAFETY: only progress uses it, and only for a chain. Those calls do not overlap.
+// SAFETY: only the thread whose turn it is to deliver uses it. See `Worker::deliverer`.
 unsafe impl Sync for Cursor {}
 
 impl Cursor {

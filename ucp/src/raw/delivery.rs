@@ -6,9 +6,12 @@ use super::worker::Core;
 use super::{ActiveMessage, ConnectionRequest, Id, Notify, Passer, Worker};
 use crate::engine::{Event, LonePasser, Passing};
 use std::cell::RefCell;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{
+    AtomicU64,
+    Ordering::{Acquire, Relaxed, Release},
+};
 use ucs::pacing::{self, Pacer, Rest, Yielded};
-use ucs::{Error, error, lock::Guard, seldom};
+use ucs::{Error, error, lock::Guard, seldom, sync::thread_number};
 use uct::Sighting;
 
 /// A front end's ear for the events that are not completions. It is called by progress, in
@@ -53,23 +56,22 @@ thread_local! {
     static PACER: RefCell<Pacer> = const { RefCell::new(Pacer::NEW) };
 }
 
-/// Values of [`Worker::deliverer`]. A shared worker has its threads' numbers in place of `OWNER`.
-const NOBODY: usize = 0;
-const OWNER: usize = 1;
+/// In place of a thread's number in [`Worker::deliverer`].
+const NOBODY: u64 = 0;
 
 /// Marks the time in which a thread runs callbacks. A lone passing message is spared
 /// that: whatever its handler waits for is delivered under the mark, and so nests no deeper.
 struct Delivering<'a> {
-    mark: &'a AtomicUsize,
-    outer: usize,
+    mark: &'a AtomicU64,
+    outer: u64,
 }
 
 impl<'a> Delivering<'a> {
     #[inline(always)]
-    fn begin(worker: &'a Worker, thread: usize) -> Self {
+    fn begin(worker: &'a Worker) -> Self {
         let mark = &worker.deliverer;
         let outer = mark.load(Relaxed);
-        mark.store(thread, Relaxed);
+        mark.store(thread_number(), Relaxed);
         Self { mark, outer }
     }
 }
@@ -77,7 +79,7 @@ impl<'a> Delivering<'a> {
 impl Drop for Delivering<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.mark.store(self.outer, Relaxed);
+        self.mark.store(self.outer, Release);
     }
 }
 
@@ -117,7 +119,8 @@ impl Worker {
             seldom();
             if core.spares_poll() && self.context().settings().values().async_progress {
                 let rest = core.pacer.found_nothing();
-                return self.idle(core, if rest == Rest::Yield { rest } else { Rest::None });
+                return self
+                    .idle::<false>(core, if rest == Rest::Yield { rest } else { Rest::None });
             }
         }
         self.deputy.note_activity();
@@ -128,7 +131,7 @@ impl Worker {
         match core.engine.watch(F::TAKES_PASSING.then_some(&mut passer)) {
             Sighting::Nothing => {
                 let rest = core.pacer.found_nothing();
-                return self.idle(core, rest);
+                return self.idle::<false>(core, rest);
             }
             Sighting::Much => return self.poll_and_deliver(core, front_end),
             Sighting::Done => core.note_work(),
@@ -154,7 +157,7 @@ impl Worker {
         let mut events = core.engine.state.hub.events.len();
         if count + events == 0 && !core.has_news {
             let rest = core.pacer.found_nothing();
-            return self.idle(core, rest);
+            return self.idle::<false>(core, rest);
         }
         core.note_work();
         if passing.count() == 0 {
@@ -178,14 +181,10 @@ impl Worker {
     /// none counts as such, since waiting there would run the next callback one level deeper.
     #[inline(always)]
     pub(super) fn would_overtake(&self, core: &Core) -> bool {
-        match self.deliverer.load(Relaxed) {
+        match self.deliverer.load(Acquire) {
             NOBODY => !core.engine.state.hub.events.is_empty(),
-            deliverer => deliverer != self.this_thread(),
+            deliverer => deliverer != thread_number(),
         }
-    }
-
-    fn this_thread(&self) -> usize {
-        if self.is_shared() { ucs::sync::thread_number() as usize } else { OWNER }
     }
 
     /// Returns how many events it has added.
@@ -196,7 +195,7 @@ impl Worker {
         passing: &mut Passing,
         front_end: impl FrontEnd,
     ) -> usize {
-        let _delivering = Delivering::begin(self, OWNER);
+        let _delivering = Delivering::begin(self);
         // A handler that calls progress meets this first, so that nothing overtakes the rest.
         core.engine.state.hub.events.push_front(Event::Passing);
         drop(core);
@@ -223,7 +222,7 @@ impl Worker {
     /// Offers messages in passing again, which stops when one is declined.
     pub fn resume_passing(&self) {
         if let Ok(mut core) = self.enter() {
-            core.engine.state.hub.keeps_messages = false;
+            core.engine.state.hub.keeps_messages = self.is_shared();
         }
     }
 
@@ -235,12 +234,53 @@ impl Worker {
         });
     }
 
-    /// Events that callbacks cause wait for the next call, so that this one ends. So does whatever
-    /// is left if the async thread comes between.
-    #[inline(never)]
+    /// Delivers on a worker that has had only this thread.
+    #[inline(always)]
     fn deliver_alone<F: FrontEnd>(&self, events: usize, front_end: F) {
+        match self.is_shared() {
+            true => self.deliver_as_claimant(events, front_end),
+            false => self.deliver_while_alone(events, front_end),
+        }
+    }
+
+    /// A second thread may come at any time, and sleep for what is being delivered.
+    #[inline(never)]
+    fn deliver_as_claimant<F: FrontEnd>(&self, events: usize, front_end: F) {
+        /// Not even a callback's panic may strand that thread.
+        struct Newcomers<'a>(&'a Worker);
+        impl Drop for Newcomers<'_> {
+            #[inline(always)]
+            fn drop(&mut self) {
+                if self.0.glance().is_none() {
+                    self.0.wake_everyone();
+                }
+            }
+        }
+        let _newcomers = Newcomers(self);
+        as_callback(|| self.deliver_while_alone(events, front_end));
+    }
+
+    #[cold]
+    fn wake_everyone(&self) {
+        let Ok(mut core) = self.enter() else { return };
+        let wakers = core.sleepers.take_all();
+        self.disarm(&mut core);
+        drop((core, wakers));
+    }
+
+    /// Follows work that a thread asleep on the descriptor may have been waiting for.
+    fn disarm(&self, core: &mut Core) {
+        if std::mem::take(&mut core.is_armed) && self.is_shared() {
+            self.alarm.raise();
+        }
+    }
+
+    /// Events that callbacks cause wait for the next call, so that this one ends. So does whatever
+    /// is left if another thread comes between.
+    #[inline(never)]
+    fn deliver_while_alone<F: FrontEnd>(&self, events: usize, front_end: F) {
         let Some(mut core) = self.glance() else { return };
-        let _delivering = Delivering::begin(self, OWNER);
+        let _delivering = Delivering::begin(self);
         for _ in 0..events {
             let queue = &mut core.engine.state.hub.events;
             let (mut spent, is_chain) = (None, self.chain.take_up(queue));
@@ -295,27 +335,27 @@ impl Worker {
             |pacer: &mut Pacer| if is_idle { pacer.found_nothing() } else { pacer.found_work() };
         let rest =
             if self.is_shared() { PACER.with_borrow_mut(pace) } else { pace(&mut core.pacer) };
-        if is_idle { self.idle(core, rest) } else { self.deliver_and_wake(core, count) }
+        if is_idle { self.idle::<true>(core, rest) } else { self.deliver_and_wake(core, count) }
     }
 
     #[inline(always)]
-    fn idle(&self, core: Guard<'_, Core>, rest: Rest) -> usize {
+    fn idle<const IN_COMPANY: bool>(&self, core: Guard<'_, Core>, rest: Rest) -> usize {
         drop(core);
         match rest {
             Rest::None => {}
             Rest::Pause => std::hint::spin_loop(),
-            Rest::Yield => self.yield_core(),
+            Rest::Yield => self.yield_core(IN_COMPANY && self.is_shared()),
         }
         0
     }
 
     #[cold]
-    fn yield_core(&self) {
+    fn yield_core(&self, has_own_pacer: bool) {
         if !self.context().settings().values().yield_when_idle {
             return;
         }
         let (activity, yielded) = (self.deputy.activity(), pacing::yield_core());
-        if self.is_shared() {
+        if has_own_pacer {
             // However long it kept the core, a thread that drove this worker did our job.
             let was_relieved = yielded == Yielded::ToHog && self.deputy.activity() != activity;
             let yielded = if was_relieved { Yielded::ToPoller } else { yielded };
@@ -332,10 +372,8 @@ impl Worker {
         let mut core = core;
         let count = count + usize::from(std::mem::take(&mut core.has_news));
         core.is_primed = false;
-        if std::mem::take(&mut core.is_armed) && self.is_shared() {
-            self.alarm.raise();
-        }
-        let is_our_turn = [NOBODY, self.this_thread()].contains(&self.deliverer.load(Relaxed));
+        self.disarm(&mut core);
+        let is_our_turn = [NOBODY, thread_number()].contains(&self.deliverer.load(Acquire));
         let events = if is_our_turn { core.engine.state.hub.events.len() } else { 0 };
         // Before as well as after, in case a delivery panics.
         core.sleepers.take_curious(&mut wakers);
@@ -344,15 +382,19 @@ impl Worker {
                 break;
             };
             let completed = event.request();
-            let _delivering = Delivering::begin(self, self.this_thread());
+            let _delivering = Delivering::begin(self);
             drop(core);
             as_callback(|| self.deliver(event)).into_iter().for_each(|it| self.release_active(it));
             let Ok(again) = self.enter() else { return events };
             core = again;
+            // Another thread may have armed it since the event left the queue.
+            if self.is_shared() {
+                self.disarm(&mut core);
+            }
             wakers.add(completed.and_then(|request| core.sleepers.remove(request)));
         }
         core.sleepers.take_curious(&mut wakers);
-        self.has_sleepers.store(!core.sleepers.is_empty(), Relaxed);
+        self.note_sleepers(&core);
         drop(core);
         drop(wakers);
         if count + events == 0 {

@@ -107,18 +107,13 @@ impl Request {
     /// # Safety
     /// The storage must stay valid until the request is complete. If pooled, it must be clean.
     #[inline(always)]
-    pub(super) unsafe fn begin(
-        handle: NonNull<u8>,
-        worker: &Worker,
-        is_pooled: bool,
-        is_shared: bool,
-    ) -> Self {
+    pub(super) unsafe fn begin(handle: NonNull<u8>, worker: &Worker, is_pooled: bool) -> Self {
         let padding = if is_pooled { 0 } else { handle.addr().get() % align_of::<Header>() };
         // SAFETY: the caller's promise. Fields are written one by one, as the rest may be junk.
         unsafe {
             let request = Self(handle.sub(size_of::<Header>() + padding).cast());
             let header = request.0.as_ptr();
-            (&raw mut (*header).state).write(RequestState::new(is_shared));
+            (&raw mut (*header).state).write(RequestState::new(worker.is_shared()));
             (*header).is_pooled = is_pooled;
             (*header).padding = padding as u8;
             (*header).worker = worker;
@@ -144,6 +139,21 @@ impl Request {
             let is_plain = (*header).hooks.notify.is_none() && (*header).state.finish_here();
             if is_plain {
                 ((*header).failure, (*header).word, (*header).len) = (None, word, len);
+            }
+            is_plain
+        }
+    }
+
+    /// The same for an external one that other threads may watch. Its bytes must be in place.
+    #[inline(always)]
+    pub(crate) fn complete_external(self, word: u64, len: usize) -> bool {
+        let header = self.0.as_ptr();
+        // SAFETY: as above. An external request is neither released nor silenced.
+        unsafe {
+            let is_plain = !(*header).is_pooled && (*header).hooks.notify.is_none();
+            if is_plain {
+                self.note_received(word, len);
+                (*header).state.finish_unrivalled();
             }
             is_plain
         }
@@ -406,7 +416,7 @@ impl Request {
             if (*header).is_pooled {
                 self.worker().requests.put(self.handle());
             } else {
-                (*header).state.finish();
+                (*header).state.finish_unrivalled();
             }
             Outcome { error, word, len }
         }

@@ -6,7 +6,7 @@ use std::ffi::c_void;
 use std::ptr::NonNull;
 use ucs::lock::AdaptiveLock;
 use ucs::pool::{Chunk, Pool};
-use ucs::{Result, headroom};
+use ucs::{Result, headroom, seldom};
 
 const CHUNK: usize = 64;
 /// About what the engine keeps for a pending request.
@@ -44,18 +44,10 @@ impl RequestPool {
 
     #[inline(always)]
     fn with<T>(&self, change: impl FnOnce(&mut Pool) -> T) -> T {
-        #[inline(never)]
-        fn locked<T>(lock: &AdaptiveLock<()>, change: impl FnOnce() -> T) -> T {
-            // SAFETY: it is locked in no other way.
-            let _guard = unsafe { lock.claim() };
-            change()
-        }
+        // SAFETY: only the claimant locks it in another way.
+        let _guard = self.lock.as_ref().map(|lock| unsafe { lock.claim() });
         // SAFETY: calls do not overlap, and no `change` re-enters.
-        let change = || change(unsafe { &mut *self.pool.get() });
-        match &self.lock {
-            None => change(),
-            Some(lock) => locked(lock, change),
-        }
+        change(unsafe { &mut *self.pool.get() })
     }
 
     /// The handle of a free request.
@@ -69,14 +61,16 @@ impl RequestPool {
         }
     }
 
-    /// Like [`take`](Self::take), but only if that needs no allocation.
-    ///
-    /// # Safety
-    /// The worker must not be shared.
+    /// Like [`take`](Self::take), but only if that needs no allocation and no waiting.
     #[inline(always)]
-    pub unsafe fn take_alone(&self) -> Option<NonNull<u8>> {
+    pub fn take_now(&self) -> Option<NonNull<u8>> {
         // SAFETY: calls do not overlap.
-        unsafe { &mut *self.pool.get() }.take().map(handle_in)
+        let take = || unsafe { &mut *self.pool.get() }.take().map(handle_in);
+        let Some(lock) = &self.lock else { return take() };
+        seldom();
+        // SAFETY: this is the claimant.
+        let _guard = lock.is_claimant().then(|| unsafe { lock.glance() })??;
+        take()
     }
 
     /// # Safety

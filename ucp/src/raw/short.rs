@@ -61,7 +61,7 @@ impl Worker {
     ) -> Option<NonNull<u8>> {
         let mut core = self.glance()?;
         let vacancy = core.engine.vacancy()?;
-        // SAFETY: the caller's promise. A worker that allows a glance is not shared.
+        // SAFETY: the caller's promise.
         unsafe {
             let (handle, request) = self.request_now(storage)?;
             prepare(request);
@@ -73,13 +73,13 @@ impl Worker {
     /// A pending request and its handle, unless the pool would have to grow.
     ///
     /// # Safety
-    /// The worker must not be shared, and `storage` must be as for [`post_now`](Self::post_now).
+    /// `storage` must be as for [`post_now`](Self::post_now).
     #[inline(always)]
     unsafe fn request_now(&self, storage: Option<NonNull<u8>>) -> Option<(NonNull<u8>, Request)> {
         // SAFETY: the caller's promise. The pool's requests are clean.
         unsafe {
-            let handle = storage.or_else(|| self.requests.take_alone())?;
-            Some((handle, Request::begin(handle, self, storage.is_none(), false)))
+            let handle = storage.or_else(|| self.requests.take_now())?;
+            Some((handle, Request::begin(handle, self, storage.is_none())))
         }
     }
 
@@ -161,7 +161,7 @@ impl Worker {
             return None;
         }
         let mut core = self.enter_now()?;
-        // SAFETY: the caller's promise. A worker that can be entered now is not shared.
+        // SAFETY: the caller's promise.
         unsafe {
             let (handle, request) = self.request_now(storage)?;
             prepare(request);
@@ -176,7 +176,7 @@ impl Worker {
             if is_started {
                 core.await_answer();
             } else if storage.is_none() {
-                self.requests.put_alone(handle);
+                self.requests.put(handle);
             }
             is_started.then_some(handle)
         }

@@ -111,7 +111,14 @@ impl Worker {
         // The descriptor may have fired since, and only arming clears it.
         core.is_primed = false;
         core.is_armed = core.prime();
+        self.note_sleepers(&core);
         Ok(core.is_armed)
+    }
+
+    #[inline(always)]
+    pub(super) fn note_sleepers(&self, core: &Core) {
+        let has_sleepers = !core.sleepers.is_empty() || (core.is_armed && self.is_shared());
+        self.has_sleepers.store(has_sleepers, Relaxed);
     }
 
     /// Sleeps until progress has something to do, a signal comes, or `timeout` passes.
@@ -332,7 +339,7 @@ impl Worker {
                 None
             };
             let has_others = !core.sleepers.is_empty();
-            worker.has_sleepers.store(has_others, Relaxed);
+            worker.note_sleepers(&core);
             let wakers = if has_others && !core.prime() {
                 core.concerned_sleepers()
             } else {

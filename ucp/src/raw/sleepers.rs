@@ -77,6 +77,10 @@ impl Sleepers {
         wakers.0.append(&mut self.curious);
     }
 
+    pub fn take_all(&mut self) -> Wakers {
+        Wakers(self.curious.drain(..).chain(self.by_request.drain().map(|(_, it)| it)).collect())
+    }
+
     /// Takes all who will find something once `events` are delivered.
     pub fn take_concerned(&mut self, events: &VecDeque<Event>) -> Wakers {
         let mut wakers = std::mem::take(&mut self.curious);

@@ -15,7 +15,7 @@ use crate::engine::{Engine, Traffic};
 use crate::{Address, memory::RegionCache};
 use std::net::SocketAddr;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 use ucs::async_thread::Handle;
 use ucs::barrier::{self, Scope};
@@ -78,13 +78,13 @@ pub struct Worker {
     pub(super) chain: Cursor,
     pub(super) outer_passing: Outer,
     pub(super) generation: Generation,
-    /// The same, unless it is shared. So one test tells the short paths of both.
+    /// The same, unless it is shared. So one test serves the commonest case.
     unshared_generation: Generation,
     is_shared: bool,
-    /// A hint that `core.sleepers` is not empty.
+    /// A hint that `core.sleepers` is not empty, or that a shared worker is armed.
     pub(super) has_sleepers: AtomicBool,
     /// The thread that is running a callback, or zero. A shared worker's is claimed under the lock.
-    pub(super) deliverer: AtomicUsize,
+    pub(super) deliverer: AtomicU64,
     pub(super) deputy: Deputy,
     pub(super) alarm: Alarm,
     pub(super) reactor: OnceLock<Box<dyn Reactor>>,
@@ -125,7 +125,7 @@ impl Worker {
         let (deputy, settings) = (Deputy::default(), context.settings().values());
         let (transports, regions) =
             (open_transports(context, &services)?, RegionCache::new(context.regions.clone()));
-        let engine = Engine::new(
+        let mut engine = Engine::new(
             transports,
             services.clone(),
             settings,
@@ -133,6 +133,7 @@ impl Worker {
             deputy.clock.clone(),
             options.logs_failures,
         );
+        engine.state.hub.keeps_messages = options.is_shared;
         let address = engine.address();
         let core = Core {
             engine,
@@ -158,7 +159,7 @@ impl Worker {
             },
             is_shared: options.is_shared,
             has_sleepers: AtomicBool::new(false),
-            deliverer: AtomicUsize::new(0),
+            deliverer: AtomicU64::new(0),
             deputy,
             alarm: Alarm::new(&services)?,
             reactor: OnceLock::new(),
@@ -190,11 +191,13 @@ impl Worker {
 
     #[inline(never)]
     fn enter_shared(&self) -> Option<Guard<'_, Core>> {
-        // SAFETY: unless this is a forked child it is shared, and then nothing locks it as the owner.
+        // SAFETY: unless this is a forked child it is shared, and then only the claimant locks it as the owner.
         self.generation.is_current().then(|| unsafe { self.core.claim() })
     }
 
-    /// Like [`enter`](Self::enter), but only if that costs next to nothing. A shared worker's never does.
+    /// Like [`enter`](Self::enter), but only if that costs next to nothing.
+    ///
+    /// A shared worker's does while no second thread has ever entered it. One may at any time after the guard.
     #[inline(always)]
     pub(super) fn enter_now(&self) -> Option<Guard<'_, Core>> {
         // SAFETY: as in `enter`.
@@ -215,7 +218,9 @@ impl Worker {
     ) -> Option<Guard<'a, Core>> {
         if !self.unshared_generation.is_current() {
             seldom();
-            return None;
+            if !(self.generation.is_current() && self.core.is_claimant()) {
+                return None;
+            }
         }
         let core = lock(&self.core)?;
         if core.is_deputy_parked {
@@ -254,7 +259,7 @@ impl Worker {
     #[inline(always)]
     pub fn request(&self) -> Result<Request> {
         // SAFETY: the pool's requests are clean, and last until the worker ends.
-        Ok(unsafe { Request::begin(self.requests.take()?, self, true, self.is_shared) })
+        Ok(unsafe { Request::begin(self.requests.take()?, self, true) })
     }
 
     /// A pending request in the caller's storage.
@@ -264,7 +269,7 @@ impl Worker {
     #[inline(always)]
     pub unsafe fn external_request(&self, handle: NonNull<u8>) -> Request {
         // SAFETY: the caller's promise.
-        unsafe { Request::begin(handle, self, false, self.is_shared) }
+        unsafe { Request::begin(handle, self, false) }
     }
 
     /// Creates an endpoint, without any I/O. It may be one that active messages have come from.

@@ -103,22 +103,27 @@ impl<T> AdaptiveLock<T> {
     /// Locks from any thread, and by the quick way for as long as only one has called this.
     ///
     /// # Safety
-    /// No other method may lock it as the owner, or glance.
+    /// No thread may lock it as the owner, or glance, unless it [is the claimant](Self::is_claimant).
     #[inline(always)]
     pub unsafe fn claim(&self) -> Guard<'_, T> {
-        let thread = sync::thread_number();
-        if self.claimant.load(Relaxed) == thread {
-            // SAFETY: only the claimant comes here, and no other thread ever has its number.
+        if self.is_claimant() {
+            // SAFETY: only the claimant comes here. A thread that inherits its number follows its end.
             return unsafe { self.lock_as_owner() };
         }
-        self.lock_as_stranger(thread)
+        self.lock_as_stranger()
+    }
+
+    /// Whether this thread was the first to [claim](Self::claim) it.
+    #[inline(always)]
+    pub fn is_claimant(&self) -> bool {
+        self.claimant.load(Relaxed) == sync::thread_number()
     }
 
     #[inline(never)]
-    fn lock_as_stranger(&self, thread: u64) -> Guard<'_, T> {
+    fn lock_as_stranger(&self) -> Guard<'_, T> {
         let guard = self.lock();
         match self.claimant.load(Relaxed) {
-            0 => self.claimant.store(thread, Relaxed),
+            0 => self.claimant.store(sync::thread_number(), Relaxed),
             _ => self.biased.store(false, Relaxed),
         }
         guard
