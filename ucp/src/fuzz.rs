@@ -127,9 +127,9 @@ fn messages_from(number: u8, mut bytes: &[u8]) {
         let body;
         (body, bytes) = rest.split_at(rest.len().min(usize::from(count % 12)));
         let body: Vec<u8> = body.iter().flat_map(|&byte| word(byte).to_le_bytes()).collect();
-        match kind % 26 {
-            25 => receives.push(worker.start_recv(Filter::ANY, vec![0; first.into()])),
-            24 => receives.extend(
+        match kind % 27 {
+            26 => receives.push(worker.start_recv(Filter::ANY, vec![0; first.into()])),
+            25 => receives.extend(
                 worker.next_active(0).now().map(|mut it| it.start_recv(vec![0; first.into()])),
             ),
             kind => drop(peer.send(conn, &Message::new(kind, word(first), &[], body[..].into()))),

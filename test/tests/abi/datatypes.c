@@ -3,12 +3,16 @@
 #include <pthread.h>
 
 /* The generic type is every other byte. Like MPICH's, it cannot split one of its elements. */
-enum { ELEMENT = 7 };
+enum { ELEMENT = 7, LONG = 1200003 };
 struct cursor {
     char *buffer;
     size_t size;
 };
-static int started, finished;
+static int started, finished, unpacked;
+/* Ways to misbehave, from an offset on. */
+static size_t packs_all_at_once_from = SIZE_MAX, packs_nothing_from = SIZE_MAX, refuses_from = SIZE_MAX;
+/* Whether the receiver is driven from inside `pack`, and from inside `unpack`. */
+static int pack_drives, unpack_drives;
 static struct cursor *newest;
 static pthread_t main_thread;
 static ucp_datatype_t generic, destroy_on_finish;
@@ -36,7 +40,13 @@ static size_t pack(void *state, size_t offset, void *packed, size_t room)
 {
     const struct cursor *cursor = state;
     const size_t rest = cursor->size - offset, most = room < 3000 ? room : 3000;
-    const size_t length = rest <= most ? rest : most - most % ELEMENT;
+    size_t length = rest <= most ? rest : most - most % ELEMENT;
+    if (offset >= packs_all_at_once_from)
+        length = rest <= room ? rest : 0;
+    if (offset >= packs_nothing_from)
+        length = 0;
+    if (pack_drives)
+        ucp_worker_progress(receiver);
     CHECK(pthread_equal(pthread_self(), main_thread));
     for (size_t i = 0; i < length; i++)
         ((char *)packed)[i] = cursor->buffer[2 * (offset + i)];
@@ -48,9 +58,12 @@ static ucs_status_t unpack(void *state, size_t offset, const void *packed, size_
     const struct cursor *cursor = state;
     CHECK(pthread_equal(pthread_self(), main_thread));
     CHECK(offset % ELEMENT == 0 && offset + length <= cursor->size);
+    unpacked++;
+    for (int turn = 0; turn < 100 * unpack_drives; turn++)
+        progress();
     for (size_t i = 0; i < length; i++)
         cursor->buffer[2 * (offset + i)] = ((const char *)packed)[i];
-    return UCS_OK;
+    return offset + length > refuses_from ? UCS_ERR_MESSAGE_TRUNCATED : UCS_OK;
 }
 
 static void finish(void *state)
@@ -128,6 +141,59 @@ static void transfer(enum kind from, enum kind to, size_t size, int arrives_firs
     free(in.memory);
 }
 
+/* Sends LONG generic bytes to a generic receive that is posted and has `room`, and returns its end. */
+static ucs_status_t send_long(__typeof__(ucp_tag_send_nbx) *send_nbx, size_t room)
+{
+    char *out = patterned(2 * LONG, 3), *in = zeroed(2 * room);
+    void *receive = ucp_tag_recv_nbx(receiver, in, room, 3, EXACT, TYPED(generic));
+    unpacked = 0;
+    void *send = send_nbx(ep, out, LONG, 3, TYPED(generic));
+    free(out);
+    const ucs_status_t status = await(receive);
+    OK(await(send));
+    for (size_t i = 0; i < room && refuses_from == SIZE_MAX; i++)
+        CHECK((unsigned char)in[2 * i] == pattern_at(2 * i, 3));
+    CHECK(started == finished);
+    free(in);
+    return status;
+}
+
+static void a_long_message_is_unpacked_while_it_is_packed(void)
+{
+    for (pack_drives = 0; pack_drives < 2; pack_drives++) {
+        CHECK(send_long(ucp_tag_send_nbx, LONG) == UCS_OK && (unpacked > 1 || !pack_drives));
+        CHECK(send_long(ucp_tag_send_sync_nbx, LONG) == UCS_OK);
+        CHECK(send_long(ucp_tag_send_nbx, 1000 * ELEMENT) == UCS_ERR_MESSAGE_TRUNCATED);
+        for (size_t from = 0; from < LONG; from += LONG / 2) {
+            packs_all_at_once_from = from;
+            OK(send_long(ucp_tag_send_nbx, LONG));
+            packs_all_at_once_from = SIZE_MAX, refuses_from = from;
+            CHECK(send_long(ucp_tag_send_nbx, LONG) == UCS_ERR_MESSAGE_TRUNCATED);
+            refuses_from = SIZE_MAX;
+        }
+    }
+    pack_drives = 0, unpack_drives = 1;
+    OK(send_long(ucp_tag_send_nbx, LONG));
+    unpack_drives = 0;
+}
+
+static void a_datatype_that_gives_up_midway_fails_both_ends(void)
+{
+    char *out = zeroed(2 * LONG), *in = zeroed(2 * LONG);
+    void *receive = ucp_tag_recv_nbx(receiver, in, LONG, 4, EXACT, TYPED(generic));
+    packs_nothing_from = 0;
+    CHECK(await(ucp_tag_send_nbx(ep, out, LONG, 4, TYPED(generic))) == UCS_ERR_INVALID_PARAM);
+    round_trip();
+    packs_nothing_from = LONG / 2, pack_drives = 1;
+    CHECK(await(ucp_tag_send_nbx(ep, out, LONG, 4, TYPED(generic))) == UCS_ERR_INVALID_PARAM);
+    CHECK(await(receive) != UCS_OK && started == finished);
+    packs_nothing_from = SIZE_MAX, pack_drives = 0;
+    await(ucp_ep_close_nbx(ep, FLAGGED(UCP_EP_CLOSE_FLAG_FORCE)));
+    ep = connect_workers(sender, receiver);
+    free(out);
+    free(in);
+}
+
 static void a_generic_receive_finishes_once_however_it_ends(void)
 {
     char out[100] = "", in[2 * ELEMENT];
@@ -163,7 +229,9 @@ int main(void)
     for (size_t i = 0; i < COUNT(sizes); i++)
         for (int pair = 0; pair < 2 * KINDS * KINDS; pair++)
             transfer(pair % KINDS, pair / KINDS % KINDS, sizes[i] % 300007, pair >= KINDS * KINDS);
+    a_long_message_is_unpacked_while_it_is_packed();
     a_generic_receive_finishes_once_however_it_ends();
+    a_datatype_that_gives_up_midway_fails_both_ends();
     a_receive_that_outlives_its_worker_is_not_finished();
     ucp_dt_destroy(generic);
     return tear_down();

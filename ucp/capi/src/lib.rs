@@ -23,6 +23,7 @@ mod descriptor;
 mod endpoint;
 mod endpoint_table;
 mod events;
+mod generic;
 mod handle;
 #[cfg(any(feature = "hwloc", feature = "verbs"))]
 mod late_binding;

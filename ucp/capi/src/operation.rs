@@ -1,15 +1,18 @@
 //! What all operations share: their parameters, their request, and what their call returns.
 
-use crate::datatype::{self, Data, Unpacking};
+use crate::datatype::{self, Data};
 use crate::endpoint_table::Endpoint;
+use crate::generic::Unpacking;
 use crate::handle::ucp_ep_h;
 use crate::status::{pointer_to, report, status_of, status_ptr};
 use crate::{abi::*, request::code_of};
 use std::ffi::c_void;
 use std::mem::transmute;
 use std::ptr::{NonNull, null_mut};
+use std::rc::Rc;
 use ucp::raw::{
-    Buffer, Hooks, Notify, Outcome, Prepare, Request, Settle, Short, Started, Worker, would_wait,
+    Buffer, Hooks, Notify, Outcome, Prepare, Request, Settle, Settling, Short, Started, Worker,
+    would_wait,
 };
 use ucs::{ErrorKind, Result, Span, SpanMut, bail};
 
@@ -191,7 +194,7 @@ impl<'a> Operation<'a> {
     }
 
     #[inline(always)]
-    fn request_with(&self, unpacking: Option<Box<Unpacking>>) -> Result<Request> {
+    fn request_with(&self, unpacking: Option<Rc<Unpacking>>) -> Result<Request> {
         let request = match self.storage() {
             // SAFETY: the caller lends the room before its handle.
             Some(handle) => unsafe { self.worker.external_request(handle) },
@@ -209,7 +212,7 @@ impl<'a> Operation<'a> {
 
     /// Gives a new request its hooks.
     #[inline(always)]
-    pub fn equip(&self, request: Request, unpacking: Option<Box<Unpacking>>) {
+    pub fn equip(&self, request: Request, unpacking: Option<Rc<Unpacking>>) {
         if self.settle.is_none() && unpacking.is_none() && self.params.cb().is_none() {
             return;
         }
@@ -221,7 +224,7 @@ impl<'a> Operation<'a> {
             words: [
                 callback.map_or(0, |callback| callback as usize),
                 self.params.user_data().unwrap_or_default() as usize,
-                unpacking.map_or(0, |unpacking| Box::into_raw(unpacking) as usize),
+                unpacking.map_or(0, |unpacking| Rc::into_raw(unpacking) as usize),
             ],
         };
         // SAFETY: the request has not started.
@@ -333,21 +336,32 @@ pub fn finish(worker: &Worker, started: Result<Started>) -> Result<()> {
 }
 
 /// Logs why an operation was refused. An endpoint logs its own failure, once.
-fn explain(_: &[usize; 3], outcome: Option<&mut Outcome>) {
+fn explain(_: &[usize; 3], settling: Settling<'_>) {
     use ErrorKind::{AccessDenied, InvalidInput, InvalidKey, OutOfRange, Unsupported};
-    if let Some(Outcome { error: Some(error), .. }) = outcome
+    if let Settling::End(Outcome { error: Some(error), .. }) = settling
         && let AccessDenied | InvalidInput | InvalidKey | OutOfRange | Unsupported = error.kind()
     {
         report(error);
     }
 }
 
-unsafe fn unpack(&[.., unpacking]: &[usize; 3], outcome: Option<&mut Outcome>) {
-    // SAFETY: `request_with` left it there, and this hook runs once.
-    let unpacking = unsafe { Box::from_raw(unpacking as *mut Unpacking) };
-    match outcome {
-        Some(outcome) => unpacking.settle(outcome),
-        None => unpacking.abandon(),
+unsafe fn unpack(&[.., unpacking]: &[usize; 3], settling: Settling<'_>) {
+    let unpacking = unpacking as *const Unpacking;
+    // SAFETY: `equip` left one count there, for the hook's last run. Its runs do not overlap,
+    // though the last may be nested in another.
+    let unpacking = unsafe {
+        if let Settling::Part(_) = settling {
+            Rc::increment_strong_count(unpacking);
+        }
+        Rc::from_raw(unpacking)
+    };
+    match settling {
+        Settling::Part(len) => unpacking.advance(len),
+        Settling::End(outcome) => {
+            unpacking.settle(outcome);
+            unpacking.retire();
+        }
+        Settling::Abandoned => Rc::into_inner(unpacking).into_iter().for_each(Unpacking::abandon),
     }
 }
 

@@ -1,12 +1,14 @@
 //! Tagged messages.
 
+use crate::generic::Packing;
 use crate::handle::{Handle, ucp_ep_h, ucp_tag_message_h, ucp_worker_h};
 use crate::operation::{LAYOUT, Operation, Params, follow_up};
 use crate::status::{guard, pointer_to, status_in, status_ptr};
 use crate::{abi::*, any_source};
 use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
 use std::ptr::null_mut;
-use ucp::raw::{Buffer, Class, Label, Outcome, Request, Short, Started, Worker};
+use ucp::raw::{Buffer, Class, Label, Outcome, Packer, Request, Short, Started, Worker};
 use ucs::{bail, seldom};
 
 /// The body of the calls that send a tagged message or stream bytes.
@@ -22,11 +24,56 @@ pub unsafe fn send(
         // SAFETY: the caller passes parameters, and lends its data until the send completes.
         let (params, data) =
             unsafe { (Params::new(param), Params::new(param).data(buffer, count)) };
-        let (worker, buffer) = (&*ep.worker.raw, data?.outgoing()?);
         let params = if class == Class::Synchronous { params.allowed_to_wait() } else { params };
-        let operation = Operation::send(worker, params);
-        operation.conclude_on(&ep, worker.send(ep.id, class, tag, buffer, operation.prepare()))
+        let data = data?;
+        match (class != Class::Stream).then(|| data.packing()).flatten() {
+            Some(packing) => send_packed(ep, (class, tag), packing?, params),
+            None => send_buffer(ep, (class, tag), data.outgoing()?, params),
+        }
     })
+}
+
+#[inline(always)]
+fn send_buffer(
+    ep: ucp_ep_h,
+    (class, tag): (Class, ucp_tag_t),
+    buffer: Buffer,
+    params: Params,
+) -> ucs::Result<ucs_status_ptr_t> {
+    let operation = Operation::send(&ep.worker.raw, params);
+    operation.conclude_on(&ep, ep.worker.raw.send(ep.id, class, tag, buffer, operation.prepare()))
+}
+
+/// A short message is packed on the stack, and a long one leaves while it is packed.
+#[inline(always)]
+fn send_packed(
+    ep: ucp_ep_h,
+    (class, tag): (Class, ucp_tag_t),
+    mut packing: Packing,
+    params: Params,
+) -> ucs::Result<ucs_status_ptr_t> {
+    let (worker, mut stack) = (&*ep.worker.raw, [const { MaybeUninit::uninit() }; 2048]);
+    let operation = Operation::send(worker, params);
+    if class == Class::Tag && packing.left() <= stack.len() {
+        let (label, bytes) = (Label::tag(tag), packing.pack_rest(&mut stack)?);
+        drop(packing);
+        let started = match worker.send_line(ep.id, label, bytes) {
+            true => Short::Done,
+            false => worker.send_now(ep.id, label, bytes),
+        };
+        return match started {
+            Short::Done => operation.conclude(Started::Done(0)),
+            Short::Posted => operation.conclude(worker.await_posted(ep.id, operation.prepare())),
+            Short::Declined => send_buffer(ep, (class, tag), Buffer::owned(bytes.to_vec()), params),
+        };
+    }
+    match worker.piece_len(ep.id, packing.left()).filter(|_| params.may_wait()) {
+        Some(piece) => {
+            let request = operation.request()?;
+            operation.conclude(worker.send_packing(ep.id, (class, tag), (packing, piece), request))
+        }
+        None => send_buffer(ep, (class, tag), packing.into_buffer()?, params),
+    }
 }
 
 /// What `ucp_tag_send_nbx` jumps to with a datatype, or more than one cache line.

@@ -237,6 +237,7 @@ impl Link {
             kind::ATOMIC => return self.on_atomic(hub, word, body),
             kind::DATA if self.end_short_get(hub, Id(word), body, in_place) => return Ok(()),
             kind::DATA => return self.on_data(hub, word, body.len(), body),
+            kind::PIECE => return self.on_piece(hub, word, body),
             kind::PULL => return self.on_pull(hub, word, body),
             kind::REPLY => {
                 let old = body.array().map_or(0, u64::from_le_bytes);

@@ -1,5 +1,6 @@
 //! The memory that an operation sends from or receives into.
 
+use super::pieces::Pieces;
 use std::ptr::NonNull;
 use ucs::{Result, Span, SpanMut, error};
 
@@ -15,6 +16,8 @@ enum Other {
     /// Runs that are not empty, each with the offset at which it ends.
     Runs(Vec<(usize, SpanMut<'static>)>),
     Owned(Vec<u8>),
+    /// A message of this length that is still being packed. It has no runs.
+    InPieces(Pieces, usize),
     Growing {
         vector: NonNull<Vec<u8>>,
         limit: usize,
@@ -67,6 +70,17 @@ impl Buffer {
         Self(Shape::Other(Box::new(Other::Owned(bytes))))
     }
 
+    pub(super) fn in_pieces(pieces: Pieces, len: usize) -> Self {
+        Self(Shape::Other(Box::new(Other::InPieces(pieces, len))))
+    }
+
+    #[inline]
+    pub(super) fn pieces(&self) -> Option<&Pieces> {
+        let Shape::Other(other) = &self.0 else { return None };
+        let Other::InPieces(pieces, _) = &**other else { return None };
+        Some(pieces)
+    }
+
     /// Receives up to `limit` bytes into the spare capacity of an empty vector, which is reserved
     /// once the message's length is known. The caller sets its length from the outcome.
     ///
@@ -84,7 +98,7 @@ impl Buffer {
             Shape::Other(other) => match &**other {
                 Other::Runs(runs) => runs.last().map_or(0, |&(end, _)| end),
                 Other::Owned(bytes) => bytes.len(),
-                Other::Growing { limit, .. } => *limit,
+                Other::InPieces(_, len) | Other::Growing { limit: len, .. } => *len,
             },
         }
     }
@@ -139,7 +153,7 @@ impl Buffer {
                     // SAFETY: an owned buffer is only sent from, and outlives its operation's spans.
                     unsafe { SpanMut::new(bytes.as_ptr().cast_mut(), bytes.len()) }.skip(offset)
                 }
-                Other::Growing { .. } => SpanMut::EMPTY,
+                Other::InPieces(..) | Other::Growing { .. } => SpanMut::EMPTY,
             },
         }
     }

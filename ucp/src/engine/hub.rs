@@ -67,6 +67,8 @@ pub enum Event {
     Received(Request, u64, usize),
     /// The first of a [`Chain`](crate::raw::Chain) of those, or `None` once its delivery has begun.
     Chain(Option<Request>),
+    /// A receive that is to be unpacked has this many bytes of whole elements, and waits for more.
+    Advanced(Request, usize),
     Active(ActiveMessage),
     /// The place of [`Passing`](super::Passing) messages that an outer call of progress may still hold.
     Passing,

@@ -57,7 +57,7 @@ fn next_piece(left: usize, most: usize) -> usize {
     if left <= most { left } else { most.min((left / 2).next_multiple_of(MIN_RUN)) }
 }
 
-fn data_for(id: u64) -> Message<'static> {
+pub fn data_for(id: u64) -> Message<'static> {
     Message { divisible: true, ..Message::new(kind::DATA, id, &[], Span::EMPTY) }
 }
 
@@ -109,10 +109,13 @@ impl Link {
         sent: &mut usize,
         len: usize,
     ) -> Step {
-        self.emit_pieces(lane, data_for(id), buffer, sent, len)
+        match buffer.pieces() {
+            Some(pieces) => self.emit_packed(lane, id, pieces, sent, len),
+            None => self.emit_divided(lane, data_for(id), buffer, sent, len),
+        }
     }
 
-    fn emit_pieces(
+    fn emit_divided(
         &mut self,
         lane: &mut Lane<'_>,
         message: Message<'_>,
@@ -225,7 +228,7 @@ impl Link {
             Source::Message(ref buffer, _) if push.zero_copy => {
                 let message = Message { zero_copy: true, ..data_for(push.id) };
                 let all_but_one = push.len.saturating_sub(1);
-                self.emit_pieces(lane, message, buffer, &mut push.sent, all_but_one)?;
+                self.emit_divided(lane, message, buffer, &mut push.sent, all_but_one)?;
             }
             Source::Message(ref buffer, waiter) => {
                 self.emit_data(lane, push.id, buffer, &mut push.sent, push.len)?;

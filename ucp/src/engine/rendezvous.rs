@@ -249,7 +249,7 @@ impl Link {
         }
     }
 
-    fn transfer(&mut self, id: u64) -> Option<&mut Transfer> {
+    pub(super) fn transfer(&mut self, id: u64) -> Option<&mut Transfer> {
         match (self.awaited.get_mut(Id(id)), &mut self.inflow) {
             (Some(Awaited::Transfer(transfer)), _) => {
                 Some(transfer).filter(|transfer| !matches!(transfer.origin, Origin::Offer(_)))

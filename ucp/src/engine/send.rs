@@ -103,7 +103,8 @@ impl Link {
             return Err(Stalled);
         }
         let (len, is_active) = (send.buffer.len(), send.class == Class::Active);
-        let is_whole = 8 + send.header.len() + len <= lane.carrier.capabilities.max_message;
+        let is_whole = 8 + send.header.len() + len <= lane.carrier.capabilities.max_message
+            && send.buffer.pieces().is_none();
         let is_eager = match send.delivery {
             Delivery::BySize => len < lane.carrier.thresholds.rendezvous,
             forced => forced == Delivery::Eager,

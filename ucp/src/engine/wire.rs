@@ -52,6 +52,8 @@ pub mod kind {
     pub const STREAM_END: u8 = 22;
     /// Nothing. Like [`UNPAIRED`], but that endpoint may have failed.
     pub const ABORTED: u8 = 23;
+    /// Like [`DATA`], but not divisible. It ends between two elements of the sender's datatype.
+    pub const PIECE: u8 = 24;
 }
 
 /// The longest header of an active message.

@@ -27,14 +27,23 @@ pub struct Status {
 pub type Notify = unsafe fn(*mut u8, (usize, usize), Option<ErrorKind>, (u64, usize));
 
 /// See [`Hooks::settle`].
-pub type Settle = unsafe fn(words: &[usize; 3], Option<&mut Outcome>);
+pub type Settle = unsafe fn(words: &[usize; 3], Settling<'_>);
+
+/// Why the `settle` hook runs.
+pub enum Settling<'a> {
+    /// A receive has its first so many bytes, which end between two of the sender's elements.
+    /// The hook will run again.
+    Part(usize),
+    /// It is about to read as complete. A send or an access that succeeds may skip this.
+    End(&'a mut Outcome),
+    /// The worker has ended, and no code of the client's may run.
+    Abandoned,
+}
 
 /// What a front end has run when a request completes. No lock is held.
 #[derive(Clone, Copy, Default)]
 pub struct Hooks {
-    /// Runs once, before the request reads as complete: for unpacking a datatype. A send or an
-    /// access that succeeds may skip it. With no outcome, the worker has ended, and no code of the
-    /// client's may run.
+    /// Runs before the request reads as complete: for unpacking a datatype.
     pub settle: Option<Settle>,
     /// Runs afterwards, unless the request was released and muted: for the client's callback.
     pub notify: Option<Notify>,
@@ -340,6 +349,15 @@ impl Request {
         }
     }
 
+    /// Tells the `settle` hook of a [part](Settling::Part). That may call progress, and so complete it.
+    pub(super) unsafe fn settle_part(self, len: usize) {
+        // SAFETY: rule 1, since its completion is behind this in the events.
+        unsafe {
+            let Hooks { settle, words, .. } = (*self.0.as_ptr()).hooks;
+            settle.into_iter().for_each(|settle| settle(&words, Settling::Part(len)));
+        }
+    }
+
     /// [`complete`](Self::complete), for a success with nothing to settle.
     #[inline(always)]
     pub(super) unsafe fn complete_plainly(self, word: u64, len: usize) {
@@ -429,7 +447,7 @@ impl Request {
         unsafe {
             if let Some(settle) = (*header).hooks.settle {
                 (*header).hooks.settle = None;
-                settle(&(*header).hooks.words, Some(&mut outcome));
+                settle(&(*header).hooks.words, Settling::End(&mut outcome));
             }
             let Outcome { error, word, len } = outcome;
             let failure = error.as_ref().map(Error::kind);
@@ -461,7 +479,11 @@ impl Request {
         // SAFETY: the engine has let go of it.
         unsafe {
             let hooks = &mut (*self.0.as_ptr()).hooks;
-            hooks.settle.take().into_iter().for_each(|settle| settle(&hooks.words, None));
+            hooks
+                .settle
+                .take()
+                .into_iter()
+                .for_each(|settle| settle(&hooks.words, Settling::Abandoned));
             self.clean();
         }
     }
