@@ -281,15 +281,15 @@ pub unsafe extern "C" fn ucp_tag_probe_nb(
     remove: c_int,
     info: *mut ucp_tag_recv_info_t,
 ) -> ucp_tag_message_h {
-    match if remove == 0 { worker.raw.probe_now(tag, tag_mask) } else { None } {
+    match worker.raw.probe_now(tag, tag_mask) {
         Some(None) => Handle::NULL,
-        Some(Some((sender_tag, length))) => {
+        Some(Some((sender_tag, length))) if remove == 0 => {
             // SAFETY: the caller passes a place to write.
             unsafe { *info = ucp_tag_recv_info_t { sender_tag, length } };
             Handle::TOKEN
         }
         // SAFETY: the same contract.
-        None => unsafe { search(worker, tag, tag_mask, remove, info) },
+        _ => unsafe { search(worker, tag, tag_mask, remove, info) },
     }
 }
 

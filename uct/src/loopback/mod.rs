@@ -91,6 +91,7 @@ impl Transport for Loopback {
         Ok(Conn(near.index() as u32))
     }
 
+    #[inline(always)]
     fn send(&mut self, conn: Conn, message: &Message<'_>) -> Sent {
         let has_room = self.bodies.len().max(self.events.len() * 16) < MAX_QUEUED;
         let Some(other) = self.end(conn).and_then(|end| end.other).filter(|_| has_room) else {
@@ -101,6 +102,10 @@ impl Transport for Loopback {
         let Message { kind, word, .. } = *message;
         self.events.push_back((other, Event::Message { kind, word, len: message.body_len() }));
         Sent::Done
+    }
+
+    fn send_now(&mut self, conn: Conn, kind: u8, word: u64, payload: Span<'_>) -> bool {
+        self.send(conn, &Message::new(kind, word, &[], payload)) == Sent::Done
     }
 
     fn close(&mut self, conn: Conn, _: Ending) {
