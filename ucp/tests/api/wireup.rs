@@ -58,6 +58,18 @@ fn a_worker_reaches_itself_over_any_transport() {
 }
 
 #[test]
+fn a_long_message_to_itself_is_read_and_not_sent() {
+    let worker = Context::with_settings(&settings(&[("TLS", "self")])).unwrap().worker().unwrap();
+    let to_itself = worker.connect(worker.address()).unwrap();
+    to_itself.establish().unwrap();
+    let before = worker.traffic()[0].sent;
+    let sending = to_itself.start_send(1, payload(1, 1 << 20));
+    worker.start_recv(1, vec![0; 1 << 20]).wait_timeout(PATIENCE).unwrap();
+    sending.wait_timeout(PATIENCE).unwrap();
+    assert_eq!(worker.traffic()[0].sent - before, 2, "an offer and its reply");
+}
+
+#[test]
 fn the_best_transport_that_both_have_is_chosen() {
     let worker = |transports| {
         let changes = [("TLS", transports), ("NET_DEVICES", "lo"), ("EFA_PROVIDER", "efa")];

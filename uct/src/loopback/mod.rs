@@ -37,7 +37,6 @@ struct End {
     other: Option<Id>,
     /// Whether `close` was called on this end.
     deaf: bool,
-    exposed: Slab<Span<'static>>,
 }
 
 enum Event {
@@ -52,6 +51,8 @@ enum Event {
 struct Loopback {
     worker: u64,
     ends: Slab<End>,
+    /// Each with its end. An endpoint that is its own peer reads by the end that it sends on.
+    exposed: Slab<(Conn, Span<'static>)>,
     events: VecDeque<(Id, Event)>,
     /// The bodies of the queued messages, end to end.
     bodies: Vec<u8>,
@@ -138,6 +139,8 @@ impl Transport for Loopback {
                 Event::Completed(token) => sink.completed(conn, token, Ok(0)),
                 Event::Closed => {
                     self.ends.remove(id);
+                    let exposures = self.exposed.ids_where(|&(end, _)| end == conn);
+                    exposures.into_iter().for_each(|exposure| self.exposed.forget(exposure));
                     let hung_up = || error!(Disconnected, "the other end has closed");
                     sink.closed(conn, deaf.then_some(()).ok_or_else(hung_up));
                 }
@@ -152,8 +155,8 @@ impl Transport for Loopback {
     fn arm(&mut self) {}
 
     unsafe fn expose(&mut self, conn: Conn, source: Span<'static>) -> Result<Exposure> {
-        let end = self.end(conn).ok_or_else(|| error!(Disconnected, "the connection is closed"))?;
-        Ok(Exposure(end.exposed.insert(source).0))
+        self.end(conn).ok_or_else(|| error!(Disconnected, "the connection is closed"))?;
+        Ok(Exposure(self.exposed.insert((conn, source)).0))
     }
 
     fn exposure_key(&mut self, _: Conn, exposure: Exposure) -> Poll<Result<&[u8]>> {
@@ -161,8 +164,8 @@ impl Transport for Loopback {
         Poll::Ready(Ok(&self.key))
     }
 
-    fn conceal(&mut self, conn: Conn, exposure: Exposure) {
-        self.end(conn).and_then(|end| end.exposed.remove(Id(exposure.0)));
+    fn conceal(&mut self, _: Conn, exposure: Exposure) {
+        self.exposed.forget(Id(exposure.0));
     }
 
     unsafe fn get(
@@ -174,8 +177,9 @@ impl Transport for Loopback {
     ) -> Result<()> {
         let mut copy = || {
             let id = self.ends.id_at(conn.0 as usize)?;
-            let exposed = &self.ends.get(self.ends.get(id)?.other?)?.exposed;
-            let source = exposed.get(Id(u64::from_le_bytes(from.key.try_into().ok()?)))?;
+            self.ends.get(id)?.other?;
+            let (_, source) =
+                self.exposed.get(Id(u64::from_le_bytes(from.key.try_into().ok()?)))?;
             let source = source.skip(from.address.checked_sub(source.as_ptr() as u64)? as usize);
             (source.len() >= target.len()).then(|| source.copy_to(target))?;
             self.events.push_back((id, Event::Completed(token)));
