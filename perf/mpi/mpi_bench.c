@@ -1,4 +1,4 @@
-/* 8-byte latency and message rate between two MPI ranks, by the method of ucp_bench. */
+/* Latency and message rate between two MPI ranks, by the method of ucp_bench. */
 #include "../c/batches.h"
 
 #include <mpi.h>
@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { WINDOW = 64, MESSAGES_PER_BATCH = 8192, TAG_DATA = 1, TAG_ACK };
+enum { WINDOW = 64, MESSAGES_PER_BATCH = 8192, LONG_WORDS = 8192, LONG_PER_BATCH = 64, TAG_DATA = 1, TAG_ACK };
 
 static int rank;
 static uint64_t sequence;
@@ -34,6 +34,23 @@ static void ping_pong(void)
         check(received, number);
         if (rank == 1)
             send_one(&number, 1, datatype, 0, TAG_DATA, MPI_COMM_WORLD);
+    }
+}
+
+/* 64 KiB, in every other word. */
+static void long_ping_pong(void)
+{
+    static uint64_t words[2 * LONG_WORDS];
+    uint64_t *const last = &words[2 * (LONG_WORDS - 1)];
+    for (int i = 0; i < LONG_PER_BATCH; i++) {
+        if (i % 2 == rank) {
+            words[0] = *last = ++sequence;
+            send_one(words, LONG_WORDS, datatype, !rank, TAG_DATA, MPI_COMM_WORLD);
+        } else {
+            MPI_Recv(words, LONG_WORDS, datatype, !rank, TAG_DATA, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+            check(words[0], ++sequence);
+            check(*last, sequence);
+        }
     }
 }
 
@@ -109,7 +126,7 @@ static double seconds_per_message(void (*batch)(void), double budget)
         add_batch(&batches, took, votes[1]);
         more = votes[0];
     }
-    return seconds_per_batch(batches) / MESSAGES_PER_BATCH;
+    return seconds_per_batch(batches) / (batch == long_ping_pong ? LONG_PER_BATCH : MESSAGES_PER_BATCH);
 }
 
 enum { SYNCHRONOUS = 1, DERIVED = 2, THREADED = 4, ONE_SIDED = 8 };
@@ -126,6 +143,7 @@ static const struct benchmark {
     {"sync_bw", windows, SYNCHRONOUS},
     {"derived_lat", ping_pong, DERIVED},
     {"derived_bw", windows, DERIVED},
+    {"derived_long", long_ping_pong, DERIVED},
     {"threaded_lat", ping_pong, THREADED},
     {"threaded_bw", windows, THREADED},
     {"rma_bw", accesses, ONE_SIDED},

@@ -218,22 +218,22 @@ fn overheads() -> Vec<Row> {
     ]
 }
 
-fn mpi() -> [Row; 10] {
-    const CASES: [(&str, &str, f64); 10] = [
-        ("lat", "tag_lat", 1.05),
-        ("rate", "tag_bw", 1.25),
-        ("blocking-rate", "blocking_bw", 1.0),
-        ("sync-lat", "sync_lat", 1.0),
-        ("sync-rate", "sync_bw", 1.0),
-        ("derived-lat", "derived_lat", 1.0),
-        ("derived-rate", "derived_bw", 1.0),
-        ("threaded-lat", "threaded_lat", 1.0),
-        ("threaded-rate", "threaded_bw", 1.0),
-        ("rma-rate", "rma_bw", 1.0),
+fn mpi() -> [Row; 11] {
+    const CASES: [(&str, &str, f64); 11] = [
+        ("lat-8", "tag_lat", 1.05),
+        ("rate-8", "tag_bw", 1.25),
+        ("blocking-rate-8", "blocking_bw", 1.0),
+        ("sync-lat-8", "sync_lat", 1.0),
+        ("sync-rate-8", "sync_bw", 1.0),
+        ("derived-lat-8", "derived_lat", 1.0),
+        ("derived-rate-8", "derived_bw", 1.0),
+        ("derived-lat-64k", "derived_long", 1.0),
+        ("threaded-lat-8", "threaded_lat", 1.0),
+        ("threaded-rate-8", "threaded_bw", 1.0),
+        ("rma-rate-8", "rma_bw", 1.0),
     ];
     CASES.map(|(name, case, ratio)| {
-        let row =
-            row(format!("mpi/{name}-8"), case, Target::Ratio(ratio)).program(Program::MpiOnUcp);
+        let row = row(format!("mpi/{name}"), case, Target::Ratio(ratio)).program(Program::MpiOnUcp);
         Row { rivals: Rivals::OpenMpi, ..row }
     })
 }
