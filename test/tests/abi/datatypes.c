@@ -13,6 +13,9 @@ static int started, finished, unpacked;
 static size_t packs_all_at_once_from = SIZE_MAX, packs_nothing_from = SIZE_MAX, refuses_from = SIZE_MAX;
 /* Whether the receiver is driven from inside `pack`, and from inside `unpack`. */
 static int pack_drives, unpack_drives;
+/* Whether its elements seem to `unpack` to be other than the sender's. */
+static int refuses_parts;
+static void *long_receive;
 static struct cursor *newest;
 static pthread_t main_thread;
 static ucp_datatype_t generic, destroy_on_finish;
@@ -61,6 +64,9 @@ static ucs_status_t unpack(void *state, size_t offset, const void *packed, size_
     unpacked++;
     for (int turn = 0; turn < 100 * unpack_drives; turn++)
         progress();
+    CHECK(!long_receive || !ucp_request_is_completed(long_receive));
+    if (refuses_parts && offset > 0 && offset + length < cursor->size)
+        return UCS_ERR_MESSAGE_TRUNCATED;
     for (size_t i = 0; i < length; i++)
         cursor->buffer[2 * (offset + i)] = ((const char *)packed)[i];
     return offset + length > refuses_from ? UCS_ERR_MESSAGE_TRUNCATED : UCS_OK;
@@ -145,11 +151,12 @@ static void transfer(enum kind from, enum kind to, size_t size, int arrives_firs
 static ucs_status_t send_long(__typeof__(ucp_tag_send_nbx) *send_nbx, size_t room)
 {
     char *out = patterned(2 * LONG, 3), *in = zeroed(2 * room);
-    void *receive = ucp_tag_recv_nbx(receiver, in, room, 3, EXACT, TYPED(generic));
+    long_receive = ucp_tag_recv_nbx(receiver, in, room, 3, EXACT, TYPED(generic));
     unpacked = 0;
     void *send = send_nbx(ep, out, LONG, 3, TYPED(generic));
     free(out);
-    const ucs_status_t status = await(receive);
+    const ucs_status_t status = await(long_receive);
+    long_receive = NULL;
     OK(await(send));
     for (size_t i = 0; i < room && refuses_from == SIZE_MAX; i++)
         CHECK((unsigned char)in[2 * i] == pattern_at(2 * i, 3));
@@ -163,6 +170,9 @@ static void a_long_message_is_unpacked_while_it_is_packed(void)
     for (pack_drives = 0; pack_drives < 2; pack_drives++) {
         CHECK(send_long(ucp_tag_send_nbx, LONG) == UCS_OK && (unpacked > 1 || !pack_drives));
         CHECK(send_long(ucp_tag_send_sync_nbx, LONG) == UCS_OK);
+        refuses_parts = 1;
+        OK(send_long(ucp_tag_send_nbx, LONG));
+        refuses_parts = 0;
         CHECK(send_long(ucp_tag_send_nbx, 1000 * ELEMENT) == UCS_ERR_MESSAGE_TRUNCATED);
         for (size_t from = 0; from < LONG; from += LONG / 2) {
             packs_all_at_once_from = from;
@@ -172,9 +182,16 @@ static void a_long_message_is_unpacked_while_it_is_packed(void)
             refuses_from = SIZE_MAX;
         }
     }
-    pack_drives = 0, unpack_drives = 1;
-    OK(send_long(ucp_tag_send_nbx, LONG));
-    unpack_drives = 0;
+    for (pack_drives = 0, unpack_drives = 1; pack_drives < 2; pack_drives++)
+        OK(send_long(ucp_tag_send_nbx, LONG));
+    pack_drives = unpack_drives = 0;
+}
+
+static void reconnect(void)
+{
+    await(ucp_ep_close_nbx(ep, FLAGGED(UCP_EP_CLOSE_FLAG_FORCE)));
+    ep = connect_workers(sender, receiver);
+    round_trip();
 }
 
 static void a_datatype_that_gives_up_midway_fails_both_ends(void)
@@ -188,10 +205,28 @@ static void a_datatype_that_gives_up_midway_fails_both_ends(void)
     CHECK(await(ucp_tag_send_nbx(ep, out, LONG, 4, TYPED(generic))) == UCS_ERR_INVALID_PARAM);
     CHECK(await(receive) != UCS_OK && started == finished);
     packs_nothing_from = SIZE_MAX, pack_drives = 0;
-    await(ucp_ep_close_nbx(ep, FLAGGED(UCP_EP_CLOSE_FLAG_FORCE)));
-    ep = connect_workers(sender, receiver);
     free(out);
     free(in);
+    reconnect();
+}
+
+static void sends_that_completed_before_it_gave_up_arrive(void)
+{
+    char *out = zeroed(2 * LONG);
+    int completed = 0;
+    for (; completed < 200; completed++) {
+        void *send = ucp_tag_send_nbx(ep, out, 4000, 5, &plain);
+        while (UCS_PTR_IS_PTR(send) && !ucp_request_is_completed(send))
+            ucp_worker_progress(sender);
+        OK(await(send));
+    }
+    packs_nothing_from = LONG / 2;
+    CHECK(await(ucp_tag_send_nbx(ep, out, LONG, 6, TYPED(generic))) == UCS_ERR_INVALID_PARAM);
+    packs_nothing_from = SIZE_MAX;
+    while (completed--)
+        OK(await(ucp_tag_recv_nbx(receiver, out, 4000, 5, EXACT, &plain)));
+    free(out);
+    reconnect();
 }
 
 static void a_generic_receive_finishes_once_however_it_ends(void)
@@ -232,6 +267,7 @@ int main(void)
     a_long_message_is_unpacked_while_it_is_packed();
     a_generic_receive_finishes_once_however_it_ends();
     a_datatype_that_gives_up_midway_fails_both_ends();
+    sends_that_completed_before_it_gave_up_arrive();
     a_receive_that_outlives_its_worker_is_not_finished();
     ucp_dt_destroy(generic);
     return tear_down();

@@ -276,6 +276,22 @@ static void a_thread_that_arms_amid_a_callback_is_woken(void)
     OK(await(ucp_ep_close_nbx(own, &plain)));
 }
 
+/* One thread plays both parts. */
+static void a_failed_arming_does_not_undo_anothers(void)
+{
+    struct pollfd watch = {.events = POLLIN};
+    OK(ucp_worker_get_efd(receiver, &watch.fd));
+    void *receive = ucp_tag_recv_nbx(receiver, NULL, 0, 9, EXACT, &plain);
+    while (ucp_worker_arm(receiver) != UCS_OK)
+        ucp_worker_progress(receiver);
+    void *send = ucp_tag_send_nbx(ep, NULL, 0, 9, &plain);
+    while (ucp_worker_arm(receiver) == UCS_OK)
+        ucp_worker_progress(sender);
+    OK(await(receive));
+    CHECK(poll(&watch, 1, 20000) == 1);
+    OK(await(send));
+}
+
 int main(void)
 {
     set_up(UCS_THREAD_MODE_SERIALIZED);
@@ -286,6 +302,7 @@ int main(void)
 
     set_up(UCS_THREAD_MODE_MULTI);
     a_second_thread_does_not_overtake_the_first();
+    a_failed_arming_does_not_undo_anothers();
     tear_down();
 
     pthread_t threads[THREADS];

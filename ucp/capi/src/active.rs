@@ -1,7 +1,8 @@
 //! Active messages.
 
+use crate::datatype::Stack;
 use crate::handle::{Handle, ucp_ep_h, ucp_worker_h};
-use crate::operation::{Operation, Params, follow_up, notify_tag};
+use crate::operation::{Operation, Params, follow_up, notify_tag, send_copy};
 use crate::status::{guard, status, status_of, status_ptr};
 use crate::{abi::*, endpoint};
 use std::ffi::{c_uint, c_void};
@@ -254,7 +255,14 @@ unsafe fn send_in_general(
                 _ => bail!(InvalidInput, "an active message is eager or a rendezvous, not both"),
             },
         };
-        let buffer = params.data(buffer, count)?.outgoing()?;
+        let (data, mut stack) = (params.data(buffer, count)?, Stack::EMPTY);
+        if let Some(label) = label(id, header_length, params)
+            && let Some(bytes) = data.joined(&mut stack)
+            && let Some(handle) = send_copy(ep, label, bytes, params)
+        {
+            return handle;
+        }
+        let buffer = data.outgoing()?;
         let operation = Operation::send(worker, params);
         operation.conclude_on(&ep, worker.send_active(ep.id, message, buffer, operation.prepare()))
     })

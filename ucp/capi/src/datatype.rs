@@ -4,9 +4,9 @@ use crate::generic::{Generic, Packing, Unpacking};
 use crate::status::{guard, status};
 use crate::{abi::*, handle::Handle};
 use std::ffi::c_void;
-use std::rc::Rc;
+use std::mem::MaybeUninit;
 use ucp::raw::{Buffer, Packer};
-use ucs::{Result, bail};
+use ucs::{Result, Span, SpanMut, bail};
 
 pub(crate) const BYTES: ucp_datatype_t = 1 << UCP_DATATYPE_SHIFT;
 
@@ -20,6 +20,19 @@ pub fn element_size(datatype: ucp_datatype_t) -> Option<usize> {
 fn generic_in(datatype: ucp_datatype_t) -> Option<*mut Generic> {
     (datatype & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_GENERIC)
         .then_some((datatype & !UCP_DATATYPE_CLASS_MASK) as *mut Generic)
+}
+
+/// Where a short message that is not contiguous is put together, which spares it allocations.
+pub struct Stack([MaybeUninit<u8>; Self::LEN]);
+
+impl Stack {
+    pub(crate) const LEN: usize = 2048;
+    pub(crate) const EMPTY: Self = Self([MaybeUninit::uninit(); _]);
+
+    #[inline(always)]
+    pub fn room(&mut self) -> SpanMut<'_> {
+        self.0[..].as_mut().into()
+    }
 }
 
 /// Some elements of a datatype, in the caller's memory.
@@ -53,14 +66,10 @@ impl Data {
 
     #[inline(never)]
     fn scattered(self) -> Result<Buffer> {
-        let Self { start, count, datatype } = self;
+        let Self { count, datatype, .. } = self;
         match datatype & UCP_DATATYPE_CLASS_MASK {
-            // SAFETY: the promise made to `new`: there are that many entries.
-            UCP_DATATYPE_IOV => Ok(unsafe {
-                let entries =
-                    (0..count).map(|index| start.cast::<ucp_dt_iov_t>().add(index).read());
-                Buffer::scattered(entries.map(|it| (it.buffer.cast_const().cast(), it.length)))
-            }),
+            // SAFETY: the promise made to `new`.
+            UCP_DATATYPE_IOV => Ok(unsafe { Buffer::scattered(self.runs()) }),
             UCP_DATATYPE_CONTIG => {
                 let size = datatype >> UCP_DATATYPE_SHIFT;
                 bail!(InvalidInput, "{count} elements of {size} bytes exceed the address space")
@@ -70,6 +79,34 @@ impl Data {
                 bail!(Unsupported, "datatype class {class} is not contiguous, iov or generic")
             }
         }
+    }
+
+    /// The entries of an iov, and none of any other type.
+    #[inline(always)]
+    fn runs(self) -> impl Iterator<Item = (*const u8, usize)> {
+        let count = if self.is_iov() { self.count } else { 0 };
+        // SAFETY: the promise made to `new`: there are that many entries.
+        let entry = move |index| unsafe { self.start.cast::<ucp_dt_iov_t>().add(index).read() };
+        (0..count).map(entry).map(|it| (it.buffer.cast_const().cast(), it.length))
+    }
+
+    #[inline(always)]
+    fn is_iov(self) -> bool {
+        self.datatype & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_IOV
+    }
+
+    /// The bytes of an iov, copied to `stack` if they fit.
+    #[inline(always)]
+    pub fn joined(self, stack: &mut Stack) -> Option<Span<'_>> {
+        let (room, total) =
+            (stack.room(), self.runs().try_fold(0usize, |sum, (_, len)| sum.checked_add(len))?);
+        (self.is_iov() && total <= room.len()).then(|| {
+            let copy = |done, (start, len)| {
+                // SAFETY: the promise made to `new`.
+                done + unsafe { Span::new(start, len) }.copy_to(room.skip(done))
+            };
+            room.as_span().take(self.runs().fold(0, copy))
+        })
     }
 
     fn generic(self) -> Option<Generic> {
@@ -100,12 +137,12 @@ impl Data {
 
     /// Where to receive, and what must be settled once the receive has ended.
     #[inline(always)]
-    pub fn incoming(self) -> Result<(Buffer, Option<Rc<Unpacking>>)> {
+    pub fn incoming(self) -> Result<(Buffer, Option<Box<Unpacking>>)> {
         self.contiguous().map_or_else(|| self.staged(), |buffer| Ok((buffer, None)))
     }
 
     #[inline(never)]
-    fn staged(self) -> Result<(Buffer, Option<Rc<Unpacking>>)> {
+    fn staged(self) -> Result<(Buffer, Option<Box<Unpacking>>)> {
         let Some(generic) = self.generic() else { return Ok((self.scattered()?, None)) };
         // SAFETY: the promise made to `new`.
         let (buffer, unpacking) = unsafe { Unpacking::start(generic, self.start, self.count) }?;

@@ -6,9 +6,7 @@
 use crate::abi::*;
 use std::cell::{Cell, RefCell, UnsafeCell};
 use std::ffi::c_void;
-use std::mem::MaybeUninit;
 use std::ptr::NonNull;
-use std::rc::Rc;
 use ucp::raw::{Buffer, Outcome, Packer};
 use ucs::{ErrorKind, Result, Span, SpanMut, bail, error};
 
@@ -102,8 +100,7 @@ impl Packing {
 
     /// Packs all that is left, which must fit `room`.
     #[inline(always)]
-    pub fn pack_rest<'a>(&mut self, room: &'a mut [MaybeUninit<u8>]) -> Result<Span<'a>> {
-        let room = SpanMut::from(room);
+    pub fn pack_rest<'a>(&mut self, room: SpanMut<'a>) -> Result<Span<'a>> {
         self.fill(room).map(|len| room.as_span().take(len))
     }
 
@@ -142,16 +139,17 @@ impl Packer for Packing {
 pub struct Unpacking {
     pass: Pass,
     unpack: unsafe extern "C" fn(*mut c_void, usize, *const c_void, usize) -> ucs_status_t,
-    /// How much has been handed to `unpack`, and its first failure.
+    /// How much has been unpacked.
     done: Cell<usize>,
-    status: Cell<ucs_status_t>,
+    /// False once a part has been refused. The sender's elements need not end where these do.
+    takes_parts: Cell<bool>,
     packed: UnsafeCell<Vec<u8>>,
 }
 
 /// Those that have ended. Freeing a window's buffers would have malloc give their pages back.
 struct Spares {
-    /// Each with the capacity of its buffer.
-    all: Vec<(Rc<Unpacking>, usize)>,
+    #[allow(clippy::vec_box, reason = "the boxes are what is spared")]
+    all: Vec<Box<Unpacking>>,
     bytes: usize,
 }
 
@@ -163,29 +161,19 @@ impl Spares {
     const MAX_COUNT: usize = 256;
     const MAX_BYTES: usize = 4 << 20;
 
-    /// Puts `new` in a spare's place, and gives it that one's buffer.
     #[inline(always)]
-    fn house(new: Unpacking) -> Rc<Unpacking> {
-        let Ok(Some(mut spare)) = SPARES.try_with(|spares| spares.borrow_mut().take()) else {
-            return Rc::new(new);
-        };
-        let Some(place) = Rc::get_mut(&mut spare) else { return Rc::new(new) };
-        *place = Unpacking { packed: std::mem::take(&mut place.packed), ..new };
-        spare
-    }
-
-    #[inline(always)]
-    fn take(&mut self) -> Option<Rc<Unpacking>> {
-        let (spare, capacity) = self.all.pop()?;
-        self.bytes -= capacity;
+    fn take(&mut self) -> Option<Box<Unpacking>> {
+        let mut spare = self.all.pop()?;
+        self.bytes -= spare.packed.get_mut().capacity();
         Some(spare)
     }
 
     #[inline(always)]
-    fn keep(&mut self, spare: Rc<Unpacking>, capacity: usize) {
-        if self.all.len() < Self::MAX_COUNT && self.bytes + capacity <= Self::MAX_BYTES {
-            self.bytes += capacity;
-            self.all.push((spare, capacity));
+    fn keep(&mut self, mut spare: Box<Unpacking>) {
+        let bytes = self.bytes + spare.packed.get_mut().capacity();
+        if self.all.len() < Self::MAX_COUNT && bytes <= Self::MAX_BYTES {
+            self.bytes = bytes;
+            self.all.push(spare);
         }
     }
 }
@@ -200,32 +188,36 @@ impl Unpacking {
         Generic { ops, context }: Generic,
         start: *const c_void,
         count: usize,
-    ) -> Result<(Buffer, Rc<Self>)> {
-        let (unpack, begin) =
-            (needed(ops.unpack, "unpack")?, needed(ops.start_unpack, "start_unpack")?);
+    ) -> Result<(Buffer, Box<Self>)> {
+        let unpack = needed(ops.unpack, "unpack")?;
+        let begin = needed(ops.start_unpack, "start_unpack")?;
         // SAFETY: the caller's function, on the caller's data.
         let (pass, limit) = Pass::new(&ops, unsafe { begin(context, start.cast_mut(), count) })?;
-        let (done, status, packed) = Default::default();
-        let this = Spares::house(Self { pass, unpack, done, status, packed });
+        let (done, takes_parts, packed) = (0.into(), true.into(), UnsafeCell::default());
+        let mut this = Self { pass, unpack, done, takes_parts, packed }.boxed(limit);
+        let packed = this.packed.get_mut();
+        let is_early = limit <= RESERVED_EARLY.max(packed.capacity());
         // SAFETY: nothing else knows of the vector, which stays in place. Only what is received is read.
         let buffer = unsafe {
-            let packed = &mut *this.packed.get();
-            let is_early = limit <= RESERVED_EARLY.max(packed.capacity());
             match is_early && packed.try_reserve_exact(limit).is_ok() {
                 true => Buffer::new(packed.as_mut_ptr(), limit),
-                false => Buffer::growing(NonNull::from(&this.packed).cast(), limit),
+                false => Buffer::growing(NonNull::from(packed), limit),
             }
         };
         Ok((buffer, this))
     }
 
-    /// Finishes, unless a call of `unpack` that is under way has yet to return.
+    /// Takes a spare's box, and its buffer too unless a receive of `limit` bytes would waste that.
     #[inline(always)]
-    pub fn retire(mut self: Rc<Self>) {
-        let Some(only) = Rc::get_mut(&mut self) else { return };
-        only.pass.finish();
-        let capacity = only.packed.get_mut().capacity();
-        let _ = SPARES.try_with(|spares| spares.borrow_mut().keep(self, capacity));
+    fn boxed(mut self, limit: usize) -> Box<Self> {
+        let Ok(Some(mut spare)) = SPARES.try_with(|spares| spares.borrow_mut().take()) else {
+            return Box::new(self);
+        };
+        if spare.packed.get_mut().capacity() / 2 <= limit.max(128) {
+            std::mem::swap(&mut self.packed, &mut spare.packed);
+        }
+        *spare = self;
+        spare
     }
 
     /// Does not finish: Open MPI frees its states before it destroys its worker.
@@ -233,12 +225,31 @@ impl Unpacking {
         self.pass.finish = None;
     }
 
-    /// Unpacks up to `len`, as far as the receive has come.
-    #[inline(always)]
+    /// Unpacks the first `len` bytes of a message that has more, if the type can.
     pub fn advance(&self, len: usize) {
-        let done = self.done.replace(len);
-        if len <= done || self.status.get() != UCS_OK {
-            return;
+        self.takes_parts.set(self.takes_parts.get() && self.unpack_up_to(len) == UCS_OK);
+    }
+
+    /// Unpacks the rest of what was received, and finishes.
+    #[inline(always)]
+    pub fn settle(mut self: Box<Self>, outcome: &mut Outcome) {
+        let has_data = outcome.error.as_ref().is_none_or(|it| it.kind() == ErrorKind::Truncated);
+        match if has_data { self.unpack_up_to(outcome.len) } else { UCS_OK } {
+            UCS_OK => {}
+            UCS_ERR_MESSAGE_TRUNCATED => {
+                outcome.error = Some(error!(Truncated, "the message does not fit its datatype"));
+            }
+            status => outcome.error = Some(error!(InvalidInput, "unpack returned {status}")),
+        }
+        self.pass.finish();
+        let _ = SPARES.try_with(|spares| spares.borrow_mut().keep(self));
+    }
+
+    #[inline(always)]
+    fn unpack_up_to(&self, len: usize) -> ucs_status_t {
+        let done = self.done.get();
+        if len <= done {
+            return UCS_OK;
         }
         // SAFETY: the vector was reserved before the first byte came. Then the caller's function,
         // on bytes that the receive has written.
@@ -246,22 +257,50 @@ impl Unpacking {
             let packed = (*self.packed.get()).as_ptr().add(done);
             (self.unpack)(self.pass.state, done, packed.cast(), len - done)
         };
-        self.status.set(status);
+        self.done.set(if status == UCS_OK { len } else { done });
+        status
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    unsafe extern "C" fn start(_: *mut c_void, _: *mut c_void, count: usize) -> *mut c_void {
+        std::ptr::without_provenance_mut(count)
     }
 
-    /// Unpacks the rest of what was received.
-    #[inline(always)]
-    pub fn settle(&self, outcome: &mut Outcome) {
-        if outcome.error.as_ref().is_some_and(|it| it.kind() != ErrorKind::Truncated) {
-            return;
-        }
-        self.advance(outcome.len);
-        match self.status.get() {
-            UCS_OK => {}
-            UCS_ERR_MESSAGE_TRUNCATED => {
-                outcome.error = Some(error!(Truncated, "the message does not fit its datatype"));
-            }
-            status => outcome.error = Some(error!(InvalidInput, "unpack returned {status}")),
-        }
+    unsafe extern "C" fn packed_size(state: *mut c_void) -> usize {
+        state.addr()
+    }
+
+    unsafe extern "C" fn unpack(
+        _: *mut c_void,
+        _: usize,
+        _: *const c_void,
+        _: usize,
+    ) -> ucs_status_t {
+        UCS_OK
+    }
+
+    #[test]
+    fn a_receive_inherits_a_buffer_only_if_it_could_fill_half() {
+        let ops = ucp_generic_dt_ops_t {
+            start_pack: None,
+            start_unpack: Some(start),
+            packed_size: Some(packed_size),
+            pack: None,
+            unpack: Some(unpack),
+            finish: None,
+        };
+        let capacity_for = |len| {
+            let generic = Generic { ops, context: std::ptr::null_mut() };
+            // SAFETY: the functions touch no memory.
+            let (_, mut it) = unsafe { Unpacking::start(generic, std::ptr::null(), len) }.unwrap();
+            let capacity = it.packed.get_mut().capacity();
+            it.settle(&mut Outcome::default());
+            capacity
+        };
+        assert_eq!([16_000, 9000, 8].map(capacity_for), [16_000, 16_000, 8]);
     }
 }

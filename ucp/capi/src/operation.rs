@@ -9,10 +9,9 @@ use crate::{abi::*, request::code_of};
 use std::ffi::c_void;
 use std::mem::transmute;
 use std::ptr::{NonNull, null_mut};
-use std::rc::Rc;
 use ucp::raw::{
-    Buffer, Hooks, Notify, Outcome, Prepare, Request, Settle, Settling, Short, Started, Worker,
-    would_wait,
+    Buffer, Hooks, Label, Notify, Outcome, Prepare, Request, Settle, Settling, Short, Started,
+    Worker, would_wait,
 };
 use ucs::{ErrorKind, Result, Span, SpanMut, bail};
 
@@ -194,7 +193,7 @@ impl<'a> Operation<'a> {
     }
 
     #[inline(always)]
-    fn request_with(&self, unpacking: Option<Rc<Unpacking>>) -> Result<Request> {
+    fn request_with(&self, unpacking: Option<Box<Unpacking>>) -> Result<Request> {
         let request = match self.storage() {
             // SAFETY: the caller lends the room before its handle.
             Some(handle) => unsafe { self.worker.external_request(handle) },
@@ -212,7 +211,7 @@ impl<'a> Operation<'a> {
 
     /// Gives a new request its hooks.
     #[inline(always)]
-    pub fn equip(&self, request: Request, unpacking: Option<Rc<Unpacking>>) {
+    pub fn equip(&self, request: Request, unpacking: Option<Box<Unpacking>>) {
         if self.settle.is_none() && unpacking.is_none() && self.params.cb().is_none() {
             return;
         }
@@ -224,7 +223,7 @@ impl<'a> Operation<'a> {
             words: [
                 callback.map_or(0, |callback| callback as usize),
                 self.params.user_data().unwrap_or_default() as usize,
-                unpacking.map_or(0, |unpacking| Rc::into_raw(unpacking) as usize),
+                unpacking.map_or(0, |unpacking| Box::into_raw(unpacking) as usize),
             ],
         };
         // SAFETY: the request has not started.
@@ -300,6 +299,23 @@ impl<'a> Operation<'a> {
     }
 }
 
+/// What a call returns that sends `bytes` from its own stack, unless the short paths decline.
+#[inline(always)]
+pub fn send_copy(
+    ep: ucp_ep_h,
+    label: Label,
+    bytes: Span<'_>,
+    params: Params,
+) -> Option<Result<ucs_status_ptr_t>> {
+    let (worker, operation) = (&ep.worker.raw, Operation::send(&ep.worker.raw, params));
+    let started = match worker.send_now(ep.id, label, bytes) {
+        Short::Done => Started::Done(0),
+        Short::Posted => worker.await_posted(ep.id, operation.prepare()),
+        Short::Declined => return None,
+    };
+    Some(operation.conclude(started))
+}
+
 /// What a call returns after a try at the short path, unless that has declined.
 ///
 /// # Safety
@@ -346,22 +362,14 @@ fn explain(_: &[usize; 3], settling: Settling<'_>) {
 }
 
 unsafe fn unpack(&[.., unpacking]: &[usize; 3], settling: Settling<'_>) {
-    let unpacking = unpacking as *const Unpacking;
-    // SAFETY: `equip` left one count there, for the hook's last run. Its runs do not overlap,
-    // though the last may be nested in another.
-    let unpacking = unsafe {
-        if let Settling::Part(_) = settling {
-            Rc::increment_strong_count(unpacking);
+    let unpacking = unpacking as *mut Unpacking;
+    // SAFETY: `equip` left it there, and the hook's runs do not overlap. Only a part is not the last.
+    unsafe {
+        match settling {
+            Settling::Part(len) => (*unpacking).advance(len),
+            Settling::End(outcome) => Box::from_raw(unpacking).settle(outcome),
+            Settling::Abandoned => Box::from_raw(unpacking).abandon(),
         }
-        Rc::from_raw(unpacking)
-    };
-    match settling {
-        Settling::Part(len) => unpacking.advance(len),
-        Settling::End(outcome) => {
-            unpacking.settle(outcome);
-            unpacking.retire();
-        }
-        Settling::Abandoned => Rc::into_inner(unpacking).into_iter().for_each(Unpacking::abandon),
     }
 }
 

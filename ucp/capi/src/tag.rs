@@ -1,12 +1,12 @@
 //! Tagged messages.
 
+use crate::datatype::Stack;
 use crate::generic::Packing;
 use crate::handle::{Handle, ucp_ep_h, ucp_tag_message_h, ucp_worker_h};
-use crate::operation::{LAYOUT, Operation, Params, follow_up};
+use crate::operation::{LAYOUT, Operation, Params, follow_up, send_copy};
 use crate::status::{guard, pointer_to, status_in, status_ptr};
 use crate::{abi::*, any_source};
 use std::ffi::{c_int, c_void};
-use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 use ucp::raw::{Buffer, Class, Label, Outcome, Packer, Request, Short, Started, Worker};
 use ucs::{bail, seldom};
@@ -52,21 +52,15 @@ fn send_packed(
     mut packing: Packing,
     params: Params,
 ) -> ucs::Result<ucs_status_ptr_t> {
-    let (worker, mut stack) = (&*ep.worker.raw, [const { MaybeUninit::uninit() }; 2048]);
-    let operation = Operation::send(worker, params);
-    if class == Class::Tag && packing.left() <= stack.len() {
-        let (label, bytes) = (Label::tag(tag), packing.pack_rest(&mut stack)?);
+    let (worker, mut stack) = (&*ep.worker.raw, Stack::EMPTY);
+    if class == Class::Tag && packing.left() <= Stack::LEN {
+        let bytes = packing.pack_rest(stack.room())?;
         drop(packing);
-        let started = match worker.send_line(ep.id, label, bytes) {
-            true => Short::Done,
-            false => worker.send_now(ep.id, label, bytes),
-        };
-        return match started {
-            Short::Done => operation.conclude(Started::Done(0)),
-            Short::Posted => operation.conclude(worker.await_posted(ep.id, operation.prepare())),
-            Short::Declined => send_buffer(ep, (class, tag), Buffer::owned(bytes.to_vec()), params),
-        };
+        return send_copy(ep, Label::tag(tag), bytes, params).unwrap_or_else(|| {
+            send_buffer(ep, (class, tag), Buffer::owned(bytes.to_vec()), params)
+        });
     }
+    let operation = Operation::send(worker, params);
     match worker.piece_len(ep.id, packing.left()).filter(|_| params.may_wait()) {
         Some(piece) => {
             let request = operation.request()?;

@@ -25,6 +25,7 @@ pub enum Task {
     /// To answer a get.
     SendBytes { region: u64, address: u64, len: usize },
     /// To [act on an offer](Link::act_on_offer) that has been matched here, or answered there.
+    /// It needs no flush, since a long get waits for no burst to end.
     Rendezvous,
 }
 

@@ -189,7 +189,7 @@ pub struct Link {
     pub waiting_for_posted: VecDeque<(u64, Waiter)>,
     pub replies: VecDeque<Reply>,
     pub pushes: VecDeque<Push>,
-    /// Matched offers that have yet to be fetched.
+    /// The offers that wait to be [acted on](Self::act_on_offer).
     pub to_fetch: VecDeque<Id>,
     pub awaited: Slab<Awaited>,
     pub inflow: Inflow,

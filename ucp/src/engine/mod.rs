@@ -52,7 +52,7 @@ pub use hub::{Event, Outcome, Waiter, would_wait};
 pub use link::Op;
 pub use listeners::ConnectionRequest;
 pub use passing::{LonePasser, Passer, Passing};
-pub use pieces::Packing;
+pub use pieces::Supply;
 pub use report::{EndpointInfo, Traffic, TransportInfo};
 pub use rma::{Access, Action, access_directly};
 pub use select::Protocol;

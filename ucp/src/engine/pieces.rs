@@ -14,12 +14,15 @@ use parking_lot::Mutex;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use ucs::{Error, Result, Span, slab::Id};
-use uct::{Capabilities, Message};
+use uct::{Capabilities, Ending, Message};
 
-/// Shorter pieces cost more than their overlap saves.
-const SHORTEST: usize = 8192;
-/// Neither end has anything to overlap with for one piece in this many.
-const WANTED_COUNT: usize = 16;
+/// Shorter pieces cost more than their overlap saves. Longer ones do not fit what a transport
+/// buffers, so they would stand still while the next is packed.
+const SHORTEST: usize = 8 << 10;
+const LONGEST: usize = 128 << 10;
+/// A message that would need more is packed whole, since MPICH seeks through an indexed type from
+/// its start for each piece.
+const MAX_COUNT: usize = 32;
 
 /// The pieces that have been packed and not sent. Both sides use it only under the worker's lock.
 #[derive(Clone, Default)]
@@ -33,7 +36,7 @@ struct Queue {
 }
 
 /// The packer's part in a send, which does not complete without it.
-pub struct Packing {
+pub struct Supply {
     endpoint: Id,
     group: Id,
     pieces: Pieces,
@@ -45,8 +48,8 @@ impl Engine {
         let is_to_self = self.state.endpoints.get(id)?.peer.worker == self.services.identity.worker;
         let route = self.state.link(id)?.0.lane.filter(|_| !is_to_self)?;
         let best = self.carriers[route.transport].capabilities.max_divisible;
-        let piece = (len / WANTED_COUNT).max(SHORTEST).clamp(best / 2, best);
-        (len >= 2 * piece).then_some(piece)
+        let piece = (len / 16).clamp(SHORTEST, LONGEST).max(best / 2).next_multiple_of(64);
+        (2 * piece..=MAX_COUNT * piece).contains(&len).then_some(piece)
     }
 
     /// Starts a tagged message of `len` bytes with its `first` piece.
@@ -56,13 +59,13 @@ impl Engine {
         (class, tag, len): (Class, u64, usize),
         first: Vec<u8>,
         request: Request,
-    ) -> Result<Packing> {
+    ) -> Result<Supply> {
         let group = self.state.hub.groups.insert(Group { request, left: 2, error: None });
-        let packing = Packing { endpoint, group, pieces: Pieces::default() };
-        packing.add(first);
-        let buffer = Buffer::in_pieces(packing.pieces.clone(), len);
+        let supply = Supply { endpoint, group, pieces: Pieces::default() };
+        supply.add(first);
+        let buffer = Buffer::in_pieces(supply.pieces.clone(), len);
         match self.submit_send(endpoint, Outgoing::new(class, tag, buffer, Waiter::Group(group))) {
-            Ok(()) => Ok(packing),
+            Ok(()) => Ok(supply),
             Err(error) => {
                 self.state.hub.groups.remove(group);
                 Err(error)
@@ -70,14 +73,20 @@ impl Engine {
         }
     }
 
-    /// The peer waits for the rest of a message that has `failed`, so its endpoint fails too.
-    pub fn end_packing(&mut self, packing: Packing, failed: Option<Error>) {
-        failed.iter().for_each(|error| self.state.abort(packing.endpoint, error.clone()));
-        self.state.hub.leave_group(packing.group, failed);
+    /// The peer waits for the rest of a message that has `failed`, so its endpoint fails too, once
+    /// the earlier ones have left.
+    pub fn end_packing(&mut self, supply: Supply, failed: Option<Error>) {
+        if let Some((error, (link, hub))) = failed.clone().zip(self.state.link(supply.endpoint))
+            && link.closing.failure.is_none()
+        {
+            link.start_timer(hub);
+            link.shut(hub, Ending::Drain, error);
+        }
+        self.state.hub.leave_group(supply.group, failed);
     }
 }
 
-impl Packing {
+impl Supply {
     pub fn add(&self, piece: Vec<u8>) {
         self.pieces.0.lock().pieces.push_back(piece);
     }

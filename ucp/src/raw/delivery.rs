@@ -1,16 +1,14 @@
 //! Progress: polling under the lock, and delivering events outside it.
 
-use super::request::as_callback;
-use super::sleepers::Wakers;
+use super::company::PACER;
 use super::worker::Core;
 use super::{ActiveMessage, ConnectionRequest, Id, Notify, Passer, Worker};
 use crate::engine::{Event, LonePasser, Passing};
-use std::cell::RefCell;
 use std::sync::atomic::{
     AtomicU64,
     Ordering::{Acquire, Relaxed, Release},
 };
-use ucs::pacing::{self, Pacer, Rest, Yielded};
+use ucs::pacing::{self, Rest, Yielded};
 use ucs::{Error, error, lock::Guard, seldom, sync::thread_number};
 use uct::Sighting;
 
@@ -51,24 +49,19 @@ impl FrontEnd for &Worker {
     }
 }
 
-thread_local! {
-    /// The threads of a shared worker differ in what they wait for, so each paces itself.
-    static PACER: RefCell<Pacer> = const { RefCell::new(Pacer::NEW) };
-}
-
 /// In place of a thread's number in [`Worker::deliverer`].
-const NOBODY: u64 = 0;
+pub(super) const NOBODY: u64 = 0;
 
 /// Marks the time in which a thread runs callbacks. A lone passing message is spared
 /// that: whatever its handler waits for is delivered under the mark, and so nests no deeper.
-struct Delivering<'a> {
+pub(super) struct Delivering<'a> {
     mark: &'a AtomicU64,
     outer: u64,
 }
 
 impl<'a> Delivering<'a> {
     #[inline(always)]
-    fn begin(worker: &'a Worker) -> Self {
+    pub(super) fn begin(worker: &'a Worker) -> Self {
         let mark = &worker.deliverer;
         let outer = mark.load(Relaxed);
         mark.store(thread_number(), Relaxed);
@@ -234,7 +227,7 @@ impl Worker {
         });
     }
 
-    /// Delivers on a worker that has had only this thread.
+    /// Delivers what a poll has found while the worker had only this thread.
     #[inline(always)]
     fn deliver_alone<F: FrontEnd>(&self, events: usize, front_end: F) {
         match self.is_shared() {
@@ -243,42 +236,10 @@ impl Worker {
         }
     }
 
-    /// A second thread may come at any time, and sleep for what is being delivered.
-    #[inline(never)]
-    fn deliver_as_claimant<F: FrontEnd>(&self, events: usize, front_end: F) {
-        /// Not even a callback's panic may strand that thread.
-        struct Newcomers<'a>(&'a Worker);
-        impl Drop for Newcomers<'_> {
-            #[inline(always)]
-            fn drop(&mut self) {
-                if self.0.glance().is_none() {
-                    self.0.wake_everyone();
-                }
-            }
-        }
-        let _newcomers = Newcomers(self);
-        as_callback(|| self.deliver_while_alone(events, front_end));
-    }
-
-    #[cold]
-    fn wake_everyone(&self) {
-        let Ok(mut core) = self.enter() else { return };
-        let wakers = core.sleepers.take_all();
-        self.disarm(&mut core);
-        drop((core, wakers));
-    }
-
-    /// Follows work that a thread asleep on the descriptor may have been waiting for.
-    fn disarm(&self, core: &mut Core) {
-        if std::mem::take(&mut core.is_armed) && self.is_shared() {
-            self.alarm.raise();
-        }
-    }
-
     /// Events that callbacks cause wait for the next call, so that this one ends. So does whatever
     /// is left if another thread comes between.
     #[inline(never)]
-    fn deliver_while_alone<F: FrontEnd>(&self, events: usize, front_end: F) {
+    pub(super) fn deliver_while_alone<F: FrontEnd>(&self, events: usize, front_end: F) {
         let Some(mut core) = self.glance() else { return };
         let _delivering = Delivering::begin(self);
         for _ in 0..events {
@@ -324,22 +285,8 @@ impl Worker {
         }
     }
 
-    /// Progress where other threads, tasks or the async thread have a part.
-    #[inline(never)]
-    fn progress_in_company(&self) -> usize {
-        let Ok(mut core) = self.enter() else { return 0 };
-        self.deputy.note_activity();
-        let count = core.engine.poll();
-        let is_idle = count + core.engine.state.hub.events.len() == 0 && !core.has_news;
-        let pace =
-            |pacer: &mut Pacer| if is_idle { pacer.found_nothing() } else { pacer.found_work() };
-        let rest =
-            if self.is_shared() { PACER.with_borrow_mut(pace) } else { pace(&mut core.pacer) };
-        if is_idle { self.idle::<true>(core, rest) } else { self.deliver_and_wake(core, count) }
-    }
-
     #[inline(always)]
-    fn idle<const IN_COMPANY: bool>(&self, core: Guard<'_, Core>, rest: Rest) -> usize {
+    pub(super) fn idle<const IN_COMPANY: bool>(&self, core: Guard<'_, Core>, rest: Rest) -> usize {
         drop(core);
         match rest {
             Rest::None => {}
@@ -365,51 +312,12 @@ impl Worker {
         }
     }
 
-    /// Delivers where other threads or tasks wait: one thread at a time, waking each that is served.
-    fn deliver_and_wake<'a>(&'a self, core: Guard<'a, Core>, count: usize) -> usize {
-        // In this order, the lock is left before anyone is woken, even by a panic.
-        let mut wakers = Wakers::default();
-        let mut core = core;
-        let count = count + usize::from(std::mem::take(&mut core.has_news));
-        core.is_primed = false;
-        self.disarm(&mut core);
-        let is_our_turn = [NOBODY, thread_number()].contains(&self.deliverer.load(Acquire));
-        let events = if is_our_turn { core.engine.state.hub.events.len() } else { 0 };
-        // Before as well as after, in case a delivery panics.
-        core.sleepers.take_curious(&mut wakers);
-        for _ in 0..events {
-            let Some(event) = self.chain.next_event(&mut core.engine.state.hub.events) else {
-                break;
-            };
-            let completed = event.request();
-            let _delivering = Delivering::begin(self);
-            drop(core);
-            as_callback(|| self.deliver(event)).into_iter().for_each(|it| self.release_active(it));
-            let Ok(again) = self.enter() else { return events };
-            core = again;
-            // Another thread may have armed it since the event left the queue.
-            if self.is_shared() {
-                self.disarm(&mut core);
-            }
-            wakers.add(completed.and_then(|request| core.sleepers.remove(request)));
-        }
-        core.sleepers.take_curious(&mut wakers);
-        self.note_sleepers(&core);
-        drop(core);
-        drop(wakers);
-        if count + events == 0 {
-            // The thread that delivers may be waiting for this core.
-            std::thread::yield_now();
-        }
-        count + events
-    }
-
     /// Returns the active message that the handler is through with, if any.
     #[inline(never)]
-    fn deliver(&self, event: Event) -> Option<ActiveMessage> {
+    pub(super) fn deliver(&self, event: Event) -> Option<ActiveMessage> {
         match event {
             // SAFETY: the engine gives up each request once.
-            Event::Completed(request, outcome) => unsafe { request.complete(outcome) },
+            Event::Completed(request, outcome) => unsafe { request.complete_in_turn(outcome) },
             // SAFETY: as above.
             Event::Received(request, word, len) => unsafe { request.complete_plainly(word, len) },
             // SAFETY: the engine still holds the request.

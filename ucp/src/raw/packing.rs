@@ -1,7 +1,7 @@
 //! Sending a message while it is being packed, with no lock held around the packing.
 
 use super::{Class, Id, Request, Started, Worker};
-use crate::engine::Packing;
+use crate::engine::Supply;
 use ucs::Result;
 
 /// A message whose bytes the caller's code makes, in order.
@@ -31,25 +31,25 @@ impl Worker {
         let message = (class, tag, packer.left());
         let begin =
             |first| self.change(|it| it.begin_packing(endpoint, message, first, request))?;
-        let packing = match packer.pack(piece).and_then(begin) {
-            Ok(packing) => packing,
+        let supply = match packer.pack(piece).and_then(begin) {
+            Ok(supply) => supply,
             Err(error) => return Started::Finished(request, error.into()),
         };
         let mut result = Ok(());
-        while result.is_ok() && packer.left() > 0 && packing.is_wanted() {
-            result = packer.pack(piece).and_then(|piece| self.hand_in(&packing, piece));
+        while result.is_ok() && packer.left() > 0 && supply.is_wanted() {
+            result = packer.pack(piece).and_then(|piece| self.hand_in(&supply, piece));
         }
         drop(packer);
         self.start(endpoint, request, |engine, _| {
-            engine.end_packing(packing, result.err());
+            engine.end_packing(supply, result.err());
             Ok(())
         })
     }
 
     /// Polls too, for the peer's answer and its credit, unless that would rob a sleeper of its wake-up.
-    fn hand_in(&self, packing: &Packing, piece: Vec<u8>) -> Result<()> {
+    fn hand_in(&self, supply: &Supply, piece: Vec<u8>) -> Result<()> {
         let mut core = self.enter()?;
-        packing.add(piece);
+        supply.add(piece);
         if self.is_polled(&core) {
             self.deputy.note_activity();
             core.is_primed = false;

@@ -6,8 +6,8 @@
 //! 3. A pooled request is recycled by whichever of the two lets go last. An external one is the
 //!    caller's storage, which the library does not touch after marking it complete.
 
+use super::hooks::{Hooks, Notify, Settling, as_callback, is_in_callback};
 use super::{Outcome, Worker};
-use std::cell::Cell;
 use std::mem::offset_of;
 use std::ptr::NonNull;
 use ucs::{Error, ErrorKind, pool::LINK, request_state::RequestState, seldom};
@@ -23,32 +23,14 @@ pub struct Status {
     pub len: usize,
 }
 
-/// Takes the handle, the first two words and the fields of a [`Status`], which all fit in registers.
-pub type Notify = unsafe fn(*mut u8, (usize, usize), Option<ErrorKind>, (u64, usize));
-
-/// See [`Hooks::settle`].
-pub type Settle = unsafe fn(words: &[usize; 3], Settling<'_>);
-
-/// Why the `settle` hook runs.
-pub enum Settling<'a> {
-    /// A receive has its first so many bytes, which end between two of the sender's elements.
-    /// The hook will run again.
-    Part(usize),
-    /// It is about to read as complete. A send or an access that succeeds may skip this.
-    End(&'a mut Outcome),
-    /// The worker has ended, and no code of the client's may run.
-    Abandoned,
-}
-
-/// What a front end has run when a request completes. No lock is held.
-#[derive(Clone, Copy, Default)]
-pub struct Hooks {
-    /// Runs before the request reads as complete: for unpacking a datatype.
-    pub settle: Option<Settle>,
-    /// Runs afterwards, unless the request was released and muted: for the client's callback.
-    pub notify: Option<Notify>,
-    /// The front end's own.
-    pub words: [usize; 3],
+/// Whether the `settle` hook is at work on a [part](Settling::Part), which may call progress.
+#[derive(Clone, Copy, PartialEq)]
+#[repr(u8)]
+enum Part {
+    None,
+    Settling,
+    /// The completion has come meanwhile, and its outcome waits in the header.
+    Overtaken,
 }
 
 /// All zeroes are a header with nothing to drop or run.
@@ -58,6 +40,7 @@ struct Header {
     is_pooled: bool,
     /// The bytes between the header and the handle, which a caller may have left unaligned.
     padding: u8,
+    part: Part,
     failure: Option<ErrorKind>,
     word: u64,
     len: usize,
@@ -73,19 +56,6 @@ struct Header {
 
 // The pool's link must not spoil a clean header.
 const _: () = assert!(Request::OFFSET - size_of::<Header>() + offset_of!(Header, word) == LINK);
-
-thread_local! {
-    static IS_IN_CALLBACK: Cell<bool> = const { Cell::new(false) };
-}
-
-/// Runs the client's code for a shared worker. See [`Request::silence`].
-#[inline(never)]
-pub(super) fn as_callback<T>(call: impl FnOnce() -> T) -> T {
-    let outer = IS_IN_CALLBACK.replace(true);
-    let value = call();
-    IS_IN_CALLBACK.set(outer);
-    value
-}
 
 /// A pointer to a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -125,6 +95,7 @@ impl Request {
             (&raw mut (*header).state).write(RequestState::new(worker.is_shared()));
             (*header).is_pooled = is_pooled;
             (*header).padding = padding as u8;
+            (*header).part = Part::None;
             (*header).worker = worker;
             (*header).place = 0;
             ((*header).hooks.settle, (*header).hooks.notify) = (None, None);
@@ -319,7 +290,7 @@ impl Request {
         // SAFETY: the caller still holds it.
         let (state, is_pooled) =
             unsafe { (&(*self.0.as_ptr()).state, (*self.0.as_ptr()).is_pooled) };
-        if is_pooled && state.is_threaded() && !IS_IN_CALLBACK.get() {
+        if is_pooled && state.is_threaded() && !is_in_callback() {
             state.silence();
         }
     }
@@ -349,12 +320,36 @@ impl Request {
         }
     }
 
-    /// Tells the `settle` hook of a [part](Settling::Part). That may call progress, and so complete it.
+    /// Tells the `settle` hook of a [part](Settling::Part), unless it is at work on an earlier one.
     pub(super) unsafe fn settle_part(self, len: usize) {
-        // SAFETY: rule 1, since its completion is behind this in the events.
+        let header = self.0.as_ptr();
+        // SAFETY: rule 1, since its completion is behind this in the events, and then waits for it.
         unsafe {
-            let Hooks { settle, words, .. } = (*self.0.as_ptr()).hooks;
-            settle.into_iter().for_each(|settle| settle(&words, Settling::Part(len)));
+            let (Some(settle), Part::None) = ((*header).hooks.settle, (*header).part) else {
+                return;
+            };
+            (*header).part = Part::Settling;
+            settle(&self.words(), Settling::Part(len));
+            if (&raw mut (*header).part).replace(Part::None) == Part::Overtaken {
+                let (error, (word, len)) = ((*header).error.take(), self.received());
+                self.complete(Outcome { error, word, len });
+            }
+        }
+    }
+
+    /// [`complete`](Self::complete), once the `settle` hook is not at work.
+    #[inline(always)]
+    pub(super) unsafe fn complete_in_turn(self, outcome: Outcome) {
+        let header = self.0.as_ptr();
+        // SAFETY: rule 1. There is no error to drop yet, and an external request has junk there.
+        unsafe {
+            if (*header).part == Part::None {
+                return self.complete(outcome);
+            }
+            seldom();
+            (&raw mut (*header).error).write(outcome.error);
+            ((*header).word, (*header).len) = (outcome.word, outcome.len);
+            (*header).part = Part::Overtaken;
         }
     }
 

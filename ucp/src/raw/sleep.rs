@@ -110,9 +110,11 @@ impl Worker {
         self.alarm.lower();
         // The descriptor may have fired since, and only arming clears it.
         core.is_primed = false;
-        core.is_armed = core.prime();
+        let may_sleep = core.prime();
+        // Another thread may have armed it before, and is owed a wake-up for what this has found.
+        core.is_armed = may_sleep || (core.is_armed && self.is_shared());
         self.note_sleepers(&core);
-        Ok(core.is_armed)
+        Ok(may_sleep)
     }
 
     #[inline(always)]
