@@ -103,7 +103,7 @@ const AT_ONCE: u32 = UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
 /// Posts a receive that has none of the options in `ABSENT`. Each copy is a function of its own, so
 /// that it saves only the registers that it needs.
 #[inline(never)]
-unsafe extern "C" fn receive_without<const ABSENT: u32>(
+unsafe extern "C" fn receive_without<const ABSENT: u32, const MAY_BE_SHARED: bool>(
     worker: ucp_worker_h,
     buffer: *mut c_void,
     count: usize,
@@ -118,11 +118,14 @@ unsafe extern "C" fn receive_without<const ABSENT: u32>(
         let equip = |request| operation.equip(request, None);
         if let Some(bytes) = params.plain_bytes((buffer, count), AT_ONCE)
             && let Some(handle) =
-                worker.raw.post_now((tag, mask), bytes, operation.storage(), equip)
+                worker.raw.post_now::<MAY_BE_SHARED>((tag, mask), bytes, operation.storage(), equip)
         {
             return handle.as_ptr().cast();
         }
         seldom();
+        if !MAY_BE_SHARED && worker.raw.is_shared() {
+            return receive_without::<0, true>(worker, buffer, count, tag, mask, param);
+        }
         receive_waiting(worker, buffer, count, tag, mask, param)
     }
 }
@@ -254,13 +257,13 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
     unsafe {
         let params = Params::new(param);
         if !params.has(NOT_IN_PLAIN) {
-            receive_without::<NOT_IN_PLAIN>(worker, buffer, count, tag, tag_mask, param)
+            receive_without::<NOT_IN_PLAIN, false>(worker, buffer, count, tag, tag_mask, param)
         } else if !params.has(NOT_IN_IRECV) {
-            receive_without::<NOT_IN_IRECV>(worker, buffer, count, tag, tag_mask, param)
+            receive_without::<NOT_IN_IRECV, false>(worker, buffer, count, tag, tag_mask, param)
         } else if !params.has(NOT_IN_RECV) {
-            receive_without::<NOT_IN_RECV>(worker, buffer, count, tag, tag_mask, param)
+            receive_without::<NOT_IN_RECV, false>(worker, buffer, count, tag, tag_mask, param)
         } else {
-            receive_without::<0>(worker, buffer, count, tag, tag_mask, param)
+            receive_without::<0, false>(worker, buffer, count, tag, tag_mask, param)
         }
     }
 }

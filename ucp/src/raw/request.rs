@@ -86,13 +86,18 @@ impl Request {
     /// # Safety
     /// The storage must stay valid until the request is complete. If pooled, it must be clean.
     #[inline(always)]
-    pub(super) unsafe fn begin(handle: NonNull<u8>, worker: &Worker, is_pooled: bool) -> Self {
+    pub(super) unsafe fn begin(
+        handle: NonNull<u8>,
+        worker: &Worker,
+        is_pooled: bool,
+        is_shared: bool,
+    ) -> Self {
         let padding = if is_pooled { 0 } else { handle.addr().get() % align_of::<Header>() };
         // SAFETY: the caller's promise. Fields are written one by one, as the rest may be junk.
         unsafe {
             let request = Self(handle.sub(size_of::<Header>() + padding).cast());
             let header = request.0.as_ptr();
-            (&raw mut (*header).state).write(RequestState::new(worker.is_shared()));
+            (&raw mut (*header).state).write(RequestState::new(is_shared));
             (*header).is_pooled = is_pooled;
             (*header).padding = padding as u8;
             (*header).part = Part::None;

@@ -6,7 +6,7 @@ use std::ffi::c_void;
 use std::ptr::NonNull;
 use ucs::lock::AdaptiveLock;
 use ucs::pool::{Chunk, Pool};
-use ucs::{Result, headroom, seldom};
+use ucs::{Result, headroom};
 
 const CHUNK: usize = 64;
 /// About what the engine keeps for a pending request.
@@ -61,16 +61,25 @@ impl RequestPool {
         }
     }
 
-    /// Like [`take`](Self::take), but only if that needs no allocation and no waiting.
+    /// Like [`take`](Self::take), but only if that needs no allocation.
+    ///
+    /// # Safety
+    /// The worker must not be shared, or else the pool locked.
     #[inline(always)]
-    pub fn take_now(&self) -> Option<NonNull<u8>> {
+    pub unsafe fn take_alone(&self) -> Option<NonNull<u8>> {
         // SAFETY: calls do not overlap.
-        let take = || unsafe { &mut *self.pool.get() }.take().map(handle_in);
-        let Some(lock) = &self.lock else { return take() };
-        seldom();
-        // SAFETY: this is the claimant.
-        let _guard = lock.is_claimant().then(|| unsafe { lock.glance() })??;
-        take()
+        unsafe { &mut *self.pool.get() }.take().map(handle_in)
+    }
+
+    /// The same for a shared worker, if that needs no waiting either.
+    #[inline(always)]
+    pub fn take_as_claimant(&self) -> Option<NonNull<u8>> {
+        let lock = self.lock.as_ref().filter(|lock| lock.is_claimant())?;
+        // SAFETY: this is the claimant, and then it has the lock.
+        unsafe {
+            let _guard = lock.glance()?;
+            self.take_alone()
+        }
     }
 
     /// # Safety

@@ -45,25 +45,26 @@ impl Worker {
     }
 
     /// Posts a receive while no message waits, and returns its handle. The request is pending, has
-    /// been through `prepare`, and is in the caller's `storage` or else from the pool.
+    /// been through `prepare`, and is in the caller's `storage` or else from the pool. A shared worker
+    /// declines unless it `MAY_BE_SHARED`, which takes more registers.
     ///
     /// # Safety
     /// The bytes must stay valid until it is complete, and the storage as for
     /// [`external_request`](Self::external_request). `prepare` must not call the worker, may
     /// set no `settle` hook, and no `notify` hook but the [front end's](super::FrontEnd::NOTIFY_POSTED).
     #[inline(always)]
-    pub unsafe fn post_now(
+    pub unsafe fn post_now<const MAY_BE_SHARED: bool>(
         &self,
         filter: (u64, u64),
         bytes: SpanMut<'_>,
         storage: Option<NonNull<u8>>,
         prepare: impl FnOnce(Request),
     ) -> Option<NonNull<u8>> {
-        let mut core = self.glance()?;
+        let mut core = if MAY_BE_SHARED { self.glance() } else { self.glance_unshared() }?;
         let vacancy = core.engine.vacancy()?;
         // SAFETY: the caller's promise.
         unsafe {
-            let (handle, request) = self.request_now(storage)?;
+            let (handle, request) = self.request_now(storage, MAY_BE_SHARED && self.is_shared())?;
             prepare(request);
             vacancy.fill(filter, bytes.detach(), request);
             Some(handle)
@@ -73,13 +74,21 @@ impl Worker {
     /// A pending request and its handle, unless the pool would have to grow.
     ///
     /// # Safety
-    /// `storage` must be as for [`post_now`](Self::post_now).
+    /// `storage` must be as for [`post_now`](Self::post_now), and `is_shared` true to the worker.
     #[inline(always)]
-    unsafe fn request_now(&self, storage: Option<NonNull<u8>>) -> Option<(NonNull<u8>, Request)> {
+    unsafe fn request_now(
+        &self,
+        storage: Option<NonNull<u8>>,
+        is_shared: bool,
+    ) -> Option<(NonNull<u8>, Request)> {
         // SAFETY: the caller's promise. The pool's requests are clean.
         unsafe {
-            let handle = storage.or_else(|| self.requests.take_now())?;
-            Some((handle, Request::begin(handle, self, storage.is_none())))
+            let handle = match storage {
+                Some(handle) => handle,
+                None if is_shared => self.requests.take_as_claimant()?,
+                None => self.requests.take_alone()?,
+            };
+            Some((handle, Request::begin(handle, self, storage.is_none(), is_shared)))
         }
     }
 
@@ -163,7 +172,7 @@ impl Worker {
         let mut core = self.enter_now()?;
         // SAFETY: the caller's promise.
         unsafe {
-            let (handle, request) = self.request_now(storage)?;
+            let (handle, request) = self.request_now(storage, self.is_shared())?;
             prepare(request);
             request.set_place(endpoint.0);
             let waiter = Waiter::Request(request);
@@ -236,7 +245,7 @@ impl Worker {
     pub(crate) fn receive_pooled(&self, tag: u64, mask: u64, into: Buffer) -> Result<Started> {
         if let Some(bytes) = into.borrowed()
             // SAFETY: a buffer is valid until its operation ends.
-            && let Some(handle) = unsafe { self.post_now((tag, mask), bytes, None, drop) }
+            && let Some(handle) = unsafe { self.post_now::<false>((tag, mask), bytes, None, drop) }
         {
             // SAFETY: the handle is a request's.
             return Ok(Started::Pending(unsafe { Request::from_handle(handle) }));

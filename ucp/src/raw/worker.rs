@@ -201,24 +201,32 @@ impl Worker {
     #[inline(always)]
     pub(super) fn enter_now(&self) -> Option<Guard<'_, Core>> {
         // SAFETY: as in `enter`.
-        self.enter_by(|core| unsafe { core.try_lock_as_owner() })
+        self.enter_by(true, |core| unsafe { core.try_lock_as_owner() })
     }
 
     /// Like [`enter_now`](Self::enter_now), for a few instructions' work. See [`AdaptiveLock::glance`].
     #[inline(always)]
     pub(super) fn glance(&self) -> Option<Guard<'_, Core>> {
         // SAFETY: as in `enter`.
-        self.enter_by(|core| unsafe { core.glance() })
+        self.enter_by(true, |core| unsafe { core.glance() })
+    }
+
+    /// The same, unless the worker is shared.
+    #[inline(always)]
+    pub(super) fn glance_unshared(&self) -> Option<Guard<'_, Core>> {
+        // SAFETY: as in `enter`.
+        self.enter_by(false, |core| unsafe { core.glance() })
     }
 
     #[inline(always)]
     fn enter_by<'a>(
         &'a self,
+        may_be_shared: bool,
         lock: impl FnOnce(&'a AdaptiveLock<Core>) -> Option<Guard<'a, Core>>,
     ) -> Option<Guard<'a, Core>> {
         if !self.unshared_generation.is_current() {
             seldom();
-            if !(self.generation.is_current() && self.core.is_claimant()) {
+            if !(may_be_shared && self.generation.is_current() && self.core.is_claimant()) {
                 return None;
             }
         }
@@ -259,7 +267,7 @@ impl Worker {
     #[inline(always)]
     pub fn request(&self) -> Result<Request> {
         // SAFETY: the pool's requests are clean, and last until the worker ends.
-        Ok(unsafe { Request::begin(self.requests.take()?, self, true) })
+        Ok(unsafe { Request::begin(self.requests.take()?, self, true, self.is_shared) })
     }
 
     /// A pending request in the caller's storage.
@@ -269,7 +277,7 @@ impl Worker {
     #[inline(always)]
     pub unsafe fn external_request(&self, handle: NonNull<u8>) -> Request {
         // SAFETY: the caller's promise.
-        unsafe { Request::begin(handle, self, false) }
+        unsafe { Request::begin(handle, self, false, self.is_shared) }
     }
 
     /// Creates an endpoint, without any I/O. It may be one that active messages have come from.
