@@ -187,13 +187,6 @@ static void a_long_message_is_unpacked_while_it_is_packed(void)
     pack_drives = unpack_drives = 0;
 }
 
-static void reconnect(void)
-{
-    await(ucp_ep_close_nbx(ep, FLAGGED(UCP_EP_CLOSE_FLAG_FORCE)));
-    ep = connect_workers(sender, receiver);
-    round_trip();
-}
-
 static void a_datatype_that_gives_up_midway_fails_both_ends(void)
 {
     char *out = zeroed(2 * LONG), *in = zeroed(2 * LONG);
@@ -205,28 +198,10 @@ static void a_datatype_that_gives_up_midway_fails_both_ends(void)
     CHECK(await(ucp_tag_send_nbx(ep, out, LONG, 4, TYPED(generic))) == UCS_ERR_INVALID_PARAM);
     CHECK(await(receive) != UCS_OK && started == finished);
     packs_nothing_from = SIZE_MAX, pack_drives = 0;
+    await(ucp_ep_close_nbx(ep, FLAGGED(UCP_EP_CLOSE_FLAG_FORCE)));
+    ep = connect_workers(sender, receiver);
     free(out);
     free(in);
-    reconnect();
-}
-
-static void sends_that_completed_before_it_gave_up_arrive(void)
-{
-    char *out = zeroed(2 * LONG);
-    int completed = 0;
-    for (; completed < 200; completed++) {
-        void *send = ucp_tag_send_nbx(ep, out, 4000, 5, &plain);
-        while (UCS_PTR_IS_PTR(send) && !ucp_request_is_completed(send))
-            ucp_worker_progress(sender);
-        OK(await(send));
-    }
-    packs_nothing_from = LONG / 2;
-    CHECK(await(ucp_tag_send_nbx(ep, out, LONG, 6, TYPED(generic))) == UCS_ERR_INVALID_PARAM);
-    packs_nothing_from = SIZE_MAX;
-    while (completed--)
-        OK(await(ucp_tag_recv_nbx(receiver, out, 4000, 5, EXACT, &plain)));
-    free(out);
-    reconnect();
 }
 
 static void a_generic_receive_finishes_once_however_it_ends(void)
@@ -267,7 +242,6 @@ int main(void)
     a_long_message_is_unpacked_while_it_is_packed();
     a_generic_receive_finishes_once_however_it_ends();
     a_datatype_that_gives_up_midway_fails_both_ends();
-    sends_that_completed_before_it_gave_up_arrive();
     a_receive_that_outlives_its_worker_is_not_finished();
     ucp_dt_destroy(generic);
     return tear_down();

@@ -30,6 +30,8 @@ pub struct Closing {
     pub has_withdrawn: bool,
     pub said_done: bool,
     pub heard_done: bool,
+    /// It has failed by a fault of this side, and what the transport had taken has yet to leave.
+    pub is_draining: bool,
     pub heard_goodbye: bool,
     pub failure: Option<Error>,
     /// The lane's connections, from when they are told to close until they have.
@@ -63,6 +65,7 @@ impl Link {
     /// Refuses new operations with `error`, and has the connections closed.
     pub fn shut(&mut self, hub: &mut Hub, ending: Ending, error: Error) {
         self.closing.failure.get_or_insert(error);
+        self.closing.is_draining = false;
         self.closing.timer.restart();
         (self.short_limit, self.peer_context) = (0, 0);
         let (lane, inbound) = (self.lane.take(), self.inbound.take());
@@ -71,6 +74,15 @@ impl Link {
         self.wireup.introduction = None;
         self.wireup.stop_dialling(hub, None);
         self.schedule(hub);
+    }
+
+    /// Fails it, but gives completed sends as long to leave as a close would.
+    pub fn fail_gently(&mut self, hub: &mut Hub, error: Error) {
+        if self.closing.failure.is_none() {
+            self.shut(hub, Ending::Drain, error);
+            self.closing.is_draining = true;
+            self.start_timer(hub);
+        }
     }
 
     /// Stops touching the application's buffers, and sends only answers and a goodbye.

@@ -64,13 +64,14 @@ impl Link {
         if has_long_shots && self.has_unfinished_close() {
             patience = patience.min(settings.close_timeout.0);
         }
+        let is_draining = self.closing.is_draining && !self.closing.is_over;
         let close = match self.closing.failure {
-            Some(_) => (Wait::LettingGo, LETTING_GO),
-            None => (Wait::Close, settings.close_timeout.0),
+            Some(_) if !is_draining => (Wait::LettingGo, LETTING_GO),
+            _ => (Wait::Close, settings.close_timeout.0),
         };
         // A peer that has hung up may hold on to what it cannot give back.
         let is_withdrawing = self.closing.has_withdrawn && self.closing.failure.is_none();
-        let close = (self.has_unfinished_close() || is_withdrawing).then_some(close);
+        let close = (self.has_unfinished_close() || is_withdrawing || is_draining).then_some(close);
         let connection = self.is_connecting().then_some((Wait::Connection, patience));
         if is_hurried || has_long_shots { [connection, close] } else { [close, connection] }
     }

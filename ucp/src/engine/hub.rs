@@ -77,9 +77,12 @@ pub enum Event {
 }
 
 impl Event {
+    /// The request that it may complete.
     pub fn request(&self) -> Option<Request> {
         match self {
-            Self::Completed(request, _) | Self::Received(request, ..) => Some(*request),
+            Self::Completed(request, _)
+            | Self::Received(request, ..)
+            | Self::Advanced(request, _) => Some(*request),
             _ => None,
         }
     }

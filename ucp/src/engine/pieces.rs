@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use ucs::{Error, Result, Span, slab::Id};
-use uct::{Capabilities, Ending, Message};
+use uct::{Capabilities, Message};
 
 /// Shorter pieces cost more than their overlap saves. Longer ones do not fit what a transport
 /// buffers, so they would stand still while the next is packed.
@@ -73,14 +73,10 @@ impl Engine {
         }
     }
 
-    /// The peer waits for the rest of a message that has `failed`, so its endpoint fails too, once
-    /// the earlier ones have left.
+    /// The peer waits for the rest of a message that has `failed`, so its endpoint fails too.
     pub fn end_packing(&mut self, supply: Supply, failed: Option<Error>) {
-        if let Some((error, (link, hub))) = failed.clone().zip(self.state.link(supply.endpoint))
-            && link.closing.failure.is_none()
-        {
-            link.start_timer(hub);
-            link.shut(hub, Ending::Drain, error);
+        if let Some((error, (link, hub))) = failed.clone().zip(self.state.link(supply.endpoint)) {
+            link.fail_gently(hub, error);
         }
         self.state.hub.leave_group(supply.group, failed);
     }

@@ -107,11 +107,13 @@ impl Worker {
 
     fn arm_descriptor(&self) -> Result<bool> {
         let mut core = self.enter()?;
-        self.alarm.lower();
         // The descriptor may have fired since, and only arming clears it.
         core.is_primed = false;
         let may_sleep = core.prime();
         // Another thread may have armed it before, and is owed a wake-up for what this has found.
+        if may_sleep {
+            self.alarm.lower();
+        }
         core.is_armed = may_sleep || (core.is_armed && self.is_shared());
         self.note_sleepers(&core);
         Ok(may_sleep)

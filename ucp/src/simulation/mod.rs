@@ -7,6 +7,7 @@
 mod deadlines;
 mod model;
 mod node;
+mod pieces;
 mod verbs;
 mod wireup;
 
