@@ -52,7 +52,7 @@ impl Data {
     }
 
     #[inline(always)]
-    fn contiguous(self) -> Option<Buffer> {
+    pub fn contiguous(self) -> Option<Buffer> {
         let len = element_size(self.datatype)?.checked_mul(self.count)?;
         // SAFETY: the promise made to `new`.
         isize::try_from(len).is_ok().then(|| unsafe { Buffer::new(self.start.cast(), len) })

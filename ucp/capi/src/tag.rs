@@ -1,7 +1,6 @@
 //! Tagged messages.
 
-use crate::datatype::Stack;
-use crate::generic::Packing;
+use crate::datatype::{Data, Stack};
 use crate::handle::{Handle, ucp_ep_h, ucp_tag_message_h, ucp_worker_h};
 use crate::operation::{LAYOUT, Operation, Params, follow_up, send_copy};
 use crate::status::{guard, pointer_to, status_in, status_ptr};
@@ -26,9 +25,9 @@ pub unsafe fn send(
             unsafe { (Params::new(param), Params::new(param).data(buffer, count)) };
         let params = if class == Class::Synchronous { params.allowed_to_wait() } else { params };
         let data = data?;
-        match (class != Class::Stream).then(|| data.packing()).flatten() {
-            Some(packing) => send_packed(ep, (class, tag), packing?, params),
-            None => send_buffer(ep, (class, tag), data.outgoing()?, params),
+        match data.contiguous() {
+            Some(buffer) => send_buffer(ep, (class, tag), buffer, params),
+            None => send_gathered(ep, (class, tag), data, params),
         }
     })
 }
@@ -44,14 +43,19 @@ fn send_buffer(
     operation.conclude_on(&ep, ep.worker.raw.send(ep.id, class, tag, buffer, operation.prepare()))
 }
 
-/// A short message is packed on the stack, and a long one leaves while it is packed.
-#[inline(always)]
-fn send_packed(
+/// A short generic message is packed on the stack, and a long one leaves while it is packed.
+#[inline(never)]
+fn send_gathered(
     ep: ucp_ep_h,
     (class, tag): (Class, ucp_tag_t),
-    mut packing: Packing,
+    data: Data,
     params: Params,
 ) -> ucs::Result<ucs_status_ptr_t> {
+    let Some(mut packing) =
+        (class != Class::Stream).then(|| data.packing()).flatten().transpose()?
+    else {
+        return send_buffer(ep, (class, tag), data.outgoing()?, params);
+    };
     let (worker, mut stack) = (&*ep.worker.raw, Stack::EMPTY);
     if class == Class::Tag && packing.left() <= Stack::LEN {
         let bytes = packing.pack_rest(stack.room())?;
