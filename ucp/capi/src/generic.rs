@@ -4,7 +4,7 @@
 //! by progress from a buffer of the message's size.
 
 use crate::abi::*;
-use std::cell::{Cell, RefCell, UnsafeCell};
+use std::cell::RefCell;
 use std::ffi::c_void;
 use std::ptr::NonNull;
 use ucp::raw::{Buffer, Outcome, Packer};
@@ -140,10 +140,10 @@ pub struct Unpacking {
     pass: Pass,
     unpack: unsafe extern "C" fn(*mut c_void, usize, *const c_void, usize) -> ucs_status_t,
     /// How much has been unpacked.
-    done: Cell<usize>,
+    done: usize,
     /// False once a part has been refused. The sender's elements need not end where these do.
-    takes_parts: Cell<bool>,
-    packed: UnsafeCell<Vec<u8>>,
+    takes_parts: bool,
+    packed: Vec<u8>,
 }
 
 /// Those that have ended. Freeing a window's buffers would have malloc give their pages back.
@@ -163,14 +163,14 @@ impl Spares {
 
     #[inline(always)]
     fn take(&mut self) -> Option<Box<Unpacking>> {
-        let mut spare = self.all.pop()?;
-        self.bytes -= spare.packed.get_mut().capacity();
+        let spare = self.all.pop()?;
+        self.bytes -= spare.packed.capacity();
         Some(spare)
     }
 
     #[inline(always)]
-    fn keep(&mut self, mut spare: Box<Unpacking>) {
-        let bytes = self.bytes + spare.packed.get_mut().capacity();
+    fn keep(&mut self, spare: Box<Unpacking>) {
+        let bytes = self.bytes + spare.packed.capacity();
         if self.all.len() < Self::MAX_COUNT && bytes <= Self::MAX_BYTES {
             self.bytes = bytes;
             self.all.push(spare);
@@ -193,9 +193,9 @@ impl Unpacking {
         let begin = needed(ops.start_unpack, "start_unpack")?;
         // SAFETY: the caller's function, on the caller's data.
         let (pass, limit) = Pass::new(&ops, unsafe { begin(context, start.cast_mut(), count) })?;
-        let (done, takes_parts, packed) = (0.into(), true.into(), UnsafeCell::default());
-        let mut this = Self { pass, unpack, done, takes_parts, packed }.boxed(limit);
-        let packed = this.packed.get_mut();
+        let mut this =
+            Self { pass, unpack, done: 0, takes_parts: true, packed: Vec::new() }.boxed(limit);
+        let packed = &mut this.packed;
         let is_early = limit <= RESERVED_EARLY.max(packed.capacity());
         // SAFETY: nothing else knows of the vector, which stays in place. Only what is received is read.
         let buffer = unsafe {
@@ -213,7 +213,7 @@ impl Unpacking {
         let Ok(Some(mut spare)) = SPARES.try_with(|spares| spares.borrow_mut().take()) else {
             return Box::new(self);
         };
-        if spare.packed.get_mut().capacity() / 2 <= limit.max(128) {
+        if spare.packed.capacity() / 2 <= limit.max(128) {
             std::mem::swap(&mut self.packed, &mut spare.packed);
         }
         *spare = self;
@@ -226,8 +226,8 @@ impl Unpacking {
     }
 
     /// Unpacks the first `len` bytes of a message that has more, if the type can.
-    pub fn advance(&self, len: usize) {
-        self.takes_parts.set(self.takes_parts.get() && self.unpack_up_to(len) == UCS_OK);
+    pub fn advance(&mut self, len: usize) {
+        self.takes_parts = self.takes_parts && self.unpack_up_to(len) == UCS_OK;
     }
 
     /// Unpacks the rest of what was received, and finishes.
@@ -246,18 +246,20 @@ impl Unpacking {
     }
 
     #[inline(always)]
-    fn unpack_up_to(&self, len: usize) -> ucs_status_t {
-        let done = self.done.get();
+    fn unpack_up_to(&mut self, len: usize) -> ucs_status_t {
+        let done = self.done;
         if len <= done {
             return UCS_OK;
         }
         // SAFETY: the vector was reserved before the first byte came. Then the caller's function,
         // on bytes that the receive has written.
         let status = unsafe {
-            let packed = (*self.packed.get()).as_ptr().add(done);
+            let packed = self.packed.as_ptr().add(done);
             (self.unpack)(self.pass.state, done, packed.cast(), len - done)
         };
-        self.done.set(if status == UCS_OK { len } else { done });
+        if status == UCS_OK {
+            self.done = len;
+        }
         status
     }
 }
@@ -296,8 +298,8 @@ mod tests {
         let capacity_for = |len| {
             let generic = Generic { ops, context: std::ptr::null_mut() };
             // SAFETY: the functions touch no memory.
-            let (_, mut it) = unsafe { Unpacking::start(generic, std::ptr::null(), len) }.unwrap();
-            let capacity = it.packed.get_mut().capacity();
+            let (_, it) = unsafe { Unpacking::start(generic, std::ptr::null(), len) }.unwrap();
+            let capacity = it.packed.capacity();
             it.settle(&mut Outcome::default());
             capacity
         };

@@ -133,7 +133,11 @@ impl Worker {
         buffer: Buffer,
         prepare: impl Prepare,
     ) -> Result<Started> {
-        let short = match (class, buffer.contiguous()) {
+        let bytes = buffer.contiguous();
+        let submit = move |engine: &mut Engine, waiter| {
+            engine.submit_send(endpoint, Outgoing::new(class, tag, buffer, waiter))
+        };
+        let short = match (class, bytes) {
             (Class::Synchronous, Some(bytes)) => {
                 let request = prepare()?;
                 let send = |engine: &mut Engine, waiter| {
@@ -141,9 +145,7 @@ impl Worker {
                 };
                 return Ok(match out_of_line(|| self.start_unqueued(endpoint, request, send)) {
                     true => Started::Pending(request),
-                    false => self.start(endpoint, request, |engine, waiter| {
-                        engine.submit_send(endpoint, Outgoing::new(class, tag, buffer, waiter))
-                    }),
+                    false => self.start(endpoint, request, submit),
                 });
             }
             (Class::Tag | Class::Stream, Some(bytes)) => {
@@ -154,9 +156,7 @@ impl Worker {
             }
             _ => Short::Declined,
         };
-        self.conclude(endpoint, short, prepare, move |engine, waiter| {
-            engine.submit_send(endpoint, Outgoing::new(class, tag, buffer, waiter))
-        })
+        self.conclude(endpoint, short, prepare, submit)
     }
 
     /// Sends an active message.
