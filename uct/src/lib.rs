@@ -45,4 +45,4 @@ pub use transport::{
 };
 
 /// Changes whenever two builds could not understand each other.
-pub const WIRE_VERSION: u8 = 8;
+pub const WIRE_VERSION: u8 = 9;

@@ -51,6 +51,12 @@ fn rc() {
 }
 
 #[test]
+fn rc_with_paths() {
+    let filters = "deaths:: remapping:: tags::every_size tags::a_message_of_20_mib";
+    api_tests_pass("rc", Some(("UCX_IB_NUM_PATHS", "3")), filters);
+}
+
+#[test]
 fn ud() {
     api_tests_pass("ud", None, CHOSEN);
 }

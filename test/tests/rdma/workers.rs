@@ -72,6 +72,21 @@ fn the_device_takes_the_longest_queues_and_relaxed_ordering() {
 }
 
 #[test]
+fn long_messages_go_in_stripes_both_ways() {
+    let job = Process::play(&mut Command::new(std::env::current_exe().unwrap()), || {
+        let context = context("rc", &[("IB_NUM_PATHS", "2"), ("STATS", "y")]);
+        let workers = [(); 2].map(|()| context.worker().unwrap());
+        let endpoints = [0, 1].map(|from| workers[from].connect(workers[1 - from].address()));
+        let endpoints = endpoints.map(Result::unwrap);
+        // Each is several round trips, and the paths take two.
+        (0..40).for_each(|turn| carry(&endpoints[turn % 2], &workers[1 - turn % 2], 300_000));
+    });
+    let finished = job.wait().succeeded();
+    let striped = |line: &&str| line.contains(" queue=rc ") && !line.ends_with(" stripes=0");
+    assert_eq!(finished.stderr.lines().filter(striped).count(), 2, "{finished}");
+}
+
+#[test]
 fn the_nic_does_atomics_while_nothing_drives_the_target() {
     const ADDS: u64 = 100;
     let context = context("rc", &[("NIC_ATOMICS", "y"), ("ASYNC_PROGRESS", "n")]);

@@ -38,6 +38,8 @@ pub struct Port {
     pub atomics: bool,
     /// Whether it is known to take a write of no bytes, as some devices do not.
     pub empty_writes: bool,
+    /// How many queue pairs it takes to read at the port's full speed.
+    pub paths: u8,
     /// Where buffers belong.
     pub numa_node: Option<u32>,
 }
@@ -228,6 +230,8 @@ pub struct Partner {
     pub max_reads: u8,
     /// The first packet number in both directions.
     pub sequence: u32,
+    /// Zero leaves it to the device.
+    pub flow_label: u32,
 }
 
 /// One port of a device. Every method but `port` is slow.
@@ -245,7 +249,8 @@ pub trait Device: Send + Sync {
 
 /// A completion queue with its channel, and perhaps a shared receive queue.
 pub trait Station: Send + Sync {
-    /// Slow. Only a [`Role::Connected`] one needs [`QueuePair::connect`] before use.
+    /// Slow. Only a [`Role::Connected`] one needs [`QueuePair::connect`] before use. With no
+    /// `receives` of its own, it takes shared ones.
     fn queue_pair(self: Arc<Self>, role: Role, sends: usize, receives: usize)
     -> Result<PairHandle>;
 
@@ -276,6 +281,8 @@ pub trait Station: Send + Sync {
 
 /// The most requests in a post, and completions in a poll.
 pub const BATCH: usize = 32;
+/// The most queue pairs that share a peer's long reads.
+pub const MAX_PATHS: usize = 8;
 /// No queue pair is asked to send more than this inline.
 pub const MAX_INLINE: usize = 192;
 

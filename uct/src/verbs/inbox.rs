@@ -128,18 +128,20 @@ pub struct Tally {
     pub send_completions: u64,
     pub receive_completions: u64,
     pub resends: u64,
+    /// Those of the requests that went over a peer's paths.
+    pub stripes: u64,
 }
 
 impl Tally {
     pub fn print(&self, name: &str) {
-        let Self { send_completions, receive_completions, resends, .. } = self;
+        let Self { send_completions, receive_completions, resends, stripes, .. } = self;
         let [messages, requests, doorbells] =
             [self.messages, self.requests, self.doorbells].map(|count| count + self.lone);
         if requests > 0 {
             log::print_line(format_args!(
                 "device pid={} queue={name} messages={messages} requests={requests} \
                  doorbells={doorbells} send_completions={send_completions} \
-                 receive_completions={receive_completions} resends={resends}",
+                 receive_completions={receive_completions} resends={resends} stripes={stripes}",
                 std::process::id(),
             ));
         }

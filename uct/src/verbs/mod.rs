@@ -24,13 +24,16 @@ mod ud;
 use crate::pin::Pinner;
 use crate::{Access, Domain, Registration, Services, Transport};
 use connected::Connected;
-use device::{Device, Region, Rights};
+use device::{Device, MAX_PATHS, Region, Rights};
 use memory::Memory;
 use std::sync::Arc;
 use std::time::Duration;
 use ucs::settings::Values;
 use ucs::{Result, SpanMut, log};
 use ud::{Datagrams, Purpose};
+
+/// Reading this much takes about as long as making a peer's paths.
+const WORTH_PATHS: usize = 64 << 20;
 
 /// One of the RDMA transports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,7 +53,10 @@ pub fn open(service: Service, settings: &Values) -> Result<Arc<dyn Domain>> {
 }
 
 fn domain(device: Arc<dyn Device>, service: Service, settings: &Values) -> Result<Arc<dyn Domain>> {
+    let paths = settings.ib_paths.0.unwrap_or(device.port().paths.into());
     let options = Options {
+        paths: if service == Service::Rc { paths.clamp(1, MAX_PATHS as u32) as u8 } else { 1 },
+        bytes_before_paths: if settings.ib_paths.0.is_some() { 0 } else { WORTH_PATHS },
         keepalive: settings.keepalive_timeout.0,
         loss_percent: settings.ud_loss_percent.0,
         max_cached: settings.max_cached(),
@@ -68,6 +74,9 @@ struct Options {
     loss_percent: u32,
     max_cached: usize,
     expected_peers: usize,
+    /// How many queue pairs may share a peer's long reads, once so much has been read from it.
+    paths: u8,
+    bytes_before_paths: usize,
     stats: bool,
 }
 
@@ -93,7 +102,9 @@ impl Domain for Rdma {
     }
 
     fn details(&self) -> Vec<String> {
-        self.device.port().details()
+        let (mut lines, paths) = (self.device.port().details(), self.options.paths);
+        lines.extend((paths > 1).then(|| format!("long messages over {paths} queue pairs")));
+        lines
     }
 
     fn open(&self, services: &Arc<Services>) -> Result<Box<dyn Transport>> {

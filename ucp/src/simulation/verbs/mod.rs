@@ -22,7 +22,8 @@ struct Cluster<const N: usize> {
 
 /// Runs `test` on each transport. The peers of `dc` have to share one initiator.
 fn on_each<const N: usize>(changes: &[(&str, &str)], test: impl Fn(&Cluster<N>)) {
-    on(&[("dc", Service::Dc), ("rc", Service::Rc), ("ud", Service::Ud)], changes, test);
+    on(&[("dc", Service::Dc), ("rc", Service::Rc), ("ud", Service::Ud)], changes, &test);
+    on(&[("rc", Service::Rc)], &[changes, &[("IB_NUM_PATHS", "2")]].concat(), test);
 }
 
 fn on<const N: usize>(

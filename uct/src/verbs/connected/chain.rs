@@ -286,7 +286,7 @@ impl Peer {
 
 impl Access {
     /// Leaves out its first `len` bytes.
-    fn advance(&mut self, len: usize) {
+    pub(super) fn advance(&mut self, len: usize) {
         self.local = self.local.skip(len);
         self.far.address = self.far.address.wrapping_add(len as u64);
     }

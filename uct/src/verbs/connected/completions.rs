@@ -195,7 +195,9 @@ impl Connected {
     fn complete_flights(&mut self, holder: Id, id: u64, status: Status, sink: &mut dyn Sink) {
         self.is_quiet = false;
         let Some(queue) = queue::find(&mut self.queues, id) else { return };
-        if status != Status::Done {
+        if queue.is_path {
+            return self.complete_stripe(holder, id, status, sink);
+        } else if status != Status::Done {
             queue.has_failed = true;
             if status == Status::Flushed {
                 return self.end(holder, Some(status.error()));
@@ -251,7 +253,7 @@ impl Flight {
             }
             Cargo::Report if result.is_ok() => return sink.puts_arrived(conn),
             Cargo::Piece => return sink.advanced(conn),
-            Cargo::Report | Cargo::Farewell | Cargo::None => return,
+            Cargo::Report | Cargo::Stripe(_) | Cargo::Farewell | Cargo::None => return,
         };
         let landed = self.buffer.as_ref().map_or(Span::EMPTY, |buffer| buffer.bytes().as_span());
         if let (Operation::Get | Operation::GetPiece | Operation::PledgedGet(_), Ok(())) =

@@ -7,7 +7,7 @@ use super::credits::Credits;
 use super::queue::{self, Queue};
 use super::{Connected, FIRST_WINDOW, Finished, PACKET, Peer, SHARED_RECEIVES, State, conn};
 use crate::verbs::buffers::Receives;
-use crate::verbs::device::{Destination, Partner, Role};
+use crate::verbs::device::{Destination, MAX_PATHS, Partner, Role};
 use crate::verbs::ud::{Datagrams, URGENT};
 use crate::{Caller, Conn, Ending, Message, Sent, Sink, Transport};
 use std::collections::VecDeque;
@@ -30,6 +30,9 @@ pub enum Note {
     Ready,
     /// Has the peer's async thread empty its receive queue.
     Wake,
+    /// The numbers of the sender's [paths](super::paths).
+    Paths,
+    PathsReady,
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -52,6 +55,8 @@ enum Event {
     Terms(Terms),
     Ready,
     Grant(u32),
+    Paths(Vec<u32>),
+    PathsReady,
     Closed(Result<()>),
 }
 
@@ -68,6 +73,11 @@ impl Sink for Events {
             Some(terms) if kind == Note::Terms as u8 => Event::Terms(zerocopy::transmute!(terms)),
             _ if kind == Note::Ready as u8 => Event::Ready,
             _ if kind == Note::Grant as u8 => Event::Grant(word as u32),
+            _ if kind == Note::Paths as u8 => {
+                let bytes = body.take(MAX_PATHS * size_of::<u32>()).to_vec();
+                Event::Paths(bytes.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect())
+            }
+            _ if kind == Note::PathsReady as u8 => Event::PathsReady,
             _ => return,
         };
         self.0.push((conn, event));
@@ -164,10 +174,13 @@ impl Connected {
             caller: caller.map(Box::new),
             failure: None,
             queue: None,
+            paths: None,
             control: Some(control),
             remote: 0,
             to: Destination::default(),
             max_transfer: 0,
+            mtu: 0,
+            max_reads: 0,
             sent: 0,
             burst: Default::default(),
             round: self.round,
@@ -219,7 +232,15 @@ impl Connected {
             max_reads: port.max_reads,
             takes_empty_writes: port.empty_writes.into(),
         };
-        let body = if note == Note::Terms { terms.as_bytes() } else { &[] };
+        let numbers: Vec<U32>;
+        let body = match (note, &peer.paths) {
+            (Note::Terms, _) => terms.as_bytes(),
+            (Note::Paths, Some(paths)) => {
+                numbers = paths.pairs(&self.queues).map(|pair| pair.number().into()).collect();
+                numbers.as_bytes()
+            }
+            _ => &[],
+        };
         let word = if note == Note::Grant { peer.credits.grant() } else { 0 };
         let message = Message::new(note as u8, word.into(), body, Span::EMPTY);
         self.control.link.send(control, &message) != Sent::Retry || note == Note::Wake
@@ -248,6 +269,8 @@ impl Connected {
             }
             (Event::Ready, Some(_)) => self.note_ready(id, sink),
             (Event::Grant(limit), Some(peer)) => peer.credits.accept_grant(limit),
+            (Event::Paths(partners), Some(_)) => self.hear_of_paths(id, partners),
+            (Event::PathsReady, Some(_)) => self.note_paths_ready(id),
             (Event::Closed(result), peer) => {
                 self.control.hang_ups.retain(|&other| other != control);
                 let Some(peer) = peer else { return };
@@ -295,17 +318,11 @@ impl Connected {
         peer.to = Destination { route: route.handle, queue, key: terms.key.get() };
         peer.max_transfer = port.max_transfer.min(terms.max_transfer.get());
         peer.has_empty_writes = port.empty_writes && terms.takes_empty_writes != 0;
+        (peer.mtu, peer.max_reads) = (port.mtu.min(mtu), port.max_reads.min(terms.max_reads));
         peer.credits.accept_grant(terms.window.get());
-        // Both ends derive one number, which differs from that of the queue pairs' last users.
-        let mixed = (id.0 ^ peer.remote).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let partner = Partner {
-            address: route.address,
-            queue,
-            mtu: port.mtu.min(mtu),
-            max_reads: port.max_reads.min(terms.max_reads),
-            sequence: (mixed >> 40) as u32,
-        };
-        match (peer.caller.is_some(), peer.queue.and_then(|queue| self.queues.get(queue))) {
+        let (is_listener, own) = (peer.caller.is_some(), peer.queue);
+        let Some(partner) = self.partner(id) else { return Ok(()) };
+        match (is_listener, own.and_then(|queue| self.queues.get(queue))) {
             (true, _) if self.dynamic.is_some() => self.note_joined(id, sink),
             (false, _) if self.dynamic.is_some() => self.answer(id),
             (true, Some(queue)) => {
@@ -322,6 +339,15 @@ impl Connected {
         Ok(())
     }
 
+    /// The other end of a peer's own queue pair, once terms are agreed.
+    pub(super) fn partner(&self, id: Id) -> Option<Partner> {
+        let &Peer { control, remote, to, mtu, max_reads, .. } = self.peers.get(id)?;
+        let address = self.control.link.route(control?)?.address;
+        // Both ends derive one number, which differs from that of the queue pairs' last users.
+        let sequence = ((id.0 ^ remote).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as u32;
+        Some(Partner { address, queue: to.queue, mtu, max_reads, sequence, flow_label: 0 })
+    }
+
     /// Gives a peer its own queue pair, and says whether it still wanted one.
     pub(super) fn install(&mut self, id: Id, mut queue: Queue) -> Result<bool> {
         let Some(peer) = self.peers.get_mut(id).filter(|peer| peer.state == State::Wiring) else {
@@ -330,9 +356,8 @@ impl Connected {
         };
         if queue.receives.is_some() {
             // Half the budget stays for sends, of which only then one is sure to be signalled.
-            if self.budget < PRIVATE_RECEIVES
-                || (self.queues.len() + 1) * PRIVATE_RECEIVES > self.low_budget
-            {
+            let others = self.queues.iter().filter(|(_, queue)| !queue.is_path).count();
+            if self.budget < PRIVATE_RECEIVES || (others + 1) * PRIVATE_RECEIVES > self.low_budget {
                 self.jobs.discard(queue);
                 bail!(
                     LimitExceeded,

@@ -12,10 +12,12 @@ mod completions;
 mod control;
 mod credits;
 mod initiators;
+mod paths;
 mod pledging;
 mod posting;
 mod queue;
 mod run;
+mod stripes;
 mod teardown;
 mod transport;
 
@@ -32,6 +34,7 @@ use crate::{Caller, Conn, MIN_MESSAGE, Services, Sink};
 use berth::Berth;
 use credits::Credits;
 use initiators::Initiators;
+use paths::Paths;
 use pledging::{Pledged, Pledging};
 use queue::Queue;
 use run::Run;
@@ -84,11 +87,14 @@ struct Peer {
     /// Why it is ending, unless its owner closed it.
     failure: Option<Error>,
     queue: Option<Id>,
+    paths: Option<Box<Paths>>,
     control: Option<Conn>,
     /// The connection, as the peer knows it.
     remote: u64,
     to: Destination,
     max_transfer: u32,
+    mtu: u16,
+    max_reads: u8,
     /// Sends and puts that were told to wait for [`Sink::sent`], and have since been posted.
     sent: u32,
     /// It holds only for the `round` beside it.
@@ -161,6 +167,8 @@ enum Finished {
     /// A caller's queue pair, connected to the offer.
     MadeAndJoined(Id, Result<Queue>),
     Joined(Id, Result<()>),
+    PathsMade(Id, Result<Vec<PairHandle>>),
+    PathsJoined(Id, Result<()>),
     Halted(Id),
     /// More shared receives.
     Receives(Result<Chunk>),

@@ -1,4 +1,5 @@
-//! The keys of exposures, which over `dc` carry a [pledge](crate::pledge).
+//! The keys of exposures. Over `dc` they carry a [pledge](crate::pledge), and over `rc` they may
+//! offer [paths](super::paths).
 
 use crate::Conn;
 use crate::pin::making_room;
@@ -49,9 +50,13 @@ pub fn write_key<'a>(
     region: &Region,
     conn: Conn,
     pledging: Option<&Pledging>,
+    paths: u8,
 ) -> &'a [u8] {
     key[..REGION_KEY].copy_from_slice(&region.remote_key.to_le_bytes());
-    let Some(Pledging { region, pledges }) = pledging else { return &key[..REGION_KEY] };
+    let Some(Pledging { region, pledges }) = pledging else {
+        key[REGION_KEY] = paths;
+        return &key[..REGION_KEY + usize::from(paths > 1)];
+    };
     let (address, pledge) = pledges.give(conn);
     let pledged = Pledged { address: address.into(), key: region.remote_key.into(), pledge };
     key[REGION_KEY..].copy_from_slice(pledged.as_bytes());

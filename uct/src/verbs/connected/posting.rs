@@ -146,10 +146,10 @@ impl Connected {
 
     /// Posts as much of a peer's backlog as there is room for.
     pub(super) fn pump(&mut self, id: Id) {
-        let Some(peer) = self.peers.get_mut(id) else { return };
-        if !matches!(peer.state, State::Open | State::Draining) || peer.is_in_line {
-            return;
+        if self.peers.get(id).is_some_and(|peer| peer.paths.is_some() && peer.may_post()) {
+            self.pump_stripes(id);
         }
+        let Some(peer) = self.peers.get_mut(id).filter(|peer| peer.may_post()) else { return };
         if let (None, Some(dynamic)) = (peer.queue, &mut self.dynamic)
             && !peer.backlog.is_empty()
         {
@@ -178,8 +178,8 @@ impl Connected {
             self.tally.doorbells += 1;
             posted = self.chain.ring(queue, &mut self.buffers, self.signal_every);
         }
-        if is_stalled && !std::mem::replace(&mut peer.is_stalled, true) {
-            self.stalled.push(id);
+        if is_stalled {
+            peer.stall(id, &mut self.stalled);
         }
         let (is_idle, has_news) = (queue.under_way() == 0, peer.sent > 0);
         if peer.backlog.is_empty() && peer.backlog.capacity() > 0 {
@@ -235,6 +235,11 @@ impl Connected {
 
 impl Peer {
     #[inline(always)]
+    fn may_post(&self) -> bool {
+        matches!(self.state, State::Open | State::Draining) && !self.is_in_line
+    }
+
+    #[inline(always)]
     pub(super) fn push(&mut self, item: Item, spare_backlogs: &mut Vec<VecDeque<Item>>) {
         if self.backlog.capacity() == 0 {
             self.backlog = spare_backlogs.pop().unwrap_or_default();
@@ -272,6 +277,14 @@ impl Peer {
         &mut self.burst
     }
 
+    /// Has the next `unstall` look at this peer, which is `id`.
+    #[inline(always)]
+    pub(super) fn stall(&mut self, id: Id, stalled: &mut Vec<Id>) {
+        if !std::mem::replace(&mut self.is_stalled, true) {
+            stalled.push(id);
+        }
+    }
+
     /// Has the next `tend` look at this peer, which is `id`.
     #[inline(always)]
     pub(super) fn mark_dirty(&mut self, id: Id, dirty: &mut Vec<Id>) {
@@ -287,6 +300,6 @@ pub(super) fn far(Remote { address, key, .. }: Remote<'_>) -> Option<Far> {
 }
 
 #[cold]
-fn damaged_key() -> Error {
+pub(super) fn damaged_key() -> Error {
     error!(InvalidKey, "the RDMA part of the key is damaged")
 }

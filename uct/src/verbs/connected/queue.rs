@@ -30,6 +30,8 @@ pub enum Cargo {
         next: Landings,
         left: usize,
     },
+    /// A part of the striped read that has this number.
+    Stripe(u64),
     Farewell,
     /// The silent puts before it.
     Report,
@@ -69,6 +71,8 @@ pub struct Queue {
     pub used: usize,
     /// Names it in the ids of requests: 22 bits of generation and 24 of index, above 16 of count.
     pub tag: u64,
+    /// It is one of its holder's [paths](super::paths).
+    pub is_path: bool,
     /// The device has reported an error on it.
     pub has_failed: bool,
     /// The device has said that it holds no shared receive.
@@ -90,11 +94,16 @@ impl Queue {
             unsignalled: 0,
             used: 0,
             tag: 0,
+            is_path: false,
             has_failed: false,
             is_flushed: false,
             oldest: 0,
             next: 0,
         }
+    }
+
+    pub fn path(pair: PairHandle, holder: Id) -> Self {
+        Self { holder: Some(holder), is_path: true, ..Self::new(pair, None) }
     }
 
     /// How many requests are not known to have completed.

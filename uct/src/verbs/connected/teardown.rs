@@ -2,6 +2,7 @@
 //! is destroyed or revived, and only then is the sink told.
 
 use super::control::{Note, PRIVATE_RECEIVES};
+use super::paths::Paths;
 use super::queue::{self, Queue};
 use super::run::Run;
 use super::{Connected, Finished, Item, State, conn};
@@ -23,11 +24,16 @@ impl Connected {
         peer.is_closed = true;
         let queue = peer.queue.and_then(|queue| self.queues.get(queue));
         let is_busy = !peer.backlog.is_empty() || queue.is_some_and(|queue| queue.under_way() > 0);
+        let is_reading = |paths: &mut Box<Paths>| paths.stripes.hold_farewell();
         match (ending, peer.state) {
             (Ending::Drain, State::Draining) => {}
-            (Ending::Drain, State::Open) if is_busy => {
+            (Ending::Drain, State::Open) => {
+                match peer.paths.as_mut().is_some_and(is_reading) {
+                    true => {}
+                    false if is_busy => peer.push(Item::Farewell, &mut self.spare_backlogs),
+                    false => return self.end(id, None),
+                }
                 peer.state = State::Draining;
-                self.push(id, Item::Farewell);
                 self.pump(id);
                 self.draining.push(id);
                 self.services.service_by(Instant::now() + WAKE_EVERY);
@@ -64,8 +70,10 @@ impl Connected {
             self.queues.get(*queue).is_some_and(|it| it.under_way() == 0 && !it.has_failed)
         };
         let idle = peer.queue.take_if(|queue| self.dynamic.is_some() && is_idle(queue));
+        let paths =
+            Vec::from_iter(peer.paths.iter().flat_map(|it| it.pairs(&self.queues).cloned()));
         self.jobs.run(move || {
-            pair.filter(|_| idle.is_none()).inspect(|pair| pair.halt());
+            pair.filter(|_| idle.is_none()).into_iter().chain(paths).for_each(|pair| pair.halt());
             Finished::Halted(id)
         });
         idle.into_iter().for_each(|initiator| self.pass_on(initiator));
@@ -96,6 +104,8 @@ impl Connected {
                 )
             }
             Finished::Joined(id, joined) => (id, joined.map(|()| self.note_joined(id, sink))),
+            Finished::PathsMade(id, made) => return self.offer_paths(id, made),
+            Finished::PathsJoined(id, joined) => return self.note_paths_joined(id, joined),
             Finished::Receives(more) => {
                 if let Some(receives) = &mut self.shared_receives {
                     receives.complete(more);
@@ -129,17 +139,20 @@ impl Connected {
     }
 
     fn release(&mut self, id: Id, sink: &mut dyn Sink) {
-        let queue = self.peers.get_mut(id).and_then(|peer| peer.queue.take());
-        let Some(queue) = queue.and_then(|queue| self.queues.remove(queue)) else {
+        let Some(peer) = self.peers.get_mut(id) else { return };
+        let Some(queue) = peer.queue.take().and_then(|queue| self.queues.remove(queue)) else {
             return self.bury(id, None, sink);
         };
-        let budget = queue.under_way() + queue.receives.as_ref().map_or(0, |_| PRIVATE_RECEIVES);
+        let paths = peer.paths.iter_mut().flat_map(|paths| paths.queues.drain(..));
+        let paths = Vec::from_iter(paths.filter_map(|path| self.queues.remove(path)));
+        let budget = paths.iter().chain([&queue]).map(Queue::under_way).sum::<usize>()
+            + queue.receives.as_ref().map_or(0, |_| PRIVATE_RECEIVES);
         let Queue { pair, receives, flights, .. } = queue;
         let is_initiator = self.dynamic.is_some();
         self.jobs.run(move || {
             let revived =
                 is_initiator.then(|| pair.revive().map(|()| Queue::new(pair.clone(), None)));
-            drop(pair);
+            drop((pair, paths));
             drop(receives);
             Finished::Released(id, Remains { flights: flights.into(), budget, revived })
         });
@@ -165,7 +178,7 @@ impl Connected {
         self.berth.evict(conn(id));
         self.departed += 1;
         self.promise(self.promised - peer.credits.window() as usize - 1);
-        let mut pins = Vec::new();
+        let mut pins = Vec::from_iter(peer.paths.into_iter().flat_map(|it| it.stripes.into_pins()));
         for item in peer.backlog {
             match item {
                 Item::Packet { buffer, .. }

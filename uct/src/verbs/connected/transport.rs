@@ -116,7 +116,8 @@ impl Transport for Connected {
             return Poll::Ready(Err(not_open()));
         };
         let pledging = self.dynamic.as_ref().map(|dynamic| &dynamic.pledging);
-        pin.region().map_ok(|region| pledging::write_key(key, region, conn(*peer), pledging))
+        let paths = self.options.paths;
+        pin.region().map_ok(|region| pledging::write_key(key, region, conn(*peer), pledging, paths))
     }
 
     fn conceal(&mut self, _conn: Conn, exposure: Exposure) {
@@ -132,10 +133,13 @@ impl Transport for Connected {
         from: Remote<'_>,
         token: u64,
     ) -> Result<()> {
-        if from.key.len() > pledging::REGION_KEY {
-            return self.get_pledged(conn, target, from, token);
+        match from.key.split_at_checked(pledging::REGION_KEY) {
+            None | Some((_, [])) => self.access(conn, Operation::Get, target, from, token),
+            Some((key, &[paths])) => {
+                self.get_striped(conn, target, Remote { key, ..from }, token, paths)
+            }
+            Some(_) => self.get_pledged(conn, target, from, token),
         }
-        self.access(conn, Operation::Get, target, from, token)
     }
 
     unsafe fn put(

@@ -91,6 +91,7 @@ pub fn open(settings: &Values, needs_dc: bool) -> Result<Arc<dyn Device>> {
         match unsafe { open_port(devices[&port.device], &port, settings, needs_dc) } {
             Ok(mut nic) => {
                 nic.port.numa_node = topology.node_for_buffers(&port.locality());
+                nic.port.paths = port.paths(nic.gid_index, Path::new("/sys/class/net"));
                 return Ok(Arc::new(Arc::new(nic)));
             }
             Err(why) => {
@@ -226,6 +227,7 @@ fn describe(
         max_shared_receives: if shares_receives { count(limits.max_srq_wr) } else { 0 },
         atomics: limits.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE,
         empty_writes: matches!(limits.vendor_id, MELLANOX | SOFT_ROCE),
+        paths: 1,
         numa_node: None,
     };
     Ok((port, gids, partition))

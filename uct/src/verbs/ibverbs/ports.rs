@@ -2,7 +2,9 @@
 //! of them to prefer.
 
 use super::preference::{self, Gid, is_routable};
+use crate::verbs::device::MAX_PATHS;
 use std::cmp::Reverse;
+use std::fs::DirEntry;
 use std::net::{IpAddr, Ipv6Addr};
 use std::path::{Path, PathBuf};
 use ucs::settings::{NameList, Values};
@@ -91,6 +93,29 @@ impl Candidate {
         let class = set.lines().find_map(|line| line.strip_prefix("Global tclass=")?.parse().ok());
         class.unwrap_or(DSCP_26_WITH_ECN)
     }
+
+    /// How many queue pairs it takes to read at full speed. Each keeps to one link of a bond.
+    /// `interfaces` is the directory that has one for each network interface.
+    pub fn paths(&self, gid_index: u8, interfaces: &Path) -> u8 {
+        /// What UCX's authors have measured of one queue pair on NVIDIA's quickest NICs.
+        const MEGABITS_EACH: u32 = 280_000;
+        let interface = self.attribute(&format!("gid_attrs/ndevs/{gid_index}"));
+        let links = shared_links(&interfaces.join(interface.trim())).unwrap_or(1);
+        (links * self.megabits().div_ceil(MEGABITS_EACH).max(1) as usize).clamp(1, MAX_PATHS) as u8
+    }
+}
+
+/// How many links share the flows of a bond that is this interface, or lies under it as under a VLAN.
+fn shared_links(interface: &Path) -> Option<usize> {
+    let read = |file| std::fs::read_to_string(interface.join("bonding").join(file));
+    let Ok(mode) = read("mode") else {
+        let is_lower =
+            |entry: &DirEntry| entry.file_name().as_encoded_bytes().starts_with(b"lower_");
+        let mut lower = std::fs::read_dir(interface).ok()?.flatten().filter(is_lower);
+        return lower.find_map(|entry| shared_links(&entry.path()));
+    };
+    let shares = ["802.3ad", "balance-xor"].iter().any(|name| mode.starts_with(name));
+    read("slaves").ok().filter(|_| shares).map(|links| links.split_whitespace().count())
 }
 
 pub fn subnets() -> Vec<Subnet> {
@@ -226,6 +251,35 @@ mod tests {
         let ports = [("a", "200", "192.0.2.1", 0), ("b", "200", "192.0.2.2", 1)];
         assert_eq!(best(&ports, ("IB_GID_INDEX", "3")), ["a", "b"]);
         assert_eq!(best(&ports, ("IB_GID_INDEX", "2")), ["a", "a"]);
+    }
+
+    #[test]
+    fn a_port_has_a_path_for_each_link_and_for_each_280_gigabits() {
+        let (class, net) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        for (bond, mode) in [
+            ("lacp", "802.3ad 4"),
+            ("spare", "active-backup 1"),
+            ("vlan/lower_xor", "balance-xor 2"),
+        ] {
+            write(net.path(), &format!("{bond}/bonding/mode"), mode);
+            write(net.path(), &format!("{bond}/bonding/slaves"), "a b c");
+        }
+        write(net.path(), "plain/mtu", "9000");
+        for (gigabits, interface, paths) in [
+            ("200", "", 1),
+            ("400", "", 2),
+            ("800", "plain", 3),
+            ("25", "lacp", 3),
+            ("25", "spare", 1),
+            ("400", "vlan", 6),
+            ("800", "lacp", 8),
+            ("", "lacp", 3),
+        ] {
+            write(class.path(), "nic/ports/1/rate", &format!("{gigabits} Gb/sec (4X NDR)"));
+            write(class.path(), "nic/ports/1/gid_attrs/ndevs/3", interface);
+            let port = &list(class.path(), ["nic"])[0];
+            assert_eq!(port.paths(3, net.path()), paths, "{gigabits} on {interface:?}");
+        }
     }
 
     #[test]

@@ -221,7 +221,8 @@ fn describe(
 /// Also returns how much it can send inline.
 fn create(station: &Queues, role: Role, cap: ibv_qp_cap) -> Result<(Owned<ibv_qp>, usize)> {
     let (nic, queue) = (&station.nic, station.completions.raw());
-    let srq = station.shared.as_ref().map_or(null_mut(), Owned::raw);
+    let srq =
+        station.shared.as_ref().filter(|_| cap.max_recv_wr == 0).map_or(null_mut(), Owned::raw);
     let mut wanted =
         ibv_qp_init_attr { send_cq: queue, recv_cq: queue, srq, cap, ..Plain::zeroed() };
     wanted.qp_type = match (role, nic.mlx5) {
@@ -305,6 +306,7 @@ impl QueuePair for Pair {
             max_dest_rd_atomic: partner.max_reads,
             ..self.attributes()
         };
+        attributes.ah_attr.grh.flow_label = partner.flow_label;
         let receiving = Mask::IBV_QP_AV
             | Mask::IBV_QP_PATH_MTU
             | Mask::IBV_QP_DEST_QPN

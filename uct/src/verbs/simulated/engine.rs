@@ -1,11 +1,11 @@
 //! The rules of the simulated fabric. A request runs as it is posted, unless it must wait for a
 //! receive.
 
-use super::Model;
 use super::disorder::{Disorder, Stray};
+use super::{Model, PathState};
 use crate::verbs::device::{
-    Alert, Completion, Far, Notify, Partner, ROUTING_HEADER, Receive, Rights, Role, Segment,
-    Status, Verb, Work,
+    Alert, Completion, Far, MAX_PATHS, Notify, Partner, ROUTING_HEADER, Receive, Rights, Role,
+    Segment, Status, Verb, Work,
 };
 use foldhash::HashMap;
 use std::collections::{BTreeSet, VecDeque};
@@ -25,6 +25,9 @@ pub struct Engine {
     pub path_mtu: Option<u32>,
     pub loses_receives: bool,
     pub max_registered: Option<usize>,
+    pub max_pairs: Option<usize>,
+    /// By the last bits of their flow labels, each with the bytes that it has carried.
+    pub paths: [(PathState, usize); MAX_PATHS],
     ports: Vec<Model>,
     unplugged: BTreeSet<u16>,
     /// The ports that leave connections' requests unanswered, while their retries last.
@@ -159,6 +162,8 @@ impl Engine {
         if matches!(pair.role, Role::Target { .. }) && self.station(pair.station).max_receives == 0
         {
             bail!(Unsupported, "a DC target needs a shared receive queue");
+        } else if self.max_pairs.is_some_and(|most| self.pairs.len() >= most) {
+            bail!(LimitExceeded, "the fabric takes no more queue pairs");
         }
         let (number, depth) = (self.next_number(), pair.max_sends.max(pair.max_receives));
         self.pairs.insert(number, pair);
@@ -253,6 +258,11 @@ impl Engine {
 
     pub fn unplug(&mut self, port: u16) {
         self.unplugged.insert(port);
+        self.unblock();
+    }
+
+    pub fn set_path(&mut self, index: usize, state: PathState) {
+        self.paths[index].0 = state;
         self.unblock();
     }
 
@@ -410,7 +420,7 @@ impl Engine {
                 key == work.to.key && self.model_of(number).mtu == self.model_of(queue).mtu
             }
             (_, _, Some((ours, theirs))) => {
-                let terms = |it: Partner| (it.sequence, it.mtu, it.max_reads);
+                let terms = |it: Partner| (it.sequence, it.mtu, it.max_reads, it.flow_label);
                 theirs.queue == number && terms(theirs) == terms(ours)
             }
             _ => false,
@@ -437,6 +447,12 @@ impl Engine {
         };
         if !is_datagram && self.stalled.contains(&self.port_of(other)) {
             return None;
+        } else if let Some(Partner { flow_label: label @ 1.., .. }) = self.pair(number).partner {
+            match &mut self.paths[label as usize % MAX_PATHS] {
+                (PathState::Sound, carried) => *carried += work.local.len as usize,
+                (PathState::Held, _) => return None,
+                (PathState::Cut, _) => return Some(Status::Unanswered),
+            }
         }
         let local = |allowed| {
             self.bytes(number, work.local, allowed).expect("a local key covers its segment")

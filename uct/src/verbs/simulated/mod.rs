@@ -8,8 +8,8 @@ mod engine;
 
 use super::Service;
 use super::device::{
-    Address, Alert, BATCH, Completion, Device, Far, Notify, Partner, Port, QueuePair, Receive,
-    Region, Rights, Role, Route, Segment, Station, Verb, Work,
+    Address, Alert, BATCH, Completion, Device, Far, MAX_PATHS, Notify, Partner, Port, QueuePair,
+    Receive, Region, Rights, Role, Route, Segment, Station, Verb, Work,
 };
 use super::handles::{PairHandle, StationHandle};
 use crate::Domain;
@@ -38,6 +38,8 @@ pub struct Model {
     pub empty_writes: bool,
     /// Whether a halt spares the completions that have not been polled. On ionic it does not.
     pub keeps_completions: bool,
+    /// How many queue pairs it takes to read at full speed.
+    pub paths: u8,
 }
 
 impl Model {
@@ -50,6 +52,7 @@ impl Model {
         shared_receives: true,
         empty_writes: true,
         keeps_completions: true,
+        paths: 1,
     };
     /// With little of everything.
     pub const POOR: Self = Self {
@@ -60,7 +63,20 @@ impl Model {
         shared_receives: false,
         empty_writes: false,
         keeps_completions: false,
+        paths: 1,
     };
+}
+
+/// What the fabric does with the requests on one of a connection's paths.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum PathState {
+    /// It carries them.
+    #[default]
+    Sound,
+    /// They wait.
+    Held,
+    /// They fail.
+    Cut,
 }
 
 /// Ports that can reach each other.
@@ -87,6 +103,7 @@ impl Fabric {
             max_shared_receives: if model.shared_receives { model.max_work } else { 0 },
             atomics: true,
             empty_writes: model.empty_writes,
+            paths: model.paths,
             numa_node: None,
         };
         super::domain(Arc::new(Nic { fabric: self.clone(), port }), service, settings)
@@ -121,6 +138,22 @@ impl Fabric {
     /// From now on reliable requests to the port neither complete nor fail.
     pub fn stall(&self, port: u16) {
         self.0.lock().stalled.insert(port);
+    }
+
+    /// From now on each connection's path of this index is in that state.
+    pub fn set_path(&self, index: usize, state: PathState) {
+        self.0.lock().set_path(index, state);
+    }
+
+    /// How many bytes have been read over the paths of each index.
+    pub fn read_over_paths(&self) -> [usize; MAX_PATHS] {
+        self.0.lock().paths.map(|path| path.1)
+    }
+
+    /// From now on only so many queue pairs `more` than now can exist.
+    pub fn cap_queue_pairs(&self, more: usize) {
+        let mut engine = self.0.lock();
+        engine.max_pairs = Some(engine.pairs.len() + more);
     }
 
     /// Takes the port's device away, as unloading its driver would.

@@ -3,6 +3,7 @@
 mod faults;
 mod many_peers;
 mod memory;
+mod paths;
 
 use super::Service;
 use super::simulated::{Fabric, Model};
@@ -68,6 +69,7 @@ conformance! {
     rc: Rc, Model::RICH, &[];
     rc_on_a_poor_device: Rc, Model::POOR, &[];
     rc_with_lossy_wireup: Rc, Model::RICH, &[("UD_LOSS_PERCENT", "30")];
+    rc_with_paths: Rc, Model::RICH, &[("IB_NUM_PATHS", "3")];
     ud: Ud, Model::RICH, &[];
     ud_on_a_poor_device: Ud, Model::POOR, &[];
     ud_with_loss: Ud, Model::RICH, &[("UD_LOSS_PERCENT", "10")];
