@@ -7,7 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { WINDOW = 64, MESSAGES_PER_BATCH = 8192, LONG_WORDS = 8192, LONG_PER_BATCH = 64, TAG_DATA = 1, TAG_ACK };
+enum { WINDOW = 64, MESSAGES_PER_BATCH = 8192, TAG_DATA = 1, TAG_ACK };
+enum { LONG_WORDS = 8192, LONG_PER_BATCH = 64, HUGE_WORDS = 4 << 20, HUGE_PER_BATCH = 2 };
 
 static int rank;
 static uint64_t sequence;
@@ -37,21 +38,32 @@ static void ping_pong(void)
     }
 }
 
-/* 64 KiB, in every other word. */
-static void long_ping_pong(void)
+/* So many words, each before a gap. */
+static void spaced_ping_pong(uint64_t *words, int count, int messages)
 {
-    static uint64_t words[2 * LONG_WORDS];
-    uint64_t *const last = &words[2 * (LONG_WORDS - 1)];
-    for (int i = 0; i < LONG_PER_BATCH; i++) {
+    uint64_t *const last = &words[2 * (count - 1)];
+    for (int i = 0; i < messages; i++) {
         if (i % 2 == rank) {
             words[0] = *last = ++sequence;
-            send_one(words, LONG_WORDS, datatype, !rank, TAG_DATA, MPI_COMM_WORLD);
+            send_one(words, count, datatype, !rank, TAG_DATA, MPI_COMM_WORLD);
         } else {
-            MPI_Recv(words, LONG_WORDS, datatype, !rank, TAG_DATA, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+            MPI_Recv(words, count, datatype, !rank, TAG_DATA, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
             check(words[0], ++sequence);
             check(*last, sequence);
         }
     }
+}
+
+static void long_ping_pong(void)
+{
+    static uint64_t words[2 * LONG_WORDS];
+    spaced_ping_pong(words, LONG_WORDS, LONG_PER_BATCH);
+}
+
+static void huge_ping_pong(void)
+{
+    static uint64_t words[2 * HUGE_WORDS];
+    spaced_ping_pong(words, HUGE_WORDS, HUGE_PER_BATCH);
 }
 
 static void acknowledge(void)
@@ -114,7 +126,7 @@ static void accesses(void)
     MPI_Barrier(MPI_COMM_WORLD);
 }
 
-static double seconds_per_message(void (*batch)(void), double budget)
+static double time_batches(void (*batch)(void), double budget)
 {
     struct batches batches = {0};
     for (int more = 1; more;) {
@@ -126,7 +138,7 @@ static double seconds_per_message(void (*batch)(void), double budget)
         add_batch(&batches, took, votes[1]);
         more = votes[0];
     }
-    return seconds_per_batch(batches) / (batch == long_ping_pong ? LONG_PER_BATCH : MESSAGES_PER_BATCH);
+    return seconds_per_batch(batches);
 }
 
 enum { SYNCHRONOUS = 1, DERIVED = 2, THREADED = 4, ONE_SIDED = 8 };
@@ -134,19 +146,21 @@ enum { SYNCHRONOUS = 1, DERIVED = 2, THREADED = 4, ONE_SIDED = 8 };
 static const struct benchmark {
     const char *name;
     void (*batch)(void);
+    int messages;
     unsigned traits;
 } BENCHMARKS[] = {
-    {"tag_lat", ping_pong, 0},
-    {"tag_bw", windows, 0},
-    {"blocking_bw", blocking_windows, 0},
-    {"sync_lat", ping_pong, SYNCHRONOUS},
-    {"sync_bw", windows, SYNCHRONOUS},
-    {"derived_lat", ping_pong, DERIVED},
-    {"derived_bw", windows, DERIVED},
-    {"derived_long", long_ping_pong, DERIVED},
-    {"threaded_lat", ping_pong, THREADED},
-    {"threaded_bw", windows, THREADED},
-    {"rma_bw", accesses, ONE_SIDED},
+    {"tag_lat", ping_pong, MESSAGES_PER_BATCH, 0},
+    {"tag_bw", windows, MESSAGES_PER_BATCH, 0},
+    {"blocking_bw", blocking_windows, MESSAGES_PER_BATCH, 0},
+    {"sync_lat", ping_pong, MESSAGES_PER_BATCH, SYNCHRONOUS},
+    {"sync_bw", windows, MESSAGES_PER_BATCH, SYNCHRONOUS},
+    {"derived_lat", ping_pong, MESSAGES_PER_BATCH, DERIVED},
+    {"derived_bw", windows, MESSAGES_PER_BATCH, DERIVED},
+    {"derived_long", long_ping_pong, LONG_PER_BATCH, DERIVED},
+    {"derived_huge", huge_ping_pong, HUGE_PER_BATCH, DERIVED},
+    {"threaded_lat", ping_pong, MESSAGES_PER_BATCH, THREADED},
+    {"threaded_bw", windows, MESSAGES_PER_BATCH, THREADED},
+    {"rma_bw", accesses, MESSAGES_PER_BATCH, ONE_SIDED},
     {0},
 };
 
@@ -164,8 +178,8 @@ static void run(const struct benchmark *benchmark, double budget)
         MPI_Win_create(exposed, sizeof exposed, sizeof *exposed, MPI_INFO_NULL, MPI_COMM_WORLD, &memory);
         MPI_Win_lock_all(0, memory);
     }
-    seconds_per_message(benchmark->batch, budget / 5);
-    const double each = seconds_per_message(benchmark->batch, budget);
+    time_batches(benchmark->batch, budget / 5);
+    const double each = time_batches(benchmark->batch, budget) / benchmark->messages;
     if (rank == 0)
         printf("%.2f ns\n", each * 1e9);
     if (benchmark->traits & ONE_SIDED) {

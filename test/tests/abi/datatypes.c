@@ -3,18 +3,21 @@
 #include <pthread.h>
 
 /* The generic type is every other byte. Like MPICH's, it cannot split one of its elements. */
-enum { ELEMENT = 7, LONG = 1200003 };
+enum { ELEMENT = 7 };
+/* The call that sends packs all of the first, and progress packs the second. */
+enum { LONG = 1048572, VERY_LONG = 2800007 };
 struct cursor {
     char *buffer;
     size_t size;
 };
-static int started, finished, unpacked;
+static int started, finished, packed_pieces, unpacked;
+static size_t longest_unpacked;
 /* Ways to misbehave, from an offset on. */
 static size_t packs_all_at_once_from = SIZE_MAX, packs_nothing_from = SIZE_MAX, refuses_from = SIZE_MAX;
 /* Whether the receiver is driven from inside `pack`, and from inside `unpack`. */
 static int pack_drives, unpack_drives;
-/* Whether its elements seem to `unpack` to be other than the sender's. */
-static int refuses_parts;
+/* Whether its elements seem to `unpack` to be other than the sender's, and whether it can split one. */
+static int refuses_parts, splits_elements;
 static void *long_receive;
 static struct cursor *newest;
 static pthread_t main_thread;
@@ -49,7 +52,8 @@ static size_t pack(void *state, size_t offset, void *packed, size_t room)
     if (offset >= packs_nothing_from)
         length = 0;
     if (pack_drives)
-        ucp_worker_progress(receiver);
+        progress();
+    packed_pieces++;
     CHECK(pthread_equal(pthread_self(), main_thread));
     for (size_t i = 0; i < length; i++)
         ((char *)packed)[i] = cursor->buffer[2 * (offset + i)];
@@ -60,12 +64,14 @@ static ucs_status_t unpack(void *state, size_t offset, const void *packed, size_
 {
     const struct cursor *cursor = state;
     CHECK(pthread_equal(pthread_self(), main_thread));
-    CHECK(offset % ELEMENT == 0 && offset + length <= cursor->size);
+    CHECK((splits_elements || offset % ELEMENT == 0) && offset + length <= cursor->size);
     unpacked++;
+    longest_unpacked = length > longest_unpacked ? length : longest_unpacked;
     for (int turn = 0; turn < 100 * unpack_drives; turn++)
         progress();
     CHECK(!long_receive || !ucp_request_is_completed(long_receive));
-    if (refuses_parts && offset > 0 && offset + length < cursor->size)
+    const int is_unwelcome = (refuses_parts && offset > 0) || (!splits_elements && length % ELEMENT);
+    if (is_unwelcome && offset + length < cursor->size)
         return UCS_ERR_MESSAGE_TRUNCATED;
     for (size_t i = 0; i < length; i++)
         cursor->buffer[2 * (offset + i)] = ((const char *)packed)[i];
@@ -147,61 +153,88 @@ static void transfer(enum kind from, enum kind to, size_t size, int arrives_firs
     free(in.memory);
 }
 
-/* Sends LONG generic bytes to a generic receive that is posted and has `room`, and returns its end. */
-static ucs_status_t send_long(__typeof__(ucp_tag_send_nbx) *send_nbx, size_t room)
+/* Sends `size` generic bytes to a generic receive that is posted and has `room`, and returns its end. */
+static ucs_status_t send_long(__typeof__(ucp_tag_send_nbx) *send_nbx, size_t size, size_t room)
 {
-    char *out = patterned(2 * LONG, 3), *in = zeroed(2 * room);
+    char *out = patterned(2 * size, 3), *in = zeroed(2 * room);
     long_receive = ucp_tag_recv_nbx(receiver, in, room, 3, EXACT, TYPED(generic));
-    unpacked = 0;
-    void *send = send_nbx(ep, out, LONG, 3, TYPED(generic));
-    free(out);
+    packed_pieces = unpacked = 0;
+    void *send = send_nbx(ep, out, size, 3, TYPED(generic));
+    CHECK(size == LONG ? started == finished + 1 || pack_drives : packed_pieces == 0);
     const ucs_status_t status = await(long_receive);
     long_receive = NULL;
     OK(await(send));
     for (size_t i = 0; i < room && refuses_from == SIZE_MAX; i++)
         CHECK((unsigned char)in[2 * i] == pattern_at(2 * i, 3));
     CHECK(started == finished);
+    free(out);
     free(in);
     return status;
 }
 
-static void a_long_message_is_unpacked_while_it_is_packed(void)
+static void a_long_message_is_unpacked_while_it_is_packed(size_t size)
 {
     for (pack_drives = 0; pack_drives < 2; pack_drives++) {
-        CHECK(send_long(ucp_tag_send_nbx, LONG) == UCS_OK && (unpacked > 1 || !pack_drives));
-        CHECK(send_long(ucp_tag_send_sync_nbx, LONG) == UCS_OK);
+        OK(send_long(ucp_tag_send_sync_nbx, size, size));
+        OK(send_long(ucp_tag_send_nbx, size, size));
+        CHECK(unpacked > 1 || (size == LONG && !pack_drives));
         refuses_parts = 1;
-        OK(send_long(ucp_tag_send_nbx, LONG));
+        OK(send_long(ucp_tag_send_nbx, size, size));
         refuses_parts = 0;
-        CHECK(send_long(ucp_tag_send_nbx, 1000 * ELEMENT) == UCS_ERR_MESSAGE_TRUNCATED);
-        for (size_t from = 0; from < LONG; from += LONG / 2) {
+        for (size_t room = 0; room < size; room += size / 2 / ELEMENT * ELEMENT)
+            CHECK(send_long(ucp_tag_send_nbx, size, room) == UCS_ERR_MESSAGE_TRUNCATED);
+        for (size_t from = 0; from < size; from += size / 2) {
             packs_all_at_once_from = from;
-            OK(send_long(ucp_tag_send_nbx, LONG));
+            OK(send_long(ucp_tag_send_nbx, size, size));
             packs_all_at_once_from = SIZE_MAX, refuses_from = from;
-            CHECK(send_long(ucp_tag_send_nbx, LONG) == UCS_ERR_MESSAGE_TRUNCATED);
+            CHECK(send_long(ucp_tag_send_nbx, size, size) == UCS_ERR_MESSAGE_TRUNCATED);
             refuses_from = SIZE_MAX;
         }
     }
     for (pack_drives = 0, unpack_drives = 1; pack_drives < 2; pack_drives++)
-        OK(send_long(ucp_tag_send_nbx, LONG));
+        OK(send_long(ucp_tag_send_nbx, size, size));
     pack_drives = unpack_drives = 0;
 }
 
-static void a_datatype_that_gives_up_midway_fails_both_ends(void)
+static void a_very_long_message_is_unpacked_in_parts_whatever_its_senders_type(void)
 {
-    char *out = zeroed(2 * LONG), *in = zeroed(2 * LONG);
-    void *receive = ucp_tag_recv_nbx(receiver, in, LONG, 4, EXACT, TYPED(generic));
-    packs_nothing_from = 0;
-    CHECK(await(ucp_tag_send_nbx(ep, out, LONG, 4, TYPED(generic))) == UCS_ERR_INVALID_PARAM);
-    round_trip();
-    packs_nothing_from = LONG / 2, pack_drives = 1;
-    CHECK(await(ucp_tag_send_nbx(ep, out, LONG, 4, TYPED(generic))) == UCS_ERR_INVALID_PARAM);
-    CHECK(await(receive) != UCS_OK && started == finished);
+    for (splits_elements = 0; splits_elements < 2; splits_elements++)
+        for (enum kind from = 0; from < KINDS; from++) {
+            longest_unpacked = 0;
+            transfer(from, GENERIC, VERY_LONG, splits_elements);
+            CHECK((longest_unpacked <= 512 << 10) == (splits_elements || from == GENERIC));
+            transfer(GENERIC, from, VERY_LONG, splits_elements);
+        }
+    splits_elements = 0;
+}
+
+static void a_datatype_that_gives_up_midway_fails_both_ends(size_t size)
+{
+    char *out = zeroed(2 * size), *in = zeroed(2 * size);
+    void *receive = ucp_tag_recv_nbx(receiver, in, size, 4, EXACT, TYPED(generic));
+    if (size == LONG) {
+        packs_nothing_from = 0;
+        CHECK(await(ucp_tag_send_nbx(ep, out, size, 4, TYPED(generic))) == UCS_ERR_INVALID_PARAM);
+        round_trip();
+    }
+    packs_nothing_from = size / 2, pack_drives = 1;
+    CHECK(await(ucp_tag_send_nbx(ep, out, size, 4, TYPED(generic))) == UCS_ERR_INVALID_PARAM);
+    CHECK(await(receive) != UCS_OK);
     packs_nothing_from = SIZE_MAX, pack_drives = 0;
+    CHECK(await(ucp_tag_send_nbx(ep, out, size, 4, TYPED(generic))) != UCS_OK && started == finished);
     await(ucp_ep_close_nbx(ep, FLAGGED(UCP_EP_CLOSE_FLAG_FORCE)));
     ep = connect_workers(sender, receiver);
     free(out);
     free(in);
+}
+
+static void a_very_long_send_that_nobody_receives_finishes_with_its_endpoint(void)
+{
+    ucp_ep_h doomed = connect_workers(sender, receiver);
+    void *send = ucp_tag_send_nbx(doomed, NULL, VERY_LONG, 5, TYPED(generic));
+    await_arrival(5);
+    OK(await(ucp_ep_close_nbx(doomed, FLAGGED(UCP_EP_CLOSE_FLAG_FORCE))));
+    CHECK(await(send) == UCS_ERR_CANCELED && started == finished);
 }
 
 static void a_generic_receive_finishes_once_however_it_ends(void)
@@ -220,12 +253,15 @@ static void a_generic_receive_finishes_once_however_it_ends(void)
 }
 
 /* Open MPI frees its convertors before it destroys its worker. */
-static void a_receive_that_outlives_its_worker_is_not_finished(void)
+static void what_outlives_its_worker_is_not_finished(void)
 {
     char in[2 * ELEMENT];
     const int before = finished;
     ucp_worker_h spare = make_worker(UCS_THREAD_MODE_SINGLE);
     CHECK(UCS_PTR_IS_PTR(ucp_tag_recv_nbx(spare, in, ELEMENT, 2, EXACT, TYPED(generic))));
+    free(newest);
+    ucp_ep_h to_receiver = connect_workers(spare, receiver);
+    CHECK(UCS_PTR_IS_PTR(ucp_tag_send_nbx(to_receiver, NULL, VERY_LONG, 6, TYPED(generic))));
     free(newest);
     ucp_worker_destroy(spare);
     CHECK(finished == before);
@@ -239,10 +275,14 @@ int main(void)
     for (size_t i = 0; i < COUNT(sizes); i++)
         for (int pair = 0; pair < 2 * KINDS * KINDS; pair++)
             transfer(pair % KINDS, pair / KINDS % KINDS, sizes[i] % 300007, pair >= KINDS * KINDS);
-    a_long_message_is_unpacked_while_it_is_packed();
+    a_long_message_is_unpacked_while_it_is_packed(LONG);
+    a_long_message_is_unpacked_while_it_is_packed(VERY_LONG);
+    a_very_long_message_is_unpacked_in_parts_whatever_its_senders_type();
     a_generic_receive_finishes_once_however_it_ends();
-    a_datatype_that_gives_up_midway_fails_both_ends();
-    a_receive_that_outlives_its_worker_is_not_finished();
+    a_datatype_that_gives_up_midway_fails_both_ends(LONG);
+    a_datatype_that_gives_up_midway_fails_both_ends(VERY_LONG);
+    a_very_long_send_that_nobody_receives_finishes_with_its_endpoint();
+    what_outlives_its_worker_is_not_finished();
     ucp_dt_destroy(generic);
     return tear_down();
 }

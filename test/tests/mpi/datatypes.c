@@ -87,7 +87,7 @@ static MPI_Datatype interior(int side)
 
 int main(void)
 {
-    static const int scales[] = {2, 30, 500};
+    static const int scales[] = {2, 30, 400, 640};
     start(MPI_THREAD_SINGLE);
     for (size_t i = 0; i < COUNT(scales); i++) {
         const int scale = scales[i];

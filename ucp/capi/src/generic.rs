@@ -1,13 +1,14 @@
 //! Generic datatypes, which the caller's functions pack and unpack.
 //!
 //! The async thread must never run those. So data is packed by the call that sends it, and unpacked
-//! by progress from a buffer of the message's size.
+//! by progress from a buffer of the message's size. A very long message is packed by progress too,
+//! and neither end holds more than a few pieces of it.
 
 use crate::abi::*;
 use std::cell::RefCell;
 use std::ffi::c_void;
 use std::ptr::NonNull;
-use ucp::raw::{Buffer, Outcome, Packer};
+use ucp::raw::{Buffer, MAX_BUFFERED, Outcome, Packer, Parts};
 use ucs::{ErrorKind, Result, Span, SpanMut, bail, error};
 
 /// A receive of up to this size has its buffer before its message comes, which then need not wait.
@@ -46,6 +47,11 @@ impl Pass {
         // SAFETY: the caller's function, once, on the state that its start gave.
         self.finish.take().into_iter().for_each(|finish| unsafe { finish(self.state) });
     }
+
+    /// It will not finish: Open MPI frees its states before it destroys its worker.
+    fn abandon(&mut self) {
+        self.finish = None;
+    }
 }
 
 impl Drop for Pass {
@@ -62,6 +68,9 @@ pub struct Packing {
     done: usize,
     size: usize,
 }
+
+// SAFETY: a program that shares its worker lets any of its threads run its functions, as on UCX.
+unsafe impl Send for Packing {}
 
 impl Packing {
     /// # Safety
@@ -133,6 +142,10 @@ impl Packer for Packing {
             piece => Ok(piece),
         }
     }
+
+    fn abandon(&mut self) {
+        self.pass.abandon();
+    }
 }
 
 /// A receive into generic data, with the packed bytes as they arrive.
@@ -143,7 +156,11 @@ pub struct Unpacking {
     done: usize,
     /// False once a part has been refused. The sender's elements need not end where these do.
     takes_parts: bool,
+    /// The whole message. Or if that comes in `parts`, those from the first that was refused.
     packed: Vec<u8>,
+    parts: Option<Parts>,
+    /// There was no memory to keep one in.
+    has_lost_a_part: bool,
 }
 
 /// Those that have ended. Freeing a window's buffers would have malloc give their pages back.
@@ -193,15 +210,26 @@ impl Unpacking {
         let begin = needed(ops.start_unpack, "start_unpack")?;
         // SAFETY: the caller's function, on the caller's data.
         let (pass, limit) = Pass::new(&ops, unsafe { begin(context, start.cast_mut(), count) })?;
-        let mut this =
-            Self { pass, unpack, done: 0, takes_parts: true, packed: Vec::new() }.boxed(limit);
+        let mut this = Self {
+            pass,
+            unpack,
+            done: 0,
+            takes_parts: true,
+            packed: Vec::new(),
+            parts: None,
+            has_lost_a_part: false,
+        }
+        .boxed(limit);
         let packed = &mut this.packed;
         let is_early = limit <= RESERVED_EARLY.max(packed.capacity());
         // SAFETY: nothing else knows of the vector, which stays in place. Only what is received is read.
         let buffer = unsafe {
             match is_early && packed.try_reserve_exact(limit).is_ok() {
                 true => Buffer::new(packed.as_mut_ptr(), limit),
-                false => Buffer::growing(NonNull::from(packed), limit),
+                false => {
+                    this.parts = (limit > MAX_BUFFERED).then(Parts::default);
+                    Buffer::growing(NonNull::from(packed), limit, this.parts.clone())
+                }
             }
         };
         Ok((buffer, this))
@@ -220,45 +248,88 @@ impl Unpacking {
         spare
     }
 
-    /// Does not finish: Open MPI frees its states before it destroys its worker.
     pub fn abandon(mut self) {
-        self.pass.finish = None;
+        self.pass.abandon();
     }
 
     /// Unpacks the first `len` bytes of a message that has more, if the type can.
     pub fn advance(&mut self, len: usize) {
-        self.takes_parts = self.takes_parts && self.unpack_up_to(len) == UCS_OK;
+        match self.parts_in_use() {
+            Some(parts) => self.unpack_parts(&parts),
+            None => self.takes_parts = self.takes_parts && self.unpack_up_to(len) == UCS_OK,
+        }
     }
 
     /// Unpacks the rest of what was received, and finishes.
     #[inline(always)]
     pub fn settle(mut self: Box<Self>, outcome: &mut Outcome) {
         let has_data = outcome.error.as_ref().is_none_or(|it| it.kind() == ErrorKind::Truncated);
-        match if has_data { self.unpack_up_to(outcome.len) } else { UCS_OK } {
+        let status = match self.parts_in_use() {
+            _ if !has_data => UCS_OK,
+            None => self.unpack_up_to(outcome.len),
+            Some(parts) => self.unpack_last_parts(&parts),
+        };
+        match status {
             UCS_OK => {}
             UCS_ERR_MESSAGE_TRUNCATED => {
                 outcome.error = Some(error!(Truncated, "the message does not fit its datatype"));
             }
+            UCS_ERR_NO_MEMORY => {
+                outcome.error = Some(error!(OutOfMemory, "cannot allocate room to unpack from"));
+            }
             status => outcome.error = Some(error!(InvalidInput, "unpack returned {status}")),
         }
         self.pass.finish();
+        self.parts = None;
         let _ = SPARES.try_with(|spares| spares.borrow_mut().keep(self));
     }
 
     #[inline(always)]
+    fn parts_in_use(&self) -> Option<Parts> {
+        self.parts.clone().filter(Parts::are_used)
+    }
+
+    /// Unpacks those that have come, or keeps them once the type has refused one.
+    fn unpack_parts(&mut self, parts: &Parts) {
+        parts.drain(|part| {
+            self.takes_parts = self.takes_parts && self.unpack(part.into()) == UCS_OK;
+            if !self.takes_parts {
+                match self.packed.try_reserve(part.len()) {
+                    Ok(()) => self.packed.extend_from_slice(part),
+                    Err(_) => self.has_lost_a_part = true,
+                }
+            }
+        });
+    }
+
+    #[cold]
+    fn unpack_last_parts(&mut self, parts: &Parts) -> ucs_status_t {
+        self.unpack_parts(parts);
+        match std::mem::take(&mut self.packed) {
+            _ if self.has_lost_a_part => UCS_ERR_NO_MEMORY,
+            _ if self.takes_parts => UCS_OK,
+            kept => self.unpack(kept[..].into()),
+        }
+    }
+
+    #[inline(always)]
     fn unpack_up_to(&mut self, len: usize) -> ucs_status_t {
-        let done = self.done;
-        if len <= done {
+        if len <= self.done {
             return UCS_OK;
         }
-        // SAFETY: the vector was reserved before the first byte came. Then the caller's function,
-        // on bytes that the receive has written.
+        // SAFETY: the vector was reserved before the first byte came, and the receive has written these.
+        self.unpack(unsafe { Span::new(self.packed.as_ptr().add(self.done), len - self.done) })
+    }
+
+    /// Unpacks the next `bytes` of the message.
+    #[inline(always)]
+    fn unpack(&mut self, bytes: Span<'_>) -> ucs_status_t {
+        // SAFETY: the caller's function, on the state that its start gave.
         let status = unsafe {
-            let packed = self.packed.as_ptr().add(done);
-            (self.unpack)(self.pass.state, done, packed.cast(), len - done)
+            (self.unpack)(self.pass.state, self.done, bytes.as_ptr().cast(), bytes.len())
         };
         if status == UCS_OK {
-            self.done = len;
+            self.done += bytes.len();
         }
         status
     }

@@ -163,7 +163,7 @@ impl Target for Growing {
     unsafe fn lend_mut(&mut self) -> Buffer {
         self.bytes.clear();
         // SAFETY: the caller's promise, and the vector is boxed.
-        unsafe { Buffer::growing(NonNull::from(&mut *self.bytes), self.limit) }
+        unsafe { Buffer::growing(NonNull::from(&mut *self.bytes), self.limit, None) }
     }
 
     const IS_STAGED: bool = true;

@@ -1,5 +1,7 @@
 //! The memory that an operation sends from or receives into.
 
+use super::feeding::MAX_BUFFERED;
+use super::parts::{Intake, Parts};
 use super::pieces::Pieces;
 use std::ptr::NonNull;
 use ucs::{Result, Span, SpanMut, error};
@@ -21,7 +23,11 @@ enum Other {
     Growing {
         vector: NonNull<Vec<u8>>,
         limit: usize,
+        /// Where a long rendezvous goes instead.
+        parts: Option<Parts>,
     },
+    /// A receive of up to this length that is handed over as it arrives. It has no runs.
+    InParts(Intake, usize),
 }
 
 // SAFETY: whoever makes a buffer lends its memory to any thread until the operation ends.
@@ -82,12 +88,31 @@ impl Buffer {
     }
 
     /// Receives up to `limit` bytes into the spare capacity of an empty vector, which is reserved
-    /// once the message's length is known. The caller sets its length from the outcome.
+    /// once the message's length is known. The caller sets its length from the outcome. If there are
+    /// `parts`, a rendezvous of over [`MAX_BUFFERED`] bytes goes to those, and leaves the vector alone.
     ///
     /// # Safety
     /// Nothing else may move or touch the vector until the operation ends.
-    pub unsafe fn growing(vector: NonNull<Vec<u8>>, limit: usize) -> Self {
-        Self(Shape::Other(Box::new(Other::Growing { vector, limit })))
+    pub unsafe fn growing(vector: NonNull<Vec<u8>>, limit: usize, parts: Option<Parts>) -> Self {
+        Self(Shape::Other(Box::new(Other::Growing { vector, limit, parts })))
+    }
+
+    /// Prepares for a rendezvous of `len` bytes.
+    #[inline]
+    pub(super) fn expect_offer(&mut self, len: usize, is_on_network: impl FnOnce() -> bool) {
+        if let Shape::Other(other) = &mut self.0
+            && let Other::Growing { limit, parts, .. } = &mut **other
+            && let Some(parts) = parts.take_if(|_| len > MAX_BUFFERED)
+        {
+            **other = Other::InParts(Intake::new(parts, is_on_network()), *limit);
+        }
+    }
+
+    #[inline]
+    pub(super) fn intake(&mut self) -> Option<&mut Intake> {
+        let Shape::Other(other) = &mut self.0 else { return None };
+        let Other::InParts(intake, _) = &mut **other else { return None };
+        Some(intake)
     }
 
     /// How many bytes it holds or can take.
@@ -98,7 +123,8 @@ impl Buffer {
             Shape::Other(other) => match &**other {
                 Other::Runs(runs) => runs.last().map_or(0, |&(end, _)| end),
                 Other::Owned(bytes) => bytes.len(),
-                Other::InPieces(_, len) | Other::Growing { limit: len, .. } => *len,
+                Other::InPieces(_, len) | Other::InParts(_, len) => *len,
+                Other::Growing { limit, .. } => *limit,
             },
         }
     }
@@ -153,7 +179,7 @@ impl Buffer {
                     // SAFETY: an owned buffer is only sent from, and outlives its operation's spans.
                     unsafe { SpanMut::new(bytes.as_ptr().cast_mut(), bytes.len()) }.skip(offset)
                 }
-                Other::InPieces(..) | Other::Growing { .. } => SpanMut::EMPTY,
+                Other::InPieces(..) | Other::InParts(..) | Other::Growing { .. } => SpanMut::EMPTY,
             },
         }
     }

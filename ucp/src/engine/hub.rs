@@ -4,6 +4,7 @@ use super::active::ActiveMessage;
 use super::budget::Budget;
 use super::clock::Clock;
 use super::errands::Errand;
+use super::feeding::Feeder;
 use super::matching::Unexpected;
 use super::receives::Receives;
 use super::spares::Spares;
@@ -58,6 +59,14 @@ pub struct Group {
     pub request: Request,
     pub left: usize,
     pub error: Option<Error>,
+    /// One of the operations, while it waits for the other.
+    pub feeder: Option<Box<Feeder>>,
+}
+
+impl Group {
+    pub fn new(request: Request, left: usize) -> Self {
+        Self { request, left, error: None, feeder: None }
+    }
 }
 
 /// What waits to be delivered to the application, in order.
@@ -69,6 +78,8 @@ pub enum Event {
     Chain(Option<Request>),
     /// A receive that is to be unpacked has this many bytes of whole elements, and waits for more.
     Advanced(Request, usize),
+    /// A send needs its next piece, or no more.
+    Feed(Box<Feeder>),
     Active(ActiveMessage),
     /// The place of [`Passing`](super::Passing) messages that an outer call of progress may still hold.
     Passing,
@@ -219,6 +230,7 @@ impl Hub {
         let Some(group) = self.groups.get_mut(id) else { return };
         group.error = group.error.take().or(error);
         group.left -= 1;
+        self.events.extend(group.feeder.take().map(Event::Feed));
         if group.left == 0
             && let Some(Group { request, error, .. }) = self.groups.remove(id)
         {

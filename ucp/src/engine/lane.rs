@@ -209,18 +209,26 @@ impl Link {
         step
     }
 
+    /// Those that wait for the application to pack are passed by, and only the first of them is fed.
     fn run_pushes(&mut self, hub: &mut Hub, lane: &mut Lane<'_>) -> Step {
-        while let Some(mut push) = self.pushes.pop_front() {
+        let mut starved = 0;
+        while let Some(mut push) = self.pushes.remove(starved) {
             if self.push(hub, lane, &mut push).is_err() {
-                self.pushes.push_front(push);
-                return Err(Stalled);
+                let (waiter, is_starved) = (push.waiter(), push.is_starved());
+                self.pushes.insert(starved, push);
+                if !is_starved {
+                    return Err(Stalled);
+                } else if starved == 0 && hub.wake_feeder(waiter, lane.carrier.kind.is_network()) {
+                    lane.done.0 += 1;
+                }
+                starved += 1;
             } else if std::mem::take(&mut push.zero_copy) {
                 let id = self.awaited.insert(Awaited::Receipt(push));
                 self.reply(hub, kind::FLUSH, id.0, &[]);
                 self.send_replies(lane)?;
             }
         }
-        Ok(())
+        if starved == 0 { Ok(()) } else { Err(Stalled) }
     }
 
     fn push(&mut self, hub: &mut Hub, lane: &mut Lane<'_>, push: &mut Push) -> Step {

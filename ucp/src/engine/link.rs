@@ -7,6 +7,7 @@ use super::closing::Closing;
 use super::errands::Task;
 use super::hub::{Hub, Outcome, Route, Waiter};
 use super::ordering::Ordering;
+use super::pieces::Pieces;
 use super::rendezvous::{Offered, Transfer};
 use super::rma::Access;
 use super::send::Outgoing;
@@ -74,6 +75,11 @@ impl Push {
             Source::Message(_, waiter) => waiter,
             Source::Region { .. } => Waiter::Nobody,
         }
+    }
+
+    /// Whether it waits for a piece to be packed.
+    pub fn is_starved(&self) -> bool {
+        matches!(&self.source, Source::Message(buffer, _) if buffer.pieces().is_some_and(Pieces::are_spent))
     }
 }
 

@@ -89,7 +89,7 @@ impl Engine {
     }
 
     pub fn flush_all(&mut self, request: Request) {
-        let group = self.state.hub.groups.insert(Group { request, left: 1, error: None });
+        let group = self.state.hub.groups.insert(Group::new(request, 1));
         for id in self.state.hub.unsettled.clone() {
             let is_queued = self.flush_by_waiting(id, Waiter::Group(group));
             let Some((link, hub)) = self.state.link(id) else { continue };

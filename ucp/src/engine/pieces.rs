@@ -7,7 +7,7 @@ use super::Engine;
 use super::hub::{Event, Group, Hub, Waiter};
 use super::lane::{Lane, Stalled, Step, data_for};
 use super::link::Link;
-use super::send::{Class, Outgoing};
+use super::send::{Class, Delivery, Outgoing};
 use super::wire::kind;
 use crate::raw::{Buffer, Request};
 use parking_lot::Mutex;
@@ -16,13 +16,20 @@ use std::sync::Arc;
 use ucs::{Error, Result, Span, slab::Id};
 use uct::{Capabilities, Message};
 
-/// Shorter pieces cost more than their overlap saves. Longer ones do not fit what a transport
-/// buffers, so they would stand still while the next is packed.
+/// Shorter pieces cost more than their overlap saves.
 const SHORTEST: usize = 8 << 10;
-const LONGEST: usize = 128 << 10;
-/// A message that would need more is packed whole, since MPICH seeks through an indexed type from
-/// its start for each piece.
-const MAX_COUNT: usize = 32;
+
+/// A message whose bytes the caller's code makes, in order.
+pub trait Packer {
+    /// How many bytes are still to come.
+    fn left(&self) -> usize;
+
+    /// At least one of them, and about `wanted`. They end between two elements.
+    fn pack(&mut self, wanted: usize) -> Result<Vec<u8>>;
+
+    /// The worker has ended, and no code of the client's may run when this is dropped.
+    fn abandon(&mut self) {}
+}
 
 /// The pieces that have been packed and not sent. Both sides use it only under the worker's lock.
 #[derive(Clone, Default)]
@@ -35,10 +42,16 @@ struct Queue {
     start: usize,
 }
 
+impl Pieces {
+    pub fn are_spent(&self) -> bool {
+        self.0.lock().pieces.is_empty()
+    }
+}
+
 /// The packer's part in a send, which does not complete without it.
 pub struct Supply {
     endpoint: Id,
-    group: Id,
+    pub(super) group: Id,
     pieces: Pieces,
 }
 
@@ -48,23 +61,23 @@ impl Engine {
         let is_to_self = self.state.endpoints.get(id)?.peer.worker == self.services.identity.worker;
         let route = self.state.link(id)?.0.lane.filter(|_| !is_to_self)?;
         let best = self.carriers[route.transport].capabilities.max_divisible;
-        let piece = (len / 16).clamp(SHORTEST, LONGEST).max(best / 2).next_multiple_of(64);
-        (2 * piece..=MAX_COUNT * piece).contains(&len).then_some(piece)
+        let piece = (len / 16).max(SHORTEST).max(best / 2).next_multiple_of(64);
+        (len >= 2 * piece).then_some(piece)
     }
 
-    /// Starts a tagged message of `len` bytes with its `first` piece.
+    /// Starts a tagged message of `len` bytes, whose pieces are to follow.
     pub fn begin_packing(
         &mut self,
         endpoint: Id,
         (class, tag, len): (Class, u64, usize),
-        first: Vec<u8>,
+        delivery: Delivery,
         request: Request,
     ) -> Result<Supply> {
-        let group = self.state.hub.groups.insert(Group { request, left: 2, error: None });
+        let group = self.state.hub.groups.insert(Group::new(request, 2));
         let supply = Supply { endpoint, group, pieces: Pieces::default() };
-        supply.add(first);
         let buffer = Buffer::in_pieces(supply.pieces.clone(), len);
-        match self.submit_send(endpoint, Outgoing::new(class, tag, buffer, Waiter::Group(group))) {
+        let send = Outgoing { delivery, ..Outgoing::new(class, tag, buffer, Waiter::Group(group)) };
+        match self.submit_send(endpoint, send) {
             Ok(()) => Ok(supply),
             Err(error) => {
                 self.state.hub.groups.remove(group);
@@ -74,7 +87,7 @@ impl Engine {
     }
 
     /// The peer waits for the rest of a message that has `failed`, so its endpoint fails too.
-    pub fn end_packing(&mut self, supply: Supply, failed: Option<Error>) {
+    pub fn end_packing(&mut self, supply: &Supply, failed: Option<Error>) {
         if let Some((error, (link, hub))) = failed.clone().zip(self.state.link(supply.endpoint)) {
             link.fail_gently(hub, error);
         }
@@ -127,15 +140,26 @@ impl Link {
     /// Takes data, and has a receive that is to be unpacked told how far it may go.
     pub(super) fn on_piece(&mut self, hub: &mut Hub, id: u64, bytes: Span<'_>) -> Result<()> {
         self.on_data(hub, id, bytes.len(), bytes)?;
-        if !bytes.is_empty()
-            && let Some(transfer) = self.transfer(id).filter(|it| it.outcome.error.is_none())
-            && let Waiter::Request(request) = transfer.waiter
+        let Some(transfer) = self.transfer(id).filter(|_| !bytes.is_empty()) else { return Ok(()) };
+        match transfer.buffer.intake() {
+            Some(intake) => intake.end_part(),
+            None if transfer.outcome.error.is_some() => return Ok(()),
+            None => {}
+        }
+        hub.note_advance(transfer.waiter, transfer.received);
+        Ok(())
+    }
+}
+
+impl Hub {
+    /// Has the first `len` bytes of a receive unpacked, if it is of that kind.
+    pub(super) fn note_advance(&mut self, waiter: Waiter, len: usize) {
+        if let Waiter::Request(request) = waiter
             && !request.has_nothing_to_settle()
         {
-            hub.events
+            self.events
                 .pop_back_if(|last| matches!(last, Event::Advanced(its, _) if *its == request));
-            hub.events.push_back(Event::Advanced(request, transfer.received));
+            self.events.push_back(Event::Advanced(request, len));
         }
-        Ok(())
     }
 }

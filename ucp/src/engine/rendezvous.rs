@@ -89,6 +89,27 @@ impl Transfer {
         is_plain.then_some((self.waiter, (self.outcome.word, self.outcome.len)))
     }
 
+    /// Takes `len` bytes, for which it has room: `bytes`, or without them what has landed.
+    fn take(&mut self, hub: &mut Hub, len: usize, bytes: Span<'_>) {
+        self.received += len;
+        let Some(intake) = self.buffer.intake() else {
+            return self.buffer.write(self.received - len, bytes);
+        };
+        let before = intake.handed_over();
+        if bytes.is_empty() {
+            // SAFETY: a transport writes to its last landing, and then says how much.
+            unsafe { intake.advance(len) };
+        } else if let Err(error) = intake.write(bytes) {
+            (self.buffer, self.outcome.error, self.outcome.len) = (Buffer::EMPTY, Some(error), 0);
+            return;
+        }
+        if self.received == self.expected {
+            intake.end_part();
+        } else if intake.handed_over() > before {
+            hub.note_advance(self.waiter, intake.handed_over());
+        }
+    }
+
     /// Completes it, with `error` if it was cut short.
     pub fn finish(self, hub: &mut Hub, error: Option<Error>) {
         let word = self.outcome.word;
@@ -106,10 +127,13 @@ impl Link {
         hub: &mut Hub,
         offer: Offer,
         tag: u64,
-        buffer: Buffer,
+        mut buffer: Buffer,
         waiter: Waiter,
     ) {
         let len = usize::try_from(offer.len.get()).unwrap_or(usize::MAX);
+        buffer.expect_offer(len, || {
+            self.lane.is_none_or(|it| hub.routes[it.transport].kind.is_network())
+        });
         let mut transfer = Transfer::new(hub, buffer, waiter, tag, len, Origin::Offer(offer));
         transfer.expected = transfer.outcome.len;
         if let Some(failure) = &self.closing.failure {
@@ -267,8 +291,12 @@ impl Link {
             return hub.regions.resolve(region, address, left, uct::Access::ReadWrite).ok();
         }
         let transfer = self.transfer(id)?;
-        let run =
-            transfer.buffer.run(transfer.received).take(transfer.expected - transfer.received);
+        let run = match transfer.buffer.intake() {
+            // SAFETY: the part stays open until what has landed is told of.
+            Some(intake) => unsafe { intake.room().ok()?.detach() },
+            None => transfer.buffer.run(transfer.received),
+        };
+        let run = run.take(transfer.expected - transfer.received);
         // A system call for each small run of an iov would cost more than the copy.
         Some(run).filter(|run| run.len() >= 4096)
     }
@@ -279,8 +307,7 @@ impl Link {
             if len > transfer.expected - transfer.received {
                 return Err(wire::malformed());
             }
-            transfer.buffer.write(transfer.received, bytes);
-            transfer.received += len;
+            transfer.take(hub, len, bytes);
             if transfer.received < transfer.expected {
                 return Ok(());
             } else if id != 0 {

@@ -322,6 +322,7 @@ impl Worker {
             Event::Received(request, word, len) => unsafe { request.complete_plainly(word, len) },
             // SAFETY: the engine still holds the request.
             Event::Advanced(request, len) => unsafe { request.settle_part(len) },
+            Event::Feed(feeder) => self.feed(feeder),
             Event::Chain(_) => debug_assert!(false, "a chain is delivered where it stands"),
             Event::Active(message) => return self.handler.active_message(self, message),
             Event::Passing => self.detain_outer(),

@@ -148,6 +148,12 @@ impl Worker {
         &self.services
     }
 
+    /// For the same: it moves data, and delivers nothing.
+    #[cfg(test)]
+    pub(crate) fn poll_undelivered(&self) {
+        self.core.lock().engine.poll();
+    }
+
     fn act(&self, now: Instant, must_serve: bool, is_away: bool) {
         let mut core = self.core.lock();
         if core.has_ended {

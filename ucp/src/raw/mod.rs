@@ -25,8 +25,8 @@ mod worker;
 
 pub use crate::engine::{
     Action, ActiveMessage, Buffer, Claimed, Class, ConnectionRequest, Delivery, EndpointInfo,
-    Envelope, Fill, Label, MAX_ACTIVE_HEADER, Outcome, Passer, Protocol, Short, TransportInfo,
-    would_wait,
+    Envelope, Fill, Label, MAX_ACTIVE_HEADER, MAX_BUFFERED, Outcome, Packer, Parts, Passer,
+    Protocol, Short, TransportInfo, would_wait,
 };
 pub use crate::memory::Region;
 pub(crate) use chain::Chain;
@@ -35,7 +35,6 @@ pub use delivery::{FrontEnd, Handler};
 pub use ending::Parting;
 pub use hooks::{Hooks, Notify, Settle, Settling};
 pub use operations::{ActiveSend, Prepare, Started};
-pub use packing::Packer;
 pub use request::{Request, Status};
 pub use request_pool::ClientArea;
 pub use sleep::Reactor;

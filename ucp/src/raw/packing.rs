@@ -1,17 +1,8 @@
 //! Sending a message while it is being packed, with no lock held around the packing.
 
-use super::{Class, Id, Request, Started, Worker};
-use crate::engine::Supply;
+use super::{Class, Delivery, Id, Packer, Request, Started, Worker};
+use crate::engine::{Engine, Feeder, Supply};
 use ucs::Result;
-
-/// A message whose bytes the caller's code makes, in order.
-pub trait Packer {
-    /// How many bytes are still to come.
-    fn left(&self) -> usize;
-
-    /// At least one of them, and about `wanted`. They end between two elements.
-    fn pack(&mut self, wanted: usize) -> Result<Vec<u8>>;
-}
 
 impl Worker {
     /// The `piece` for [`send_packing`](Self::send_packing), if that pays for `len` bytes.
@@ -29,21 +20,51 @@ impl Worker {
         request: Request,
     ) -> Started {
         let message = (class, tag, packer.left());
-        let begin =
-            |first| self.change(|it| it.begin_packing(endpoint, message, first, request))?;
-        let supply = match packer.pack(piece).and_then(begin) {
-            Ok(supply) => supply,
-            Err(error) => return Started::Finished(request, error.into()),
+        let begin = |engine: &mut Engine, first| {
+            let supply = engine.begin_packing(endpoint, message, Delivery::BySize, request);
+            supply.inspect(|supply| supply.add(first))
         };
+        let supply =
+            match packer.pack(piece).and_then(|first| self.change(|it| begin(it, first))?) {
+                Ok(supply) => supply,
+                Err(error) => return Started::Finished(request, error.into()),
+            };
         let mut result = Ok(());
         while result.is_ok() && packer.left() > 0 && supply.is_wanted() {
             result = packer.pack(piece).and_then(|piece| self.hand_in(&supply, piece));
         }
         drop(packer);
         self.start(endpoint, request, |engine, _| {
-            engine.end_packing(supply, result.err());
+            engine.end_packing(&supply, result.err());
             Ok(())
         })
+    }
+
+    /// The same for a message of over [`MAX_BUFFERED`](super::MAX_BUFFERED) bytes, which only
+    /// progress packs, as the peer takes it. Any failure to pack fails the endpoint.
+    pub fn send_feeding(
+        &self,
+        endpoint: Id,
+        label: (Class, u64),
+        packer: Box<dyn Packer + Send>,
+        request: Request,
+    ) -> Started {
+        let mut packer = Some(packer);
+        self.start(endpoint, request, |it, _| {
+            it.begin_feeding(endpoint, label, &mut packer, request)
+        })
+    }
+
+    pub(super) fn feed(&self, mut feeder: Box<Feeder>) {
+        let piece = feeder.pack();
+        let goes_on = matches!(piece, Ok(Some(_))) && feeder.has_more();
+        if !goes_on {
+            feeder.finish();
+        }
+        let _ = self.change(|engine| {
+            let failure = piece.map(|piece| piece.map(|it| feeder.supply.add(it))).err();
+            if goes_on { engine.park(feeder) } else { engine.end_packing(&feeder.supply, failure) }
+        });
     }
 
     /// Polls too, for the peer's answer and its credit, unless that would rob a sleeper of its wake-up.

@@ -218,8 +218,8 @@ fn overheads() -> Vec<Row> {
     ]
 }
 
-fn mpi() -> [Row; 11] {
-    const CASES: [(&str, &str, f64); 11] = [
+fn mpi() -> [Row; 12] {
+    const CASES: [(&str, &str, f64); 12] = [
         ("lat-8", "tag_lat", 1.05),
         ("rate-8", "tag_bw", 1.25),
         ("blocking-rate-8", "blocking_bw", 1.0),
@@ -228,6 +228,7 @@ fn mpi() -> [Row; 11] {
         ("derived-lat-8", "derived_lat", 1.0),
         ("derived-rate-8", "derived_bw", 1.0),
         ("derived-lat-64k", "derived_long", 1.0),
+        ("derived-lat-32m", "derived_huge", 1.0),
         ("threaded-lat-8", "threaded_lat", 1.0),
         ("threaded-rate-8", "threaded_bw", 1.0),
         ("rma-rate-8", "rma_bw", 1.0),

@@ -1,0 +1,99 @@
+//! A message that is too long to pack ahead, so that progress packs each piece when it is wanted.
+//!
+//! Its *feeder* waits in the send's group. When the endpoint runs out of pieces or the send ends,
+//! the feeder is delivered as an event, packs outside the lock, and is parked again.
+
+use super::Engine;
+use super::hub::{Event, Hub, Waiter};
+use super::pieces::{Packer, Supply};
+use super::send::{Class, Delivery};
+use crate::raw::Request;
+use ucs::{Result, slab::Id};
+
+/// Up to this length, a datatype may be in a buffer whole at either end. A longer one would leave
+/// the caches, and have malloc fetch new pages.
+pub const MAX_BUFFERED: usize = 1 << 20;
+
+/// How long the piece at `offset` of a longer one is. Two first pieces fit a ring, and one repays a
+/// socket's calls. They grow, or MPICH would take quadratic time: it seeks through an indexed type
+/// from its start for each.
+pub fn piece_at(offset: usize, is_on_network: bool) -> usize {
+    (offset / 128).next_power_of_two().max(if is_on_network { 512 << 10 } else { 128 << 10 })
+}
+
+pub struct Feeder {
+    /// Dropping it runs the caller's code, which only [`finish`](Self::finish) may do.
+    packer: Option<Box<dyn Packer + Send>>,
+    pub supply: Supply,
+    packed: usize,
+    is_on_network: bool,
+}
+
+impl Feeder {
+    /// Runs the caller's code, unless no more is wanted.
+    pub fn pack(&mut self) -> Result<Option<Vec<u8>>> {
+        let packer = self.packer.as_mut().filter(|_| self.supply.is_wanted());
+        let wanted = piece_at(self.packed, self.is_on_network);
+        let piece = packer.map(|packer| packer.pack(wanted)).transpose()?;
+        self.packed += piece.as_ref().map_or(0, Vec::len);
+        Ok(piece)
+    }
+
+    pub fn has_more(&self) -> bool {
+        self.packer.as_ref().is_some_and(|packer| packer.left() > 0)
+    }
+
+    /// Runs the caller's code.
+    pub fn finish(&mut self) {
+        self.packer = None;
+    }
+}
+
+impl Drop for Feeder {
+    fn drop(&mut self) {
+        self.packer.iter_mut().for_each(|packer| packer.abandon());
+    }
+}
+
+impl Engine {
+    /// Offers a tagged message of which nothing has been packed. Unless it fails, it takes `packer`.
+    pub fn begin_feeding(
+        &mut self,
+        endpoint: Id,
+        (class, tag): (Class, u64),
+        packer: &mut Option<Box<dyn Packer + Send>>,
+        request: Request,
+    ) -> Result<()> {
+        let message = (class, tag, packer.as_ref().map_or(0, |packer| packer.left()));
+        let supply = self.begin_packing(endpoint, message, Delivery::Rendezvous, request)?;
+        self.park(Box::new(Feeder {
+            packer: packer.take(),
+            supply,
+            packed: 0,
+            is_on_network: false,
+        }));
+        Ok(())
+    }
+
+    /// Keeps a feeder until it has more to do.
+    pub fn park(&mut self, feeder: Box<Feeder>) {
+        let hub = &mut self.state.hub;
+        match hub.groups.get_mut(feeder.supply.group).filter(|group| group.left > 1) {
+            Some(group) => group.feeder = Some(feeder),
+            None => hub.events.push_back(Event::Feed(feeder)),
+        }
+    }
+}
+
+impl Hub {
+    /// Has the next piece of `waiter`'s message packed. False if that is on its way anyhow.
+    pub fn wake_feeder(&mut self, waiter: Waiter, is_on_network: bool) -> bool {
+        let Waiter::Group(id) = waiter else { return false };
+        let Some(mut feeder) = self.groups.get_mut(id).and_then(|group| group.feeder.take()) else {
+            return false;
+        };
+        feeder.is_on_network = is_on_network;
+        self.events.push_back(Event::Feed(feeder));
+        true
+    }
+}

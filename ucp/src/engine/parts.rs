@@ -1,0 +1,105 @@
+//! A receive that is too long to buffer whole, and is handed over in *parts* to be unpacked.
+//!
+//! A part ends where a piece of the sender's does, or else when it is full. Only while nobody
+//! unpacks do more than a few exist.
+
+use super::buffer::reserve;
+use super::feeding::piece_at;
+use parking_lot::Mutex;
+use std::collections::VecDeque;
+use std::sync::Arc;
+use ucs::{Result, Span, SpanMut};
+
+/// Those that are whole and have not been unpacked.
+#[derive(Clone, Default)]
+pub struct Parts(Arc<Mutex<Shelf>>);
+
+#[derive(Default)]
+struct Shelf {
+    are_used: bool,
+    whole: VecDeque<Vec<u8>>,
+    /// Empty ones, which are still in the caches.
+    spares: Vec<Vec<u8>>,
+}
+
+impl Parts {
+    const MAX_SPARES: usize = 4;
+
+    /// Whether the message comes here, once any of it has come.
+    pub fn are_used(&self) -> bool {
+        self.0.lock().are_used
+    }
+
+    /// Has `unpack` see each in its order, with no lock held.
+    pub fn drain(&self, mut unpack: impl FnMut(&[u8])) {
+        while let Some(mut part) = self.next() {
+            unpack(&part);
+            part.clear();
+            let spares = &mut self.0.lock().spares;
+            spares.extend((spares.len() < Self::MAX_SPARES).then_some(part));
+        }
+    }
+
+    fn next(&self) -> Option<Vec<u8>> {
+        self.0.lock().whole.pop_front()
+    }
+}
+
+/// The engine's end: the part that is being filled.
+pub struct Intake {
+    parts: Parts,
+    open: Vec<u8>,
+    /// Where in the message that begins.
+    start: usize,
+    is_on_network: bool,
+}
+
+impl Intake {
+    pub fn new(parts: Parts, is_on_network: bool) -> Self {
+        parts.0.lock().are_used = true;
+        Self { parts, open: Vec::new(), start: 0, is_on_network }
+    }
+
+    /// Where the next bytes belong. It is not empty.
+    pub fn room(&mut self) -> Result<SpanMut<'_>> {
+        if self.open.capacity() == 0 {
+            let len = piece_at(self.start, self.is_on_network);
+            let spare = self.parts.0.lock().spares.pop();
+            self.open = spare.filter(|spare| spare.capacity() >= len).unwrap_or_default();
+            reserve(&mut self.open, len)?;
+        }
+        Ok(self.open.spare_capacity_mut().into())
+    }
+
+    /// # Safety
+    /// The first `len` bytes of the last [`room`](Self::room) must have been written.
+    pub unsafe fn advance(&mut self, len: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { self.open.set_len(self.open.len() + len) };
+        if self.open.len() == self.open.capacity() {
+            self.end_part();
+        }
+    }
+
+    pub fn write(&mut self, mut bytes: Span<'_>) -> Result<()> {
+        while !bytes.is_empty() {
+            let copied = bytes.copy_to(self.room()?);
+            // SAFETY: that many have just been written.
+            unsafe { self.advance(copied) };
+            bytes = bytes.skip(copied);
+        }
+        Ok(())
+    }
+
+    pub fn end_part(&mut self) {
+        if !self.open.is_empty() {
+            self.start += self.open.len();
+            self.parts.0.lock().whole.push_back(std::mem::take(&mut self.open));
+        }
+    }
+
+    /// How many bytes have been handed over.
+    pub fn handed_over(&self) -> usize {
+        self.start
+    }
+}
