@@ -169,6 +169,8 @@ enum Finished {
     Joined(Id, Result<()>),
     PathsMade(Id, Result<Vec<PairHandle>>),
     PathsJoined(Id, Result<()>),
+    /// With the room in the completion queue that it had taken.
+    PathDestroyed(Id, usize),
     Halted(Id),
     /// More shared receives.
     Receives(Result<Chunk>),

@@ -39,7 +39,11 @@ pub struct Paths {
     is_peer_ready: bool,
     /// How much has been read without them.
     bytes_without: usize,
+    /// Those that have failed, and may write until they have been destroyed.
+    dying: usize,
     pub stripes: Stripes,
+    /// A drain waits for the stripes.
+    pub owes_farewell: bool,
 }
 
 impl Paths {
@@ -47,7 +51,18 @@ impl Paths {
         self.stage == Stage::Joined && self.is_peer_ready
     }
 
-    pub fn lose(&mut self, why: &Error) {
+    /// Whether no stripe can still land.
+    pub fn are_idle(&self, queues: &Slab<Queue>) -> bool {
+        self.dying == 0 && self.loads(queues).all(|(load, _)| load == 0)
+    }
+
+    /// Takes out those that the peer will never be told it may use.
+    fn take_unused(&mut self, queues: &mut Slab<Queue>) -> Vec<Queue> {
+        self.stage = Stage::Lost;
+        self.queues.drain(..).filter_map(|id| queues.remove(id)).collect()
+    }
+
+    fn lose(&mut self, why: &Error) {
         static WARNED: Once = Once::new();
         self.stage = Stage::Lost;
         WARNED.call_once(|| {
@@ -127,9 +142,7 @@ impl Connected {
         let Some(paths) = Self::paths_of(&mut self.peers, id) else { return };
         let (Stage::Made, Some(partners)) = (paths.stage, &paths.partners) else { return };
         if partners.len() != paths.queues.len() {
-            paths.stage = Stage::Lost;
-            let unused = paths.queues.drain(..).filter_map(|id| self.queues.remove(id));
-            return self.jobs.discard(Vec::from_iter(unused));
+            return self.jobs.discard(paths.take_unused(&mut self.queues));
         }
         let partners = partners.iter().zip(flow_labels(main.sequence));
         let partners = partners.map(|(&queue, flow_label)| Partner { queue, flow_label, ..main });
@@ -142,17 +155,45 @@ impl Connected {
     pub(super) fn note_paths_joined(&mut self, id: Id, joined: Result<()>) {
         let Some(paths) = Self::paths_of(&mut self.peers, id) else { return };
         match joined {
+            Ok(()) if paths.stage == Stage::Lost => {}
             Ok(()) => {
                 paths.stage = Stage::Joined;
                 self.control.tell(id, Note::PathsReady);
             }
-            Err(why) => paths.lose(&why),
+            Err(why) => {
+                paths.lose(&why);
+                self.jobs.discard(paths.take_unused(&mut self.queues));
+            }
         }
     }
 
     pub(super) fn note_paths_ready(&mut self, id: Id) {
         if let Some(paths) = Self::paths_of(&mut self.peers, id) {
             paths.is_peer_ready = true;
+        }
+    }
+
+    /// Destroys one that has failed, since not every failure flushes its requests.
+    pub(super) fn lose_path(&mut self, id: Id, path: Id, why: &Error) {
+        let peer = self.peers.get_mut(id).filter(|peer| peer.state != State::Ending);
+        let Some(Peer { paths: Some(paths), .. }) = peer else { return };
+        let Some(queue) = self.queues.remove(path) else { return };
+        paths.lose(why);
+        paths.queues.retain(|&other| other != path);
+        paths.dying += 1;
+        self.jobs.run(move || {
+            let budget = queue.under_way();
+            queue.pair.halt();
+            drop(queue);
+            Finished::PathDestroyed(id, budget)
+        });
+    }
+
+    pub(super) fn bury_path(&mut self, id: Id, budget: usize) {
+        self.budget += budget;
+        if let Some(Peer { paths: Some(paths), .. }) = self.peers.get_mut(id) {
+            paths.dying -= 1;
+            self.mark_dirty(id);
         }
     }
 }

@@ -202,7 +202,11 @@ pub fn adopt(queues: &mut Slab<Queue>, queue: Queue) -> Id {
 /// The queue that request `id` was posted to.
 #[inline]
 pub fn find(queues: &mut Slab<Queue>, id: u64) -> Option<&mut Queue> {
-    queues
-        .at_mut((id >> 16 & 0xff_ffff) as usize)
-        .filter(|queue| queue.tag == id & !MARKS & !0xffff)
+    queues.at_mut(index(id)).filter(|queue| queue.tag == id & !MARKS & !0xffff)
+}
+
+/// Where that queue was stored.
+#[inline(always)]
+pub fn index(id: u64) -> usize {
+    (id >> 16 & 0xff_ffff) as usize
 }

@@ -5,7 +5,7 @@
 
 use super::posting::{damaged_key, far};
 use super::queue::{self, Cargo, Flight};
-use super::{Access, Connected, Item, Operation, Peer, State, conn, not_open, open};
+use super::{Access, Connected, Item, Operation, Peer, conn, not_open, open};
 use crate::pin::Pinner;
 use crate::verbs::device::{Rights, Status, Work};
 use crate::verbs::memory::{Pin, unpin};
@@ -20,8 +20,7 @@ const SHORTEST: usize = 16 << 10;
 
 struct Read {
     access: Access,
-    /// How many of its bytes have been asked for.
-    posted: usize,
+    bytes_posted: usize,
     /// Those of its stripes that have been posted, and have not succeeded.
     unlanded: usize,
 }
@@ -34,15 +33,11 @@ pub struct Stripes {
     first: u64,
     /// How many have been posted whole.
     posted: usize,
-    /// A drain waits for the last of them.
-    holds_farewell: bool,
 }
 
 impl Stripes {
-    /// Says whether there are reads, and if so takes it on itself to queue the farewell.
-    pub fn hold_farewell(&mut self) -> bool {
-        self.holds_farewell = !self.reads.is_empty();
-        self.holds_farewell
+    pub fn is_empty(&self) -> bool {
+        self.reads.is_empty()
     }
 
     pub fn into_pins(self) -> impl Iterator<Item = Pin> {
@@ -63,13 +58,13 @@ impl Stripes {
     fn cut(&mut self, paths: usize, longest: usize) -> Option<(u64, Access)> {
         let (number, read) = (self.first + self.posted as u64, self.reads.get_mut(self.posted)?);
         let whole = read.access.local.len();
-        let even = whole.div_ceil((whole / SHORTEST).clamp(1, paths)).next_multiple_of(4096);
+        let even = whole.div_ceil((whole / SHORTEST).clamp(1, paths)).next_multiple_of(256);
         let mut stripe = Access { pin: None, ..read.access };
-        stripe.advance(read.posted);
+        stripe.advance(read.bytes_posted);
         stripe.local = stripe.local.take(even.min(longest));
-        read.posted += stripe.local.len();
+        read.bytes_posted += stripe.local.len();
         read.unlanded += 1;
-        self.posted += usize::from(read.posted == whole);
+        self.posted += usize::from(read.bytes_posted == whole);
         Some((number, stripe))
     }
 
@@ -85,7 +80,7 @@ impl Stripes {
         Some(read.access)
     }
 
-    fn give_up(&mut self) -> impl Iterator<Item = Access> {
+    fn give_up(&mut self) -> impl DoubleEndedIterator<Item = Access> {
         self.posted = 0;
         self.reads.drain(..).map(|read| read.access)
     }
@@ -113,21 +108,22 @@ impl Connected {
         let far = far(remote).ok_or_else(damaged_key)?;
         let pin = Some(self.memory.pin(local.as_span(), Rights::Local, &self.services));
         let access = Access { operation: Operation::Get, local, far, token, pin };
-        paths.stripes.reads.push_back(Read { access, posted: 0, unlanded: 0 });
+        paths.stripes.reads.push_back(Read { access, bytes_posted: 0, unlanded: 0 });
         self.tally.messages += 1;
         self.pump(id);
         Ok(())
     }
 
-    /// Posts what there is room for, and leaves in the peer's backlog what its paths will not do.
+    /// Posts what there is room for. What the paths will not do goes to the front of the backlog,
+    /// since a caller may be about to look for its own request at the back.
     #[inline(never)]
     pub(super) fn pump_stripes(&mut self, id: Id) {
         while self.post_stripe(id).is_some() {}
         let Some(Peer { paths: Some(paths), backlog, .. }) = self.peers.get_mut(id) else { return };
-        if !paths.are_open() && paths.loads(&self.queues).all(|(load, _)| load == 0) {
-            backlog.extend(paths.stripes.give_up().map(Item::Access));
+        if !paths.are_open() && paths.are_idle(&self.queues) {
+            paths.stripes.give_up().rev().for_each(|read| backlog.push_front(Item::Access(read)));
         }
-        if paths.stripes.holds_farewell && !paths.stripes.hold_farewell() {
+        if paths.stripes.is_empty() && std::mem::take(&mut paths.owes_farewell) {
             backlog.push_back(Item::Farewell);
         }
     }
@@ -140,8 +136,7 @@ impl Connected {
         let pin = paths.stripes.next()?.pin.as_ref();
         let (_, path) =
             paths.loads(&self.queues).filter(|it| it.0 < depth).min_by_key(|it| it.0)?;
-        let is_idle = paths.loads(&self.queues).all(|(load, _)| load == 0);
-        let has_budget = self.budget > if is_idle { 0 } else { self.reserve };
+        let has_budget = self.budget > if paths.are_idle(&self.queues) { 0 } else { self.reserve };
         let key = match pin.map(Pin::region) {
             Some(Poll::Ready(Ok(region))) if has_budget => region.local_key,
             Some(Poll::Ready(Ok(_)) | Poll::Pending) => {
@@ -149,14 +144,14 @@ impl Connected {
                 return None;
             }
             Some(Poll::Ready(Err(_))) | None => {
-                peer.backlog.push_back(Item::Access(paths.stripes.remove_next()?));
+                peer.backlog.push_front(Item::Access(paths.stripes.remove_next()?));
                 return Some(());
             }
         };
-        let path = self.queues.get_mut(path)?;
+        let queue = self.queues.get_mut(path)?;
         let (number, stripe) = paths.stripes.cut(paths.queues.len(), longest)?;
         let (verb, len) = stripe.verb();
-        let request = path.launch(Flight::new(Cargo::Stripe(number), None));
+        let request = queue.launch(Flight::new(Cargo::Stripe(number), None));
         self.budget -= 1;
         self.tally.stripes += 1;
         self.tally.requests += 1;
@@ -164,8 +159,8 @@ impl Connected {
         // SAFETY: the read keeps its pin, and its caller the memory, until each of its stripes has
         // ended or the paths are destroyed.
         let posted =
-            unsafe { path.pair.post(&[Work::new(request, verb, stripe.segment(len, key))]) };
-        posted.map_err(|why| self.end(id, Some(why))).ok()
+            unsafe { queue.pair.post(&[Work::new(request, verb, stripe.segment(len, key))]) };
+        posted.map_err(|why| self.lose_path(id, path, &why)).ok()
     }
 
     #[inline(never)]
@@ -176,25 +171,25 @@ impl Connected {
         status: Status,
         sink: &mut dyn Sink,
     ) {
+        let Some(Peer { paths: Some(paths), .. }) = self.peers.get_mut(holder) else { return };
         let Some(path) = queue::find(&mut self.queues, request) else { return };
-        let Some(peer) = self.peers.get_mut(holder) else { return };
-        let Some(paths) = &mut peer.paths else { return };
+        if status != Status::Done {
+            let path = self.queues.id_at(queue::index(request));
+            return path.into_iter().for_each(|path| self.lose_path(holder, path, &status.error()));
+        }
         self.budget += path.land(request);
         while let Some(flight) = path.oldest_landed() {
-            if let (Cargo::Stripe(number), Status::Done) = (&flight.cargo, status) {
-                paths.stripes.land(*number);
+            if let Cargo::Stripe(number) = flight.cargo {
+                paths.stripes.land(number);
                 sink.advanced(conn(holder));
             }
             path.flights.pop_front();
-        }
-        if status != Status::Done && peer.state != State::Ending {
-            paths.lose(&status.error());
         }
         while let Some(Access { token, pin, .. }) = paths.stripes.pop_finished() {
             sink.completed(conn(holder), token, Ok(0));
             pin.into_iter().for_each(|pin| unpin(pin, &self.services));
         }
-        peer.mark_dirty(holder, &mut self.dirty);
+        self.mark_dirty(holder);
         self.unstall();
     }
 }

@@ -2,7 +2,6 @@
 //! is destroyed or revived, and only then is the sink told.
 
 use super::control::{Note, PRIVATE_RECEIVES};
-use super::paths::Paths;
 use super::queue::{self, Queue};
 use super::run::Run;
 use super::{Connected, Finished, Item, State, conn};
@@ -24,16 +23,15 @@ impl Connected {
         peer.is_closed = true;
         let queue = peer.queue.and_then(|queue| self.queues.get(queue));
         let is_busy = !peer.backlog.is_empty() || queue.is_some_and(|queue| queue.under_way() > 0);
-        let is_reading = |paths: &mut Box<Paths>| paths.stripes.hold_farewell();
+        let reading = peer.paths.as_mut().filter(|paths| !paths.stripes.is_empty());
         match (ending, peer.state) {
             (Ending::Drain, State::Draining) => {}
-            (Ending::Drain, State::Open) => {
-                match peer.paths.as_mut().is_some_and(is_reading) {
-                    true => {}
-                    false if is_busy => peer.push(Item::Farewell, &mut self.spare_backlogs),
-                    false => return self.end(id, None),
-                }
+            (Ending::Drain, State::Open) if is_busy || reading.is_some() => {
                 peer.state = State::Draining;
+                match reading {
+                    Some(paths) => paths.owes_farewell = true,
+                    None => self.push(id, Item::Farewell),
+                }
                 self.pump(id);
                 self.draining.push(id);
                 self.services.service_by(Instant::now() + WAKE_EVERY);
@@ -106,6 +104,7 @@ impl Connected {
             Finished::Joined(id, joined) => (id, joined.map(|()| self.note_joined(id, sink))),
             Finished::PathsMade(id, made) => return self.offer_paths(id, made),
             Finished::PathsJoined(id, joined) => return self.note_paths_joined(id, joined),
+            Finished::PathDestroyed(id, budget) => return self.bury_path(id, budget),
             Finished::Receives(more) => {
                 if let Some(receives) = &mut self.shared_receives {
                     receives.complete(more);
@@ -224,9 +223,12 @@ impl Connected {
                 continue;
             }
             let numbered = || self.queues.iter().map(|(id, it)| (it.pair.number(), id)).collect();
-            let id = by_number.get_or_insert_with(numbered).get(&pair);
-            match (id.and_then(|&id| self.queues.get_mut(id)), failure) {
+            let Some(&id) = by_number.get_or_insert_with(numbered).get(&pair) else { continue };
+            match (self.queues.get_mut(id), failure) {
                 (Some(queue), None) => queue.is_flushed = true,
+                (Some(&mut Queue { holder: Some(holder), is_path: true, .. }), Some(why)) => {
+                    self.lose_path(holder, id, &why);
+                }
                 (Some(&mut Queue { holder: Some(holder), .. }), why) => self.end(holder, why),
                 _ => {}
             }

@@ -452,6 +452,11 @@ impl Engine {
                 (PathState::Sound, carried) => *carried += work.local.len as usize,
                 (PathState::Held, _) => return None,
                 (PathState::Cut, _) => return Some(Status::Unanswered),
+                (PathState::Fatal, _) => {
+                    self.pair(number).is_jammed = true;
+                    self.fail(number);
+                    return None;
+                }
             }
         }
         let local = |allowed| {

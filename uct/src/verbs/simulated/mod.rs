@@ -77,6 +77,8 @@ pub enum PathState {
     Held,
     /// They fail.
     Cut,
+    /// Their queue pair fails with an alert, and flushes nothing.
+    Fatal,
 }
 
 /// Ports that can reach each other.

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::Ending;
-use crate::verbs::simulated::PathState::{Cut, Held, Sound};
+use crate::verbs::simulated::PathState::{Cut, Fatal, Held, Sound};
 use std::task::Poll;
 use ucs::{ErrorKind, Span};
 
@@ -167,16 +167,18 @@ fn a_read_waits_for_its_slowest_stripe_and_messages_do_not() {
 
 #[test]
 fn reads_survive_a_lost_path_and_none_ends_while_a_stripe_may_yet_land() {
-    let mut readers = Readers::with_paths(Model::RICH);
-    readers.lab.fabric.set_path(0, Cut);
-    readers.lab.fabric.set_path(1, Held);
-    (0..50).for_each(|_| readers.start(0, LONG));
-    readers.settle();
-    assert_eq!(readers.completed(), 0);
-    readers.lab.fabric.set_path(1, Sound);
-    readers.finish();
-    (0..4).for_each(|turn| _ = readers.read(turn % 2, LONG));
-    assert!(readers.rig.nodes.iter().all(|node| node.sink.closed.is_empty()));
+    for fate in [Cut, Fatal] {
+        let mut readers = Readers::with_paths(Model::RICH);
+        readers.lab.fabric.set_path(0, fate);
+        readers.lab.fabric.set_path(1, Held);
+        (0..50).for_each(|_| readers.start(0, LONG));
+        readers.settle();
+        assert_eq!(readers.completed(), 0);
+        readers.lab.fabric.set_path(1, Sound);
+        readers.finish();
+        (0..4).for_each(|turn| _ = readers.read(turn % 2, LONG));
+        assert!(readers.rig.nodes.iter().all(|node| node.sink.closed.is_empty()));
+    }
 }
 
 #[test]
@@ -217,7 +219,7 @@ fn a_refused_stripe_fails_the_connection() {
 
 #[test]
 fn a_drain_waits_for_stripes_even_if_they_are_lost() {
-    for fate in [Sound, Cut] {
+    for fate in [Sound, Cut, Fatal] {
         let mut readers = Readers::with_paths(Model::POOR);
         readers.lab.fabric.set_path(2, Held);
         readers.start(0, LONG);
@@ -253,7 +255,9 @@ fn reads_of_any_length_under_any_fault_end_and_leave_nothing_behind() {
         let idle = readers.queue_pairs() - 2;
         for _ in 0..random.usize(..80) {
             match random.usize(..40) {
-                0 => readers.lab.fabric.set_path(random.usize(..3), Cut),
+                0 => {
+                    readers.lab.fabric.set_path(random.usize(..3), [Cut, Fatal][random.usize(..2)])
+                }
                 1..8 => readers.lab.fabric.set_path(random.usize(..3), Held),
                 8..12 => readers.lab.fabric.set_path(random.usize(..3), Sound),
                 12..24 => readers.start(random.usize(..2), random.usize(1..LONG)),
