@@ -60,6 +60,22 @@ static void expect_stale_key(ucs_status_t status)
     }
 }
 
+static void a_put_to_oneself_may_overlap_its_source(void)
+{
+    char *bytes = patterned(3001, 1);
+    const struct region region = expose(bytes, 3001, 0, 0);
+    ucp_ep_h own = connect_workers(sender, sender);
+    for (size_t shift = 0; shift < 2; shift++) {
+        OK(await(ucp_put_nbx(own, bytes, 3000, region.at + shift, region.key, &plain)));
+        OK(await(ucp_ep_flush_nbx(own, &plain)));
+    }
+    for (size_t i = 0; i < 3000; i++)
+        CHECK((unsigned char)bytes[i + 1] == pattern_at(i, 1));
+    OK(await(ucp_ep_close_nbx(own, &plain)));
+    withdraw(region);
+    free(bytes);
+}
+
 static void get_in_own_storage(void *in, size_t size, uint64_t at, ucp_rkey_h key)
 {
     ucp_context_attr_t attr = {.field_mask = UCP_ATTR_FIELD_REQUEST_SIZE};
@@ -403,5 +419,6 @@ int main(void)
         withdraw(regions[r]);
     }
     free(own);
+    a_put_to_oneself_may_overlap_its_source();
     return tear_down();
 }

@@ -6,12 +6,12 @@ use super::Engine;
 use super::hub::{Hub, Outcome, Waiter};
 use super::link::{Awaited, Link};
 use super::rendezvous::{Origin, Transfer};
-use super::rma::Action;
+use super::rma::{Action, access_directly};
 use super::short::Short;
 use super::wire::{self, Extent, kind};
 use crate::memory::RemoteKey;
 use ucs::{Span, SpanMut, slab::Id};
-use uct::{Conn, Message, Remote, Transport};
+use uct::{Conn, Message, Remote, Transport, registry::Reach};
 use zerocopy::IntoBytes;
 
 /// An endpoint on which nothing must come before an access.
@@ -47,6 +47,30 @@ impl Engine {
             link.peer_context == key.owner() && link.ordering.allows(action, by_device.is_some());
         let transport = &mut self.transports[route.transport];
         is_clear.then_some(Way { link, hub, transport, conn: route.conn, by_device })
+    }
+
+    /// Does an access here and now if the endpoint leads to this very worker, and all earlier ones
+    /// have ended. Whatever would be refused goes by message, and is refused there.
+    #[inline(never)]
+    pub fn access_own(
+        &mut self,
+        id: Id,
+        action: Action,
+        (key, address): (&RemoteKey, u64),
+        bytes: SpanMut<'static>,
+    ) -> Option<Outcome> {
+        let (link, hub) = self.state.link(id)?;
+        let is_clear = hub.routes[link.lane?.transport].kind.reach == Reach::Worker
+            && link.may_access_directly(action, key)
+            && link.ordering.is_settled()
+            && !(matches!(action, Action::Atomic { .. }) && key.has_device_atomics());
+        let (buffer, start) = (bytes.into(), bytes.as_ptr() as u64);
+        let (len, needed) = action.extent(&buffer);
+        if !is_clear || start.abs_diff(address) < len as u64 {
+            return None;
+        }
+        let place = hub.regions.resolve(key.region(), address, len, needed).ok()?;
+        Some(access_directly(action, place, &buffer))
     }
 
     /// The short path of a put or an atomic that goes by message and wants no answer. It asks for

@@ -9,6 +9,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use ucs::{Result, SpanMut};
 
 impl Worker {
+    /// Whether the key is to a region of this worker's context.
+    #[inline(always)]
+    pub(super) fn owns(&self, key: &RemoteKey) -> bool {
+        key.owner() == self.context().number
+    }
+
     /// Checks an access, and tries it directly or by the short path. Returns an atomic's old value too.
     #[inline(always)]
     fn try_access<const IS_DETACHED: bool>(
@@ -27,6 +33,12 @@ impl Worker {
             return Ok((Short::Done, 0));
         }
         key.check(address, len, needed)?;
+        if let Some(bytes) = buffer.borrowed().filter(|_| self.owns(key) && !key.is_mapped())
+            && let Some(outcome) =
+                self.enter()?.engine.access_own(endpoint, action, (key, address), bytes)
+        {
+            return outcome.error.map_or(Ok((Short::Done, outcome.word)), Err);
+        }
         Ok(match (key.mapped(address, len, is_atomic).transpose()?, buffer.borrowed()) {
             (Some(mapped), _)
                 if self.enter()?.engine.may_access_directly(endpoint, action, key) =>

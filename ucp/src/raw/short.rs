@@ -166,7 +166,7 @@ impl Worker {
         prepare: impl FnOnce(Request),
     ) -> Option<NonNull<u8>> {
         let (len, needed) = action.extent(&bytes.into());
-        if !at.0.admits_unmapped(at.1, len, needed) {
+        if !at.0.admits_unmapped(at.1, len, needed) || (!BY_DEVICE && self.owns(at.0)) {
             return None;
         }
         let mut core = self.enter_now()?;

@@ -224,3 +224,28 @@ fn a_batch_has_a_result_for_each_transfer() {
         }
     });
 }
+
+#[test]
+fn a_worker_accesses_its_own_memory_at_once_until_that_is_unmapped() {
+    each_transport(|context| {
+        let worker = context.worker().unwrap();
+        let own = worker.connect(worker.address()).unwrap();
+        let [_, (memory, key)] = regions(context, DIRECT, Access::ReadWrite);
+        // The first put waits for the connection, and the get must not pass it.
+        drop(own.post_put(&key, 0, payload(1, DIRECT)));
+        own.establish().unwrap();
+        let got = own.start_get(&key, 0, vec![0; DIRECT]).wait_timeout(PATIENCE).unwrap();
+        assert!(got == payload(1, DIRECT));
+        own.flush().unwrap();
+
+        let put = own.start_put(&key, 0, vec![0; DIRECT]);
+        let add = own.start_atomic(&key, 8, Atomic::Add(3u64));
+        let get = own.start_get(&key, 0, vec![9; 16]);
+        assert!(put.is_complete() && add.is_complete() && get.is_complete());
+        assert_eq!(add.wait().unwrap(), 0);
+        assert_eq!(get.wait().unwrap(), [0, 3].map(u64::to_ne_bytes).concat());
+
+        drop(memory);
+        assert_eq!(own.get(&key, 0, &mut [0]).unwrap_err().kind(), ErrorKind::InvalidKey);
+    });
+}
