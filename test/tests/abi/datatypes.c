@@ -164,7 +164,7 @@ static ucs_status_t send_long(__typeof__(ucp_tag_send_nbx) *send_nbx, size_t siz
     const ucs_status_t status = await(long_receive);
     long_receive = NULL;
     OK(await(send));
-    for (size_t i = 0; i < room && refuses_from == SIZE_MAX; i++)
+    for (size_t i = 0; i < room && i < size && refuses_from == SIZE_MAX; i++)
         CHECK((unsigned char)in[2 * i] == pattern_at(2 * i, 3));
     CHECK(started == finished);
     free(out);
@@ -217,13 +217,15 @@ static void a_datatype_that_gives_up_midway_fails_both_ends(size_t size)
         CHECK(await(ucp_tag_send_nbx(ep, out, size, 4, TYPED(generic))) == UCS_ERR_INVALID_PARAM);
         round_trip();
     }
-    packs_nothing_from = size / 2, pack_drives = 1;
+    packs_nothing_from = size / 2, pack_drives = refuses_parts = 1;
     CHECK(await(ucp_tag_send_nbx(ep, out, size, 4, TYPED(generic))) == UCS_ERR_INVALID_PARAM);
     CHECK(await(receive) != UCS_OK);
-    packs_nothing_from = SIZE_MAX, pack_drives = 0;
+    packs_nothing_from = SIZE_MAX, pack_drives = refuses_parts = 0;
     CHECK(await(ucp_tag_send_nbx(ep, out, size, 4, TYPED(generic))) != UCS_OK && started == finished);
     await(ucp_ep_close_nbx(ep, FLAGGED(UCP_EP_CLOSE_FLAG_FORCE)));
     ep = connect_workers(sender, receiver);
+    /* Its buffer serves the next receive, and must hold nothing of that message. */
+    OK(send_long(ucp_tag_send_nbx, LONG, 2 * VERY_LONG));
     free(out);
     free(in);
 }
@@ -234,7 +236,8 @@ static void a_very_long_send_that_nobody_receives_finishes_with_its_endpoint(voi
     void *send = ucp_tag_send_nbx(doomed, NULL, VERY_LONG, 5, TYPED(generic));
     await_arrival(5);
     OK(await(ucp_ep_close_nbx(doomed, FLAGGED(UCP_EP_CLOSE_FLAG_FORCE))));
-    CHECK(await(send) == UCS_ERR_CANCELED && started == finished);
+    CHECK(ucp_request_check_status(send) == UCS_ERR_CANCELED && started == finished);
+    ucp_request_free(send);
 }
 
 static void a_generic_receive_finishes_once_however_it_ends(void)

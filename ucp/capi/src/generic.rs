@@ -2,7 +2,7 @@
 //!
 //! The async thread must never run those. So data is packed by the call that sends it, and unpacked
 //! by progress from a buffer of the message's size. A very long message is packed by progress too,
-//! and neither end holds more than a few pieces of it.
+//! and unpacked in parts.
 
 use crate::abi::*;
 use std::cell::RefCell;
@@ -281,6 +281,7 @@ impl Unpacking {
         }
         self.pass.finish();
         self.parts = None;
+        self.packed.clear();
         let _ = SPARES.try_with(|spares| spares.borrow_mut().keep(self));
     }
 

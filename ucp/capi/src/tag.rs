@@ -7,9 +7,7 @@ use crate::status::{guard, pointer_to, status_in, status_ptr};
 use crate::{abi::*, any_source};
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
-use ucp::raw::{
-    Buffer, Class, Label, MAX_BUFFERED, Outcome, Packer, Request, Short, Started, Worker,
-};
+use ucp::raw::{Buffer, Class, Label, Outcome, Packer, Request, Short, Started, Worker};
 use ucs::{bail, seldom};
 
 /// The body of the calls that send a tagged message or stream bytes.
@@ -67,7 +65,7 @@ fn send_gathered(
         });
     }
     let operation = Operation::send(worker, params);
-    if packing.left() > MAX_BUFFERED && params.may_wait() {
+    if worker.would_feed(packing.left()) && params.may_wait() {
         let request = operation.request()?;
         return operation.conclude(worker.send_feeding(
             ep.id,

@@ -66,21 +66,17 @@ impl Engine {
     ) -> Result<()> {
         let message = (class, tag, packer.as_ref().map_or(0, |packer| packer.left()));
         let supply = self.begin_packing(endpoint, message, Delivery::Rendezvous, request)?;
-        self.park(Box::new(Feeder {
-            packer: packer.take(),
-            supply,
-            packed: 0,
-            is_on_network: false,
-        }));
+        let feeder = Feeder { packer: packer.take(), supply, packed: 0, is_on_network: false };
+        let unparked = self.park(Box::new(feeder));
+        self.state.hub.events.extend(unparked.map(Event::Feed));
         Ok(())
     }
 
-    /// Keeps a feeder until it has more to do.
-    pub fn park(&mut self, feeder: Box<Feeder>) {
-        let hub = &mut self.state.hub;
-        match hub.groups.get_mut(feeder.supply.group).filter(|group| group.left > 1) {
-            Some(group) => group.feeder = Some(feeder),
-            None => hub.events.push_back(Event::Feed(feeder)),
+    /// Keeps a feeder until it has more to do, or gives it back if its send has ended.
+    pub fn park(&mut self, feeder: Box<Feeder>) -> Option<Box<Feeder>> {
+        match self.state.hub.groups.get_mut(feeder.supply.group).filter(|group| group.left > 1) {
+            Some(group) => group.feeder.replace(feeder),
+            None => Some(feeder),
         }
     }
 }

@@ -227,16 +227,20 @@ impl Hub {
 
     #[inline(never)]
     pub fn leave_group(&mut self, id: Id, error: Option<Error>) {
-        let Some(group) = self.groups.get_mut(id) else { return };
+        let event = self.depart(id, error);
+        self.events.extend(event);
+    }
+
+    /// The same, but the caller delivers what comes of it.
+    pub fn depart(&mut self, id: Id, error: Option<Error>) -> Option<Event> {
+        let group = self.groups.get_mut(id)?;
         group.error = group.error.take().or(error);
         group.left -= 1;
-        self.events.extend(group.feeder.take().map(Event::Feed));
-        if group.left == 0
-            && let Some(Group { request, error, .. }) = self.groups.remove(id)
-        {
-            self.events
-                .push_back(Event::Completed(request, Outcome { error, ..Outcome::default() }));
+        if group.left > 0 {
+            return group.feeder.take().map(Event::Feed);
         }
+        let Group { request, error, .. } = self.groups.remove(id)?;
+        Some(Event::Completed(request, Outcome { error, ..Outcome::default() }))
     }
 
     /// Whether an active message may pass the queue of events.

@@ -8,7 +8,7 @@ use super::feeding::piece_at;
 use parking_lot::Mutex;
 use std::collections::VecDeque;
 use std::sync::Arc;
-use ucs::{Result, Span, SpanMut};
+use ucs::{Result, Span, SpanMut, headroom};
 
 /// Those that are whole and have not been unpacked.
 #[derive(Clone, Default)]
@@ -66,7 +66,10 @@ impl Intake {
             let len = piece_at(self.start, self.is_on_network);
             let spare = self.parts.0.lock().spares.pop();
             self.open = spare.filter(|spare| spare.capacity() >= len).unwrap_or_default();
-            reserve(&mut self.open, len)?;
+            if self.open.capacity() == 0 {
+                headroom::claim("a message that waits to be unpacked", len, 0)?;
+                reserve(&mut self.open, len)?;
+            }
         }
         Ok(self.open.spare_capacity_mut().into())
     }
@@ -91,6 +94,13 @@ impl Intake {
         Ok(())
     }
 
+    /// A sender's pieces are at least half as long as a part. Slivers must not each hold one.
+    pub fn end_piece(&mut self) {
+        if self.open.len() >= self.open.capacity() / 4 {
+            self.end_part();
+        }
+    }
+
     pub fn end_part(&mut self) {
         if !self.open.is_empty() {
             self.start += self.open.len();
@@ -101,5 +111,22 @@ impl Intake {
     /// How many bytes have been handed over.
     pub fn handed_over(&self) -> usize {
         self.start
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn parts_end_with_pieces_but_not_with_slivers() {
+        let (parts, mut lens) = (Parts::default(), Vec::new());
+        let mut intake = Intake::new(parts.clone(), false);
+        for len in [100_000, 1, 1, 70_000, 200_000] {
+            intake.write(vec![0; len][..].into()).unwrap();
+            intake.end_piece();
+        }
+        parts.drain(|part| lens.push(part.len()));
+        assert_eq!(lens, [100_000, 70_002, 128 << 10, 200_000 - (128 << 10)]);
     }
 }

@@ -87,11 +87,12 @@ impl Engine {
     }
 
     /// The peer waits for the rest of a message that has `failed`, so its endpoint fails too.
-    pub fn end_packing(&mut self, supply: &Supply, failed: Option<Error>) {
+    /// Returns the send's completion, if that has waited only for this.
+    pub fn end_packing(&mut self, supply: &Supply, failed: Option<Error>) -> Option<Event> {
         if let Some((error, (link, hub))) = failed.clone().zip(self.state.link(supply.endpoint)) {
             link.fail_gently(hub, error);
         }
-        self.state.hub.leave_group(supply.group, failed);
+        self.state.hub.depart(supply.group, failed)
     }
 }
 
@@ -142,7 +143,7 @@ impl Link {
         self.on_data(hub, id, bytes.len(), bytes)?;
         let Some(transfer) = self.transfer(id).filter(|_| !bytes.is_empty()) else { return Ok(()) };
         match transfer.buffer.intake() {
-            Some(intake) => intake.end_part(),
+            Some(intake) => intake.end_piece(),
             None if transfer.outcome.error.is_some() => return Ok(()),
             None => {}
         }

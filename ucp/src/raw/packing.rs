@@ -1,8 +1,8 @@
 //! Sending a message while it is being packed, with no lock held around the packing.
 
 use super::{Class, Delivery, Id, Packer, Request, Started, Worker};
-use crate::engine::{Engine, Feeder, Supply};
-use ucs::Result;
+use crate::engine::{Engine, Feeder, MAX_BUFFERED, Supply};
+use ucs::{Error, Result, settings::ByReach};
 
 impl Worker {
     /// The `piece` for [`send_packing`](Self::send_packing), if that pays for `len` bytes.
@@ -35,13 +35,21 @@ impl Worker {
         }
         drop(packer);
         self.start(endpoint, request, |engine, _| {
-            engine.end_packing(&supply, result.err());
+            let completion = engine.end_packing(&supply, result.err());
+            engine.state.hub.events.extend(completion);
             Ok(())
         })
     }
 
-    /// The same for a message of over [`MAX_BUFFERED`](super::MAX_BUFFERED) bytes, which only
-    /// progress packs, as the peer takes it. Any failure to pack fails the endpoint.
+    /// Whether `len` bytes are for [`send_feeding`](Self::send_feeding), which makes a rendezvous.
+    pub fn would_feed(&self, len: usize) -> bool {
+        let ByReach { intra, inter } = self.context().settings().values().rendezvous_threshold;
+        len > MAX_BUFFERED
+            && [intra, inter].iter().filter_map(|it| it.0).all(|least| len >= least.0)
+    }
+
+    /// Sends a message that only progress packs, as the peer takes it. Any failure to pack fails
+    /// the endpoint.
     pub fn send_feeding(
         &self,
         endpoint: Id,
@@ -55,16 +63,25 @@ impl Worker {
         })
     }
 
+    /// A send that has ended completes here, in its event's place, ahead of a close or an error callback.
     pub(super) fn feed(&self, mut feeder: Box<Feeder>) {
-        let piece = feeder.pack();
-        let goes_on = matches!(piece, Ok(Some(_))) && feeder.has_more();
-        if !goes_on {
-            feeder.finish();
+        let packed = feeder.pack();
+        if let Ok(Some(piece)) = packed {
+            let hand_in = |engine: &mut Engine| {
+                feeder.supply.add(piece);
+                if feeder.has_more() { engine.park(feeder) } else { Some(feeder) }
+            };
+            let Ok(Some(mut unparked)) = self.change(hand_in) else { return };
+            return self.end_feeding(&mut unparked, None);
         }
-        let _ = self.change(|engine| {
-            let failure = piece.map(|piece| piece.map(|it| feeder.supply.add(it))).err();
-            if goes_on { engine.park(feeder) } else { engine.end_packing(&feeder.supply, failure) }
-        });
+        self.end_feeding(&mut feeder, packed.err());
+    }
+
+    fn end_feeding(&self, feeder: &mut Feeder, failed: Option<Error>) {
+        feeder.finish();
+        if let Ok(Some(completion)) = self.change(|it| it.end_packing(&feeder.supply, failed)) {
+            self.deliver(completion);
+        }
     }
 
     /// Polls too, for the peer's answer and its credit, unless that would rob a sleeper of its wake-up.
