@@ -144,6 +144,16 @@ static void everyone_sends_before_receiving(void)
         MPI_Recv(&value, 1, MPI_INT, left, 8, WORLD, MPI_STATUS_IGNORE);
         CHECK(value == i);
     }
+#ifdef OPEN_MPI
+    /* On UCX, its blocking sends have that much. */
+    enum { LONG = (256 << 10) - 1 };
+    char *out = patterned(LONG, rank), *in = zeroed(LONG);
+    MPI_Send(out, LONG, MPI_BYTE, right, 8, WORLD);
+    MPI_Recv(in, LONG, MPI_BYTE, left, 8, WORLD, MPI_STATUS_IGNORE);
+    CHECK(matches(in, LONG, left));
+    free(out);
+    free(in);
+#endif
 }
 
 static void cancelled_receive(void)

@@ -10,8 +10,8 @@ use std::ffi::c_void;
 use std::mem::transmute;
 use std::ptr::{NonNull, null_mut};
 use ucp::raw::{
-    Buffer, Hooks, Label, Notify, Outcome, Prepare, Request, Settle, Settling, Short, Started,
-    Worker, would_wait,
+    Buffer, Delivery, Hooks, Label, Notify, Outcome, Prepare, Request, Settle, Settling, Short,
+    Started, Worker, would_wait,
 };
 use ucs::{ErrorKind, Result, Span, SpanMut, bail};
 
@@ -75,6 +75,12 @@ impl Params {
     #[inline(always)]
     pub fn may_wait(self) -> bool {
         !self.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
+    }
+
+    /// Programs that work on UCX may count on such a send to end before it is matched.
+    #[inline(always)]
+    pub fn delivery(self) -> Delivery {
+        if self.has(UCP_OP_ATTR_FLAG_FAST_CMPL) { Delivery::Prompt } else { Delivery::BySize }
     }
 
     /// For an operation that always needs the peer. As on UCX, it cannot be forbidden to wait.

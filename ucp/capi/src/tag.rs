@@ -40,7 +40,10 @@ fn send_buffer(
     params: Params,
 ) -> ucs::Result<ucs_status_ptr_t> {
     let operation = Operation::send(&ep.worker.raw, params);
-    operation.conclude_on(&ep, ep.worker.raw.send(ep.id, class, tag, buffer, operation.prepare()))
+    operation.conclude_on(
+        &ep,
+        ep.worker.raw.send(ep.id, (class, tag), params.delivery(), buffer, operation.prepare()),
+    )
 }
 
 /// A short generic message is packed on the stack, and a long one leaves while it is packed.
@@ -77,7 +80,13 @@ fn send_gathered(
     match worker.piece_len(ep.id, packing.left()).filter(|_| params.may_wait()) {
         Some(piece) => {
             let request = operation.request()?;
-            operation.conclude(worker.send_packing(ep.id, (class, tag), (packing, piece), request))
+            operation.conclude(worker.send_packing(
+                ep.id,
+                (class, tag),
+                params.delivery(),
+                (packing, piece),
+                request,
+            ))
         }
         None => send_buffer(ep, (class, tag), packing.into_buffer()?, params),
     }
@@ -373,7 +382,8 @@ pub unsafe extern "C" fn ucp_tag_send_nbr(
     tag: ucp_tag_t,
     req: *mut c_void,
 ) -> ucs_status_t {
-    let param = ucp_request_param_t::NONE.with_datatype(datatype).with_request(req);
+    let mut param = ucp_request_param_t::NONE.with_datatype(datatype).with_request(req);
+    param.op_attr_mask |= UCP_OP_ATTR_FLAG_FAST_CMPL;
     // SAFETY: the same contract.
     status_in(unsafe { ucp_tag_send_nbx(ep, buffer, count, tag, &param) })
 }

@@ -40,6 +40,8 @@ impl fmt::Display for Protocol {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Thresholds {
     pub rendezvous: usize,
+    /// The same, for a [prompt](super::Delivery::Prompt) send.
+    pub prompt_rendezvous: usize,
     pub get: usize,
     /// The same, while other transfers are under way on the endpoint.
     pub get_in_bulk: usize,
@@ -73,7 +75,8 @@ impl Thresholds {
         let ByReach { intra, inter } = settings.rendezvous_threshold;
         let pinned = if is_network { inter } else { intra }.0.map(|Size(size)| size);
         let get_in_bulk = if get < MAX_PUSHED { get / BULK_GAIN } else { get };
-        Self { rendezvous: pinned.unwrap_or(cheapest), get, get_in_bulk }
+        let prompt_rendezvous = pinned.unwrap_or(cheapest.max(settings.prompt_threshold.0));
+        Self { rendezvous: pinned.unwrap_or(cheapest), prompt_rendezvous, get, get_in_bulk }
     }
 
     /// Each protocol in use for a lone message, with the size from which it is.
@@ -120,6 +123,14 @@ mod tests {
             thresholds(get.map(|get| Cost { per_byte: 1.0, ..get }), &[]).get_in_bulk,
             512 << 10
         );
+    }
+
+    #[test]
+    fn a_prompt_send_is_eager_for_longer_unless_the_threshold_is_pinned() {
+        let get = Some(Cost { fixed: 3000.0, per_byte: 0.125 });
+        let pins = [("RNDV_SCHEME", "auto"), ("RNDV_SEND_NBR_THRESH", "0"), ("RNDV_THRESH", "1k")];
+        let found = pins.map(|pin| thresholds(get, &[pin]).prompt_rendezvous);
+        assert_eq!(found, [256 << 10, 31 << 10, 1 << 10]);
     }
 
     #[test]

@@ -32,6 +32,8 @@ pub enum Delivery {
     /// Whichever is cheapest for the size.
     #[default]
     BySize,
+    /// The same, but eager up to a greater size, since the caller is blocked until it completes.
+    Prompt,
     /// The data comes with the message.
     Eager,
     /// The data stays until the receiver asks for it.
@@ -107,6 +109,7 @@ impl Link {
             && send.buffer.pieces().is_none();
         let is_eager = match send.delivery {
             Delivery::BySize => len < lane.carrier.thresholds.rendezvous,
+            Delivery::Prompt => len < lane.carrier.thresholds.prompt_rendezvous,
             forced => forced == Delivery::Eager,
         };
         let first = |kind, header| Message::new(kind, send.word, header, Span::EMPTY);

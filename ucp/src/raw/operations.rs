@@ -128,14 +128,17 @@ impl Worker {
     pub fn send(
         &self,
         endpoint: Id,
-        class: Class,
-        tag: u64,
+        (class, tag): (Class, u64),
+        delivery: Delivery,
         buffer: Buffer,
         prepare: impl Prepare,
     ) -> Result<Started> {
         let bytes = buffer.contiguous();
         let submit = move |engine: &mut Engine, waiter| {
-            engine.submit_send(endpoint, Outgoing::new(class, tag, buffer, waiter))
+            engine.submit_send(
+                endpoint,
+                Outgoing { delivery, ..Outgoing::new(class, tag, buffer, waiter) },
+            )
         };
         let short = match (class, bytes) {
             (Class::Synchronous, Some(bytes)) => {

@@ -16,12 +16,13 @@ impl Worker {
         &self,
         endpoint: Id,
         (class, tag): (Class, u64),
+        delivery: Delivery,
         (mut packer, piece): (impl Packer, usize),
         request: Request,
     ) -> Started {
         let message = (class, tag, packer.left());
         let begin = |engine: &mut Engine, first| {
-            let supply = engine.begin_packing(endpoint, message, Delivery::BySize, request);
+            let supply = engine.begin_packing(endpoint, message, delivery, request);
             supply.inspect(|supply| supply.add(first))
         };
         let supply =
@@ -43,9 +44,10 @@ impl Worker {
 
     /// Whether `len` bytes are for [`send_feeding`](Self::send_feeding), which makes a rendezvous.
     pub fn would_feed(&self, len: usize) -> bool {
-        let ByReach { intra, inter } = self.context().settings().values().rendezvous_threshold;
-        len > MAX_BUFFERED
-            && [intra, inter].iter().filter_map(|it| it.0).all(|least| len >= least.0)
+        let settings = self.context().settings().values();
+        let ByReach { intra, inter } = settings.rendezvous_threshold;
+        let prompt = settings.prompt_threshold;
+        len > MAX_BUFFERED && [intra, inter].iter().all(|least| len >= least.0.unwrap_or(prompt).0)
     }
 
     /// Sends a message that only progress packs, as the peer takes it. Any failure to pack fails

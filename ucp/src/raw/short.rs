@@ -4,7 +4,7 @@
 //! inline, and keeps the general call with its errors and requests out of line. Only
 //! [`Short::Posted`] leaves anything to do.
 
-use super::{Action, Buffer, Class, Id, Label, Request, Short, Started, Worker};
+use super::{Action, Buffer, Class, Delivery, Id, Label, Request, Short, Started, Worker};
 use crate::RemoteKey;
 use crate::engine::Waiter;
 use crate::memory::atomic;
@@ -237,7 +237,9 @@ impl Worker {
         match bytes.map_or(Short::Declined, |it| self.send_now(to, Label::tag(tag), it.as_span())) {
             Short::Done => Ok(Started::Done(0)),
             Short::Posted => Ok(self.await_posted(to, || self.request())),
-            Short::Declined => self.send(to, class, tag, from, || self.request()),
+            Short::Declined => {
+                self.send(to, (class, tag), Delivery::BySize, from, || self.request())
+            }
         }
     }
 

@@ -1,7 +1,7 @@
 //! Messages that leave while they are packed, by the call that sends them or by progress.
 
 use super::{pair, pair_on, turns};
-use crate::raw::{Class, Packer, Request, Started};
+use crate::raw::{Class, Delivery, Packer, Request, Started};
 use crate::{Access, Endpoint, ErrorKind, Worker};
 use std::sync::Arc;
 use std::time::Instant;
@@ -81,7 +81,16 @@ fn send(
     packer: Erratic<'_>,
 ) -> impl Fn() -> Option<Option<ErrorKind>> + use<> {
     let request = worker.raw().request().unwrap();
-    watch(request, worker.raw().send_packing(endpoint.id, (class, 1), (packer, 8192), request))
+    watch(
+        request,
+        worker.raw().send_packing(
+            endpoint.id,
+            (class, 1),
+            Delivery::BySize,
+            (packer, 8192),
+            request,
+        ),
+    )
 }
 
 fn feed(endpoint: &Endpoint, bytes: &Arc<[u8]>) -> impl Fn() -> Option<Option<ErrorKind>> + use<> {
