@@ -4,31 +4,61 @@ use std::cell::Cell;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-/// Decides after how many empty polls to yield, from what earlier yields did.
+/// Decides when a loop that polls in vain yields, from what earlier yields did.
 ///
 /// A yield that returns at once had nobody to yield to, so the next comes later. One that returns
-/// soon ran another poller, so the next comes sooner. One that returns late ran a thread that
-/// computes through its whole time slice. That held our messages up, and may have made the peer
-/// wait long enough to yield in turn, so patience then grows until it outlasts a slice.
+/// soon ran another poller, so the next comes sooner. One that returns late ran a *hog*, which held
+/// our messages up, so each wait then *lingers* before its first yield.
+///
+/// But to those who share its core, a poller that lingers is a hog too. So it lingers long only
+/// until that has once been in vain, and seldom gets another chance. Or else each would keep the
+/// core for fear of the others, and every message would take a time slice.
 #[derive(Clone, Copy, Debug)]
 pub struct Pacer {
-    empty_polls: u32,
-    patience: u32,
+    /// Since work was found, or patience last ran out.
+    empty_polls: u16,
+    stage: Stage,
+    patience: u16,
     yields: u8,
+    linger: Duration,
+    lingers_until: Option<Instant>,
+    next_chance: Option<Instant>,
+}
+
+/// How far a wait has come.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Stage {
+    Fresh,
+    Lingering,
+    Yielding,
 }
 
 /// An answer comes within this many polls, even through a network, and a pause would delay it.
-const EAGER_POLLS: u32 = 1024;
-const LEAST_PATIENCE: u32 = 2;
+const EAGER_POLLS: u16 = 1024;
+const LEAST_PATIENCE: u16 = 2;
+/// Beside a hog, the clock is read this often.
+const LINGERING_PATIENCE: u16 = 64;
 /// Tried now and then, since the poller that we keep yielding to may not be whom we wait for.
-const TRIAL_PATIENCE: u32 = 512;
-const MOST_PATIENCE: u32 = 4096;
-const PATIENCE_BESIDE_A_HOG: u32 = 256 << 10;
+const TRIAL_PATIENCE: u16 = 512;
+const MOST_PATIENCE: u16 = 4096;
 const TIME_SLICE: Duration = Duration::from_micros(500);
+/// Enough for a peer that is running to answer.
+const SHORT_LINGER: Duration = Duration::from_micros(10);
+/// Less than a time slice.
+const LONG_LINGER: Duration = Duration::from_micros(400);
+const BETWEEN_CHANCES: Duration = Duration::from_millis(50);
 
 impl Pacer {
     /// One that has yet to yield.
-    pub const NEW: Self = Self { empty_polls: 0, patience: MOST_PATIENCE, yields: 0 };
+    pub const NEW: Self = Self {
+        empty_polls: 0,
+        stage: Stage::Fresh,
+        patience: MOST_PATIENCE,
+        yields: 0,
+        linger: Duration::ZERO,
+        lingers_until: None,
+        next_chance: None,
+    };
 
     /// Whether the last poll was empty. After a yield it is not known.
     #[inline(always)]
@@ -39,7 +69,7 @@ impl Pacer {
     /// Records a poll that was not empty.
     #[inline(always)]
     pub fn found_work(&mut self) -> Rest {
-        self.empty_polls = 0;
+        (self.empty_polls, self.stage) = (0, Stage::Fresh);
         Rest::None
     }
 
@@ -54,21 +84,49 @@ impl Pacer {
     pub fn found_nothing(&mut self) -> Rest {
         self.empty_polls += 1;
         if self.empty_polls > self.patience {
-            self.empty_polls = 0;
-            return Rest::Yield;
+            return self.lose_patience(Instant::now);
         }
         if self.empty_polls > EAGER_POLLS { Rest::Pause } else { Rest::None }
     }
 
+    #[cold]
+    #[inline(never)]
+    fn lose_patience(&mut self, clock: impl FnOnce() -> Instant) -> Rest {
+        self.empty_polls = 0;
+        if self.stage != Stage::Yielding && !self.linger.is_zero() {
+            let now = clock();
+            if std::mem::replace(&mut self.stage, Stage::Lingering) == Stage::Fresh {
+                self.lingers_until = Some(now + self.linger);
+            }
+            if Some(now) < self.lingers_until {
+                return Rest::None;
+            }
+        }
+        self.stage = Stage::Yielding;
+        Rest::Yield
+    }
+
     /// Learns from a yield.
     pub fn learn(&mut self, yielded: Yielded) {
+        self.learn_at(yielded, Instant::now);
+    }
+
+    fn learn_at(&mut self, yielded: Yielded, clock: impl FnOnce() -> Instant) {
         self.yields = self.yields.wrapping_add(1);
-        self.patience = match yielded {
-            Yielded::ToPoller if self.yields == 0 => TRIAL_PATIENCE,
-            Yielded::ToPoller => (self.patience.min(MOST_PATIENCE) / 8).max(LEAST_PATIENCE),
-            Yielded::ToNobody => (self.patience * 2).min(self.patience.max(MOST_PATIENCE)),
-            Yielded::ToHog => (self.patience * 2).min(PATIENCE_BESIDE_A_HOG),
+        (self.patience, self.linger) = match yielded {
+            Yielded::ToNobody => ((self.patience * 2).min(MOST_PATIENCE), self.linger),
+            Yielded::ToPoller if self.yields == 0 => (TRIAL_PATIENCE, Duration::ZERO),
+            Yielded::ToPoller => ((self.patience / 8).max(LEAST_PATIENCE), Duration::ZERO),
+            Yielded::ToHog => (LINGERING_PATIENCE, self.linger_from(clock())),
         };
+    }
+
+    fn linger_from(&mut self, now: Instant) -> Duration {
+        if Some(now) < self.next_chance {
+            return SHORT_LINGER;
+        }
+        self.next_chance = Some(now + BETWEEN_CHANCES);
+        LONG_LINGER
     }
 }
 
@@ -163,8 +221,14 @@ fn preemptions() -> Option<libc::c_long> {
 mod tests {
     use super::*;
 
-    fn polls_before_a_yield(pacer: &mut Pacer) -> u32 {
+    fn polls_before_a_yield(pacer: &mut Pacer) -> u16 {
         (0..).find(|_| pacer.found_nothing() == Rest::Yield).unwrap()
+    }
+
+    /// In microseconds, each of which uses up its patience.
+    fn time_before_a_yield(pacer: &mut Pacer, start: Instant) -> u64 {
+        let mut rest = |&time: &u64| pacer.lose_patience(|| start + Duration::from_micros(time));
+        (0..).find(|time| rest(time) == Rest::Yield).unwrap()
     }
 
     #[test]
@@ -174,8 +238,26 @@ mod tests {
         assert_eq!(polls_before_a_yield(&mut pacer), LEAST_PATIENCE);
         (0..12).for_each(|_| pacer.learn(Yielded::ToNobody));
         assert_eq!(polls_before_a_yield(&mut pacer), MOST_PATIENCE);
-        (0..12).for_each(|_| pacer.learn(Yielded::ToHog));
-        assert_eq!(polls_before_a_yield(&mut pacer), PATIENCE_BESIDE_A_HOG);
+    }
+
+    #[test]
+    fn beside_a_hog_a_wait_lingers_once_and_long_only_until_that_is_in_vain() {
+        let (mut pacer, start) = (Pacer::NEW, Instant::now());
+        polls_before_a_yield(&mut pacer);
+        for (millisecond, yielded, lingers) in [
+            (0, Yielded::ToHog, 400),
+            (1, Yielded::ToNobody, 400),
+            (2, Yielded::ToHog, 10),
+            (3, Yielded::ToPoller, 0),
+            (49, Yielded::ToHog, 10),
+            (50, Yielded::ToHog, 400),
+        ] {
+            let now = start + Duration::from_millis(millisecond);
+            pacer.learn_at(yielded, || now);
+            assert_eq!(time_before_a_yield(&mut pacer, now), 0, "the same wait goes on");
+            pacer.found_work();
+            assert_eq!(time_before_a_yield(&mut pacer, now), lingers, "at {millisecond} ms");
+        }
     }
 
     #[test]
