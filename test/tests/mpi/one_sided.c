@@ -127,6 +127,27 @@ static void exercise(MPI_Win win, struct window *mine)
     MPI_Win_free(&win);
 }
 
+/* Open MPI 4 makes it of a get and a put, with no fence between. */
+static void a_replacement_returns_the_old_values(void)
+{
+    enum { MOST = 100000 };
+    char *exposed = zeroed(MOST), *old = zeroed(MOST);
+    MPI_Win window;
+    MPI_Win_create(exposed, MOST, 1, MPI_INFO_NULL, WORLD, &window);
+    MPI_Win_lock_all(0, window);
+    for (int size = 1; size <= MOST; size *= 10) {
+        char *new = patterned(size, size);
+        MPI_Get_accumulate(new, size, MPI_BYTE, old, size, MPI_BYTE, right, 0, size, MPI_BYTE, MPI_REPLACE, window);
+        MPI_Win_flush(right, window);
+        CHECK(matches(old, size / 10, size / 10) && old[size - 1] == 0);
+        free(new);
+    }
+    MPI_Win_unlock_all(window);
+    MPI_Win_free(&window);
+    free(exposed);
+    free(old);
+}
+
 int main(void)
 {
     MPI_Win win;
@@ -137,5 +158,6 @@ int main(void)
     free(created);
     MPI_Win_allocate(sizeof *allocated, 1, MPI_INFO_NULL, WORLD, &allocated, &win);
     exercise(win, allocated);
+    a_replacement_returns_the_old_values();
     return finish();
 }

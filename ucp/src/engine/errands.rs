@@ -85,6 +85,16 @@ impl Link {
         }
     }
 
+    /// If the errand is to answer a get of this peer's, that joins the pushes instead.
+    #[inline(never)]
+    pub(super) fn queue_get_errand(&mut self, hub: &mut Hub) {
+        let is_one =
+            |it: &mut Errand| it.endpoint == self.id && matches!(it.task, Task::SendBytes { .. });
+        if let Some(Errand { id, task, .. }) = hub.errand.take_if(is_one) {
+            self.queue_task(hub, id, task, true);
+        }
+    }
+
     #[inline(never)]
     fn queue_task(&mut self, hub: &mut Hub, id: u64, task: Task, is_first: bool) {
         let place = |queued| if is_first { 0 } else { queued };

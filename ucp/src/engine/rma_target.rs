@@ -1,17 +1,20 @@
 //! Serving the puts, gets and atomics that come by message.
 
+use super::buffer::{Buffer, reserve};
 use super::errands::Task;
-use super::hub::Hub;
-use super::link::{Inflow, Link};
-use super::wire::{self, Atomic, Extent};
+use super::hub::{Hub, Waiter};
+use super::link::{Inflow, Link, Reply, Source};
+use super::wire::{self, Atomic, Extent, kind};
 use crate::memory::atomic;
-use ucs::{Result, Span};
-use uct::Access::ReadWrite;
+use std::ops::Range;
+use ucs::{Result, Span, headroom};
+use uct::Access::{Read, ReadWrite};
 
 impl Link {
     pub fn on_put(&mut self, hub: &mut Hub, region: u64, body: Span<'_>) -> Result<()> {
         let (Extent { id, address, len }, bytes) = wire::split(body)?;
         let (id, address, left) = (id.get(), address.get(), len.get() as usize);
+        self.preserve_gets(hub, address..address.saturating_add(len.get()))?;
         self.begin_inflow(|| Ok(Inflow::Put { region, address, left, id, refusal: None }))?;
         self.continue_put(hub, bytes.len(), bytes)
     }
@@ -52,8 +55,9 @@ impl Link {
     pub fn on_atomic(&mut self, hub: &mut Hub, region: u64, body: Span<'_>) -> Result<()> {
         let (request, _) = wire::split::<Atomic>(body)?;
         let op = request.op()?;
-        let word =
-            hub.regions.resolve(region, request.address.get(), request.width.into(), ReadWrite);
+        let address = request.address.get();
+        self.preserve_gets(hub, address..address.saturating_add(request.width.into()))?;
+        let word = hub.regions.resolve(region, address, request.width.into(), ReadWrite);
         match word.and_then(|word| atomic::apply(word, op)) {
             Ok(_) if request.id == 0 => {}
             Ok(old) => self.see_to(hub, request.id.get(), Task::Reply(old)),
@@ -61,4 +65,49 @@ impl Link {
         }
         Ok(())
     }
+
+    /// Keeps a write from changing what earlier gets are yet to read. Open MPI 4 makes a
+    /// get-and-replace of the two, with no fence between.
+    #[inline(always)]
+    fn preserve_gets(&mut self, hub: &mut Hub, written: Range<u64>) -> Result<()> {
+        if hub.errand.is_some() {
+            self.queue_get_errand(hub);
+        }
+        if self.pushes.is_empty() { Ok(()) } else { self.copy_gets(hub, written) }
+    }
+
+    /// Short ones become replies wherever they are, and so stay ahead of the write's own reply.
+    #[inline(never)]
+    fn copy_gets(&mut self, hub: &mut Hub, written: Range<u64>) -> Result<()> {
+        let mut result = Ok(());
+        self.pushes.retain_mut(|push| {
+            let Source::Region { region, address } = push.source else { return true };
+            let Ok(bytes) = hub.regions.resolve(region, address, push.len, Read) else {
+                return true;
+            };
+            let is_short = push.len <= uct::MIN_MESSAGE && push.sent == 0;
+            let is_hit = written.start < address + push.len as u64 && address < written.end;
+            match (is_short || is_hit).then(|| copy_of(bytes.as_span())) {
+                Some(Ok(text)) if is_short => {
+                    self.replies.push_back(Reply { text, ..Reply::new(kind::DATA, push.id, &[]) });
+                    return false;
+                }
+                Some(Ok(copy)) => {
+                    push.source = Source::Message(Buffer::owned(copy), Waiter::Nobody)
+                }
+                Some(Err(why)) => result = Err(why),
+                None => {}
+            }
+            true
+        });
+        result
+    }
+}
+
+fn copy_of(bytes: Span<'_>) -> Result<Vec<u8>> {
+    let mut copy = Vec::new();
+    headroom::claim("a get that a write would overtake", bytes.len(), 0)?;
+    reserve(&mut copy, bytes.len())?;
+    bytes.append_to(&mut copy);
+    Ok(copy)
 }

@@ -249,3 +249,27 @@ fn a_worker_accesses_its_own_memory_at_once_until_that_is_unmapped() {
         assert_eq!(own.get(&key, 0, &mut [0]).unwrap_err().kind(), ErrorKind::InvalidKey);
     });
 }
+
+#[test]
+fn a_write_by_message_does_not_change_what_an_earlier_get_reads() {
+    let context =
+        &Context::with_settings(&settings(&[("TLS", "tcp"), ("NET_DEVICES", "lo")])).unwrap();
+    let (pair, [_, (memory, key)]) =
+        (pair(context), regions(context, 3_000_008, Access::ReadWrite));
+    pair.to_bob.put(&key, 0, &payload(0, 3_000_008)).unwrap();
+    for len in [8, 1000, 3_000_000] {
+        let before = memory.to_vec();
+        let gets = [0, 0, 8].map(|at| (at, pair.to_bob.start_get(&key, at, vec![0; len])));
+        let add = pair.to_bob.start_atomic(&key, 0, Atomic::Add(1u64));
+        drop(pair.to_bob.post_put(&key, len, payload(len as u64, 8)));
+        pair.finish(add).unwrap();
+        for (at, get) in gets {
+            assert!(
+                get.is_complete() || len > 8192,
+                "the atomic's answer has passed a short get's"
+            );
+            assert!(pair.finish(get).unwrap() == before[at..at + len], "{len} B at {at}");
+        }
+        pair.to_bob.flush().unwrap();
+    }
+}
