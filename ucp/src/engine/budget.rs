@@ -2,7 +2,8 @@
 //!
 //! A sender spends credit on every message that the receiver might have to buffer. The receiver
 //! returns it on arrival, unless it is buffering more than its budget. Programs do rely on
-//! buffering, though, so a budget that holds senders while nothing is consumed grows.
+//! buffering, though, so a budget that holds senders while nothing is consumed grows. It does
+//! so ever more slowly while the owner computes, since that is no deadlock, and may last for hours.
 
 use std::time::{Duration, Instant};
 use ucs::{Result, error, headroom, log, slab::Id};
@@ -27,12 +28,22 @@ pub struct Budget {
     pub held: Vec<Id>,
     /// The time and the use at the last look, while some are held.
     last_look: Option<(Instant, usize)>,
+    /// The owner's count of calls, and since when that has stood still.
+    absence: Option<(u32, Instant)>,
     warned: bool,
 }
 
 impl Budget {
     pub fn new(limit: usize) -> Self {
-        Self { used: 0, limit, configured: limit, held: Vec::new(), last_look: None, warned: false }
+        let (held, last_look, absence) = Default::default();
+        Self { used: 0, limit, configured: limit, held, last_look, absence, warned: false }
+    }
+
+    /// Notes the owner's count of `calls` of progress, or with `None` that it sleeps on the worker.
+    pub fn see_owner(&mut self, calls: Option<u32>, now: Instant) {
+        if self.absence.map(|(before, _)| before) != calls {
+            self.absence = calls.map(|calls| (calls, now));
+        }
     }
 
     #[inline(always)]
@@ -75,9 +86,11 @@ impl Budget {
     /// Grows if senders have been held for a period in which the backlog did not shrink. Returns
     /// whether a period has ended in which it did.
     pub fn review(&mut self, now: Instant) -> bool {
+        let away = self.absence.map(|(_, since)| now.saturating_duration_since(since));
+        let period = GROWTH_PERIOD.max(away.unwrap_or_default() / 2);
         match self.last_look {
             _ if self.held.is_empty() => self.last_look = None,
-            Some((then, _)) if now < then + GROWTH_PERIOD => {}
+            Some((then, _)) if now < then + period => {}
             Some((_, used)) if self.used >= used => {
                 self.limit = self.used.saturating_add((self.used / 4).max(WINDOW as usize));
                 self.last_look = Some((now, self.used));
@@ -110,6 +123,21 @@ mod tests {
             budget.refund(2 << 20);
             assert_eq!((budget.limit, budget.release()), (8 << 20, vec![Id(1)]));
         }
+    }
+
+    #[test]
+    fn an_owner_that_computes_for_an_hour_is_not_buried() {
+        let mebibytes_after = |seconds: u32, calls: fn(u32) -> Option<u32>| {
+            let (mut budget, start) = (Budget::new(32 << 20), Instant::now());
+            for period in 0..2 * seconds {
+                (budget.used, budget.held) = (budget.limit + 1, vec![Id(1)]);
+                budget.see_owner(calls(period), start + period * GROWTH_PERIOD);
+                budget.review(start + period * GROWTH_PERIOD);
+            }
+            budget.limit >> 20
+        };
+        assert!((500..700).contains(&mebibytes_after(3600, |_| Some(7))));
+        assert!(mebibytes_after(10, Some) > 2000 && mebibytes_after(10, |_| None) > 2000);
     }
 
     #[test]

@@ -74,10 +74,10 @@ impl Engine {
 
     /// Keeps a feeder until it has more to do, or gives it back if its send has ended.
     pub fn park(&mut self, feeder: Box<Feeder>) -> Option<Box<Feeder>> {
-        match self.state.hub.groups.get_mut(feeder.supply.group).filter(|group| group.left > 1) {
-            Some(group) => group.feeder.replace(feeder),
-            None => Some(feeder),
-        }
+        let group = self.state.hub.groups.get_mut(feeder.supply.group);
+        let Some(group) = group.filter(|group| group.left > 1) else { return Some(feeder) };
+        group.feeder = Some(feeder);
+        None
     }
 }
 

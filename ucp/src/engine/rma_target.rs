@@ -82,18 +82,21 @@ impl Link {
         let mut result = Ok(());
         self.pushes.retain_mut(|push| {
             let Source::Region { region, address } = push.source else { return true };
-            let Ok(bytes) = hub.regions.resolve(region, address, push.len, Read) else {
-                return true;
-            };
             let is_short = push.len <= uct::MIN_MESSAGE && push.sent == 0;
-            let is_hit = written.start < address + push.len as u64 && address < written.end;
-            match (is_short || is_hit).then(|| copy_of(bytes.as_span())) {
+            let unsent =
+                address.saturating_add(push.sent as u64)..address.saturating_add(push.len as u64);
+            let is_hit = written.start < unsent.end && unsent.start < written.end;
+            let resolve =
+                || hub.regions.resolve(region, unsent.start, push.len - push.sent, Read).ok();
+            match (is_short || is_hit).then(resolve).flatten().map(|bytes| copy_of(bytes.as_span()))
+            {
                 Some(Ok(text)) if is_short => {
                     self.replies.push_back(Reply { text, ..Reply::new(kind::DATA, push.id, &[]) });
                     return false;
                 }
                 Some(Ok(copy)) => {
-                    push.source = Source::Message(Buffer::owned(copy), Waiter::Nobody)
+                    (push.sent, push.len) = (0, copy.len());
+                    push.source = Source::Message(Buffer::owned(copy), Waiter::Nobody);
                 }
                 Some(Err(why)) => result = Err(why),
                 None => {}

@@ -161,6 +161,8 @@ impl Worker {
             return self.services.clear_timer();
         }
         core.is_primed = false;
+        let is_asleep = core.is_armed || !core.sleepers.is_empty();
+        core.engine.state.hub.budget.see_owner((!is_asleep).then(|| self.deputy.activity()), now);
         if must_serve && core.engine.service(now) > 0 {
             core.has_news = true;
         }
