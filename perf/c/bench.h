@@ -18,7 +18,7 @@ struct options {
     size_t size, window, misalignment, depth, idle_peers, senders, iterations;
     double seconds;
     int cpus[2];
-    bool unexpected, read_all, median, own_memory, no_requests, alternates, spinner, takes_turns;
+    bool unexpected, read_all, median, own_memory, no_requests, alternates, spinner, computes_first, takes_turns;
 };
 
 /* What the processes tell each other without the library under test. */
@@ -90,6 +90,7 @@ void check_inbox(void);
 /* tag.c */
 void send_signal(ucp_ep_h endpoint, ucp_tag_t tag);
 void await_signal(ucp_tag_t tag);
+void compute_in_turn(void);
 void tag_latency(size_t), tag_bandwidth(size_t), match_posted(size_t), match_unexpected(size_t);
 
 /* am.c, rma.c, floor.c, scenarios.c */

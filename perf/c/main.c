@@ -72,6 +72,7 @@ static _Noreturn void usage(void)
           "  -p COUNT     senders (16)\n"
           "  -c A,B       the two CPUs (the first two allowed)\n"
           "  -1           both processes on one CPU\n"
+          "  -C           first each process computes while the other waits\n"
           "  -S           a second thread spins on progress on the leader's CPU\n"
           "  -V           print the library's version and path, and run no case\n",
           stderr);
@@ -126,7 +127,7 @@ static const struct benchmark *parse_arguments(int count, char **arguments)
 {
     const char *transport = "shm";
     choose_cpus();
-    for (int flag; (flag = getopt(count, arguments, "x:s:t:n:w:urmoNPa:d:i:p:c:1STV")) != -1;) {
+    for (int flag; (flag = getopt(count, arguments, "x:s:t:n:w:urmoNPa:d:i:p:c:1CSTV")) != -1;) {
         switch (flag) {
         case 'x': transport = optarg; break;
         case 's': options.size = parse_size(optarg); break;
@@ -144,6 +145,7 @@ static const struct benchmark *parse_arguments(int count, char **arguments)
         case 'i': options.idle_peers = parse_size(optarg); break;
         case 'p': options.senders = parse_size(optarg); break;
         case '1': options.cpus[FOLLOWER] = options.cpus[LEADER]; break;
+        case 'C': options.computes_first = true; break;
         case 'S': options.spinner = true; break;
         case 'T': options.takes_turns = true; break;
         case 'c':
@@ -290,6 +292,8 @@ static _Noreturn void be_rank(int rank, const struct benchmark *benchmark)
     if (rank > FOLLOWER && !(benchmark->traits & MANY_SENDERS))
         be_idle_peers();
     join(benchmark);
+    if (options.computes_first && benchmark->features && rank <= FOLLOWER)
+        compute_in_turn();
     if (benchmark->run)
         benchmark->run();
     else if (rank == LEADER)

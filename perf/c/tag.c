@@ -27,6 +27,20 @@ static inline ucs_status_ptr_t post_receive(size_t slot)
     return ucp_tag_recv_nbx(self.worker, incoming(slot), options.size, TAG_DATA, EXACT, &DEFAULTS);
 }
 
+/* A library that yields learns from this that its core is shared with a thread that keeps it. */
+void compute_in_turn(void)
+{
+    for (int turn = 0; turn < 4; turn++) {
+        if (turn % 2 != self.rank) {
+            await_signal(TAG_ACK);
+            continue;
+        }
+        for (const double end = now() + 0.1; now() < end;)
+            ;
+        send_signal(self.peer, TAG_ACK);
+    }
+}
+
 void tag_latency(size_t iterations)
 {
     while (iterations--) {

@@ -175,6 +175,7 @@ fn one_sided_and_active() -> Vec<Row> {
 fn progress() -> Vec<Row> {
     let mut rows = vec![
         row("progress/one-core", "tag_lat -1", Target::Ratio(200.0)),
+        row("progress/one-core-late", "tag_lat -1 -C", Target::Ratio(200.0)),
         row("progress/spinning-thread", "tag_lat -S", Target::Ratio(2.0)),
     ];
     for transport in TRANSPORTS {
