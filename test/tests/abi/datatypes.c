@@ -263,6 +263,7 @@ static void what_outlives_its_worker_is_not_finished(void)
     ucp_worker_h spare = make_worker(UCS_THREAD_MODE_SINGLE);
     CHECK(UCS_PTR_IS_PTR(ucp_tag_recv_nbx(spare, in, ELEMENT, 2, EXACT, TYPED(generic))));
     free(newest);
+    newest = NULL;
     ucp_ep_h to_receiver = connect_workers(spare, receiver);
     CHECK(UCS_PTR_IS_PTR(ucp_tag_send_nbx(to_receiver, NULL, VERY_LONG, 6, TYPED(generic))));
     free(newest);
