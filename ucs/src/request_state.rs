@@ -50,6 +50,11 @@ impl RequestState {
         self.flags.load(Acquire) & COMPLETE != 0
     }
 
+    /// Whether the user has yet to let go.
+    pub fn is_held(&self) -> bool {
+        self.flags.load(Relaxed) & USER_LEFT == 0
+    }
+
     /// Publishes the outcome. Returns whether the user still wants a callback.
     #[inline]
     pub fn complete(&self) -> bool {

@@ -46,7 +46,8 @@ impl<M: Threading> Endpoint<M> {
     }
 
     /// Waits until earlier puts and atomics have taken effect, gets are complete, and messages are
-    /// on their way. It fails if the target refused one that nobody was waiting for.
+    /// on their way. It fails if an access has failed that was posted, whose request had been
+    /// dropped, or that an RDMA device was doing.
     pub fn flush(&self) -> Result<()> {
         self.worker.block_on(|raw| raw.flush(self.id, || raw.request())).map(drop)
     }

@@ -391,9 +391,7 @@ impl Link {
                     self.schedule(hub);
                 }
             }
-            None if id == 0 => {
-                self.ordering.unreported = self.ordering.unreported.take().or(result.err())
-            }
+            None if id == 0 => result.map_or_else(|why| self.ordering.fail_next_flush(&why), drop),
             _ => return Err(wire::malformed()),
         }
         self.reconsider(hub);

@@ -25,13 +25,18 @@ pub struct Ordering {
     /// Of writes by message, which only a flush does.
     pub message_cadence: Cadence,
     pub device_atomics: usize,
-    /// The first refusal of an access that nobody waited for.
+    /// What the next flush fails with.
     pub unreported: Option<Error>,
 }
 
 impl Ordering {
     pub fn confirm(&mut self, writes: u64) {
         self.confirmed = self.confirmed.max(writes);
+    }
+
+    #[cold]
+    pub fn fail_next_flush(&mut self, why: &Error) {
+        self.unreported.get_or_insert_with(|| why.clone());
     }
 
     #[inline(always)]

@@ -8,7 +8,7 @@ use super::link::{Awaited, Link};
 use super::rendezvous::{Origin, Transfer};
 use super::wire::{Atomic, Extent, kind};
 use crate::memory::{RemoteKey, atomic};
-use ucs::{Error, Result, Span, SpanMut, error, slab::Id, streaming::copy_settled};
+use ucs::{Error, ErrorKind, Result, Span, SpanMut, error, slab::Id, streaming::copy_settled};
 use uct::Access::ReadWrite;
 use uct::{AtomicOp, Conn, Message, Remote, Transport};
 use zerocopy::IntoBytes;
@@ -222,12 +222,13 @@ impl Link {
         Ok(())
     }
 
+    /// The next flush fails too, unless somebody holds a request to learn of it from.
     #[cold]
     pub fn fail_access(&mut self, hub: &mut Hub, waiter: Waiter, error: Error) {
-        match waiter {
-            Waiter::Nobody => drop(self.ordering.unreported.get_or_insert(error)),
-            _ => hub.complete(waiter, error.into()),
+        if !matches!(waiter, Waiter::Request(request) if request.is_held()) {
+            self.ordering.fail_next_flush(&error);
         }
+        hub.complete(waiter, error.into());
     }
 
     fn access_by_device(&mut self, hub: &mut Hub, lane: &mut Lane<'_>, access: &mut Access) {
@@ -303,7 +304,13 @@ impl Link {
         }
         match result {
             Ok(old) => hub.succeed(waiter, (old, len), in_place),
-            Err(error) => self.fail_access(hub, waiter, error),
+            Err(error) => {
+                // The endpoint is about to fail, and a flush could get in before that is known.
+                if error.kind() != ErrorKind::Unsupported {
+                    self.ordering.fail_next_flush(&error);
+                }
+                self.fail_access(hub, waiter, error);
+            }
         }
         self.note_access_ended(hub, in_place);
     }

@@ -150,6 +150,12 @@ impl Request {
         unsafe { (*self.0.as_ptr()).hooks.notify.is_some() }
     }
 
+    /// Whether its holder has yet to release it.
+    pub(crate) fn is_held(self) -> bool {
+        // SAFETY: the engine holds only pending requests.
+        unsafe { (*self.0.as_ptr()).state.is_held() }
+    }
+
     /// Writes the outcome of a success, which is to be [announced](Self::announce_received) later.
     #[inline(always)]
     pub(super) fn note_received(self, word: u64, len: usize) {

@@ -234,6 +234,37 @@ fn a_flush_reports_a_lone_put_that_was_refused_or_lost() {
     });
 }
 
+/// `shmem_putmem_nbi` and its kin free their requests at once.
+#[test]
+fn a_flush_reports_a_failed_access_whose_request_was_let_go() {
+    let accesses: [fn(&Endpoint, &RemoteKey); 4] = [
+        |peer, key| drop(peer.post_put(key, 0, vec![0; 40_000])),
+        |peer, key| drop(peer.start_put(key, 0, vec![0; 8])),
+        |peer, key| drop(peer.start_get(key, 0, vec![0; 8])),
+        |peer, key| drop(peer.start_atomic(key, 0, Atomic::Add(1u64))),
+    ];
+    for (access, is_lost) in accesses.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+        let keepalive = ("KEEPALIVE_TIMEOUT", if is_lost { "400ms" } else { "inf" });
+        on_each::<2>(&[("ASYNC_PROGRESS", "n"), keepalive], |cluster| {
+            let (peer, (memory, key)) = (cluster.connect(0, 1), cluster.expose(1, 40_000));
+            let first = peer.start_put(&key, 0, b"fresh");
+            cluster.until(|| first.is_complete());
+            // Nothing may answer before the request is dropped.
+            cluster.fabric.jam_datagram_queues(1);
+            if is_lost {
+                cluster.fabric.unplug(2)
+            } else {
+                drop(memory)
+            }
+            access(&peer, &key);
+            cluster.fabric.unjam(1);
+            let flush = cluster.workers[0].start_flush();
+            cluster.until(|| flush.is_complete());
+            assert!(flush.wait().is_err());
+        });
+    }
+}
+
 #[test]
 fn a_put_is_confirmed_before_a_server_follows_its_client_in_closing() {
     on_each::<2>(&[("ASYNC_PROGRESS", "n")], |cluster| {
@@ -281,8 +312,6 @@ fn a_flush_of_a_failing_endpoint_waits_until_the_device_has_let_go() {
         cluster.fabric.unplug(2);
         let get = peer.start_get(&key, 0, vec![0; MAX_LEN]);
         get.abort(&ucs::error!(Protocol, "as if the peer had sent nonsense"));
-        // If the get has failed by itself already, the flush may find nothing amiss.
-        let _ = peer.flush();
-        assert!(get.is_complete() && get.wait().is_err());
+        assert!(peer.flush().is_err() && get.is_complete() && get.wait().is_err());
     });
 }
