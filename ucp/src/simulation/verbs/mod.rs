@@ -3,6 +3,7 @@
 //! A kill is a port that is unplugged, and so is found by the device's retries or by keepalive.
 
 mod accesses;
+mod refusals;
 
 use super::model::{MAX_LEN, pattern};
 use crate::{Access, Context, Endpoint, ErrorKind, Filter, Memory, RemoteKey, Settings, Worker};

@@ -234,9 +234,7 @@ impl Connected {
         } else if status != Status::Done {
             self.end(holder, Some(error!(Disconnected, "{}", status.error())));
         }
-        if !self.stalled.is_empty() {
-            self.unstall();
-        }
+        self.unstall();
     }
 }
 

@@ -56,8 +56,8 @@ impl Paths {
         self.dying == 0 && self.loads(queues).all(|(load, _)| load == 0)
     }
 
-    /// Takes out those that the peer will never be told it may use.
-    fn take_unused(&mut self, queues: &mut Slab<Queue>) -> Vec<Queue> {
+    /// Takes them all out, to be destroyed.
+    pub fn take_all(&mut self, queues: &mut Slab<Queue>) -> Vec<Queue> {
         self.stage = Stage::Lost;
         self.queues.drain(..).filter_map(|id| queues.remove(id)).collect()
     }
@@ -142,7 +142,7 @@ impl Connected {
         let Some(paths) = Self::paths_of(&mut self.peers, id) else { return };
         let (Stage::Made, Some(partners)) = (paths.stage, &paths.partners) else { return };
         if partners.len() != paths.queues.len() {
-            return self.jobs.discard(paths.take_unused(&mut self.queues));
+            return self.jobs.discard(paths.take_all(&mut self.queues));
         }
         let partners = partners.iter().zip(flow_labels(main.sequence));
         let partners = partners.map(|(&queue, flow_label)| Partner { queue, flow_label, ..main });
@@ -162,7 +162,7 @@ impl Connected {
             }
             Err(why) => {
                 paths.lose(&why);
-                self.jobs.discard(paths.take_unused(&mut self.queues));
+                self.jobs.discard(paths.take_all(&mut self.queues));
             }
         }
     }
@@ -183,7 +183,6 @@ impl Connected {
         paths.dying += 1;
         self.jobs.run(move || {
             let budget = queue.under_way();
-            queue.pair.halt();
             drop(queue);
             Finished::PathDestroyed(id, budget)
         });

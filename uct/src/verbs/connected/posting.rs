@@ -225,10 +225,13 @@ impl Connected {
         }
     }
 
+    #[inline]
     pub(super) fn unstall(&mut self) {
-        for id in std::mem::take(&mut self.stalled) {
-            self.peers.get_mut(id).into_iter().for_each(|peer| peer.is_stalled = false);
-            self.mark_dirty(id);
+        for id in self.stalled.drain(..) {
+            if let Some(peer) = self.peers.get_mut(id) {
+                peer.is_stalled = false;
+                peer.mark_dirty(id, &mut self.dirty);
+            }
         }
     }
 }

@@ -160,7 +160,11 @@ impl Connected {
         // ended or the paths are destroyed.
         let posted =
             unsafe { queue.pair.post(&[Work::new(request, verb, stripe.segment(len, key))]) };
-        posted.map_err(|why| self.lose_path(id, path, &why)).ok()
+        let Err(why) = posted else { return Some(()) };
+        // Its earlier stripes go on, and must not outlive a transport that is dropped meanwhile.
+        queue.pair.halt();
+        self.lose_path(id, path, &why);
+        None
     }
 
     #[inline(never)]

@@ -142,8 +142,7 @@ impl Connected {
         let Some(queue) = peer.queue.take().and_then(|queue| self.queues.remove(queue)) else {
             return self.bury(id, None, sink);
         };
-        let paths = peer.paths.iter_mut().flat_map(|paths| paths.queues.drain(..));
-        let paths = Vec::from_iter(paths.filter_map(|path| self.queues.remove(path)));
+        let paths = peer.paths.as_mut().map_or(Vec::new(), |it| it.take_all(&mut self.queues));
         let budget = paths.iter().chain([&queue]).map(Queue::under_way).sum::<usize>()
             + queue.receives.as_ref().map_or(0, |_| PRIVATE_RECEIVES);
         let Queue { pair, receives, flights, .. } = queue;

@@ -26,6 +26,8 @@ pub struct Engine {
     pub loses_receives: bool,
     pub max_registered: Option<usize>,
     pub max_pairs: Option<usize>,
+    /// How many lists of requests are taken before one is refused.
+    pub until_refusal: Option<usize>,
     /// By the last bits of their flow labels, each with the bytes that it has carried.
     pub paths: [(PathState, usize); MAX_PATHS],
     ports: Vec<Model>,
@@ -320,6 +322,14 @@ impl Engine {
         if station.armed.take_if(|of| solicited || *of == Notify::All).is_some() {
             station.events_and_alerts[0].raise();
         }
+    }
+
+    /// Has `post` post a list of requests. One that is refused has its first half posted.
+    pub fn admit<T>(&mut self, list: &[T], post: impl FnOnce(&mut Self, &[T])) -> Result<()> {
+        let is_refused = self.until_refusal == Some(0);
+        self.until_refusal = self.until_refusal.and_then(|left| left.checked_sub(1));
+        post(self, if is_refused { &list[..list.len() / 2] } else { list });
+        if is_refused { Err(error!(Io, "the device refused a request")) } else { Ok(()) }
     }
 
     pub fn post_shared_receives(&mut self, station: u32, receives: &[Receive]) {

@@ -158,6 +158,16 @@ impl Fabric {
         engine.max_pairs = Some(engine.pairs.len() + more);
     }
 
+    /// Takes so many `more` lists of requests, to send or to receive, and then refuses one.
+    pub fn refuse_after(&self, more: usize) {
+        self.0.lock().until_refusal = Some(more);
+    }
+
+    /// Whether that has happened.
+    pub fn has_refused(&self) -> bool {
+        self.0.lock().until_refusal.is_none()
+    }
+
     /// Takes the port's device away, as unloading its driver would.
     pub fn remove(&self, port: u16) {
         self.0.lock().remove(port);
@@ -295,8 +305,9 @@ impl Station for Stop {
     }
 
     unsafe fn post_receives(&self, receives: &[Receive]) -> Result<()> {
-        self.handle.with(|engine, station| engine.post_shared_receives(station, receives));
-        Ok(())
+        self.handle.with(|engine, station| {
+            engine.admit(receives, |engine, taken| engine.post_shared_receives(station, taken))
+        })
     }
 
     fn poll(&self, completions: &mut [Completion; BATCH]) -> usize {
@@ -369,13 +380,15 @@ impl QueuePair for End {
 
     unsafe fn post(&self, work: &[Work]) -> Result<()> {
         assert!(work.len() <= BATCH);
-        self.handle.with(|engine, pair| work.iter().for_each(|work| engine.post(pair, *work)));
-        Ok(())
+        self.handle.with(|engine, pair| {
+            engine.admit(work, |engine, taken| taken.iter().for_each(|&it| engine.post(pair, it)))
+        })
     }
 
     unsafe fn post_receives(&self, receives: &[Receive]) -> Result<()> {
-        self.handle.with(|engine, pair| engine.post_receives(pair, receives));
-        Ok(())
+        self.handle.with(|engine, pair| {
+            engine.admit(receives, |engine, taken| engine.post_receives(pair, taken))
+        })
     }
 
     fn halt(&self) {
