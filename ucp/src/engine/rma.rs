@@ -121,7 +121,7 @@ impl Action {
 fn beyond_the_device() -> Error {
     error!(
         Unsupported,
-        "with FERRULE_NIC_ATOMICS, a region takes only 64-bit add and compare-swap, over RDMA"
+        "with FERRULE_NIC_ATOMICS, a region takes only 64-bit add and compare-swap, over rc or dc"
     )
 }
 

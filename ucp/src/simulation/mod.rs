@@ -64,12 +64,8 @@ impl Simulation {
     }
 
     fn start_node(&mut self) {
-        self.nodes.push(Node::new(
-            &self.network,
-            &self.settings,
-            self.random.fork(),
-            &mut self.model,
-        ));
+        let worker = Worker::simulated(&self.network, &self.settings, self.random.u32(1..));
+        self.nodes.push(Node::new(worker, self.random.fork(), &mut self.model));
     }
 
     fn storm(&mut self) {
@@ -86,7 +82,8 @@ impl Simulation {
                 self.nodes[one].act(&peer, &mut self.model);
             } else {
                 for _ in 0..self.random.usize(1..12) {
-                    self.nodes[one].turn(self.now, &mut self.model);
+                    self.nodes[one].worker.raw().service(self.now);
+                    self.nodes[one].turn(&mut self.model);
                 }
             }
         }
@@ -118,7 +115,8 @@ impl Simulation {
             let mut is_busy = !self.network.is_still();
             for node in &mut self.nodes {
                 is_busy |= node.take_everything(&mut self.model);
-                is_busy |= node.turn(self.now, &mut self.model);
+                node.worker.raw().service(self.now);
+                is_busy |= node.turn(&mut self.model);
             }
             if is_busy || !self.network.is_still() {
                 continue;
@@ -145,21 +143,24 @@ impl Simulation {
     }
 }
 
-#[test]
-fn every_request_ends_and_every_byte_agrees_with_the_model() {
-    let seeds = std::env::var("SEEDS").unwrap_or("0..400".into());
-    let seeds = match seeds.split_once("..") {
+/// Makes and runs a storm for each of `SEEDS`, or else for so many.
+fn for_each_seed<S>(count: u64, new: fn(u64) -> S, run: fn(&mut S), nodes: fn(&S) -> &[Node]) {
+    let seeds = std::env::var("SEEDS").map_or(0..count, |seeds| match seeds.split_once("..") {
         Some((first, end)) => first.parse().unwrap()..end.parse().unwrap(),
         None => seeds.parse().map(|seed: u64| seed..seed + 1).unwrap(),
-    };
+    });
     for seed in seeds {
-        let mut simulation = Simulation::new(seed);
-        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| simulation.run()));
-        if outcome.is_err() {
-            simulation.nodes.iter().for_each(|node| print!("{}", node.worker.dump()));
+        let mut storm = new(seed);
+        if std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| run(&mut storm))).is_err() {
+            nodes(&storm).iter().for_each(|node| print!("{}", node.worker.dump()));
             // Ending these workers would wait in real time.
-            std::mem::forget(simulation);
+            std::mem::forget(storm);
             panic!("repeat this failure with SEEDS={seed}");
         }
     }
+}
+
+#[test]
+fn every_request_ends_and_every_byte_agrees_with_the_model() {
+    for_each_seed(400, Simulation::new, Simulation::run, |it| &it.nodes);
 }

@@ -78,6 +78,8 @@ pub struct Model {
     pub messages: BTreeMap<u64, Message>,
     pub streams: BTreeMap<Path, Stream>,
     pub windows: BTreeMap<Path, Window>,
+    /// Whether an access to a region that has been unmapped may fail its whole endpoint.
+    pub is_refusal_fatal: bool,
     clock: u64,
 }
 
@@ -89,6 +91,19 @@ impl Model {
 
     pub fn disturb(&mut self, one: u64, other: u64) {
         self.disturbed.extend([(one, other), (other, one)]);
+    }
+
+    pub fn unmap(&mut self, path: Path) {
+        self.windows.get_mut(&path).unwrap().memory = None;
+        if self.is_refusal_fatal {
+            self.disturb(path.from, path.to);
+        }
+    }
+
+    /// Whether a send has completed that must arrive, and has not.
+    pub fn misses_a_message(&self) -> bool {
+        let is_missed = |it: &Message| it.sent == Some(Ok(())) && it.taken.is_none();
+        self.messages.values().any(|message| is_missed(message) && self.delivers(message.path))
     }
 
     /// Whether a send that has completed must arrive.

@@ -1,13 +1,9 @@
 //! One worker's application: it starts random operations, and has the model judge each outcome.
 
 use super::model::{MAX_LEN, Message, Model, Path, Window, pattern};
-use crate::{
-    Access, Atomic, Endpoint, ErrorKind, Failed, Filter, RemoteKey, Request, Settings, Worker,
-};
+use crate::{Access, Atomic, Endpoint, ErrorKind, Failed, Filter, RemoteKey, Request, Worker};
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::time::Instant;
-use uct::sim::Network;
 
 /// A window has a counter, and then bytes to put and get.
 const WINDOW: usize = 30_000;
@@ -96,13 +92,7 @@ pub struct Node {
 }
 
 impl Node {
-    pub fn new(
-        network: &Network,
-        settings: &Settings,
-        mut random: fastrand::Rng,
-        model: &mut Model,
-    ) -> Self {
-        let worker = Worker::simulated(network, settings, random.u32(1..));
+    pub fn new(worker: Worker, random: fastrand::Rng, model: &mut Model) -> Self {
         model.addresses.push(worker.address().clone());
         let (channels, created, pending) = Default::default();
         Self { worker, random, channels, created, pending }
@@ -112,8 +102,9 @@ impl Node {
         self.worker.address().worker_id()
     }
 
-    pub fn turn(&mut self, now: Instant, model: &mut Model) -> bool {
-        let mut is_busy = self.worker.turn(now);
+    /// Calls progress, and judges what has ended.
+    pub fn turn(&mut self, model: &mut Model) -> bool {
+        let mut is_busy = self.worker.progress();
         for (_, operation, was_cancelled) in self.pending.0.extract_if(.., |it| it.1.is_complete())
         {
             operation.conclude(model, was_cancelled);
@@ -165,7 +156,7 @@ impl Node {
                     *was_cancelled = true;
                 }
             }
-            96 => model.windows.get_mut(path).unwrap().memory = None,
+            96 => model.unmap(*path),
             _ => self.close(index, model),
         }
     }
@@ -368,7 +359,7 @@ impl Node {
             operation.cancel();
             *was_cancelled = true;
         }
-        while self.turn(Instant::now(), model) {}
+        while self.turn(model) {}
         for index in 0..self.channels.len() {
             let path = self.channels[index].path.reversed();
             let is_sound = model.is_sound(path);

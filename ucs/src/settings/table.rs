@@ -83,7 +83,7 @@ settings! {
     RC_MAX_PEERS => rc_max_peers: Count = "256";
     /// How many initiators a worker's `dc` peers share, from 1 to 4096.
     DC_INITIATORS => dc_initiators: Within<1, 4096> = "32";
-    /// Whether the NIC, not the target's CPU, does atomics: then only 64-bit add and compare-and-swap work. Set it alike everywhere.
+    /// Whether the NIC, not the target's CPU, does atomics: then only 64-bit add and compare-and-swap work, and only over `rc` or `dc`. Set it alike everywhere.
     NIC_ATOMICS => nic_atomics: bool = "n";
     /// The entry of an RDMA port's GID table to use; `auto` prefers a routable RoCE v2 one.
     IB_GID_INDEX also UCX => ib_gid_index: Auto<u32> = "auto";

@@ -4,6 +4,7 @@
 
 mod accesses;
 mod refusals;
+mod storm;
 
 use super::model::{MAX_LEN, pattern};
 use crate::{Access, Context, Endpoint, ErrorKind, Filter, Memory, RemoteKey, Settings, Worker};
