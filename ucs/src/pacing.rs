@@ -40,6 +40,8 @@ const LEAST_PATIENCE: u16 = 2;
 const LINGERING_PATIENCE: u16 = 64;
 /// Tried now and then, since the poller that we keep yielding to may not be whom we wait for.
 const TRIAL_PATIENCE: u16 = 512;
+/// It takes about as long, where each poll is a system call.
+const SLOW_TRIAL_PATIENCE: u16 = 16;
 const MOST_PATIENCE: u16 = 4096;
 const TIME_SLICE: Duration = Duration::from_micros(500);
 /// Enough for a peer that is running to answer.
@@ -106,16 +108,18 @@ impl Pacer {
         Rest::Yield
     }
 
-    /// Learns from a yield.
-    pub fn learn(&mut self, yielded: Yielded) {
+    /// Learns from a yield. It seldom asks whether polls make system calls.
+    pub fn learn(&mut self, yielded: Yielded, are_polls_slow: impl FnOnce() -> bool) {
         self.learn_at(yielded, Instant::now);
+        if self.yields == 0 && yielded == Yielded::ToPoller {
+            self.patience = if are_polls_slow() { SLOW_TRIAL_PATIENCE } else { TRIAL_PATIENCE };
+        }
     }
 
     fn learn_at(&mut self, yielded: Yielded, clock: impl FnOnce() -> Instant) {
         self.yields = self.yields.wrapping_add(1);
         (self.patience, self.linger) = match yielded {
             Yielded::ToNobody => ((self.patience * 2).min(MOST_PATIENCE), self.linger),
-            Yielded::ToPoller if self.yields == 0 => (TRIAL_PATIENCE, Duration::ZERO),
             Yielded::ToPoller => ((self.patience / 8).max(LEAST_PATIENCE), Duration::ZERO),
             Yielded::ToHog => (LINGERING_PATIENCE, self.linger_from(clock())),
         };
@@ -234,9 +238,9 @@ mod tests {
     #[test]
     fn patience_follows_who_shares_the_core() {
         let mut pacer = Pacer::NEW;
-        (0..4).for_each(|_| pacer.learn(Yielded::ToPoller));
+        (0..4).for_each(|_| pacer.learn(Yielded::ToPoller, || false));
         assert_eq!(polls_before_a_yield(&mut pacer), LEAST_PATIENCE);
-        (0..12).for_each(|_| pacer.learn(Yielded::ToNobody));
+        (0..12).for_each(|_| pacer.learn(Yielded::ToNobody, || false));
         assert_eq!(polls_before_a_yield(&mut pacer), MOST_PATIENCE);
     }
 
@@ -262,9 +266,11 @@ mod tests {
 
     #[test]
     fn an_impatient_poller_tries_waiting_again() {
-        let mut pacer = Pacer::NEW;
-        (0..256).for_each(|_| pacer.learn(Yielded::ToPoller));
-        assert_eq!(polls_before_a_yield(&mut pacer), TRIAL_PATIENCE);
+        for (are_polls_slow, patience) in [(false, TRIAL_PATIENCE), (true, SLOW_TRIAL_PATIENCE)] {
+            let mut pacer = Pacer::NEW;
+            (0..256).for_each(|_| pacer.learn(Yielded::ToPoller, || are_polls_slow));
+            assert_eq!(polls_before_a_yield(&mut pacer), patience);
+        }
     }
 
     #[test]

@@ -291,6 +291,11 @@ pub trait Transport: Any + Send {
     /// Moves data. Returns zero exactly if there was nothing to do.
     fn progress(&mut self, sink: &mut dyn Sink) -> usize;
 
+    /// Whether that makes a system call even then.
+    fn polls_the_kernel(&self) -> bool {
+        false
+    }
+
     /// Serves control descriptors, timers and the results of unlocked jobs.
     fn service(&mut self, now: Instant, sink: &mut dyn Sink);
 

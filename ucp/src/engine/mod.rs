@@ -183,6 +183,11 @@ impl Engine {
         self.state.hub.live_transports | self.always_polled
     }
 
+    pub fn polls_the_kernel(&self) -> bool {
+        let is_polled = |&transport: &usize| self.polled() >> transport & 1 == 1;
+        (0..self.carriers.len()).filter(is_polled).any(|it| self.transports[it].polls_the_kernel())
+    }
+
     /// Polls the transports that have a bit in `left`.
     #[inline(never)]
     fn poll_boxed(&mut self, left: u32, in_place: bool) -> usize {

@@ -380,6 +380,10 @@ impl Transport for Tcp {
         if self.ending.is_empty() { count } else { count + self.report_ended(sink) }
     }
 
+    fn polls_the_kernel(&self) -> bool {
+        true
+    }
+
     fn service(&mut self, now: Instant, sink: &mut dyn Sink) {
         self.lobby.service(now).into_iter().for_each(|event| self.greet(event, sink));
         if self.next_sweep.is_some_and(|due| due <= now) {
