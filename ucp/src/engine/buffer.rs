@@ -216,3 +216,10 @@ pub(crate) fn reserve(vector: &mut Vec<u8>, len: usize) -> Result<()> {
         .try_reserve_exact(len)
         .map_err(|_| error!(OutOfMemory, "cannot allocate {len} bytes for a message"))
 }
+
+/// Room for `what`, which a peer can pile up outside the budget.
+pub(super) fn claim(what: &str, len: usize) -> Result<Vec<u8>> {
+    let mut room = Vec::new();
+    ucs::headroom::claim(what, len, 0)?;
+    reserve(&mut room, len).map(|()| room)
+}

@@ -3,12 +3,12 @@
 //! A part ends where a piece of the sender's does, or else when it is full. Only while nobody
 //! unpacks do more than a few exist.
 
-use super::buffer::reserve;
+use super::buffer::claim;
 use super::feeding::piece_at;
 use parking_lot::Mutex;
 use std::collections::VecDeque;
 use std::sync::Arc;
-use ucs::{Result, Span, SpanMut, headroom};
+use ucs::{Result, Span, SpanMut};
 
 /// Those that are whole and have not been unpacked.
 #[derive(Clone, Default)]
@@ -65,11 +65,10 @@ impl Intake {
         if self.open.capacity() == 0 {
             let len = piece_at(self.start, self.is_on_network);
             let spare = self.parts.0.lock().spares.pop();
-            self.open = spare.filter(|spare| spare.capacity() >= len).unwrap_or_default();
-            if self.open.capacity() == 0 {
-                headroom::claim("a message that waits to be unpacked", len, 0)?;
-                reserve(&mut self.open, len)?;
-            }
+            self.open = match spare.filter(|spare| spare.capacity() >= len) {
+                Some(spare) => spare,
+                None => claim("a message that waits to be unpacked", len)?,
+            };
         }
         Ok(self.open.spare_capacity_mut().into())
     }

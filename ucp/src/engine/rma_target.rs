@@ -1,13 +1,13 @@
 //! Serving the puts, gets and atomics that come by message.
 
-use super::buffer::{Buffer, reserve};
+use super::buffer::{Buffer, claim};
 use super::errands::Task;
 use super::hub::{Hub, Waiter};
 use super::link::{Inflow, Link, Reply, Source};
 use super::wire::{self, Atomic, Extent, kind};
 use crate::memory::atomic;
 use std::ops::Range;
-use ucs::{Result, Span, headroom};
+use ucs::{Result, Span};
 use uct::Access::{Read, ReadWrite};
 
 impl Link {
@@ -108,9 +108,7 @@ impl Link {
 }
 
 fn copy_of(bytes: Span<'_>) -> Result<Vec<u8>> {
-    let mut copy = Vec::new();
-    headroom::claim("a get that a write would overtake", bytes.len(), 0)?;
-    reserve(&mut copy, bytes.len())?;
+    let mut copy = claim("a get that a write would overtake", bytes.len())?;
     bytes.append_to(&mut copy);
     Ok(copy)
 }
