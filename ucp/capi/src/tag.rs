@@ -68,7 +68,7 @@ fn send_gathered(
         });
     }
     let operation = Operation::send(worker, params);
-    if worker.would_feed(packing.left()) && params.may_wait() {
+    if worker.would_feed(ep.id, packing.left(), params.delivery()) && params.may_wait() {
         let request = operation.request()?;
         return operation.conclude(worker.send_feeding(
             ep.id,

@@ -5,6 +5,7 @@
 
 use super::Engine;
 use super::hub::{Event, Hub, Waiter};
+use super::lane::Carrier;
 use super::pieces::{Packer, Supply};
 use super::send::{Class, Delivery};
 use crate::raw::Request;
@@ -56,6 +57,15 @@ impl Drop for Feeder {
 }
 
 impl Engine {
+    /// Whether a send would be eager over the endpoint's transport, or over any while it has none.
+    pub fn may_be_eager(&mut self, endpoint: Id, len: usize, delivery: Delivery) -> bool {
+        let is_eager = |carrier: &Carrier| carrier.thresholds.is_eager(len, delivery);
+        match self.state.link(endpoint).and_then(|(link, _)| link.lane) {
+            Some(route) => is_eager(&self.carriers[route.transport]),
+            None => self.carriers.iter().any(is_eager),
+        }
+    }
+
     /// Offers a tagged message of which nothing has been packed. Unless it fails, it takes `packer`.
     pub fn begin_feeding(
         &mut self,

@@ -1,5 +1,6 @@
 //! Which protocol carries which sizes: the lower envelope of their linear costs.
 
+use super::Delivery;
 use std::fmt;
 use ucs::settings::{ByReach, RendezvousScheme, Size, Values};
 use uct::{Capabilities, Cost};
@@ -40,7 +41,7 @@ impl fmt::Display for Protocol {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Thresholds {
     pub rendezvous: usize,
-    /// The same, for a [prompt](super::Delivery::Prompt) send.
+    /// The same, for a [prompt](Delivery::Prompt) send.
     pub prompt_rendezvous: usize,
     pub get: usize,
     /// The same, while other transfers are under way on the endpoint.
@@ -77,6 +78,15 @@ impl Thresholds {
         let get_in_bulk = if get < MAX_PUSHED { get / BULK_GAIN } else { get };
         let prompt_rendezvous = pinned.unwrap_or(cheapest.max(settings.prompt_threshold.0));
         Self { rendezvous: pinned.unwrap_or(cheapest), prompt_rendezvous, get, get_in_bulk }
+    }
+
+    #[inline]
+    pub fn is_eager(&self, len: usize, delivery: Delivery) -> bool {
+        match delivery {
+            Delivery::BySize => len < self.rendezvous,
+            Delivery::Prompt => len < self.prompt_rendezvous,
+            forced => forced == Delivery::Eager,
+        }
     }
 
     /// Each protocol in use for a lone message, with the size from which it is.

@@ -107,11 +107,7 @@ impl Link {
         let (len, is_active) = (send.buffer.len(), send.class == Class::Active);
         let is_whole = 8 + send.header.len() + len <= lane.carrier.capabilities.max_message
             && send.buffer.pieces().is_none();
-        let is_eager = match send.delivery {
-            Delivery::BySize => len < lane.carrier.thresholds.rendezvous,
-            Delivery::Prompt => len < lane.carrier.thresholds.prompt_rendezvous,
-            forced => forced == Delivery::Eager,
-        };
+        let is_eager = lane.carrier.thresholds.is_eager(len, send.delivery);
         let first = |kind, header| Message::new(kind, send.word, header, Span::EMPTY);
         let is_local = send.class != Class::Synchronous;
         if !is_eager || !(is_whole || is_local) {

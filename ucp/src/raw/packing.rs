@@ -2,7 +2,7 @@
 
 use super::{Class, Delivery, Id, Packer, Request, Started, Worker};
 use crate::engine::{Engine, Feeder, MAX_BUFFERED, Supply};
-use ucs::{Error, Result, settings::ByReach};
+use ucs::{Error, Result};
 
 impl Worker {
     /// The `piece` for [`send_packing`](Self::send_packing), if that pays for `len` bytes.
@@ -43,11 +43,9 @@ impl Worker {
     }
 
     /// Whether `len` bytes are for [`send_feeding`](Self::send_feeding), which makes a rendezvous.
-    pub fn would_feed(&self, len: usize) -> bool {
-        let settings = self.context().settings().values();
-        let ByReach { intra, inter } = settings.rendezvous_threshold;
-        let prompt = settings.prompt_threshold;
-        len > MAX_BUFFERED && [intra, inter].iter().all(|least| len >= least.0.unwrap_or(prompt).0)
+    pub fn would_feed(&self, endpoint: Id, len: usize, delivery: Delivery) -> bool {
+        len > MAX_BUFFERED
+            && self.enter().is_ok_and(|mut core| !core.engine.may_be_eager(endpoint, len, delivery))
     }
 
     /// Sends a message that only progress packs, as the peer takes it. Any failure to pack fails

@@ -2,7 +2,7 @@
 
 use super::{pair, pair_on, turns};
 use crate::raw::{Class, Delivery, Packer, Request, Started};
-use crate::{Access, Endpoint, ErrorKind, Worker};
+use crate::{Access, Endpoint, ErrorKind, Settings, Worker};
 use std::sync::Arc;
 use std::time::Instant;
 use ucs::{Result, error};
@@ -194,4 +194,17 @@ fn what_needs_no_packing_passes_a_message_that_waits_for_progress() {
     assert!(plain.is_complete() && get.is_complete() && !receive.is_complete());
     settle(workers, || receive.is_complete() && ending().is_some());
     assert!(receive.wait().unwrap().1 == *bytes);
+}
+
+#[test]
+fn only_the_threshold_of_its_own_transport_keeps_a_long_message_from_being_fed() {
+    for (threshold, is_fed) in [("intra:inf,inter:auto", true), ("intra:auto,inter:inf", false)] {
+        let (network, mut settings) = (Network::new(0, Weather::CALM), Settings::default());
+        settings.set("RNDV_THRESH", threshold).unwrap();
+        let workers = [1, 2].map(|id| Worker::simulated(&network, &settings, id));
+        let (sender, endpoint) = (workers[0].raw(), connected(&workers));
+        let fed =
+            [1 << 20, 2 << 20].map(|len| sender.would_feed(endpoint.id, len, Delivery::Prompt));
+        assert_eq!(fed, [false, is_fed]);
+    }
 }
