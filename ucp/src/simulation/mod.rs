@@ -5,6 +5,7 @@
 //! nothing may be left behind. `SEEDS=7` or `SEEDS=0..100000` chooses the seeds.
 
 mod deadlines;
+mod live;
 mod model;
 mod node;
 mod pieces;
@@ -33,6 +34,19 @@ fn turns(workers: &[Worker], now: Instant) {
     (0..100).for_each(|_| workers.iter().for_each(|worker| _ = worker.turn(now)));
 }
 
+/// Draws the protocols' settings for a storm, and its `own`.
+fn choose_settings(random: &mut fastrand::Rng, settings: &mut Settings, own: &[(&str, &[&str])]) {
+    let common: [(&str, &[&str]); 4] = [
+        ("RNDV_THRESH", &["auto", "auto", "0", "100", "inf"]),
+        ("RNDV_SCHEME", &["auto", "get_zcopy", "am"]),
+        ("UNEXPECTED_BUDGET", &["1", "100K", "32M"]),
+        ("CLOSE_TIMEOUT", &["30s"]),
+    ];
+    for &(name, values) in common.iter().chain(own) {
+        settings.set(name, random.choice(values).unwrap()).unwrap();
+    }
+}
+
 struct Simulation {
     random: fastrand::Rng,
     network: Network,
@@ -44,20 +58,11 @@ struct Simulation {
 
 impl Simulation {
     fn new(seed: u64) -> Self {
-        ucs::log::set_level(ucs::log::Level::Error);
         let mut random = fastrand::Rng::with_seed(seed);
         let (weather, mut settings) = (Weather::draw(&mut random), Settings::default());
-        let choices: [(&str, &[&str]); 6] = [
-            ("RNDV_THRESH", &["auto", "auto", "0", "100", "inf"]),
-            ("RNDV_SCHEME", &["auto", "get_zcopy", "am"]),
-            ("UNEXPECTED_BUDGET", &["1", "100K", "32M"]),
-            ("NIC_ATOMICS", &["n", "y"]),
-            ("CLOSE_TIMEOUT", &["1000s"]),
-            ("YIELD", &["n"]),
-        ];
-        for (name, values) in choices {
-            settings.set(name, random.choice(values).unwrap()).unwrap();
-        }
+        let own: [(&str, &[&str]); 3] =
+            [("NIC_ATOMICS", &["n", "y"]), ("CLOSE_TIMEOUT", &["1000s"]), ("YIELD", &["n"])];
+        choose_settings(&mut random, &mut settings, &own);
         let network = Network::new(random.u64(..), weather);
         let (nodes, model, now) = (Vec::new(), Model::default(), Instant::now());
         Self { random, network, settings, nodes, model, now }
@@ -149,6 +154,7 @@ fn for_each_seed<S>(count: u64, new: fn(u64) -> S, run: fn(&mut S), nodes: fn(&S
         Some((first, end)) => first.parse().unwrap()..end.parse().unwrap(),
         None => seeds.parse().map(|seed: u64| seed..seed + 1).unwrap(),
     });
+    ucs::log::set_level(ucs::log::Level::Error);
     for seed in seeds {
         let mut storm = new(seed);
         if std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| run(&mut storm))).is_err() {

@@ -14,6 +14,8 @@ use uct::verbs::Service;
 use uct::verbs::simulated::{Fabric, Model};
 
 const PATIENCE: Duration = Duration::from_secs(60);
+const TRANSPORTS: [(&str, Service); 3] =
+    [("dc", Service::Dc), ("rc", Service::Rc), ("ud", Service::Ud)];
 const SIZES: [usize; 4] = [8, 8000, 40_000, MAX_LEN];
 
 /// Workers, each on a port of its own, which is numbered from 1.
@@ -24,7 +26,7 @@ struct Cluster<const N: usize> {
 
 /// Runs `test` on each transport. The peers of `dc` have to share one initiator.
 fn on_each<const N: usize>(changes: &[(&str, &str)], test: impl Fn(&Cluster<N>)) {
-    on(&[("dc", Service::Dc), ("rc", Service::Rc), ("ud", Service::Ud)], changes, &test);
+    on(&TRANSPORTS, changes, &test);
     on(&[("rc", Service::Rc)], &[changes, &[("IB_NUM_PATHS", "2")]].concat(), test);
 }
 
@@ -37,18 +39,20 @@ fn on<const N: usize>(
     for (name, value) in [("DC_INITIATORS", "1"), ("CLOSE_TIMEOUT", "1s")].iter().chain(changes) {
         settings.set(name, value).unwrap();
     }
-    for &(name, service) in transports {
-        println!("over {name}");
-        let (fabric, kind) =
-            (Fabric::default(), KINDS.iter().find(|it| it.name() == name).unwrap());
+    for &transport in transports {
+        println!("over {}", transport.0);
+        let fabric = Fabric::default();
         let workers = [(); N].map(|()| {
-            let domain = fabric.plug(service, Model::RICH, settings.values());
-            Context::simulated(&settings, vec![Opened { kind, domain }], fastrand::u32(..))
-                .worker()
-                .unwrap()
+            let opened = plug(&fabric, transport, Model::RICH, &settings);
+            Context::simulated(&settings, vec![opened], fastrand::u32(..)).worker().unwrap()
         });
         test(&Cluster { fabric, workers });
     }
+}
+
+fn plug(fabric: &Fabric, (name, service): (&str, Service), of: Model, with: &Settings) -> Opened {
+    let kind = KINDS.iter().find(|kind| kind.name() == name).unwrap();
+    Opened { kind, domain: fabric.plug(service, of, with.values()) }
 }
 
 impl<const N: usize> Cluster<N> {
