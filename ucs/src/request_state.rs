@@ -50,9 +50,10 @@ impl RequestState {
         self.flags.load(Acquire) & COMPLETE != 0
     }
 
-    /// Whether the user has yet to let go.
-    pub fn is_held(&self) -> bool {
-        self.flags.load(Relaxed) & USER_LEFT == 0
+    /// Whether the user still holds it, or still wants the callback that it has.
+    pub fn is_heard(&self, has_callback: bool) -> bool {
+        let flags = self.flags.load(Relaxed);
+        flags & USER_LEFT == 0 || (has_callback && flags & MUTED == 0)
     }
 
     /// Publishes the outcome. Returns whether the user still wants a callback.

@@ -46,8 +46,8 @@ impl<M: Threading> Endpoint<M> {
     }
 
     /// Waits until earlier puts and atomics have taken effect, gets are complete, and messages are
-    /// on their way. It fails if an access has failed that was posted, whose request had been
-    /// dropped, or that an RDMA device was doing.
+    /// on their way. It fails if the target refused a posted access, if a device failed one, or if
+    /// one failed whose request had been dropped.
     pub fn flush(&self) -> Result<()> {
         self.worker.block_on(|raw| raw.flush(self.id, || raw.request())).map(drop)
     }

@@ -23,8 +23,8 @@ pub struct Closing {
     pub is_released: bool,
     /// And all that it had queued has gone.
     pub is_flushed: bool,
-    /// Nobody waits for its close, so only the worker's flush can tell of a lost access.
-    pub is_dropped: bool,
+    /// Its close was forced, or heard. Otherwise the worker's flush must tell of a lost access.
+    pub is_accounted_for: bool,
     /// The worker is ending.
     pub is_silent: bool,
     pub has_withdrawn: bool,
@@ -124,6 +124,21 @@ impl Link {
         true
     }
 
+    /// Ends a close that has nothing left to wait for.
+    pub(super) fn finish_close(&mut self, hub: &mut Hub, waiter: Waiter) {
+        self.closing.is_flushed = true;
+        if !self.awaited.is_empty() {
+            self.reply(hub, kind::STREAM_END, 0, &[]);
+        }
+        let result = self.ordering.report_to(waiter);
+        if let Some(why) = &self.ordering.unreported {
+            // The program may never flush the worker.
+            log!(Warn, "an access of an endpoint that was dropped failed: {why}");
+        }
+        self.closing.is_accounted_for |= waiter.is_heard();
+        hub.complete(waiter, result.into());
+    }
+
     pub(super) fn has_unfinished_close(&self) -> bool {
         self.closing.is_released && self.backlog.iter().rev().any(is_close)
     }
@@ -136,6 +151,7 @@ impl Link {
                 TimedOut,
                 "the peer is stopped amid a transfer, whose request ends when it goes on or dies"
             );
+            self.closing.is_accounted_for |= close.waiter().is_heard();
             hub.complete(close.waiter(), error.into());
         }
     }
@@ -169,26 +185,32 @@ impl Link {
         let pushed = self.pushes.drain(..).map(|push| push.waiter());
         posted.chain(pushed).for_each(|waiter| hub.complete(waiter, error.clone().into()));
         // Accesses that nobody waits for are reported by a flush: one that is queued, or the next.
-        let is_lost =
-            self.backlog.iter().fold(!self.ordering.is_settled(), |is_lost, op| match op {
-                Op::Access(_) => true,
-                Op::Flush(_) => false,
-                _ => is_lost,
-            });
+        let is_settled = self.ordering.is_settled();
+        let is_lost = self.backlog.iter().fold(!is_settled, |is_lost, op| match op {
+            Op::Access(_) => true,
+            Op::Flush(waiter) => is_lost && !waiter.is_heard(),
+            _ => is_lost,
+        });
         let refusal = self.ordering.unreported.take();
         self.ordering.unreported = is_lost.then(|| refusal.unwrap_or_else(|| error.clone()));
         // A close has got what it wanted if it was forced, or the peer has left in good order.
         let is_orderly = self.closing.heard_goodbye
             || (self.closing.heard_done && !is_lost)
             || error.kind() == ErrorKind::Cancelled;
-        let mut closes = 0;
+        let mut successes = 0;
         for op in std::mem::take(&mut self.backlog) {
-            let succeeds = is_orderly && is_close(&op);
-            closes += usize::from(succeeds && op.waiter() != Waiter::Nobody);
+            let succeeds = match op {
+                Op::Close(_) => is_orderly,
+                // Only our last word was left to send.
+                Op::Flush(_) => self.closing.said_done && is_settled,
+                _ => false,
+            };
+            self.closing.is_accounted_for |= is_close(&op) && op.waiter().is_heard();
+            successes += usize::from(succeeds && matches!(op.waiter(), Waiter::Request(_)));
             hub.complete(op.waiter(), if succeeds { Ok(()) } else { Err(error.clone()) }.into());
         }
         (self.replies, self.to_fetch) = Default::default();
-        let failed = hub.events.len() - before - closes;
+        let failed = hub.events.len() - before - successes;
         self.stream.fail_reads(hub, &self.end_of_stream().unwrap_or_else(|| error.clone()));
         failed
     }
@@ -242,7 +264,6 @@ impl State {
         let Some(endpoint) = self.endpoints.get_mut(id) else {
             return self.hub.complete(waiter, Ok(()).into());
         };
-        let is_dropped = endpoint.is_created && waiter == Waiter::Nobody;
         (endpoint.is_created, endpoint.is_watched) = (false, false);
         let Some((link, hub)) = self.link(id) else {
             self.remove(id);
@@ -250,7 +271,7 @@ impl State {
         };
         let cancelled = || error!(Cancelled, "the endpoint was closed");
         link.closing.is_released = true;
-        link.closing.is_dropped |= is_dropped;
+        link.closing.is_accounted_for |= force;
         link.stream.discard(hub);
         if !link.stream.reads.is_empty() {
             link.stream.fail_reads(hub, &cancelled());
@@ -261,7 +282,10 @@ impl State {
         if link.closing.is_over || (is_needless && !force) {
             link.closing.is_flushed = true;
             link.wireup.is_blank |= is_needless;
-            return hub.complete(waiter, Ok(()).into());
+            link.closing.is_accounted_for |= waiter.is_heard();
+            let is_moot = force || link.closing.heard_goodbye;
+            let result = if is_moot { Ok(()) } else { link.ordering.report_to(waiter) };
+            return hub.complete(waiter, result.into());
         }
         link.enqueue(hub, Op::Close(waiter));
         link.start_timer(hub);
@@ -332,7 +356,7 @@ impl Engine {
                 *counts = (counts.0 + link.sent, counts.1 + link.received);
             }
         }
-        if link.closing.is_dropped && hub.unreported.is_none() {
+        if !(endpoint.is_created || link.closing.is_accounted_for) && hub.unreported.is_none() {
             hub.unreported = link.ordering.unreported.take();
         }
         let (is_created, has_unread) = (endpoint.is_created, !link.stream.bytes.is_empty());

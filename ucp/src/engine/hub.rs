@@ -55,17 +55,30 @@ pub enum Waiter {
     Group(Id),
 }
 
+impl Waiter {
+    /// Whether a failure would reach anybody. A group sees to that when it ends.
+    pub fn is_heard(self) -> bool {
+        match self {
+            Self::Nobody => false,
+            Self::Request(request) => request.is_heard(),
+            Self::Group(_) => true,
+        }
+    }
+}
+
 pub struct Group {
     pub request: Request,
     pub left: usize,
     pub error: Option<Error>,
+    /// Whether it is a flush of the worker.
+    pub is_flush: bool,
     /// One of the operations, while it waits for the other.
     pub feeder: Option<Box<Feeder>>,
 }
 
 impl Group {
     pub fn new(request: Request, left: usize) -> Self {
-        Self { request, left, error: None, feeder: None }
+        Self { request, left, error: None, is_flush: false, feeder: None }
     }
 }
 
@@ -239,7 +252,11 @@ impl Hub {
         if group.left > 0 {
             return group.feeder.take().map(Event::Feed);
         }
-        let Group { request, error, .. } = self.groups.remove(id)?;
+        let Group { request, mut error, is_flush, .. } = self.groups.remove(id)?;
+        if is_flush {
+            self.unreported = error.or(self.unreported.take());
+            error = self.unreported.take_if(|_| request.is_heard());
+        }
         Some(Event::Completed(request, Outcome { error, ..Outcome::default() }))
     }
 

@@ -1,7 +1,7 @@
 //! Moving an endpoint's queues into its transport.
 
 use super::buffer::Buffer;
-use super::hub::{Hub, Route, Waiter};
+use super::hub::{Hub, Route};
 use super::link::{Awaited, Link, Op, Push, Source};
 use super::select::Thresholds;
 use super::transports::Transports;
@@ -181,23 +181,10 @@ impl Link {
                     self.ordering.ask_about_puts(lane.transport, lane.conn);
                     self.ordering.pass_fence()
                 }
-                Op::Flush(waiter) => {
-                    self.settle(lane).map(|result| hub.complete(*waiter, result.into()))
-                }
-                Op::Close(waiter) => self.settle(lane).map(|result| {
-                    self.closing.is_flushed = true;
-                    if !self.awaited.is_empty() {
-                        self.reply(hub, kind::STREAM_END, 0, &[]);
-                    }
-                    match (result, *waiter) {
-                        // The program may never flush the worker.
-                        (Err(why), Waiter::Nobody) => {
-                            log!(Warn, "an access of an endpoint that was dropped failed: {why}");
-                            self.ordering.unreported = Some(why);
-                        }
-                        (result, waiter) => hub.complete(waiter, result.into()),
-                    }
-                }),
+                Op::Flush(waiter) => self
+                    .settle(lane)
+                    .map(|()| hub.complete(*waiter, self.ordering.report_to(*waiter).into())),
+                Op::Close(waiter) => self.settle(lane).map(|()| self.finish_close(hub, *waiter)),
             };
             if step.is_err() {
                 break;

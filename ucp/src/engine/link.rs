@@ -369,7 +369,7 @@ impl Link {
                 offered.answer = Some(result.map(|_| None));
                 self.see_to(hub, id, Task::Rendezvous);
             }
-            Some(&mut Awaited::Reply { waiter, writes, old_value, .. }) => {
+            Some(&mut Awaited::Reply { waiter, writes, old_value, send }) => {
                 self.awaited.forget(Id(id));
                 self.ordering.confirm(writes);
                 match result {
@@ -377,6 +377,7 @@ impl Link {
                         atomic::store_result(old_value, old);
                         hub.succeed(waiter, (old, 0), in_place);
                     }
+                    Err(refusal) if send.is_some() => hub.complete(waiter, refusal.into()),
                     Err(refusal) => self.fail_access(hub, waiter, refusal),
                 }
                 self.note_access_ended(hub, in_place);

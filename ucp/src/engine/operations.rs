@@ -89,7 +89,8 @@ impl Engine {
     }
 
     pub fn flush_all(&mut self, request: Request) {
-        let group = self.state.hub.groups.insert(Group::new(request, 1));
+        let group =
+            self.state.hub.groups.insert(Group { is_flush: true, ..Group::new(request, 1) });
         for id in self.state.hub.unsettled.clone() {
             let is_queued = self.flush_by_waiting(id, Waiter::Group(group));
             let Some((link, hub)) = self.state.link(id) else { continue };
@@ -100,8 +101,7 @@ impl Engine {
                 link.enqueue(hub, Op::Flush(Waiter::Group(group)));
             }
         }
-        let unreported = self.state.hub.unreported.take();
-        self.state.hub.leave_group(group, unreported);
+        self.state.hub.leave_group(group, None);
     }
 
     pub fn fence(&mut self) {

@@ -1,9 +1,10 @@
 //! The order of an endpoint's accesses, across the paths that they take.
 
 use super::cadence::Cadence;
+use super::hub::Waiter;
 use super::lane::{Stalled, Step};
 use super::rma::Action;
-use ucs::Error;
+use ucs::{Error, Result};
 use uct::{Conn, Put, Transport};
 
 /// What is outstanding on an endpoint. Writes by message are numbered from one.
@@ -37,6 +38,11 @@ impl Ordering {
     #[cold]
     pub fn fail_next_flush(&mut self, why: &Error) {
         self.unreported.get_or_insert_with(|| why.clone());
+    }
+
+    /// How a flush or a close ends. A failure that would not be heard waits for the next.
+    pub fn report_to(&mut self, waiter: Waiter) -> Result<()> {
+        self.unreported.take_if(|_| waiter.is_heard()).map_or(Ok(()), Err)
     }
 
     #[inline(always)]

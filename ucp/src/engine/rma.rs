@@ -147,14 +147,14 @@ impl Link {
         is_needed
     }
 
-    /// Waits until everything before is complete at both ends, and gives any unreported refusal.
-    pub fn settle(&mut self, lane: &mut Lane<'_>) -> Step<Result<()>> {
+    /// Waits until everything before is complete at both ends.
+    pub fn settle(&mut self, lane: &mut Lane<'_>) -> Step {
         self.ordering.ask_about_puts(lane.transport, lane.conn);
         self.await_confirmation(lane, self.ordering.writes)?;
         if self.ordering.reads + self.ordering.device_accesses > 0 || self.has_posted() {
             return Err(Stalled);
         }
-        Ok(self.ordering.unreported.take().map_or(Ok(()), Err))
+        Ok(())
     }
 
     #[inline(always)]
@@ -222,10 +222,10 @@ impl Link {
         Ok(())
     }
 
-    /// The next flush fails too, unless somebody holds a request to learn of it from.
+    /// If nobody hears of it, the next flush fails.
     #[cold]
     pub fn fail_access(&mut self, hub: &mut Hub, waiter: Waiter, error: Error) {
-        if !matches!(waiter, Waiter::Request(request) if request.is_held()) {
+        if !waiter.is_heard() {
             self.ordering.fail_next_flush(&error);
         }
         hub.complete(waiter, error.into());
@@ -249,7 +249,13 @@ impl Link {
     #[cold]
     #[inline(never)]
     pub fn refuse_device_access(&mut self, hub: &mut Hub, id: Id, error: Error) {
-        self.on_completed(hub, id, Err(error), false);
+        let Some((waiter, ..)) = self.take_device_access(id) else { return };
+        // A flush could get in before the transport tells of the connection's end.
+        if error.kind() == ErrorKind::Disconnected {
+            self.ordering.fail_next_flush(&error);
+        }
+        self.fail_access(hub, waiter, error);
+        self.note_access_ended(hub, false);
     }
 
     #[inline(always)]
@@ -288,31 +294,45 @@ impl Link {
         result: Result<u64>,
         in_place: bool,
     ) {
-        let is_access =
-            |it: &_| matches!(it, Awaited::Device { .. } | Awaited::DeviceKeeping { .. });
-        let (waiter, len, old_value) = match self.awaited.remove_if(id, is_access) {
-            Some(Awaited::Device { waiter, len }) => (waiter, len, None),
-            Some(Awaited::DeviceKeeping { waiter, buffer, old_value }) => {
-                (waiter, buffer.len(), old_value)
-            }
-            _ => return self.end_read(hub, id, result, in_place),
+        let Some((waiter, len, old_value)) = self.take_device_access(id) else {
+            return self.end_read(hub, id, result, in_place);
         };
-        self.ordering.device_accesses -= 1;
-        if let Some(target) = old_value {
-            self.ordering.device_atomics -= 1;
-            result.iter().for_each(|&old| atomic::store_result(target, old));
-        }
         match result {
-            Ok(old) => hub.succeed(waiter, (old, len), in_place),
-            Err(error) => {
-                // The endpoint is about to fail, and a flush could get in before that is known.
-                if error.kind() != ErrorKind::Unsupported {
-                    self.ordering.fail_next_flush(&error);
-                }
-                self.fail_access(hub, waiter, error);
+            Ok(old) => {
+                old_value.into_iter().for_each(|target| atomic::store_result(target, old));
+                hub.succeed(waiter, (old, len), in_place);
             }
+            Err(error) => self.lose_device_access(hub, waiter, error),
         }
         self.note_access_ended(hub, in_place);
+    }
+
+    /// Its waiter, its length, and where its old value goes.
+    #[inline(always)]
+    fn take_device_access(&mut self, id: Id) -> Option<(Waiter, usize, Option<SpanMut<'static>>)> {
+        let is_access =
+            |it: &_| matches!(it, Awaited::Device { .. } | Awaited::DeviceKeeping { .. });
+        let (waiter, len, old_value) = match self.awaited.remove_if(id, is_access)? {
+            Awaited::Device { waiter, len } => (waiter, len, None),
+            Awaited::DeviceKeeping { waiter, buffer, old_value } => {
+                (waiter, buffer.len(), old_value)
+            }
+            _ => return None,
+        };
+        self.ordering.device_accesses -= 1;
+        self.ordering.device_atomics -= usize::from(old_value.is_some());
+        Some((waiter, len, old_value))
+    }
+
+    /// The next flush fails whoever hears of this, since the connection may be about to.
+    #[cold]
+    fn lose_device_access(&mut self, hub: &mut Hub, waiter: Waiter, error: Error) {
+        self.ordering.fail_next_flush(&error);
+        // What a fence holds behind a sound access must not take effect without it.
+        if !matches!(error.kind(), ErrorKind::InvalidKey | ErrorKind::Disconnected) {
+            self.fail_gently(hub, error.clone());
+        }
+        hub.complete(waiter, error.into());
     }
 
     fn access_by_message(

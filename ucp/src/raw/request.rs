@@ -150,10 +150,10 @@ impl Request {
         unsafe { (*self.0.as_ptr()).hooks.notify.is_some() }
     }
 
-    /// Whether its holder has yet to release it.
-    pub(crate) fn is_held(self) -> bool {
+    /// Whether anybody would learn of its outcome, were it to end now.
+    pub(crate) fn is_heard(self) -> bool {
         // SAFETY: the engine holds only pending requests.
-        unsafe { (*self.0.as_ptr()).state.is_held() }
+        unsafe { (*self.0.as_ptr()).state.is_heard(self.has_callback()) }
     }
 
     /// Writes the outcome of a success, which is to be [announced](Self::announce_received) later.

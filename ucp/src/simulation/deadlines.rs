@@ -1,9 +1,9 @@
 //! Deadlines spare a peer that has answered, or is still at work.
 
-use super::{pair, pair_on, turns};
+use super::{pair, turns};
 use crate::{Access, ErrorKind};
 use std::time::{Duration, Instant};
-use uct::sim::{Network, Weather};
+use uct::sim::Weather;
 
 /// Longer than any timeout.
 const AGE: Duration = Duration::from_secs(1000);
@@ -43,34 +43,6 @@ fn a_close_waits_for_as_long_as_the_device_completes_accesses() {
         now += if ended() > before { Duration::from_secs(4) } else { Duration::ZERO };
     }
     assert!(closing.is_complete() && closing.wait().is_ok());
-}
-
-#[test]
-fn a_workers_flush_reports_a_failed_put_of_an_endpoint_that_was_dropped() {
-    use ErrorKind::{Disconnected, InvalidKey};
-    for (failure, is_late) in [(InvalidKey, false), (InvalidKey, true), (Disconnected, true)] {
-        let network = Network::new(1, Weather { has_device: false, ..Weather::CALM });
-        let (workers @ [origin, target], now) = (&pair_on(&network), Instant::now());
-        let packed = target.context().allocate(8, Access::ReadWrite).unwrap().pack_key();
-        let key = origin.context().unpack_key(&packed).unwrap();
-        let endpoint = origin.connect(target.address()).unwrap();
-        drop(endpoint.start_send(1, vec![0]));
-        turns(workers, now);
-        drop((endpoint.post_put(&key, 0, vec![7; 8]), endpoint));
-        let mut workers = &workers[..];
-        if failure == Disconnected {
-            network.kill(target.address().worker_id());
-            workers = &workers[..1];
-        }
-        if is_late {
-            turns(workers, now);
-        }
-        let flushing = origin.start_flush();
-        turns(workers, now);
-        assert!(flushing.is_complete());
-        assert_eq!(flushing.wait().unwrap_err().error.kind(), failure);
-        assert!(origin.start_flush().wait().is_ok(), "it is reported once");
-    }
 }
 
 #[test]

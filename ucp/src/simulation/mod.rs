@@ -9,6 +9,7 @@ mod live;
 mod model;
 mod node;
 mod pieces;
+mod reports;
 mod verbs;
 mod wireup;
 

@@ -201,3 +201,22 @@ fn an_abort_cancels_what_is_unfinished_and_fails_the_peers_endpoint() {
         );
     });
 }
+
+/// The peer may hang up before this end has learnt that its own last word has left.
+#[test]
+fn a_workers_flush_succeeds_amid_an_orderly_close() {
+    each_transport_with(&[("ASYNC_PROGRESS", "n")], |context| {
+        // A quiet socket is read only by some of the polls.
+        for polls in 100..108 {
+            let pair = pair(context);
+            pair.finish(pair.to_bob.start_establish()).unwrap();
+            let Pair { alice, bob, to_bob, to_alice } = pair;
+            let first = to_alice.start_close();
+            (0..polls).for_each(|_| _ = alice.progress() | bob.progress());
+            drop(to_bob.start_send(1, vec![0]));
+            let (second, flush) = (to_bob.start_close(), alice.start_flush());
+            (0..polls).for_each(|_| _ = bob.progress());
+            [flush, first, second].into_iter().for_each(|it| it.wait_timeout(PATIENCE).unwrap());
+        }
+    });
+}

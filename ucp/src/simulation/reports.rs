@@ -1,0 +1,153 @@
+//! Every failed access is reported to somebody, and no flush fails for anything else.
+
+use super::{pair_on, turns};
+use crate::{Access, Endpoint, ErrorKind, Memory, RemoteKey, Request, Worker};
+use ErrorKind::{Disconnected, InvalidKey};
+use std::time::Instant;
+use uct::sim::{Network, Weather};
+
+const BY_MESSAGE: Weather = Weather { has_device: false, ..Weather::CALM };
+
+/// An origin, a target, and a region of the target's.
+struct Scene {
+    network: Network,
+    workers: [Worker; 2],
+    /// How many of them are alive.
+    living: usize,
+    memory: Option<Memory>,
+    key: RemoteKey,
+}
+
+impl Scene {
+    /// With an endpoint of the origin's, which is connected.
+    fn new(weather: Weather) -> (Self, Endpoint) {
+        let network = Network::new(1, weather);
+        let workers = pair_on(&network);
+        let memory = workers[1].context().allocate(16, Access::ReadWrite).unwrap();
+        let key = workers[0].context().unpack_key(&memory.pack_key()).unwrap();
+        let endpoint = workers[0].connect(workers[1].address()).unwrap();
+        let scene = Self { network, workers, living: 2, memory: Some(memory), key };
+        assert_eq!(scene.failure_of(endpoint.start_establish()), None);
+        (scene, endpoint)
+    }
+
+    /// With a put under way that is to meet `failure`.
+    fn doomed(failure: ErrorKind) -> (Self, Endpoint) {
+        let (mut scene, endpoint) = Self::new(BY_MESSAGE);
+        scene.doom(&endpoint, failure);
+        (scene, endpoint)
+    }
+
+    fn doom(&mut self, endpoint: &Endpoint, failure: ErrorKind) {
+        drop(endpoint.post_put(&self.key, 0, vec![7; 8]));
+        self.memory = None;
+        if failure == Disconnected {
+            self.network.kill(self.workers[1].address().worker_id());
+            self.living = 1;
+        }
+    }
+
+    fn run(&self) {
+        turns(&self.workers[..self.living], Instant::now());
+    }
+
+    #[track_caller]
+    fn failure_of(&self, request: Request<(), ()>) -> Option<ErrorKind> {
+        self.run();
+        assert!(request.is_complete());
+        request.wait().err().map(|failed| failed.error.kind())
+    }
+
+    /// How each of two flushes of the origin ends.
+    #[track_caller]
+    fn flushes(&self) -> [Option<ErrorKind>; 2] {
+        [(); 2].map(|()| self.failure_of(self.workers[0].start_flush()))
+    }
+}
+
+#[test]
+fn a_failure_outlives_an_endpoint_a_flush_or_a_close_that_was_let_go() {
+    let ways: [fn(Endpoint) -> Option<Endpoint>; 4] = [
+        |_| None,
+        |endpoint| (drop(endpoint.start_close()), None).1,
+        |endpoint| (drop(endpoint.start_flush()), Some(endpoint)).1,
+        |endpoint| (drop(endpoint.worker().start_flush()), Some(endpoint)).1,
+    ];
+    for (way, let_go) in ways.into_iter().enumerate() {
+        for (failure, is_late) in [InvalidKey, Disconnected].into_iter().flat_map(early_and_late) {
+            let (scene, endpoint) = Scene::doomed(failure);
+            let _kept = let_go(endpoint);
+            if is_late {
+                scene.run();
+            }
+            assert_eq!(scene.flushes(), [Some(failure), None], "way {way}");
+        }
+    }
+}
+
+fn early_and_late(failure: ErrorKind) -> [(ErrorKind, bool); 2] {
+    [(failure, false), (failure, true)]
+}
+
+#[test]
+fn a_flush_that_is_tried_again_reports_what_the_first_would_have() {
+    let (scene, endpoint) = Scene::doomed(InvalidKey);
+    drop(endpoint.start_flush());
+    assert_eq!(
+        [(); 2].map(|()| scene.failure_of(endpoint.start_flush())),
+        [Some(InvalidKey), None]
+    );
+}
+
+#[test]
+fn a_close_reports_a_failure_once_unless_it_is_forced() {
+    for (failure, is_late) in [InvalidKey, Disconnected].into_iter().flat_map(early_and_late) {
+        for is_forced in [false, true] {
+            let (scene, endpoint) = Scene::doomed(failure);
+            if is_late {
+                scene.run();
+            }
+            match is_forced {
+                true => endpoint.abort(),
+                false => assert_eq!(scene.failure_of(endpoint.start_close()), Some(failure)),
+            }
+            scene.run();
+            assert_eq!(scene.flushes(), [None; 2]);
+        }
+    }
+}
+
+#[test]
+fn a_failure_outlives_the_endpoint_that_an_active_message_has_lent() {
+    let (mut scene, _) = Scene::new(BY_MESSAGE);
+    let caller = scene.workers[1].connect(scene.workers[0].address()).unwrap();
+    let second = scene.workers[1].connect(scene.workers[0].address()).unwrap();
+    drop((caller, second.start_send_active(0, &[], vec![0])));
+    scene.run();
+    let message = scene.workers[0].next_active(0).now().unwrap();
+    scene.doom(&message.sender(), Disconnected);
+    drop(message);
+    scene.run();
+    assert_eq!(scene.flushes(), [Some(Disconnected), None]);
+}
+
+#[test]
+fn nothing_passes_a_fence_behind_a_put_that_the_device_has_lost() {
+    let (scene, endpoint) = Scene::new(Weather { bad_write: 1.0, ..Weather::CALM });
+    drop(endpoint.post_put(&scene.key, 8, vec![7; 8]));
+    scene.workers[0].fence().unwrap();
+    let flag = endpoint.post_atomic(&scene.key, 0, crate::Atomic::Add(1u64));
+    assert_eq!(scene.failure_of(flag), Some(ErrorKind::Io));
+    assert_eq!(scene.memory.as_ref().unwrap().to_vec(), [0; 16]);
+}
+
+#[test]
+fn a_synchronous_send_that_is_cancelled_and_let_go_fails_no_flush() {
+    let (scene, endpoint) = Scene::new(BY_MESSAGE);
+    let mut sending = endpoint.start_send_sync(1, vec![0]);
+    scene.run();
+    sending.cancel();
+    drop(sending);
+    scene.run();
+    assert_eq!(scene.flushes(), [None; 2]);
+}
