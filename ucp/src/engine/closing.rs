@@ -164,7 +164,7 @@ impl Link {
             || matches!(&self.inflow, Inflow::Receive(transfer) if transfer.waiter == waiter)
     }
 
-    /// Ends every operation, and returns how many there were.
+    /// Ends every operation, and returns how many have failed.
     fn fail_all(&mut self, hub: &mut Hub, error: &Error) -> usize {
         let before = hub.events.len();
         if let Inflow::Receive(transfer) = std::mem::take(&mut self.inflow) {
@@ -181,38 +181,44 @@ impl Link {
                 None => {}
             }
         }
+        let had_posted = !self.waiting_for_posted.is_empty();
         let posted = self.waiting_for_posted.drain(..).map(|(_, waiter)| waiter);
         let pushed = self.pushes.drain(..).map(|push| push.waiter());
         posted.chain(pushed).for_each(|waiter| hub.complete(waiter, error.clone().into()));
-        // Accesses that nobody waits for are reported by a flush: one that is queued, or the next.
-        let is_settled = self.ordering.is_settled();
-        let is_lost = self.backlog.iter().fold(!is_settled, |is_lost, op| match op {
-            Op::Access(_) => true,
-            Op::Flush(waiter) => is_lost && !waiter.is_heard(),
-            _ => is_lost,
-        });
-        let refusal = self.ordering.unreported.take();
-        self.ordering.unreported = is_lost.then(|| refusal.unwrap_or_else(|| error.clone()));
-        // A close has got what it wanted if it was forced, or the peer has left in good order.
-        let is_orderly = self.closing.heard_goodbye
-            || (self.closing.heard_done && !is_lost)
-            || error.kind() == ErrorKind::Cancelled;
-        let mut successes = 0;
-        for op in std::mem::take(&mut self.backlog) {
-            let succeeds = match op {
-                Op::Close(_) => is_orderly,
-                // Only our last word was left to send.
-                Op::Flush(_) => self.closing.said_done && is_settled,
-                _ => false,
-            };
-            self.closing.is_accounted_for |= is_close(&op) && op.waiter().is_heard();
-            successes += usize::from(succeeds && matches!(op.waiter(), Waiter::Request(_)));
-            hub.complete(op.waiter(), if succeeds { Ok(()) } else { Err(error.clone()) }.into());
-        }
+        self.fail_backlog(hub, error, had_posted);
         (self.replies, self.to_fetch) = Default::default();
-        let failed = hub.events.len() - before - successes;
+        let failed = hub.events.range(before..).filter(|event| event.is_failure()).count();
         self.stream.fail_reads(hub, &self.end_of_stream().unwrap_or_else(|| error.clone()));
         failed
+    }
+
+    fn fail_backlog(&mut self, hub: &mut Hub, error: &Error, had_posted: bool) {
+        // Accesses that nobody waits for are reported by a flush: one that is queued, or the next.
+        let mut is_unreported = !self.ordering.is_settled();
+        let mut is_any_lost = is_unreported || had_posted;
+        for op in std::mem::take(&mut self.backlog) {
+            let (waiter, mut succeeds) = (op.waiter(), false);
+            match op {
+                Op::Access(_) => (is_any_lost, is_unreported) = (true, true),
+                Op::Send(_) => is_any_lost = true,
+                Op::Flush(_) => {
+                    // That of the worker is not this endpoint's to fail for nothing.
+                    succeeds = matches!(waiter, Waiter::Group(_)) && !is_any_lost;
+                    is_unreported &= !waiter.is_heard();
+                }
+                // It has got what it wanted if it was forced, or the peer has left in good order.
+                Op::Close(_) => {
+                    succeeds = self.closing.heard_goodbye
+                        || (self.closing.heard_done && !is_unreported)
+                        || error.kind() == ErrorKind::Cancelled;
+                    self.closing.is_accounted_for |= waiter.is_heard();
+                }
+                Op::Notice(_) | Op::Fence => {}
+            }
+            hub.complete(waiter, if succeeds { Ok(()) } else { Err(error.clone()) }.into());
+        }
+        let refusal = self.ordering.unreported.take();
+        self.ordering.unreported = is_unreported.then(|| refusal.unwrap_or_else(|| error.clone()));
     }
 }
 

@@ -101,6 +101,10 @@ pub enum Event {
 }
 
 impl Event {
+    pub fn is_failure(&self) -> bool {
+        matches!(self, Self::Completed(_, outcome) if outcome.error.is_some())
+    }
+
     /// The request that it may complete.
     pub fn request(&self) -> Option<Request> {
         match self {

@@ -42,9 +42,13 @@ impl Scene {
         drop(endpoint.post_put(&self.key, 0, vec![7; 8]));
         self.memory = None;
         if failure == Disconnected {
-            self.network.kill(self.workers[1].address().worker_id());
-            self.living = 1;
+            self.kill_the_target();
         }
+    }
+
+    fn kill_the_target(&mut self) {
+        self.network.kill(self.workers[1].address().worker_id());
+        self.living = 1;
     }
 
     fn run(&self) {
@@ -150,4 +154,17 @@ fn a_synchronous_send_that_is_cancelled_and_let_go_fails_no_flush() {
     drop(sending);
     scene.run();
     assert_eq!(scene.flushes(), [None; 2]);
+}
+
+#[test]
+fn a_death_fails_the_workers_flush_only_if_it_loses_something() {
+    for is_sending in [false, true] {
+        let (mut scene, _connected) = Scene::new(BY_MESSAGE);
+        scene.kill_the_target();
+        let endpoint = scene.workers[0].connect(scene.workers[1].address()).unwrap();
+        let connecting = endpoint.start_establish();
+        drop(is_sending.then(|| endpoint.start_send(1, vec![0])));
+        assert_eq!(scene.flushes().map(|failure| failure.is_some()), [is_sending, false]);
+        assert!(scene.failure_of(connecting).is_some());
+    }
 }
