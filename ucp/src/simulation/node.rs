@@ -125,7 +125,6 @@ impl Node {
             return self.connect(peer, model);
         }
         let index = self.random.usize(..self.channels.len());
-        let Channel { endpoint, path, .. } = &self.channels[index];
         match self.random.u8(..100) {
             0..35 => self.send(index, model),
             35..50 => {
@@ -141,7 +140,7 @@ impl Node {
                 self.read_stream(index, len, model);
             }
             67..85 => self.access(index, model),
-            85..88 => self.pending.expect(*path, endpoint.start_flush(), |()| true),
+            85..88 => self.flush_one(index, model),
             88..90 => self.flush(),
             90..96 => {
                 let count = self.pending.0.len();
@@ -156,7 +155,7 @@ impl Node {
                     *was_cancelled = true;
                 }
             }
-            96 => model.unmap(*path),
+            96 => model.unmap(self.channels[index].path),
             _ => self.close(index, model),
         }
     }
@@ -298,6 +297,20 @@ impl Node {
         expected.copy_from_slice(bytes);
         let put = if style == 4 { Endpoint::start_put } else { Endpoint::post_put };
         self.pending.expect(path, put(endpoint, key, start, bytes), |_| true);
+    }
+
+    /// Whatever has befallen the endpoint, a flush that succeeds vouches for the atomics before it.
+    fn flush_one(&mut self, index: usize, model: &Model) {
+        let counter = |bytes: &[u8]| u64::from_ne_bytes(*bytes.first_chunk().unwrap());
+        let Channel { ref endpoint, path, .. } = self.channels[index];
+        let least = counter(&model.windows[&path].expected);
+        self.pending.add(Role::Other, endpoint.start_flush(), move |result, model, _| {
+            match (result, &model.windows[&path].memory) {
+                (Ok(()), Some(memory)) => assert!(counter(&memory.to_vec()) >= least, "{path:x?}"),
+                (Ok(()), None) => {}
+                (Err(failed), _) => model.check_failure(path, &failed.error),
+            }
+        });
     }
 
     fn flush(&mut self) {
