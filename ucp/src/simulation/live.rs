@@ -3,6 +3,7 @@
 
 use super::{choose_settings, for_each_seed, model::Model, node::Node};
 use crate::{Context, Settings, Worker};
+use rustix::event::{PollFd, PollFlags, poll};
 use std::time::{Duration, Instant};
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -63,7 +64,7 @@ impl<G: Ground> Storm<G> {
             } else if self.random.u8(..) < lulls {
                 // Or else the storm would be over before the async thread had made a connection.
                 let start = Instant::now();
-                self.drive(|_| start.elapsed() > LULL);
+                self.drive(false, |_| start.elapsed() > LULL);
             } else if self.random.u8(..8) < haste {
                 let peer = self.nodes[other].worker.clone();
                 self.nodes[one].act(&peer, &mut self.model);
@@ -89,7 +90,7 @@ impl<G: Ground> Storm<G> {
 
     /// Runs all nodes until they have nothing to do, and `is_done`.
     #[track_caller]
-    fn drive(&mut self, mut is_done: impl FnMut(&mut Self) -> bool) {
+    fn drive(&mut self, sleeps: bool, mut is_done: impl FnMut(&mut Self) -> bool) {
         let start = Instant::now();
         loop {
             assert!(start.elapsed() < PATIENCE, "stalled");
@@ -98,29 +99,42 @@ impl<G: Ground> Storm<G> {
             } else if is_done(self) {
                 return;
             }
-            std::thread::yield_now();
+            if sleeps { self.sleep() } else { std::thread::yield_now() }
+        }
+    }
+
+    /// Until any worker has something to do. A wake-up that is lost uses up the patience.
+    fn sleep(&self) {
+        if self.nodes.iter().all(|node| node.worker.arm().unwrap()) {
+            let watch = |node| PollFd::new(node, PollFlags::IN);
+            let mut descriptors = Vec::from_iter(self.nodes.iter().map(|it| watch(&it.worker)));
+            _ = poll(&mut descriptors, PATIENCE.try_into().ok().as_ref());
         }
     }
 
     /// The same, while they receive whatever comes.
     #[track_caller]
-    fn settle(&mut self, is_done: impl Fn(&Self) -> bool) {
-        self.drive(|it| {
-            !it.nodes.iter_mut().any(|node| node.take_everything(&mut it.model)) && is_done(it)
+    fn settle(&mut self, sleeps: bool, is_done: impl Fn(&Self) -> bool) {
+        self.drive(sleeps, |it| {
+            let model = &mut it.model;
+            while it.nodes.iter_mut().any(|node| node.take_everything(model) | node.turn(model)) {}
+            is_done(it)
         });
     }
 
     fn run(&mut self) {
         self.storm();
-        self.settle(|it| {
+        let sleeps = self.random.bool();
+        self.settle(sleeps, |it| {
             !it.model.misses_a_message()
                 && it.nodes.iter().all(|node| node.has_finished_sending(&it.model))
         });
         self.nodes.iter_mut().for_each(|node| node.wrap_up(&mut self.model));
-        self.settle(|it| it.nodes.iter().all(Node::is_idle));
+        self.settle(sleeps, |it| it.nodes.iter().all(Node::is_idle));
         self.model.audit();
         self.nodes.iter_mut().for_each(|node| node.close_all(&mut self.model));
-        self.settle(|it| it.nodes.iter().all(|node| node.is_idle() && node.holds_nothing()));
+        // Nothing tells a sleeper that an endpoint has been freed.
+        self.settle(false, |it| it.nodes.iter().all(|node| node.is_idle() && node.holds_nothing()));
     }
 }
 
