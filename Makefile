@@ -153,6 +153,10 @@ check-long: programs
 	$(call suite,install) -- --ignored
 	$(CARGO) test $(NETWORKED) --test efa -- --ignored
 	$(IN_GUEST) --ignored
+	for transport in rc ud; do \
+	    $(CARGO) test -p ferrule-ucp --features verbs --lib simulation::live $(RUNNER)"'$(CURDIR)/test/softroce-vm \
+	        env UCX_TLS=$$transport,self UCX_NET_DEVICES=rxe0:1 FERRULE_CONNECT_TIMEOUT=20s SEEDS=0..40'" || exit; \
+	done
 
 # conda-forge's Open MPI 5, MPICH 5, libfabric 2, UCX headers and mpi4py. Needs micromamba, mamba or conda.
 CONDA      ?= micromamba

@@ -79,9 +79,6 @@ impl World {
         match job.work {
             Work::Get(target) => drop(place(target.len())?.as_span().copy_to(target)),
             _ if access == Access::Read => return Err(void()),
-            Work::Put(_) if self.happens(self.weather.bad_write) => {
-                bail!(Io, "the write has failed")
-            }
             Work::Put(source) => drop(source.copy_to(place(source.len())?)),
             Work::Atomic(op) => {
                 let word = place(8)?;

@@ -30,8 +30,6 @@ pub struct Weather {
     pub bad_dial: f32,
     /// A rendezvous read fails halfway.
     pub bad_read: f32,
-    /// A put fails, for no fault of the program's.
-    pub bad_write: f32,
     /// Whether a peer's memory can be read and written without its help.
     pub has_device: bool,
 }
@@ -45,7 +43,6 @@ impl Weather {
         posting: 0.0,
         bad_dial: 0.0,
         bad_read: 0.0,
-        bad_write: 0.0,
         has_device: true,
     };
 
@@ -54,8 +51,7 @@ impl Weather {
         let mut chance = |most: f32| if random.bool() { random.f32() * most } else { 0.0 };
         let [loss, posting, bad_dial, bad_read] = [0.2, 1.0, 0.8, 0.3].map(&mut chance);
         let (delay, window) = ((1 << random.u32(..7)) - 1, 1 << random.u32(6..22));
-        let has_device = random.bool();
-        Self { delay, loss, window, posting, bad_dial, bad_read, has_device, ..Self::CALM }
+        Self { delay, loss, window, posting, bad_dial, bad_read, has_device: random.bool() }
     }
 }
 
