@@ -352,7 +352,8 @@ pub trait Transport: Any + Send {
         false
     }
 
-    /// Like [`get`](Self::get), in the other direction. It is unordered with sends.
+    /// Like [`get`](Self::get), in the other direction. It is unordered with sends. If it fails
+    /// though its key is sound, so does the connection: a fenced flag must not arrive without it.
     ///
     /// # Safety
     /// `source` must stay valid until `token` is reported, or [`Sink::closed`].

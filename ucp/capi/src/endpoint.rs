@@ -1,7 +1,7 @@
 //! Endpoints: creating, closing and describing them.
 
 use crate::handle::{ucp_ep_h, ucp_worker_h};
-use crate::operation::{Operation, Params};
+use crate::operation::{Operation, Params, finish};
 use crate::status::{guard, pointer_to, report, status, status_ptr};
 use crate::worker::read_address;
 use crate::{abi::*, sockaddr, text};
@@ -168,9 +168,7 @@ pub unsafe extern "C" fn ucp_disconnect_nb(ep: ucp_ep_h) -> ucs_status_ptr_t {
 pub unsafe extern "C" fn ucp_ep_destroy(ep: ucp_ep_h) {
     status(|| {
         let (worker, id) = give_up(ep);
-        // SAFETY: the request is this call's own. The endpoint has logged any failure.
-        unsafe { worker.raw.finish(worker.raw.close(id, false, worker.raw.request()?)) };
-        Ok(())
+        finish(&worker.raw, Ok(worker.raw.close(id, false, worker.raw.request()?)))
     });
 }
 

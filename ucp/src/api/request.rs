@@ -213,6 +213,7 @@ impl<T, B: Send + 'static, M: Threading> Request<T, B, M> {
         self.cancel();
         match self.ends_within(Duration::ZERO).then(|| self.take()) {
             Some(Ok(value)) => Ok(value),
+            Some(Err(failed)) if failed.error.kind() != ErrorKind::Cancelled => Err(failed.error),
             _ => Err(timed_out(timeout)),
         }
     }

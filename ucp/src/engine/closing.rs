@@ -23,8 +23,9 @@ pub struct Closing {
     pub is_released: bool,
     /// And all that it had queued has gone.
     pub is_flushed: bool,
-    /// Its close was forced, or heard. Otherwise the worker's flush must tell of a lost access.
-    pub is_accounted_for: bool,
+    pub is_forced: bool,
+    /// Somebody has learnt how its close ended.
+    pub is_heard: bool,
     /// The worker is ending.
     pub is_silent: bool,
     pub has_withdrawn: bool,
@@ -44,6 +45,11 @@ pub struct Closing {
 impl Closing {
     pub fn has_begun(&self) -> bool {
         self.is_released || self.heard_done
+    }
+
+    /// Whether an access that it has lost is no more for the worker's flush to tell of.
+    fn is_accounted_for(&self) -> bool {
+        self.is_forced || self.is_heard || self.heard_goodbye
     }
 
     pub fn is_ending(&self) -> bool {
@@ -130,13 +136,12 @@ impl Link {
         if !self.awaited.is_empty() {
             self.reply(hub, kind::STREAM_END, 0, &[]);
         }
-        let result = self.ordering.report_to(waiter);
+        self.closing.is_heard |= hub.is_heard(waiter);
+        self.ordering.report_to(hub, waiter);
         if let Some(why) = &self.ordering.unreported {
             // The program may never flush the worker.
             log!(Warn, "an access of an endpoint that was dropped failed: {why}");
         }
-        self.closing.is_accounted_for |= waiter.is_heard();
-        hub.complete(waiter, result.into());
     }
 
     pub(super) fn has_unfinished_close(&self) -> bool {
@@ -151,7 +156,7 @@ impl Link {
                 TimedOut,
                 "the peer is stopped amid a transfer, whose request ends when it goes on or dies"
             );
-            self.closing.is_accounted_for |= close.waiter().is_heard();
+            self.closing.is_heard |= hub.is_heard(close.waiter());
             hub.complete(close.waiter(), error.into());
         }
     }
@@ -204,14 +209,15 @@ impl Link {
                 Op::Flush(_) => {
                     // That of the worker is not this endpoint's to fail for nothing.
                     succeeds = matches!(waiter, Waiter::Group(_)) && !is_any_lost;
-                    is_unreported &= !waiter.is_heard();
+                    is_unreported &= !hub.is_heard(waiter);
                 }
                 // It has got what it wanted if it was forced, or the peer has left in good order.
                 Op::Close(_) => {
                     succeeds = self.closing.heard_goodbye
                         || (self.closing.heard_done && !is_unreported)
                         || error.kind() == ErrorKind::Cancelled;
-                    self.closing.is_accounted_for |= waiter.is_heard();
+                    self.closing.is_heard |= hub.is_heard(waiter);
+                    is_any_lost &= !self.closing.is_accounted_for();
                 }
                 Op::Notice(_) | Op::Fence => {}
             }
@@ -277,7 +283,7 @@ impl State {
         };
         let cancelled = || error!(Cancelled, "the endpoint was closed");
         link.closing.is_released = true;
-        link.closing.is_accounted_for |= force;
+        link.closing.is_forced |= force;
         link.stream.discard(hub);
         if !link.stream.reads.is_empty() {
             link.stream.fail_reads(hub, &cancelled());
@@ -288,10 +294,11 @@ impl State {
         if link.closing.is_over || (is_needless && !force) {
             link.closing.is_flushed = true;
             link.wireup.is_blank |= is_needless;
-            link.closing.is_accounted_for |= waiter.is_heard();
-            let is_moot = force || link.closing.heard_goodbye;
-            let result = if is_moot { Ok(()) } else { link.ordering.report_to(waiter) };
-            return hub.complete(waiter, result.into());
+            if link.closing.is_accounted_for() {
+                link.ordering.unreported = None;
+            }
+            link.closing.is_heard |= hub.is_heard(waiter);
+            return link.ordering.report_to(hub, waiter);
         }
         link.enqueue(hub, Op::Close(waiter));
         link.start_timer(hub);
@@ -362,7 +369,7 @@ impl Engine {
                 *counts = (counts.0 + link.sent, counts.1 + link.received);
             }
         }
-        if !(endpoint.is_created || link.closing.is_accounted_for) && hub.unreported.is_none() {
+        if !(endpoint.is_created || link.closing.is_accounted_for()) && hub.unreported.is_none() {
             hub.unreported = link.ordering.unreported.take();
         }
         let (is_created, has_unread) = (endpoint.is_created, !link.stream.bytes.is_empty());

@@ -55,17 +55,6 @@ pub enum Waiter {
     Group(Id),
 }
 
-impl Waiter {
-    /// Whether a failure would reach anybody. A group sees to that when it ends.
-    pub fn is_heard(self) -> bool {
-        match self {
-            Self::Nobody => false,
-            Self::Request(request) => request.is_heard(),
-            Self::Group(_) => true,
-        }
-    }
-}
-
 pub struct Group {
     pub request: Request,
     pub left: usize,
@@ -239,6 +228,15 @@ impl Hub {
             || request.complete_in_place(word, len) || request.complete_external(word, len);
         if !(in_place && self.events.is_empty() && complete()) {
             self.events.push_back(Event::Received(request, word, len));
+        }
+    }
+
+    /// Whether anybody would learn of a failure, were it to come now.
+    pub fn is_heard(&self, waiter: Waiter) -> bool {
+        match waiter {
+            Waiter::Request(request) => request.is_heard(),
+            Waiter::Group(id) => self.groups.get(id).is_some_and(|group| group.request.is_heard()),
+            Waiter::Nobody => false,
         }
     }
 

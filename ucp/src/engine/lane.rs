@@ -181,9 +181,9 @@ impl Link {
                     self.ordering.ask_about_puts(lane.transport, lane.conn);
                     self.ordering.pass_fence()
                 }
-                Op::Flush(waiter) => self
-                    .settle(lane)
-                    .map(|()| hub.complete(*waiter, self.ordering.report_to(*waiter).into())),
+                Op::Flush(waiter) => {
+                    self.settle(lane).map(|()| self.ordering.report_to(hub, *waiter))
+                }
                 Op::Close(waiter) => self.settle(lane).map(|()| self.finish_close(hub, *waiter)),
             };
             if step.is_err() {

@@ -1,10 +1,10 @@
 //! The order of an endpoint's accesses, across the paths that they take.
 
 use super::cadence::Cadence;
-use super::hub::Waiter;
+use super::hub::{Hub, Outcome, Waiter};
 use super::lane::{Stalled, Step};
 use super::rma::Action;
-use ucs::{Error, Result};
+use ucs::Error;
 use uct::{Conn, Put, Transport};
 
 /// What is outstanding on an endpoint. Writes by message are numbered from one.
@@ -40,9 +40,10 @@ impl Ordering {
         self.unreported.get_or_insert_with(|| why.clone());
     }
 
-    /// How a flush or a close ends. A failure that would not be heard waits for the next.
-    pub fn report_to(&mut self, waiter: Waiter) -> Result<()> {
-        self.unreported.take_if(|_| waiter.is_heard()).map_or(Ok(()), Err)
+    /// Ends a flush or a close. A failure that would not be heard waits for the next.
+    pub fn report_to(&mut self, hub: &mut Hub, waiter: Waiter) {
+        let error = self.unreported.take_if(|_| hub.is_heard(waiter));
+        hub.complete(waiter, Outcome { error, ..Outcome::default() });
     }
 
     #[inline(always)]

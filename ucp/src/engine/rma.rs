@@ -225,7 +225,7 @@ impl Link {
     /// If nobody hears of it, the next flush fails.
     #[cold]
     pub fn fail_access(&mut self, hub: &mut Hub, waiter: Waiter, error: Error) {
-        if !waiter.is_heard() {
+        if !hub.is_heard(waiter) {
             self.ordering.fail_next_flush(&error);
         }
         hub.complete(waiter, error.into());
@@ -302,7 +302,11 @@ impl Link {
                 old_value.into_iter().for_each(|target| atomic::store_result(target, old));
                 hub.succeed(waiter, (old, len), in_place);
             }
-            Err(error) => self.lose_device_access(hub, waiter, error),
+            Err(error) => {
+                // Whoever hears of this, a flush must not get in before the connection's end.
+                self.ordering.fail_next_flush(&error);
+                hub.complete(waiter, error.into());
+            }
         }
         self.note_access_ended(hub, in_place);
     }
@@ -322,17 +326,6 @@ impl Link {
         self.ordering.device_accesses -= 1;
         self.ordering.device_atomics -= usize::from(old_value.is_some());
         Some((waiter, len, old_value))
-    }
-
-    /// The next flush fails whoever hears of this, since the connection may be about to.
-    #[cold]
-    fn lose_device_access(&mut self, hub: &mut Hub, waiter: Waiter, error: Error) {
-        self.ordering.fail_next_flush(&error);
-        // What a fence holds behind a sound access must not take effect without it.
-        if !matches!(error.kind(), ErrorKind::InvalidKey | ErrorKind::Disconnected) {
-            self.fail_gently(hub, error.clone());
-        }
-        hub.complete(waiter, error.into());
     }
 
     fn access_by_message(

@@ -95,12 +95,12 @@ fn early_and_late(failure: ErrorKind) -> [(ErrorKind, bool); 2] {
 
 #[test]
 fn a_flush_that_is_tried_again_reports_what_the_first_would_have() {
-    let (scene, endpoint) = Scene::doomed(InvalidKey);
-    drop(endpoint.start_flush());
-    assert_eq!(
-        [(); 2].map(|()| scene.failure_of(endpoint.start_flush())),
-        [Some(InvalidKey), None]
-    );
+    for is_of_worker in [false, true] {
+        let (scene, endpoint) = Scene::doomed(InvalidKey);
+        drop(if is_of_worker { endpoint.worker().start_flush() } else { endpoint.start_flush() });
+        let retries = [(); 2].map(|()| scene.failure_of(endpoint.start_flush()));
+        assert_eq!(retries, [Some(InvalidKey), None]);
+    }
 }
 
 #[test]
@@ -115,7 +115,6 @@ fn a_close_reports_a_failure_once_unless_it_is_forced() {
                 true => endpoint.abort(),
                 false => assert_eq!(scene.failure_of(endpoint.start_close()), Some(failure)),
             }
-            scene.run();
             assert_eq!(scene.flushes(), [None; 2]);
         }
     }
@@ -133,16 +132,6 @@ fn a_failure_outlives_the_endpoint_that_an_active_message_has_lent() {
     drop(message);
     scene.run();
     assert_eq!(scene.flushes(), [Some(Disconnected), None]);
-}
-
-#[test]
-fn nothing_passes_a_fence_behind_a_put_that_the_device_has_lost() {
-    let (scene, endpoint) = Scene::new(Weather { bad_write: 1.0, ..Weather::CALM });
-    drop(endpoint.post_put(&scene.key, 8, vec![7; 8]));
-    scene.workers[0].fence().unwrap();
-    let flag = endpoint.post_atomic(&scene.key, 0, crate::Atomic::Add(1u64));
-    assert_eq!(scene.failure_of(flag), Some(ErrorKind::Io));
-    assert_eq!(scene.memory.as_ref().unwrap().to_vec(), [0; 16]);
 }
 
 #[test]

@@ -53,7 +53,7 @@ pub struct Link {
     sends: Slab<Packet>,
     receives: Slab<Buffer>,
     unposted: Vec<Id>,
-    /// The connections that have lost a packet.
+    /// The connections that have lost a packet or a write.
     pub failures: Vec<(Token, Error)>,
 }
 

@@ -142,7 +142,7 @@ impl Accesses {
             if progress.result.is_err() || progress.transfer.local.is_empty() {
                 progress.transfer.local = SpanMut::EMPTY;
                 self.waiting.pop_front();
-                self.finish(id, &mut report);
+                self.finish(link, (owner, id), &mut report);
             }
         }
         steps
@@ -168,10 +168,15 @@ impl Accesses {
         }
         progress.in_flight -= 1;
         self.in_flight -= 1;
-        self.finish(piece.transfer, report);
+        self.finish(link, (piece.owner, piece.transfer), report);
     }
 
-    fn finish(&mut self, id: Id, mut report: impl FnMut(u64, Result<u64>)) {
+    fn finish(
+        &mut self,
+        link: &mut Link,
+        (owner, id): (Token, Id),
+        mut report: impl FnMut(u64, Result<u64>),
+    ) {
         let is_done = |it: &&mut Progress| it.in_flight == 0 && it.transfer.local.is_empty();
         let Some(Progress { transfer, result, check, .. }) =
             self.transfers.get_mut(id).filter(is_done)
@@ -186,6 +191,9 @@ impl Accesses {
             self.waiting.push_front(id);
         } else if let Some(Progress { transfer, result, check, .. }) = self.transfers.remove(id) {
             drop(transfer.path);
+            if let (Direction::Write, Err(why)) = (transfer.direction, &result) {
+                link.failures.push((owner, why.clone()));
+            }
             let judge =
                 |value| check.map_or(Ok(value), |(pledge, count)| pledge.judge(count[..].into()));
             report(transfer.token, result.and_then(judge));

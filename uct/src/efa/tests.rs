@@ -183,3 +183,21 @@ fn a_read_that_the_peer_refuses_ends() {
         Err(error) => assert_eq!(error.kind(), ErrorKind::Unsupported),
     }
 }
+
+#[test]
+fn a_write_that_fails_ends_its_connection() {
+    let mut rig = Rig::new(&fixture("rdma"));
+    let (near, _) = rig.connect(0);
+    let nowhere = Remote { address: 4096, base: 0, key: &[1; 16] };
+    // SAFETY: the source is static.
+    match unsafe { rig.near().transport.put(near, b"lost"[..].into(), nowhere, 1) } {
+        Ok(()) => {
+            rig.until("the refusal", |rig| {
+                rig.near().sink.completed.len() + rig.near().sink.closed.len() > 0
+            });
+            assert!(!rig.near().try_send(near, &Message::new(1, 0, &[], Span::EMPTY)));
+            rig.until("the end", |rig| !rig.near().sink.closed.is_empty());
+        }
+        Err(error) => assert_eq!(error.kind(), ErrorKind::Unsupported),
+    }
+}

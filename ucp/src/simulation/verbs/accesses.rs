@@ -244,8 +244,9 @@ fn a_flush_reports_a_failed_access_whose_request_was_let_go() {
         |peer, key| drop(peer.start_atomic(key, 0, Atomic::Add(1u64))),
     ];
     for (access, is_lost) in accesses.into_iter().flat_map(|it| [(it, false), (it, true)]) {
-        let keepalive = ("KEEPALIVE_TIMEOUT", if is_lost { "400ms" } else { "inf" });
-        on_each::<2>(&[("ASYNC_PROGRESS", "n"), keepalive], |cluster| {
+        // Only the keepalive time would tell `ud` of a loss.
+        let transports = &TRANSPORTS[..if is_lost { 2 } else { 3 }];
+        on::<2>(transports, &[("ASYNC_PROGRESS", "n")], |cluster| {
             let (peer, (memory, key)) = (cluster.connect(0, 1), cluster.expose(1, 40_000));
             let first = peer.start_put(&key, 0, b"fresh");
             cluster.until(|| first.is_complete());
