@@ -3,6 +3,7 @@
 mod frames;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+mod glances;
 mod interfaces;
 mod socket;
 mod splice;

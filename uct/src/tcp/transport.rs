@@ -1,5 +1,6 @@
 //! A worker's TCP connections: making them, polling them and ending them.
 
+use super::glances::Glances;
 use super::splice::{self, Splicer};
 use super::stream::Stream;
 use super::{Config, frames, socket};
@@ -19,9 +20,6 @@ const MAX_HOT: usize = 2;
 const READS_TO_HEAT: u32 = 16;
 /// It cools after this many empty reads in a row.
 const MISSES_TO_COOL: u32 = 4096;
-/// After this many empty answers, epoll is asked only on every eighth progress, so that idle
-/// sockets cost the hot ones and the other transports little.
-const EAGER_EPOLLS: u32 = 32;
 const DRAIN_CHECK: Duration = Duration::from_millis(1);
 const PIPE_CHECK: Duration = Duration::from_millis(100);
 
@@ -48,7 +46,7 @@ pub struct Tcp {
     /// Those that have sent since the last progress, or have output waiting.
     sending: Vec<Conn>,
     ending: Vec<Conn>,
-    empty_epolls: u32,
+    glances: Glances,
     reads_since_sleep: u32,
     /// When to look for cut links, while any may lead to another host.
     next_sweep: Option<Instant>,
@@ -92,7 +90,7 @@ impl Tcp {
             hot: Vec::new(),
             sending: Vec::new(),
             ending: Vec::new(),
-            empty_epolls: 0,
+            glances: Glances::new(Instant::now()),
             reads_since_sleep: 0,
             next_sweep: None,
             splicer: Splicer::default(),
@@ -130,7 +128,7 @@ impl Tcp {
         if let Some(connection) = self.connections.at_mut(conn.0 as usize) {
             *connection = Connection::Open(open);
         }
-        self.empty_epolls = 0;
+        self.glances.hurry();
         Ok(())
     }
 
@@ -368,13 +366,10 @@ impl Transport for Tcp {
         for index in (0..self.hot.len()).rev() {
             count += self.receive(self.hot[index], sink);
         }
-        if self.connections.len() > self.hot.len() {
-            self.empty_epolls = self.empty_epolls.wrapping_add(1);
-            if self.empty_epolls < EAGER_EPOLLS || self.empty_epolls.is_multiple_of(8) {
-                for token in self.poller.ready::<16>() {
-                    count += self.receive(Conn(token as u32), sink);
-                    self.empty_epolls = 0;
-                }
+        if self.connections.len() > self.hot.len() && self.glances.is_due(Instant::now) {
+            for token in self.poller.ready::<16>() {
+                count += self.receive(Conn(token as u32), sink);
+                self.glances.hurry();
             }
         }
         if self.ending.is_empty() { count } else { count + self.report_ended(sink) }
@@ -398,7 +393,7 @@ impl Transport for Tcp {
         self.flush();
         let unwatched: Vec<_> = self.hot.iter().chain(&self.sending).copied().collect();
         unwatched.into_iter().for_each(|conn| self.cool(conn));
-        self.empty_epolls = 0;
+        self.glances.hurry();
         self.reads_since_sleep = 0;
     }
 }
