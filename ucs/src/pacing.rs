@@ -20,6 +20,7 @@ pub struct Pacer {
     stage: Stage,
     patience: u16,
     yields: u8,
+    are_polls_slow: bool,
     linger: Duration,
     lingers_until: Option<Instant>,
     next_chance: Option<Instant>,
@@ -38,11 +39,10 @@ const EAGER_POLLS: u16 = 1024;
 const LEAST_PATIENCE: u16 = 2;
 /// Beside a hog, the clock is read this often.
 const LINGERING_PATIENCE: u16 = 64;
-/// Tried now and then, since the poller that we keep yielding to may not be whom we wait for.
-const TRIAL_PATIENCE: u16 = 512;
-/// It takes about as long, where each poll is a system call.
-const SLOW_TRIAL_PATIENCE: u16 = 16;
 const MOST_PATIENCE: u16 = 4096;
+/// It lasts as long where each poll is a system call. And it ends before the hundred polls after
+/// which Open MPI yields by itself, from which nothing would be learnt.
+const MOST_SLOW_PATIENCE: u16 = 64;
 const TIME_SLICE: Duration = Duration::from_micros(500);
 /// Enough for a peer that is running to answer.
 const SHORT_LINGER: Duration = Duration::from_micros(10);
@@ -57,10 +57,29 @@ impl Pacer {
         stage: Stage::Fresh,
         patience: MOST_PATIENCE,
         yields: 0,
+        are_polls_slow: false,
         linger: Duration::ZERO,
         lingers_until: None,
         next_chance: None,
     };
+
+    /// Says whether each poll makes a system call.
+    #[inline]
+    pub fn set_slow_polls(&mut self, are_slow: bool) {
+        self.are_polls_slow = are_slow;
+        self.patience = self.patience.min(self.most_patience());
+    }
+
+    /// What was last said of that.
+    #[inline]
+    pub fn are_polls_slow(&self) -> bool {
+        self.are_polls_slow
+    }
+
+    #[inline]
+    fn most_patience(&self) -> u16 {
+        if self.are_polls_slow { MOST_SLOW_PATIENCE } else { MOST_PATIENCE }
+    }
 
     /// Whether the last poll was empty. After a yield it is not known.
     #[inline(always)]
@@ -108,18 +127,17 @@ impl Pacer {
         Rest::Yield
     }
 
-    /// Learns from a yield. It seldom asks whether polls make system calls.
-    pub fn learn(&mut self, yielded: Yielded, are_polls_slow: impl FnOnce() -> bool) {
+    /// Learns from a yield.
+    pub fn learn(&mut self, yielded: Yielded) {
         self.learn_at(yielded, Instant::now);
-        if self.yields == 0 && yielded == Yielded::ToPoller {
-            self.patience = if are_polls_slow() { SLOW_TRIAL_PATIENCE } else { TRIAL_PATIENCE };
-        }
     }
 
     fn learn_at(&mut self, yielded: Yielded, clock: impl FnOnce() -> Instant) {
         self.yields = self.yields.wrapping_add(1);
         (self.patience, self.linger) = match yielded {
-            Yielded::ToNobody => ((self.patience * 2).min(MOST_PATIENCE), self.linger),
+            Yielded::ToNobody => ((self.patience * 2).min(self.most_patience()), self.linger),
+            // A trial, since the poller that we keep yielding to may not be whom we wait for.
+            Yielded::ToPoller if self.yields == 0 => (self.most_patience() / 8, Duration::ZERO),
             Yielded::ToPoller => ((self.patience / 8).max(LEAST_PATIENCE), Duration::ZERO),
             Yielded::ToHog => (LINGERING_PATIENCE, self.linger_from(clock())),
         };
@@ -238,9 +256,9 @@ mod tests {
     #[test]
     fn patience_follows_who_shares_the_core() {
         let mut pacer = Pacer::NEW;
-        (0..4).for_each(|_| pacer.learn(Yielded::ToPoller, || false));
+        (0..4).for_each(|_| pacer.learn(Yielded::ToPoller));
         assert_eq!(polls_before_a_yield(&mut pacer), LEAST_PATIENCE);
-        (0..12).for_each(|_| pacer.learn(Yielded::ToNobody, || false));
+        (0..12).for_each(|_| pacer.learn(Yielded::ToNobody));
         assert_eq!(polls_before_a_yield(&mut pacer), MOST_PATIENCE);
     }
 
@@ -266,11 +284,20 @@ mod tests {
 
     #[test]
     fn an_impatient_poller_tries_waiting_again() {
-        for (are_polls_slow, patience) in [(false, TRIAL_PATIENCE), (true, SLOW_TRIAL_PATIENCE)] {
-            let mut pacer = Pacer::NEW;
-            (0..256).for_each(|_| pacer.learn(Yielded::ToPoller, || are_polls_slow));
-            assert_eq!(polls_before_a_yield(&mut pacer), patience);
-        }
+        let mut pacer = Pacer::NEW;
+        (0..256).for_each(|_| pacer.learn(Yielded::ToPoller));
+        assert_eq!(polls_before_a_yield(&mut pacer), 512);
+    }
+
+    #[test]
+    fn slow_polls_are_fewer_from_the_first_wait_on() {
+        let mut pacer = Pacer::NEW;
+        pacer.set_slow_polls(true);
+        assert_eq!(polls_before_a_yield(&mut pacer), MOST_SLOW_PATIENCE);
+        (0..256).for_each(|_| pacer.learn(Yielded::ToPoller));
+        assert_eq!(polls_before_a_yield(&mut pacer), 8);
+        (0..12).for_each(|_| pacer.learn(Yielded::ToNobody));
+        assert_eq!(polls_before_a_yield(&mut pacer), MOST_SLOW_PATIENCE);
     }
 
     #[test]

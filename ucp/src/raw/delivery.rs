@@ -306,10 +306,9 @@ impl Worker {
             // However long it kept the core, a thread that drove this worker did our job.
             let was_relieved = yielded == Yielded::ToHog && self.deputy.activity() != activity;
             let yielded = if was_relieved { Yielded::ToPoller } else { yielded };
-            let are_polls_slow = || self.enter().is_ok_and(|core| core.engine.polls_the_kernel());
-            PACER.with_borrow_mut(|pacer| pacer.learn(yielded, are_polls_slow));
-        } else if let Ok(Core { pacer, engine, .. }) = self.enter().as_deref_mut() {
-            pacer.learn(yielded, || engine.polls_the_kernel());
+            PACER.with_borrow_mut(|pacer| pacer.learn(yielded));
+        } else if let Ok(mut core) = self.enter() {
+            core.pacer.learn(yielded);
         }
     }
 
