@@ -47,7 +47,7 @@ impl Closing {
         self.is_released || self.heard_done
     }
 
-    /// Whether an access that it has lost is no more for the worker's flush to tell of.
+    /// Whether the worker's flush need not report an access that it has lost.
     fn is_accounted_for(&self) -> bool {
         self.is_forced || self.is_heard || self.heard_goodbye
     }
@@ -207,7 +207,7 @@ impl Link {
                 Op::Access(_) => (is_any_lost, is_unreported) = (true, true),
                 Op::Send(_) => is_any_lost = true,
                 Op::Flush(_) => {
-                    // That of the worker is not this endpoint's to fail for nothing.
+                    // A dead peer fails the worker's flush only if it has lost something.
                     succeeds = matches!(waiter, Waiter::Group(_)) && !is_any_lost;
                     is_unreported &= !hub.is_heard(waiter);
                 }

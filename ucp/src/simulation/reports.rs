@@ -128,7 +128,7 @@ fn a_failure_outlives_the_endpoint_that_an_active_message_has_lent() {
     drop((caller, second.start_send_active(0, &[], vec![0])));
     scene.run();
     let message = scene.workers[0].next_active(0).now().unwrap();
-    scene.doom(&message.sender(), Disconnected);
+    scene.doom(message.sender(), Disconnected);
     drop(message);
     scene.run();
     assert_eq!(scene.flushes(), [Some(Disconnected), None]);
