@@ -366,6 +366,43 @@ static void data_is_aligned_on_request(void)
     ucp_worker_destroy(aligned);
 }
 
+static ucs_status_t note_calls(void *outcome, const void *header, size_t header_length, void *data,
+                               size_t length, const ucp_am_recv_param_t *param)
+{
+    (void)header, (void)header_length, (void)data, (void)length, (void)param;
+    struct outcome *sent = outcome;
+    sent->mark = 1 + sent->calls;
+    return UCS_OK;
+}
+
+/* MPICH 5 keeps the state of a send and of the answer to it in one union. */
+static void a_long_send_ends_before_the_answer_to_it_is_handled(void)
+{
+    enum { SIZE = 1 << 20, ANSWER = 77 };
+    char *out = zeroed(SIZE), *in = zeroed(SIZE);
+    static struct outcome sent;
+    const ucp_am_handler_param_t handler = {
+        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
+        .id = ANSWER, .cb = note_calls, .arg = &sent};
+    OK(ucp_worker_set_am_recv_handler(sender, &handler));
+    ucp_ep_h back = connect_workers(receiver, sender);
+    for (int round = 0; round < 10; round++) {
+        sent = (struct outcome){0};
+        void *send = ucp_tag_send_nbx(ep, out, SIZE, 1, CALLING(send, record, &sent, 0));
+        void *receive = ucp_tag_recv_nbx(receiver, in, SIZE, 1, EXACT, &plain);
+        while (receive && ucp_request_check_status(receive) == UCS_INPROGRESS)
+            ucp_worker_progress(receiver);
+        OK(await(ucp_am_send_nbx(back, ANSWER, NULL, 0, NULL, 0, &plain)));
+        PROGRESS_UNTIL(sent.mark);
+        CHECK(sent.mark == 2);
+        OK(await(receive));
+        OK(await(send));
+    }
+    OK(await(ucp_ep_close_nbx(back, &plain)));
+    free(out);
+    free(in);
+}
+
 int main(void)
 {
     set_up(UCS_THREAD_MODE_SINGLE);
@@ -395,5 +432,6 @@ int main(void)
     a_nested_handler_may_give_up_an_outer_message();
     the_header_limit_is_exact();
     data_is_aligned_on_request();
+    a_long_send_ends_before_the_answer_to_it_is_handled();
     return tear_down();
 }

@@ -178,10 +178,6 @@ impl Link {
         for id in self.awaited.ids_where(|_| true) {
             match self.awaited.remove(id) {
                 Some(Awaited::Transfer(transfer)) => transfer.finish(hub, Some(error.clone())),
-                // The peer had all of it before it went.
-                Some(Awaited::Offered(sent)) if matches!(sent.answer, Some(Ok(None))) => {
-                    hub.complete(sent.waiter, Ok(()).into());
-                }
                 Some(other) => hub.complete(other.waiter(), error.clone().into()),
                 None => {}
             }

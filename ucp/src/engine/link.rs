@@ -366,6 +366,9 @@ impl Link {
     ) -> Result<()> {
         match self.awaited.get_mut(Id(id)) {
             Some(Awaited::Offered(offered)) if offered.answer.is_none() => {
+                if result.is_ok() {
+                    offered.succeed(hub);
+                }
                 offered.answer = Some(result.map(|_| None));
                 self.see_to(hub, id, Task::Rendezvous);
             }

@@ -22,6 +22,19 @@ pub struct Offered {
     pub answer: Option<Result<Option<Pull>>>,
 }
 
+impl Offered {
+    /// Queues its completion ahead of whatever the peer sends next, which MPICH relies on. The
+    /// exposure ends among the chores, and so before that is delivered.
+    #[inline(always)]
+    pub fn succeed(&mut self, hub: &mut Hub) {
+        let waiter = std::mem::replace(&mut self.waiter, Waiter::Nobody);
+        match self.buffer.borrowed() {
+            Some(_) => hub.succeed(waiter, (0, 0), false),
+            None => hub.complete(waiter, Outcome::default()),
+        }
+    }
+}
+
 /// Bytes on their way into a buffer.
 pub struct Transfer {
     pub buffer: Buffer,
@@ -177,13 +190,10 @@ impl Link {
                     None => self.pull(hub, id),
                 }
             }
-            Some(&Awaited::Offered(Offered {
-                exposure, waiter, ref buffer, ref answer, ..
-            })) => {
+            Some(&Awaited::Offered(Offered { exposure, ref buffer, ref answer, .. })) => {
                 exposure.into_iter().for_each(|exposure| transport.conceal(conn, exposure));
                 if matches!(answer, Some(Ok(None))) && buffer.borrowed().is_some() {
                     self.awaited.forget(id);
-                    hub.succeed(waiter, (0, 0), false);
                 } else {
                     self.follow_answer(hub, transport, conn, id);
                 }
