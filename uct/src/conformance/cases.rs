@@ -68,6 +68,37 @@ pub fn a_flood_in_both_directions_keeps_its_order(fixture: &Fixture) {
     rig.until("idleness", |rig| rig.nodes.iter_mut().all(|node| node.progress() == 0));
 }
 
+pub fn a_posted_send_is_counted_before_its_answer_arrives(fixture: &Fixture) {
+    let mut rig = Rig::new(fixture);
+    let (near, far) = rig.connect(0);
+    let long = vec![0; rig.near().transport.capabilities().max_message];
+    // How many had been posted, up to and with each question.
+    let (mut posted, mut answered) = (Vec::new(), 0);
+    for burst in [2, 30, 2000] {
+        for index in 0..burst {
+            let body = if index % 8 == 7 { &long[..] } else { &long[..8] };
+            if !rig.near().try_send(near, &plain(posted.len(), body)) {
+                break;
+            }
+            posted.push(rig.near().posted);
+        }
+        rig.near().transport.flush();
+        rig.until_by("the answers", |rig| {
+            (0..20).for_each(|_| rig.far().step());
+            let asked = words_on(rig.far(), far).len();
+            while answered < asked && rig.far().try_send(far, &plain(answered, &[])) {
+                answered += 1;
+            }
+            rig.far().transport.flush();
+            rig.near().step();
+            words_on(rig.near(), near).len() == posted.len()
+        });
+    }
+    for answer in rig.near().sink.messages.iter().filter(|got| got.conn == near) {
+        assert!(answer.sent_before >= posted[answer.word as usize], "{answer:?} came too soon");
+    }
+}
+
 pub fn divisible_messages_reassemble(fixture: &Fixture) {
     let mut rig = Rig::new(fixture);
     let (near, _) = rig.connect(0);

@@ -49,6 +49,8 @@ pub struct Arrival {
     pub kind: u8,
     pub word: u64,
     pub body: Vec<u8>,
+    /// What [`Recorder::sent`] was by then.
+    pub sent_before: usize,
 }
 
 /// A sink that keeps what it is told.
@@ -77,7 +79,7 @@ impl Sink for Recorder {
     }
 
     fn message(&mut self, conn: Conn, kind: u8, word: u64, body: Span<'_>) {
-        self.messages.push(Arrival { conn, kind, word, body: body.to_vec() });
+        self.messages.push(Arrival { conn, kind, word, body: body.to_vec(), sent_before: self.sent });
     }
 
     fn landing(&mut self, _: Conn, kind: u8, _: u64) -> Option<SpanMut<'_>> {
@@ -87,7 +89,7 @@ impl Sink for Recorder {
 
     fn landed(&mut self, conn: Conn, word: u64, len: usize) {
         let (kind, body) = (self.landing.0, self.landing.1[..len].to_vec());
-        self.messages.push(Arrival { conn, kind, word, body });
+        self.messages.push(Arrival { conn, kind, word, body, sent_before: self.sent });
     }
 
     fn sent(&mut self, _: Conn, count: usize) {

@@ -30,8 +30,8 @@ pub struct Stream {
     /// What the kernel has not taken, from `written` on.
     outbox: Vec<u8>,
     written: usize,
-    /// The posted messages in the outbox.
-    posted: usize,
+    /// Where each posted message in the outbox ends.
+    posted: Vec<usize>,
     /// The posted messages that have left it, and that the sink has not heard of.
     pub unreported: usize,
     /// A message has gone out since the last progress, so the next ones wait for company.
@@ -49,7 +49,7 @@ impl Stream {
             parser: Parser::default(),
             outbox: Vec::new(),
             written: 0,
-            posted: 0,
+            posted: Vec::new(),
             unreported: 0,
             in_burst: false,
             blocked: false,
@@ -85,10 +85,10 @@ impl Stream {
             }
         }
         // The answer to the next message then stands for both.
-        if message.is_preamble && self.posted == 0 {
+        if message.is_preamble && self.posted.is_empty() {
             return Sent::Done;
         }
-        self.posted += 1;
+        self.posted.push(self.outbox.len());
         Sent::Posted
     }
 
@@ -96,14 +96,13 @@ impl Stream {
     #[inline(always)]
     pub fn append(&mut self, message: &Message<'_>) -> bool {
         let len = message.payload.len();
-        let joins = self.posted > 0
-            && !(self.blocked || self.broken)
+        let joins = !(self.posted.is_empty() || self.blocked || self.broken)
             && len <= MAX_COALESCED
             && self.outbox.len() + HEADER + len < MAX_BURST;
         if joins {
             self.outbox.extend_from_slice(Header::of(message).as_bytes());
             message.payload.append_to(&mut self.outbox);
-            self.posted += 1;
+            self.posted.push(self.outbox.len());
         }
         joins
     }
@@ -121,10 +120,11 @@ impl Stream {
             (self.broken, self.blocked, self.written) = (true, false, 0);
             return self.outbox.clear();
         };
+        let gone = self.posted.partition_point(|&end| end <= self.written + taken);
+        self.unreported += self.posted.drain(..gone).len();
         if let Some(beyond) = taken.checked_sub(waiting.len()) {
             self.outbox.clear();
             self.written = 0;
-            self.unreported += std::mem::take(&mut self.posted);
             more.skip(beyond).append_to(&mut self.outbox);
         } else {
             self.written += taken;
@@ -189,6 +189,22 @@ impl Stream {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn messages_that_the_kernel_took_are_reported_while_others_wait() {
+        const FRAME: usize = HEADER + 1000;
+        let (near, _far) = std::os::unix::net::UnixStream::pair().unwrap();
+        near.set_nonblocking(true).unwrap();
+        rustix::net::sockopt::set_socket_send_buffer_size(&near, 8 << 10).unwrap();
+        let mut stream = Stream::new(Fd::try_open(|| Ok::<_, ()>(near.into())).unwrap());
+        let message = Message::new(1, 0, &[], [0; FRAME - HEADER][..].into());
+        stream.in_burst = true;
+        while !stream.blocked {
+            assert_eq!(stream.send(&message, &mut Splicer::default()), Sent::Posted);
+        }
+        assert!(stream.written > FRAME && !stream.posted.is_empty());
+        assert_eq!(stream.unreported, stream.written / FRAME);
+    }
 
     #[test]
     fn no_payload_lands_just_beyond_its_own_place_in_a_page() {

@@ -169,6 +169,7 @@ impl Connected {
         if peer.is_closed || records.is_empty() {
             return;
         }
+        peer.report_sent(id, sink);
         while let Some(record) = record::read(&mut records) {
             sink.message(conn(id), record.kind, record.word, record.body);
         }

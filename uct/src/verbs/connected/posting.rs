@@ -11,7 +11,7 @@ use crate::verbs::record::{self, Burst};
 use crate::{Conn, Message, Remote, Sent, Sink};
 use std::collections::VecDeque;
 use ucs::slab::Id;
-use ucs::{Error, Result, SpanMut, error};
+use ucs::{Error, Result, SpanMut, error, seldom};
 use zerocopy::FromBytes;
 
 /// Messages leave these buffers for accesses, which they may be queued behind.
@@ -135,10 +135,7 @@ impl Connected {
             self.pump(id);
             let Some(peer) = self.peers.get_mut(id) else { continue };
             peer.is_dirty = false;
-            if peer.sent > 0 {
-                sink.sent(conn(id), std::mem::take(&mut peer.sent) as usize);
-                reports += 1;
-            }
+            reports += usize::from(peer.report_sent(id, sink));
         }
         self.dirty.clear();
         reports
@@ -269,6 +266,17 @@ impl Peer {
         };
         *deferred += 1;
         Sent::Posted
+    }
+
+    /// Tells `sink` what has left for this peer, which is `id`. False if there is no news.
+    #[inline(always)]
+    pub(super) fn report_sent(&mut self, id: Id, sink: &mut dyn Sink) -> bool {
+        let has_news = self.sent > 0;
+        if has_news {
+            seldom();
+            sink.sent(conn(id), std::mem::take(&mut self.sent) as usize);
+        }
+        has_news
     }
 
     /// What it has been sent in this `round`. Only requests for one peer can share a doorbell.

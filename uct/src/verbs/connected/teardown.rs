@@ -172,7 +172,8 @@ impl Connected {
                 None => {}
             }
         }
-        let Some(peer) = self.peers.remove(id) else { return };
+        let Some(mut peer) = self.peers.remove(id) else { return };
+        peer.report_sent(id, sink);
         self.berth.evict(conn(id));
         self.departed += 1;
         self.promise(self.promised - peer.credits.window() as usize - 1);
@@ -192,9 +193,6 @@ impl Connected {
         }
         pins.extend(exposures.into_iter().filter_map(|id| Some(self.exposures.remove(id)?.pin)));
         pins.into_iter().for_each(|pin| unpin(pin, &self.services));
-        if peer.sent > 0 {
-            sink.sent(conn(id), peer.sent as usize);
-        }
         // The sink has never heard of a caller whose wireup failed.
         if peer.caller.is_none() {
             sink.closed(conn(id), peer.failure.filter(|_| !peer.is_closed).map_or(Ok(()), Err));

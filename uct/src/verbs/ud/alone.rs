@@ -84,6 +84,7 @@ impl Datagrams {
             && let Some(peer) = self.peers.get_mut(id)
             && peer.state == State::Open
             && peer.partial.is_empty()
+            && peer.posted == 0
             && peer.receiver.arrive_in_turn(header.label)
         {
             self.unbooked = Some((id, header.ack));

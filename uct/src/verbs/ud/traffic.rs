@@ -123,10 +123,7 @@ impl Datagrams {
             let id = self.dirty[index];
             let Some(peer) = self.peers.get_mut(id) else { continue };
             peer.is_dirty = false;
-            if peer.posted > 0 {
-                sink.sent(conn(id), std::mem::take(&mut peer.posted) as usize);
-                reports += 1;
-            }
+            reports += usize::from(peer.report_posted(conn(id), sink));
             let drained = peer.state == State::Draining && peer.sender.queued() == 0;
             if drained || peer.state == State::Aborted {
                 self.leave(id, Ok(()), now, sink);
@@ -267,12 +264,23 @@ impl Peer {
             || self.state != State::Open
     }
 
+    /// Tells `sink` that the posted sends need only the next `transmit`. False if there are none.
+    #[inline(always)]
+    fn report_posted(&mut self, conn: Conn, sink: &mut dyn Sink) -> bool {
+        let has_news = self.posted > 0;
+        if has_news {
+            sink.sent(conn, std::mem::take(&mut self.posted) as usize);
+        }
+        has_news
+    }
+
     /// False if the packet is malformed.
     #[inline(always)]
     fn deliver(&mut self, conn: Conn, mut records: Span<'_>, sink: &mut dyn Sink) -> bool {
         if self.state != State::Open {
             return true;
         }
+        self.report_posted(conn, sink);
         while let Some(record) = record::read(&mut records) {
             if !record.continued && self.partial.is_empty() {
                 sink.message(conn, record.kind, record.word, record.body);
