@@ -70,10 +70,13 @@ impl Pacer {
         self.patience = self.patience.min(self.most_patience());
     }
 
-    /// What was last said of that.
+    /// Takes over what `other` was last told of that.
     #[inline]
-    pub fn are_polls_slow(&self) -> bool {
-        self.are_polls_slow
+    pub fn for_polls_like(&mut self, other: &Self) -> &mut Self {
+        if self.are_polls_slow != other.are_polls_slow {
+            self.set_slow_polls(other.are_polls_slow);
+        }
+        self
     }
 
     #[inline]

@@ -22,13 +22,12 @@ impl Worker {
         self.deputy.note_activity();
         let count = core.engine.poll();
         let is_idle = count + core.engine.state.hub.events.len() == 0 && !core.has_news;
-        let are_polls_slow = core.pacer.are_polls_slow();
-        let pace = |pacer: &mut Pacer| {
-            pacer.set_slow_polls(are_polls_slow);
-            if is_idle { pacer.found_nothing() } else { pacer.found_work() }
+        let pace =
+            |pacer: &mut Pacer| if is_idle { pacer.found_nothing() } else { pacer.found_work() };
+        let rest = match self.is_shared() {
+            true => PACER.with_borrow_mut(|own| pace(own.for_polls_like(&core.pacer))),
+            false => pace(&mut core.pacer),
         };
-        let rest =
-            if self.is_shared() { PACER.with_borrow_mut(pace) } else { pace(&mut core.pacer) };
         if is_idle { self.idle::<true>(core, rest) } else { self.deliver_and_wake(core, count) }
     }
 

@@ -6,8 +6,6 @@ use ErrorKind::{Disconnected, InvalidKey};
 use std::time::Instant;
 use uct::sim::{Network, Weather};
 
-const BY_MESSAGE: Weather = Weather { has_device: false, ..Weather::CALM };
-
 /// An origin, a target, and a region of the target's.
 struct Scene {
     network: Network,
@@ -20,8 +18,8 @@ struct Scene {
 
 impl Scene {
     /// With an endpoint of the origin's, which is connected.
-    fn new(weather: Weather) -> (Self, Endpoint) {
-        let network = Network::new(1, weather);
+    fn new() -> (Self, Endpoint) {
+        let network = Network::new(1, Weather { has_device: false, ..Weather::CALM });
         let workers = pair_on(&network);
         let memory = workers[1].context().allocate(16, Access::ReadWrite).unwrap();
         let key = workers[0].context().unpack_key(&memory.pack_key()).unwrap();
@@ -33,7 +31,7 @@ impl Scene {
 
     /// With a put under way that is to meet `failure`.
     fn doomed(failure: ErrorKind) -> (Self, Endpoint) {
-        let (mut scene, endpoint) = Self::new(BY_MESSAGE);
+        let (mut scene, endpoint) = Self::new();
         scene.doom(&endpoint, failure);
         (scene, endpoint)
     }
@@ -122,7 +120,7 @@ fn a_close_reports_a_failure_once_unless_it_is_forced() {
 
 #[test]
 fn a_failure_outlives_the_endpoint_that_an_active_message_has_lent() {
-    let (mut scene, _) = Scene::new(BY_MESSAGE);
+    let (mut scene, _) = Scene::new();
     let caller = scene.workers[1].connect(scene.workers[0].address()).unwrap();
     let second = scene.workers[1].connect(scene.workers[0].address()).unwrap();
     drop((caller, second.start_send_active(0, &[], vec![0])));
@@ -136,7 +134,7 @@ fn a_failure_outlives_the_endpoint_that_an_active_message_has_lent() {
 
 #[test]
 fn a_synchronous_send_that_is_cancelled_and_let_go_fails_no_flush() {
-    let (scene, endpoint) = Scene::new(BY_MESSAGE);
+    let (scene, endpoint) = Scene::new();
     let mut sending = endpoint.start_send_sync(1, vec![0]);
     scene.run();
     sending.cancel();
@@ -148,7 +146,7 @@ fn a_synchronous_send_that_is_cancelled_and_let_go_fails_no_flush() {
 #[test]
 fn a_death_fails_the_workers_flush_only_if_it_loses_something() {
     for is_sending in [false, true] {
-        let (mut scene, _connected) = Scene::new(BY_MESSAGE);
+        let (mut scene, _connected) = Scene::new();
         scene.kill_the_target();
         let endpoint = scene.workers[0].connect(scene.workers[1].address()).unwrap();
         let connecting = endpoint.start_establish();
