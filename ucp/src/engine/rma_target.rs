@@ -88,7 +88,10 @@ impl Link {
             let is_hit = written.start < unsent.end && unsent.start < written.end;
             let resolve =
                 || hub.regions.resolve(region, unsent.start, push.len - push.sent, Read).ok();
-            match (is_short || is_hit).then(resolve).flatten().map(|bytes| copy_of(bytes.as_span()))
+            match (is_short || is_hit)
+                .then(resolve)
+                .flatten()
+                .map(|bytes| snapshot(bytes.as_span()))
             {
                 Some(Ok(text)) if is_short => {
                     self.replies.push_back(Reply { text, ..Reply::new(kind::DATA, push.id, &[]) });
@@ -107,7 +110,7 @@ impl Link {
     }
 }
 
-fn copy_of(bytes: Span<'_>) -> Result<Vec<u8>> {
+fn snapshot(bytes: Span<'_>) -> Result<Vec<u8>> {
     let mut copy = claim("a get that a write would overtake", bytes.len())?;
     bytes.append_to(&mut copy);
     Ok(copy)

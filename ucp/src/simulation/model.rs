@@ -100,10 +100,10 @@ impl Model {
         }
     }
 
-    /// Whether a send has completed that must arrive, and has not.
-    pub fn misses_a_message(&self) -> bool {
+    /// One whose send has completed, and that must arrive but has not.
+    pub fn missed_message(&self) -> Option<&Message> {
         let is_missed = |it: &Message| it.sent == Some(Ok(())) && it.taken.is_none();
-        self.messages.values().any(|message| is_missed(message) && self.delivers(message.path))
+        self.messages.values().find(|message| is_missed(message) && self.delivers(message.path))
     }
 
     /// Whether a send that has completed must arrive.
@@ -153,16 +153,13 @@ impl Model {
 
     /// What must hold once everything has settled.
     pub fn audit(&self) {
+        assert!(self.missed_message().is_none(), "lost {:x?}", self.missed_message());
         for (&tag, message) in &self.messages {
-            match (message.sent, message.taken) {
-                (Some(Ok(())), None) => assert!(!self.delivers(message.path), "lost {message:x?}"),
-                (Some(Err(ErrorKind::Cancelled)), Some(_)) => {
-                    let Path { from, to, .. } = message.path;
-                    assert!(self.disturbed.contains(&(from, to)), "cancelled {message:x?}");
-                }
-                _ => {}
-            }
             let Some((posted, mask)) = message.taken else { continue };
+            if message.sent == Some(Err(ErrorKind::Cancelled)) {
+                let Path { from, to, .. } = message.path;
+                assert!(self.disturbed.contains(&(from, to)), "cancelled {message:x?}");
+            }
             for (other, earlier) in self.messages.range(..tag) {
                 let competes = (earlier.path, earlier.is_active)
                     == (message.path, message.is_active)

@@ -1,6 +1,6 @@
 //! Dials that cross an abort, a close or their own deadline.
 
-use super::{LIVELOCK, pair, pair_on, turns};
+use super::{pair, pair_on, turns};
 use crate::{ErrorKind, Worker};
 use std::time::{Duration, Instant};
 use uct::sim::{Network, Weather};
@@ -38,7 +38,7 @@ fn an_abort_amid_wireup_fails_the_peers_endpoint() {
         let (aborted, back) =
             (quitter.connect(other.address()).unwrap(), other.connect(quitter.address()).unwrap());
         let (_connecting, sending) = (back.start_establish(), aborted.start_send(1, vec![7]));
-        (0..LIVELOCK)
+        (0..100_000)
             .take_while(|_| !sending.is_complete())
             .for_each(|_| _ = workers[random.usize(..2)].turn(now));
         assert!(sending.is_complete(), "seed {seed}");

@@ -79,7 +79,13 @@ impl Sink for Recorder {
     }
 
     fn message(&mut self, conn: Conn, kind: u8, word: u64, body: Span<'_>) {
-        self.messages.push(Arrival { conn, kind, word, body: body.to_vec(), sent_before: self.sent });
+        self.messages.push(Arrival {
+            conn,
+            kind,
+            word,
+            body: body.to_vec(),
+            sent_before: self.sent,
+        });
     }
 
     fn landing(&mut self, _: Conn, kind: u8, _: u64) -> Option<SpanMut<'_>> {

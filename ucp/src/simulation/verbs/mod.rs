@@ -6,14 +6,14 @@ mod accesses;
 mod refusals;
 mod storm;
 
+use super::PATIENCE;
 use super::model::{MAX_LEN, pattern};
 use crate::{Access, Context, Endpoint, ErrorKind, Filter, Memory, RemoteKey, Settings, Worker};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 use uct::registry::{KINDS, Opened};
 use uct::verbs::Service;
 use uct::verbs::simulated::{Fabric, Model};
 
-const PATIENCE: Duration = Duration::from_secs(60);
 const TRANSPORTS: [(&str, Service); 3] =
     [("dc", Service::Dc), ("rc", Service::Rc), ("ud", Service::Ud)];
 const SIZES: [usize; 4] = [8, 8000, 40_000, MAX_LEN];

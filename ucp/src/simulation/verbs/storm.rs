@@ -1,8 +1,7 @@
-//! The [storm](crate::simulation::live) on this device.
+//! The [storm](crate::simulation::storm) on this device, in real time.
 
 use super::*;
-use crate::simulation::choose_settings;
-use crate::simulation::live::{Ground, run_storms};
+use crate::simulation::storm::{Ground, choose_settings, run_storms};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use uct::verbs::simulated::PathState::{Cut, Fatal};
@@ -48,15 +47,16 @@ impl Ground for Ports {
         worker
     }
 
-    fn has_device(&self) -> bool {
+    fn is_refusal_fatal(&self) -> bool {
         true
     }
 
-    fn shake(&mut self, worker: u64, random: &mut fastrand::Rng) {
+    fn shake(&mut self, (worker, _): (u64, u64), random: &mut fastrand::Rng) -> bool {
         match random.usize(..4) {
             fate @ 0..2 => self.fabric.set_path(random.usize(..2), [Cut, Fatal][fate]),
             _ => self.fabric.fail_datagram_queues(random.u16(self.of_worker[&worker].clone())),
         }
+        false
     }
 
     fn kill(&mut self, worker: u64) -> bool {
