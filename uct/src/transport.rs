@@ -370,6 +370,7 @@ pub trait Transport: Any + Send {
 
     /// A cheaper [`put`](Self::put), which either has copied `source` or has no effect. A transport
     /// may decline for any reason, and may report without being asked to. Failure ends the connection.
+    /// No later message or atomic takes effect before it.
     fn put_now(&mut self, _: Conn, _source: Span<'_>, _to: Remote<'_>, _wants_report: bool) -> Put {
         Put::Declined
     }

@@ -1,11 +1,25 @@
 //! The order of an endpoint's accesses, across the paths that they take.
+//!
+//! Besides what a fence asks for, an atomic follows every earlier access, and comes before the later
+//! ones that touch its word. One ring or one queue pair would grant that, and Open MPI relies on it.
 
 use super::cadence::Cadence;
 use super::hub::{Hub, Outcome, Waiter};
 use super::lane::{Stalled, Step};
 use super::rma::Action;
+use std::ops::Range;
 use ucs::Error;
 use uct::{Conn, Put, Transport};
+
+/// Who does an access.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Path {
+    /// This thread, with its own loads and stores.
+    Mapping,
+    Device,
+    /// The target's worker.
+    Message,
+}
 
 /// What is outstanding on an endpoint. Writes by message are numbered from one.
 #[derive(Default)]
@@ -16,10 +30,13 @@ pub struct Ordering {
     pub asked: u64,
     last_before_fence: u64,
     last_atomic: u64,
+    /// It covers the words of the atomics by message that are unconfirmed.
+    atomic_words: Range<u64>,
     /// Gets by message.
     pub reads: usize,
-    /// Puts that share a report count as one.
     pub device_accesses: usize,
+    /// Those of them that are puts from a copy, where all that share a report count as one.
+    copied_puts: usize,
     has_silent_puts: bool,
     /// Of the device's puts, which a flush or a fence waits for.
     pub cadence: Cadence,
@@ -47,9 +64,14 @@ impl Ordering {
     }
 
     #[inline(always)]
-    pub fn count_write(&mut self, is_atomic: bool) {
+    pub fn count_write(&mut self, action: Action, address: u64) {
         self.writes += 1;
-        if is_atomic {
+        if let Action::Atomic { width, .. } = action {
+            let (words, end) = (&mut self.atomic_words, address.saturating_add(width as u64));
+            *words = match self.last_atomic > self.confirmed {
+                true => words.start.min(address)..words.end.max(end),
+                false => address..end,
+            };
             self.last_atomic = self.writes;
         }
     }
@@ -57,8 +79,22 @@ impl Ordering {
     #[inline(always)]
     pub fn count_device_put(&mut self, put: Put) {
         let follows_silent = std::mem::replace(&mut self.has_silent_puts, put == Put::Silent);
-        self.device_accesses += usize::from(!follows_silent && put != Put::Joined);
+        let is_new = usize::from(!follows_silent && put != Put::Joined);
+        self.device_accesses += is_new;
+        self.copied_puts += is_new;
         self.cadence.note_put();
+    }
+
+    #[inline(always)]
+    pub fn count_put_report(&mut self) {
+        self.device_accesses -= 1;
+        self.copied_puts -= 1;
+    }
+
+    /// Whether an access that has started still uses its caller's buffer.
+    #[inline(always)]
+    pub fn holds_buffers(&self) -> bool {
+        self.reads + self.device_accesses > self.copied_puts
     }
 
     /// Has silent puts reported, since something is to wait for them.
@@ -82,19 +118,40 @@ impl Ordering {
         if self.reads + self.device_accesses > 0 { Err(Stalled) } else { Ok(()) }
     }
 
-    /// The write that must be confirmed before an access that does not go by message.
+    /// The write that must be confirmed before an access to `len` bytes that does not go by message.
     #[inline(always)]
-    pub fn precondition(&self, action: Action) -> u64 {
+    pub fn precondition(&self, action: Action, (address, len): (u64, usize)) -> u64 {
+        let Range { start, end } = self.atomic_words;
         match action {
-            Action::Atomic { .. } => self.last_atomic.max(self.last_before_fence),
+            Action::Atomic { .. } => self.writes,
+            _ if address < end && start < address.saturating_add(len as u64) => {
+                self.last_atomic.max(self.last_before_fence)
+            }
             _ => self.last_before_fence,
         }
     }
 
-    /// Whether the CPU may do an access now, directly or by message.
+    /// Whether every access has ended that this one must follow, but for the writes by message.
     #[inline(always)]
-    pub fn allows(&self, action: Action, is_direct: bool) -> bool {
-        self.device_atomics == 0 && (!is_direct || self.precondition(action) <= self.confirmed)
+    pub fn is_turn_of(&self, action: Action, path: Path) -> bool {
+        match (action, path) {
+            (Action::Put { .. } | Action::Get, _) => self.device_atomics == 0,
+            (_, Path::Mapping) => self.reads + self.device_accesses == 0,
+            // The transport lets nothing pass a put from a copy.
+            (_, Path::Device) => {
+                self.reads + self.device_accesses == self.copied_puts + self.device_atomics
+            }
+            (_, Path::Message) => self.device_accesses == self.copied_puts,
+        }
+    }
+
+    /// Whether an access may start now.
+    #[inline(always)]
+    pub fn allows(&self, action: Action, path: Path, place: (u64, usize)) -> bool {
+        let follows_writes = path == Path::Message
+            || self.confirmed == self.writes
+            || self.precondition(action, place) <= self.confirmed;
+        follows_writes && self.is_turn_of(action, path)
     }
 
     /// Whether accesses are yet to end, and no write by message needs asking about.

@@ -5,6 +5,7 @@ use super::buffer::Buffer;
 use super::hub::{Hub, Outcome, Waiter};
 use super::lane::{Lane, Stalled, Step};
 use super::link::{Awaited, Link};
+use super::ordering::Path;
 use super::rendezvous::{Origin, Transfer};
 use super::wire::{Atomic, Extent, kind};
 use crate::memory::{RemoteKey, atomic};
@@ -205,10 +206,17 @@ impl Link {
                 .is_some(),
         };
         let mapped = access.key.mapped(access.address, len, is_atomic).transpose();
-        if by_device || !matches!(mapped, Ok(None)) {
-            self.await_confirmation(lane, self.ordering.precondition(action))?;
+        let path = match mapped {
+            Ok(None) if by_device => Path::Device,
+            Ok(None) => Path::Message,
+            _ => Path::Mapping,
+        };
+        if path != Path::Message {
+            let write = self.ordering.precondition(action, (access.address, len));
+            self.await_confirmation(lane, write)?;
         }
-        if is_atomic && !by_device && !self.ordering.allows(action, false) {
+        if !self.ordering.is_turn_of(action, path) {
+            self.ordering.ask_about_puts(lane.transport, lane.conn);
             return Err(Stalled);
         }
         match mapped {
@@ -364,7 +372,7 @@ impl Link {
                     id,
                     &Message::new(kind::ATOMIC, region, request.as_bytes(), Span::EMPTY),
                 )?;
-                self.ordering.count_write(true);
+                self.ordering.count_write(access.action, address);
                 fetch
             }
             Action::Put { confirmed } => {
@@ -382,7 +390,7 @@ impl Link {
                     let sent = if fits { len } else { 0 };
                     let step = self.emit_gathered(lane, first, &[], &access.buffer, 0..sent);
                     step.inspect_err(|_| drop(self.awaited.remove(Id(id))))?;
-                    self.ordering.count_write(false);
+                    self.ordering.count_write(access.action, address);
                     access.flowing = Some((id, sent));
                 }
                 if let Some((id, sent)) = &mut access.flowing {

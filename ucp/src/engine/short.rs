@@ -5,6 +5,7 @@ use super::Engine;
 use super::budget::charge;
 use super::hub::{Hub, Waiter};
 use super::link::Link;
+use super::ordering::Path;
 use super::receives::Vacancy;
 use super::rma::Action;
 use super::wire::{Envelope, kind};
@@ -135,20 +136,39 @@ impl Engine {
         true
     }
 
-    /// Whether nothing on the endpoint must come before a direct access. It must be connected,
-    /// since a mapping outlives its owner and only the connection tells of that death.
+    /// Whether nothing on the endpoint must come before an access to `len` mapped bytes. It must be
+    /// connected, since a mapping outlives its owner and only the connection tells of that death.
     #[inline(always)]
-    pub fn may_access_directly(&self, id: Id, action: Action, key: &RemoteKey) -> bool {
+    pub fn may_access_directly(
+        &self,
+        id: Id,
+        action: Action,
+        at: (&RemoteKey, u64),
+        len: usize,
+    ) -> bool {
         let link = self.state.endpoints.get(id).and_then(|it| it.link.as_ref());
-        link.is_some_and(|link| link.may_access_directly(action, key))
+        link.is_some_and(|link| link.may_access(action, Path::Mapping, at, len))
+    }
+
+    /// Whether an access of the endpoint's that has started still uses its caller's buffer.
+    #[inline(always)]
+    pub fn holds_buffers(&self, id: Id) -> bool {
+        let link = self.state.endpoints.get(id).and_then(|it| it.link.as_ref());
+        link.is_some_and(|link| link.ordering.holds_buffers())
     }
 }
 
 impl Link {
     #[inline(always)]
-    pub(super) fn may_access_directly(&self, action: Action, key: &RemoteKey) -> bool {
+    pub(super) fn may_access(
+        &self,
+        action: Action,
+        path: Path,
+        (key, address): (&RemoteKey, u64),
+        len: usize,
+    ) -> bool {
         self.backlog.is_empty()
-            && self.ordering.allows(action, true)
+            && self.ordering.allows(action, path, (address, len))
             && self.peer_context == key.owner()
     }
 

@@ -5,6 +5,7 @@
 use super::Engine;
 use super::hub::{Hub, Outcome, Waiter};
 use super::link::{Awaited, Link};
+use super::ordering::Path;
 use super::rendezvous::{Origin, Transfer};
 use super::rma::{Action, access_directly};
 use super::short::Short;
@@ -43,8 +44,9 @@ impl Engine {
             _ => device_key(),
         };
         let by_device = device_key.map(|it| Remote { address, base: key.address(), key: it });
-        let is_clear =
-            link.peer_context == key.owner() && link.ordering.allows(action, by_device.is_some());
+        let path = if by_device.is_some() { Path::Device } else { Path::Message };
+        let is_clear = link.peer_context == key.owner()
+            && link.ordering.allows(action, path, (address, bytes.len()));
         let transport = &mut self.transports[route.transport];
         is_clear.then_some(Way { link, hub, transport, conn: route.conn, by_device })
     }
@@ -61,7 +63,7 @@ impl Engine {
     ) -> Option<Outcome> {
         let (link, hub) = self.state.link(id)?;
         let is_clear = hub.routes[link.lane?.transport].kind.reach == Reach::Worker
-            && link.may_access_directly(action, key)
+            && link.may_access(action, Path::Mapping, (key, address), bytes.len())
             && link.ordering.is_settled()
             && !(matches!(action, Action::Atomic { .. }) && key.has_device_atomics());
         let (buffer, start) = (bytes.into(), bytes.as_ptr() as u64);
@@ -105,7 +107,7 @@ impl Engine {
             _ => Short::Declined,
         };
         if short != Short::Declined {
-            link.ordering.count_write(matches!(action, Action::Atomic { .. }));
+            link.ordering.count_write(action, address);
             link.ordering.message_cadence.note_put();
             if asks {
                 link.expect_confirmation(Waiter::Nobody, SpanMut::EMPTY);
@@ -174,7 +176,7 @@ impl Engine {
                 if !link.ask(hub, transport, conn, (kind::ATOMIC, region), request.as_bytes()) {
                     return false;
                 }
-                link.ordering.count_write(true);
+                link.ordering.count_write(action, address);
                 link.expect_confirmation(waiter, bytes);
             }
             _ => return false,

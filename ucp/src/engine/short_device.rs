@@ -3,6 +3,7 @@
 use super::Engine;
 use super::hub::{Hub, Waiter};
 use super::link::{Link, Op};
+use super::ordering::Path;
 use super::rma::Action;
 use super::short::Short;
 use crate::memory::RemoteKey;
@@ -24,9 +25,11 @@ impl Engine {
         &'a mut self,
         id: Id,
         (key, address): (&'a RemoteKey, u64),
+        len: usize,
     ) -> Option<Way<'a>> {
         let (link, hub) = self.state.link(id)?;
-        let is_clear = link.is_clear_for(Span::EMPTY) && link.may_access_directly(Action::Get, key);
+        let is_clear = link.is_clear_for(Span::EMPTY)
+            && link.may_access(Action::Get, Path::Device, (key, address), len);
         let route = link.lane.filter(|_| is_clear)?;
         let place = Remote { address, base: key.address(), key: key.device_key(link.lane_kind)? };
         let transport = self.transports.boxed(route.transport)?;
@@ -42,7 +45,7 @@ impl Engine {
         at: (&RemoteKey, u64),
         bytes: Span<'_>,
     ) -> Option<Short> {
-        let Way { link, hub, transport, conn, place } = self.device_way(id, at)?;
+        let Way { link, hub, transport, conn, place } = self.device_way(id, at, bytes.len())?;
         let put = transport.put_now(conn, bytes, place, link.ordering.cadence.expects_wait());
         if put == Put::Declined {
             return Some(Short::Declined);
@@ -75,7 +78,8 @@ impl Engine {
         bytes: SpanMut<'static>,
         waiter: Waiter,
     ) -> bool {
-        let Some(Way { link, hub, transport, conn, place }) = self.device_way(id, at) else {
+        let Some(Way { link, hub, transport, conn, place }) = self.device_way(id, at, bytes.len())
+        else {
             return false;
         };
         link.unsettle(hub);
@@ -103,7 +107,7 @@ impl Engine {
 impl Link {
     #[inline(always)]
     pub fn on_puts_arrived(&mut self, hub: &mut Hub, in_place: bool) {
-        self.ordering.device_accesses -= 1;
+        self.ordering.count_put_report();
         self.note_access_ended(hub, in_place);
     }
 

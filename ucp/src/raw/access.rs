@@ -41,7 +41,12 @@ impl Worker {
         }
         Ok(match (key.mapped(address, len, is_atomic).transpose()?, buffer.borrowed()) {
             (Some(mapped), _)
-                if self.enter()?.engine.may_access_directly(endpoint, action, key) =>
+                if self.enter()?.engine.may_access_directly(
+                    endpoint,
+                    action,
+                    (key, address),
+                    len,
+                ) =>
             {
                 let outcome = access_directly(action, mapped, buffer);
                 (outcome.error.map_or(Ok(Short::Done), Err)?, outcome.word)

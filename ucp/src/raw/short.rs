@@ -123,7 +123,7 @@ impl Worker {
         let needed = if is_get { Access::Read } else { Access::ReadWrite };
         let Some(mapped) = key.accessible(address, bytes.len(), needed) else { return false };
         let Some(mut core) = self.glance() else { return false };
-        if !core.engine.may_access_directly(endpoint, Action::Get, key) {
+        if !core.engine.may_access_directly(endpoint, Action::Get, (key, address), bytes.len()) {
             return false;
         } else if IS_DETACHED {
             core.alternation.note_access();
@@ -205,7 +205,7 @@ impl Worker {
         let action = Action::Atomic { op, width, fetch: true };
         let is_allowed = !key.has_device_atomics()
             && atomic::is_word(word.as_ptr() as u64, width)
-            && self.glance()?.engine.may_access_directly(endpoint, action, key);
+            && self.glance()?.engine.may_access_directly(endpoint, action, (key, address), width);
         let old = is_allowed.then(|| atomic::apply(word, op).ok())??;
         atomic::store_result(old_value, old);
         Some(old)

@@ -5,7 +5,7 @@ use crate::{Access, Atomic, Endpoint, ErrorKind, Failed, Filter, RemoteKey, Requ
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-/// A window has a counter, and then bytes to put and get.
+/// A window has a counter, and then bytes to put and get, of which the first word takes atomics too.
 const WINDOW: usize = 30_000;
 /// The low bits of a tag are one of a few colours, for receives to choose by.
 const COLOURS: u64 = 4;
@@ -267,20 +267,20 @@ impl Node {
 
     fn access(&mut self, index: usize, model: &mut Model) {
         let len = self.draw_len().min(WINDOW - 8);
-        let start = self.random.usize(8..=WINDOW - len);
+        let start = if self.random.u8(..3) == 0 { 8 } else { self.random.usize(8..=WINDOW - len) };
         let Channel { endpoint, path, key, unfenced } = &mut self.channels[index];
         let (seed, style, path) = (model.tick(), self.random.u8(..6), *path);
         let expected = &mut model.windows.get_mut(&path).unwrap().expected;
         if style < 2 {
-            let counter = expected.first_chunk_mut().unwrap();
-            let old = u64::from_ne_bytes(*counter);
-            *counter = (old + seed).to_ne_bytes();
-            let add = Atomic::Add(seed);
+            let (at, add) = (self.random.usize(..2) * 8, Atomic::Add(seed));
+            let word = expected[at..].first_chunk_mut().unwrap();
+            let old = u64::from_ne_bytes(*word);
+            *word = old.wrapping_add(seed).to_ne_bytes();
             return match style {
-                0 => self.pending.expect(path, endpoint.post_atomic(key, 0, add), |()| true),
+                0 => self.pending.expect(path, endpoint.post_atomic(key, at, add), |()| true),
                 _ => self
                     .pending
-                    .expect(path, endpoint.start_atomic(key, 0, add), move |it| it == old),
+                    .expect(path, endpoint.start_atomic(key, at, add), move |it| it == old),
             };
         }
         if unfenced.iter().any(|other| other.start < start + len && start < other.end) {
