@@ -4,6 +4,7 @@
 //! they are. The engine may be through with them while their completions still wait to be
 //! delivered, as after a turn of the async thread.
 
+use super::worker::Core;
 use super::{Id, Outcome, Prepare, Request, Started, Worker};
 use crate::engine::{Engine, Waiter};
 use std::sync::atomic::{Ordering::SeqCst, fence};
@@ -78,9 +79,16 @@ impl Worker {
 
     /// Puts an end that has come at once behind the events that are yet to be delivered.
     fn in_turn(&self, started: Started) -> Started {
-        let must_wait = || self.enter().is_ok_and(|core| self.would_overtake(&core));
+        self.put_off_if(started, |core| self.would_overtake(core))
+    }
+
+    pub(super) fn put_off_if(
+        &self,
+        started: Started,
+        must_wait: impl Fn(&Core) -> bool,
+    ) -> Started {
         match started {
-            Started::Finished(request, outcome) if must_wait() => {
+            Started::Finished(request, outcome) if self.enter().is_ok_and(|it| must_wait(&it)) => {
                 self.complete_later(request, outcome)
             }
             _ => started,

@@ -4,6 +4,7 @@
 //! No call delivers anything: a request that ends inside one comes back as [`Started::Finished`].
 
 use super::short::out_of_line;
+use super::worker::Core;
 use super::{
     ActiveMessage, Buffer, Claimed, Class, Delivery, Fill, Id, MAX_ACTIVE_HEADER, Outcome, Request,
     Worker,
@@ -277,7 +278,8 @@ impl Worker {
         }
     }
 
-    /// Receives from an endpoint's stream. Unless it `may_wait`, it ends at once.
+    /// Receives from an endpoint's stream. Unless it `may_wait`, it ends at once. Otherwise it is
+    /// not seen to end before an earlier one, whose bytes come first.
     pub fn receive_stream(
         &self,
         endpoint: Id,
@@ -285,9 +287,12 @@ impl Worker {
         (fill, may_wait): (Fill, bool),
         request: Request,
     ) -> Started {
-        self.start(endpoint, request, |engine, waiter| {
+        let started = self.start(endpoint, request, |engine, waiter| {
             engine.receive_stream(endpoint, buffer, (fill, may_wait), waiter)
-        })
+        });
+        let is_behind =
+            |core: &Core| !core.engine.state.hub.events.is_empty() || self.would_overtake(core);
+        if may_wait { self.put_off_if(started, is_behind) } else { started }
     }
 
     /// Takes what an endpoint's stream has buffered, behind `headroom` zeroes.
