@@ -87,6 +87,7 @@ pub unsafe extern "C" fn ucp_worker_create(
             is_shared,
             client_area: context.client_area,
             logs_failures: true,
+            is_fickle: Some(crate::any_source::is_mask),
             ..WorkerOptions::default()
         };
         let dispatcher = Arc::new(Dispatcher::default());

@@ -17,7 +17,10 @@ impl Worker {
         let context = Context::simulated(settings, network.transports(), id);
         let id = u64::from(id) << 32;
         let simulated = Some(Identity { worker: id, key: !id, host: id });
-        Self::with_options(&context, WorkerOptions { simulated, ..Default::default() }).unwrap()
+        // One of the masks that storms use.
+        let is_fickle = Some((|mask| mask == 1) as fn(u64) -> bool);
+        let options = WorkerOptions { simulated, is_fickle, ..Default::default() };
+        Self::with_options(&context, options).unwrap()
     }
 
     /// Does what the async thread and a call of progress would.

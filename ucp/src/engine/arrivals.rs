@@ -10,7 +10,7 @@ use ucs::{Error, Result, Span, SpanMut, seldom, slab::Id};
 use uct::{Arrival, Caller, Conn, Lendable, Run, Sighting, Sink};
 
 pub struct Arrivals<'a> {
-    state: &'a mut State,
+    pub(super) state: &'a mut State,
     transport: usize,
     /// Whether the transport has reported anything.
     pub has_heard: bool,
@@ -26,7 +26,7 @@ impl<'a> Arrivals<'a> {
     }
 
     #[inline(always)]
-    fn route(&mut self, conn: Conn) -> Route {
+    pub(super) fn route(&mut self, conn: Conn) -> Route {
         self.has_heard = true;
         Route { transport: self.transport, conn }
     }
@@ -38,7 +38,7 @@ impl<'a> Arrivals<'a> {
 
     /// The link whose messages come on `conn`, unless it no longer takes any.
     #[inline(always)]
-    fn receiver(&mut self, conn: Conn) -> Option<(&mut Link, &mut Hub)> {
+    pub(super) fn receiver(&mut self, conn: Conn) -> Option<(&mut Link, &mut Hub)> {
         let route = self.route(conn);
         self.state.receiver(self.owner(conn), route)
     }

@@ -8,6 +8,7 @@ use super::hub::{Event, Hub};
 use super::link::Link;
 use super::pairings::Pairings;
 use super::wireup::Wireup;
+use super::withholding::Withheld;
 use crate::address::{Address, Trimmed};
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
@@ -52,6 +53,7 @@ pub struct State {
     pairs: HashTable<u32>,
     hasher: RandomState,
     pub pairings: Pairings,
+    pub withheld: Withheld,
     /// The worker is ending, and takes no more messages or callers.
     pub is_ending: bool,
     /// Whether to log the failures that only a status code would otherwise tell of.
@@ -65,8 +67,8 @@ pub fn gone() -> Error {
 
 impl State {
     pub fn new(worker: u64, hub: Hub, logs_failures: bool) -> Self {
-        let (endpoints, pairs, hasher, pairings) = Default::default();
-        Self { endpoints, hub, worker, pairs, hasher, pairings, is_ending: false, logs_failures }
+        let (endpoints, pairs, hasher, pairings, withheld, is_ending) = Default::default();
+        Self { endpoints, hub, worker, pairs, hasher, pairings, withheld, is_ending, logs_failures }
     }
 
     #[inline(always)]

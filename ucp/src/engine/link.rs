@@ -182,6 +182,8 @@ pub struct Link {
     /// Whether the peer has had a message buffered since it last got credit.
     pub has_buffered: bool,
     pub is_held: bool,
+    /// Whether some of its messages are [withheld](super::withholding).
+    pub has_withheld: bool,
     pub can_get: bool,
     /// The context whose keys are good here. Zero unless the lane is open.
     pub peer_context: u32,
@@ -223,6 +225,7 @@ impl Link {
             is_unsettled: false,
             has_buffered: false,
             is_held: false,
+            has_withheld: false,
             can_get: true,
             peer_context: 0,
             lane_kind: 0,

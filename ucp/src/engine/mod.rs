@@ -45,6 +45,7 @@ mod transports;
 mod watching;
 mod wire;
 mod wireup;
+mod withholding;
 
 pub use active::ActiveMessage;
 pub use buffer::Buffer;
@@ -146,7 +147,20 @@ impl Engine {
     /// Polls the transports and sends what that has made possible. Returns zero if idle.
     #[inline(never)]
     pub fn poll(&mut self) -> usize {
+        self.state.let_withheld_arrive();
         self.poll_for(false, None)
+    }
+
+    /// The same for a caller that will deliver no events. If it finds work, so must the next
+    /// progress [let the withheld arrive](State::let_withheld_arrive).
+    pub fn poll_undelivered(&mut self) -> usize {
+        self.poll_undelivered_of(self.polled())
+    }
+
+    fn poll_undelivered_of(&mut self, bits: u32) -> usize {
+        let transports = (0..self.carriers.len()).filter(|transport| bits >> transport & 1 == 1);
+        let poll = |transport| self.undelivered(transport, |it, sink| it.progress(sink)).0;
+        transports.map(poll).sum::<usize>() + self.do_any_chores()
     }
 
     /// With `in_place`, the caller is the worker's one thread and no task waits to be woken.
@@ -284,9 +298,8 @@ impl Engine {
         self.services.clear_timer();
         let mut count = 0;
         for transport in 0..self.carriers.len() {
-            let mut sink = Arrivals::new(&mut self.state, transport, false);
-            self.transports[transport].service(now, &mut sink);
-            count += usize::from(sink.has_heard);
+            let ((), has_heard) = self.undelivered(transport, |it, sink| it.service(now, sink));
+            count += usize::from(has_heard);
         }
         self.serve_listeners(now);
         if self.next_tick.is_none_or(|tick| tick <= now) {
@@ -317,8 +330,7 @@ impl Engine {
     pub fn arm(&mut self) -> usize {
         (0..self.carriers.len()).for_each(|transport| self.transports[transport].arm());
         // One with no connection needs its look too: arming may have taken a first caller's event.
-        let unpolled = ((1 << self.carriers.len()) - 1) & !self.polled();
-        self.poll_boxed(unpolled, false) + self.poll()
+        self.poll_undelivered_of(u32::MAX)
     }
 
     pub fn has_connections(&self) -> bool {

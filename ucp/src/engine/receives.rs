@@ -144,6 +144,11 @@ impl Receives {
         }
     }
 
+    /// The mask of that receive, which stays posted.
+    pub fn mask_for(&mut self, tag: u64) -> Option<u64> {
+        self.queue().mask_for(tag)
+    }
+
     /// Withdraws the receive of `request`, and says whether it was there.
     pub fn cancel(&mut self, request: Request) -> bool {
         let (queue, node) = (self.queue(), request.place() as Node);

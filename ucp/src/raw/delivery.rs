@@ -145,6 +145,10 @@ impl Worker {
 
     #[inline(never)]
     fn poll_and_deliver<F: FrontEnd>(&self, mut core: Guard<'_, Core>, front_end: F) -> usize {
+        if core.has_news {
+            seldom();
+            core.engine.state.let_withheld_arrive();
+        }
         let mut passing = Passing::vacant();
         let count = core.engine.poll_for(true, F::TAKES_PASSING.then_some(&mut passing));
         let mut events = core.engine.state.hub.events.len();

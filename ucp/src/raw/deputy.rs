@@ -73,7 +73,7 @@ impl Core {
     /// Polls until there is nothing to do, and then arms. False if the turn ran out first.
     fn drive(&mut self) -> bool {
         let start = Instant::now();
-        while self.engine.poll() > 0 || self.engine.arm() > 0 {
+        while self.engine.poll_undelivered() > 0 || self.engine.arm() > 0 {
             self.has_news = true;
             if start.elapsed() > TURN {
                 return false;
@@ -151,7 +151,8 @@ impl Worker {
     /// For the same: it moves data, and delivers nothing.
     #[cfg(test)]
     pub(crate) fn poll_undelivered(&self) {
-        self.core.lock().engine.poll();
+        let mut core = self.core.lock();
+        core.has_news |= core.engine.poll_undelivered() > 0;
     }
 
     fn act(&self, now: Instant, must_serve: bool, is_away: bool) {

@@ -91,7 +91,7 @@ impl Worker {
         if self.is_polled(&core) {
             self.deputy.note_activity();
             core.is_primed = false;
-            core.has_news |= core.engine.poll() > 0;
+            core.has_news |= core.engine.poll_undelivered() > 0;
         } else {
             core.catch_up();
         }

@@ -32,6 +32,8 @@ pub struct WorkerOptions {
     pub client_area: ClientArea,
     /// Whether to log why an unwatched endpoint failed, for clients that see only a status code.
     pub logs_failures: bool,
+    /// Says by a receive's mask that only a call of progress may match it, once it is posted.
+    pub is_fickle: Option<fn(u64) -> bool>,
     /// For simulations: it has this identity and no async thread. See [`Worker::service`].
     pub simulated: Option<Identity>,
 }
@@ -133,6 +135,7 @@ impl Worker {
             deputy.clock.clone(),
             options.logs_failures,
         );
+        engine.state.withheld.is_fickle = options.is_fickle;
         engine.state.hub.keeps_messages = options.is_shared;
         let address = engine.address();
         let core = Core {

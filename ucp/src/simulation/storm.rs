@@ -146,6 +146,9 @@ impl<G: Ground> Storm<G> {
             } else if let Some(lull) = G::LULL.filter(|_| self.random.u8(..) < lulls) {
                 let start = Instant::now();
                 self.drive(false, |_, _| false, |_| start.elapsed() > lull);
+            } else if self.random.u8(..8) == 0 {
+                // As the async thread would, had the owner been away for longer.
+                self.nodes[one].worker.raw().poll_undelivered();
             } else if self.random.u8(..8) < haste {
                 let peer = self.nodes[other].worker.clone();
                 self.nodes[one].act(&peer, &mut self.model);

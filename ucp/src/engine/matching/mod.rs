@@ -105,6 +105,12 @@ impl<T> Posted<T> {
         self.remove(node)
     }
 
+    /// The mask of that receive, which stays.
+    pub fn mask_for(&mut self, tag: u64) -> Option<u64> {
+        let node = self.search(tag)?;
+        Some(self.list.get(node)?.as_ref()?.mask)
+    }
+
     #[inline(never)]
     fn search(&mut self, tag: u64) -> Option<Node> {
         if self.masks.is_empty() {
