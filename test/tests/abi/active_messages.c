@@ -378,7 +378,8 @@ static ucs_status_t note_calls(void *outcome, const void *header, size_t header_
 /* MPICH 5 keeps the state of a send and of the answer to it in one union. */
 static void a_long_send_ends_before_the_answer_to_it_is_handled(void)
 {
-    enum { SIZE = 1 << 20, ANSWER = 77 };
+    enum { SIZE = 1 << 20, ANSWER = 77, FILLER = 78 };
+    const ucp_request_param_t at_once = {.op_attr_mask = UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL};
     char *out = zeroed(SIZE), *in = zeroed(SIZE);
     static struct outcome sent;
     const ucp_am_handler_param_t handler = {
@@ -390,8 +391,14 @@ static void a_long_send_ends_before_the_answer_to_it_is_handled(void)
         sent = (struct outcome){0};
         void *send = ucp_tag_send_nbx(ep, out, SIZE, 1, CALLING(send, record, &sent, 0));
         void *receive = ucp_tag_recv_nbx(receiver, in, SIZE, 1, EXACT, &plain);
+        /* The way back is full when the receiver would say that it has the message, but not later. */
+        for (int room = round > 5 ? 100000 : 0; room > 0; room--)
+            if (ucp_tag_send_nbx(back, out, 8, FILLER, &at_once))
+                break;
         while (receive && ucp_request_check_status(receive) == UCS_INPROGRESS)
             ucp_worker_progress(receiver);
+        for (int poll = 0; round > 5 && poll < 2000; poll++)
+            ucp_worker_progress(sender);
         OK(await(ucp_am_send_nbx(back, ANSWER, NULL, 0, NULL, 0, &plain)));
         PROGRESS_UNTIL(sent.mark);
         CHECK(sent.mark == 2);

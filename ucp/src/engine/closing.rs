@@ -215,7 +215,7 @@ impl Link {
                     self.closing.is_heard |= hub.is_heard(waiter);
                     is_any_lost &= !self.closing.is_accounted_for();
                 }
-                Op::Notice(_) | Op::Fence => {}
+                Op::Notice(_) | Op::Replies | Op::Fence => {}
             }
             hub.complete(waiter, if succeeds { Ok(()) } else { Err(error.clone()) }.into());
         }

@@ -148,6 +148,9 @@ impl Link {
             lane.done.0 += 1;
         }
         if self.send_replies(lane).is_err() {
+            if self.backlog.is_empty() {
+                self.enqueue(hub, Op::Replies);
+            }
             return true;
         }
         let ordered = self.run_backlog(hub, lane);
@@ -177,6 +180,7 @@ impl Link {
                 Op::Notice(kind) => self.emit(lane, &Message::new(*kind, 0, &[], Span::EMPTY)),
                 Op::Send(send) => self.advance_send(hub, lane, send),
                 Op::Access(access) => self.advance_access(hub, lane, access),
+                Op::Replies => Ok(()),
                 Op::Fence => {
                     self.ordering.ask_about_puts(lane.transport, lane.conn);
                     self.ordering.pass_fence()

@@ -25,6 +25,8 @@ pub enum Op {
     Notice(u8),
     Send(Outgoing),
     Access(Access),
+    /// Keeps the short paths behind replies that wait for room.
+    Replies,
     Fence,
     Flush(Waiter),
     Close(Waiter),
@@ -33,7 +35,7 @@ pub enum Op {
 impl Op {
     pub fn waiter(&self) -> Waiter {
         match self {
-            Self::Notice(_) | Self::Fence => Waiter::Nobody,
+            Self::Notice(_) | Self::Replies | Self::Fence => Waiter::Nobody,
             Self::Send(send) => send.waiter,
             Self::Access(access) => access.waiter,
             Self::Flush(waiter) | Self::Close(waiter) => *waiter,
