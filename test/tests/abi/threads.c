@@ -230,6 +230,21 @@ static void connect_fully(void)
     OK(await(send));
 }
 
+/* Open MPI fills in such a request after the call, by when another thread may have completed it. */
+static void a_burst_of_deprecated_sends_gets_no_request(void)
+{
+    enum { BURST = 50 };
+    connect_fully();
+    for (int i = 0; i < BURST; i++)
+        CHECK(!ucp_tag_send_nb(ep, &i, sizeof i, BYTES, 98, record_in_request));
+    for (int i = 0, got; i < BURST; i++) {
+        void *receive = ucp_tag_recv_nbx(receiver, &got, sizeof got, 98, EXACT, &plain);
+        while (receive && ucp_request_check_status(receive) == UCS_INPROGRESS)
+            ucp_worker_progress(receiver);
+        CHECK(await(receive) == UCS_OK && got == i);
+    }
+}
+
 static void a_second_thread_does_not_overtake_the_first(void)
 {
     connect_fully();
@@ -303,6 +318,7 @@ int main(void)
     set_up(UCS_THREAD_MODE_MULTI);
     a_second_thread_does_not_overtake_the_first();
     a_failed_arming_does_not_undo_anothers();
+    a_burst_of_deprecated_sends_gets_no_request();
     tear_down();
 
     pthread_t threads[THREADS];

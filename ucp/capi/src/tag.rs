@@ -369,7 +369,17 @@ pub unsafe extern "C" fn ucp_tag_send_nb(
 ) -> ucs_status_ptr_t {
     let param = ucp_request_param_t::for_send(cb).with_datatype(datatype);
     // SAFETY: the same contract.
-    unsafe { ucp_tag_send_nbx(ep, buffer, count, tag, &param) }
+    unsafe {
+        // Open MPI fills in the request after this call, by when another thread may have completed
+        // it. So, as on UCX, a short message gets none.
+        if ep.worker.raw.is_shared()
+            && let Some(bytes) = Params::new(&param).plain_bytes((buffer.cast_mut(), count), 0)
+            && guard(false, || ep.worker.raw.send_unbatched(ep.id, tag, bytes.as_span()))
+        {
+            return std::ptr::null_mut();
+        }
+        ucp_tag_send_nbx(ep, buffer, count, tag, &param)
+    }
 }
 
 /// Deprecated: use `ucp_tag_send_nbx` with a request of the caller's.

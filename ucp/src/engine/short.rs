@@ -118,6 +118,17 @@ impl Engine {
         short
     }
 
+    /// Sends a tagged message by the short path, and ends the burst if that leaves it posted.
+    pub fn send_unbatched(&mut self, id: Id, tag: u64, bytes: Span<'_>) -> bool {
+        let short = self.send_short(id, &Message::new(kind::TAG, tag, &[], bytes));
+        if short == Short::Posted
+            && let Some(route) = self.state.link(id).and_then(|(link, _)| link.lane)
+        {
+            self.transports[route.transport].flush();
+        }
+        short != Short::Declined
+    }
+
     /// The short path of a synchronous message, whose match `waiter` is to hear of.
     #[inline(always)]
     pub fn send_synchronous(&mut self, id: Id, tag: u64, bytes: Span<'_>, waiter: Waiter) -> bool {

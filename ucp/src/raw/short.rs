@@ -44,6 +44,14 @@ impl Worker {
         core.engine.send_now(endpoint, label, bytes)
     }
 
+    /// Sends an eager tagged message, which does not wait for company even amid a burst.
+    pub fn send_unbatched(&self, endpoint: Id, tag: u64, bytes: Span<'_>) -> bool {
+        self.enter().is_ok_and(|mut core| {
+            core.is_primed = false;
+            core.engine.send_unbatched(endpoint, tag, bytes)
+        })
+    }
+
     /// Posts a receive while no message waits, and returns its handle. The request is pending, has
     /// been through `prepare`, and is in the caller's `storage` or else from the pool. A shared worker
     /// declines unless it `MAY_BE_SHARED`, which takes more registers.
