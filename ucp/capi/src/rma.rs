@@ -1,4 +1,7 @@
 //! Put, get, flush and fence.
+//!
+//! MPICH takes a deprecated put that ends within its call to mean that no earlier access needs its
+//! buffer any more, and skips `MPI_Win_flush_local`. So those puts end at once only if that is true.
 
 use crate::abi::*;
 use crate::handle::{ucp_ep_h, ucp_rkey_h, ucp_worker_h};
@@ -177,8 +180,8 @@ unsafe extern "C" fn start_implicitly<const IS_GET: bool>(
         // SAFETY: the same contract.
         let buffer = unsafe { Buffer::new(start, len) };
         match ep.worker.raw.access_detached(ep.id, action::<IS_GET>(), (&key, address), buffer) {
-            Ok(true) => UCS_OK,
-            Ok(false) => UCS_INPROGRESS,
+            Ok(true) if IS_GET || !ep.worker.raw.holds_buffers(ep.id) => UCS_OK,
+            Ok(_) => UCS_INPROGRESS,
             Err(error) => report(&error),
         }
     })
@@ -225,7 +228,10 @@ pub unsafe extern "C" fn ucp_put_nb(
 ) -> ucs_status_ptr_t {
     // SAFETY: the same contract.
     unsafe {
-        ucp_put_nbx(ep, buffer, length, remote_addr, rkey, &ucp_request_param_t::for_send(cb))
+        let param = ucp_request_param_t::for_send(cb);
+        let request = ucp_put_nbx(ep, buffer, length, remote_addr, rkey, &param);
+        let is_early = request.is_null() && guard(false, || ep.worker.raw.holds_buffers(ep.id));
+        if is_early { ucp_ep_flush_nbx(ep, &param) } else { request }
     }
 }
 
@@ -252,7 +258,12 @@ pub unsafe extern "C" fn ucp_put(
     rkey: ucp_rkey_h,
 ) -> ucs_status_t {
     // SAFETY: the same contract.
-    unsafe { access_and_wait(ep, PUT, (buffer, length), (rkey, remote_addr)) }
+    unsafe {
+        match access_and_wait(ep, PUT, (buffer, length), (rkey, remote_addr)) {
+            UCS_OK if guard(false, || ep.worker.raw.holds_buffers(ep.id)) => ucp_ep_flush(ep),
+            status => status,
+        }
+    }
 }
 
 /// Reads from a peer's memory.

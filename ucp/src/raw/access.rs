@@ -132,6 +132,12 @@ impl Worker {
         })
     }
 
+    /// Whether an access that has started on the endpoint still uses its caller's buffer.
+    #[inline(always)]
+    pub fn holds_buffers(&self, endpoint: Id) -> bool {
+        self.enter().is_ok_and(|core| core.engine.holds_buffers(endpoint))
+    }
+
     /// With no request to call for progress, a program may poll its memory for the answer to a put.
     #[inline(never)]
     pub(super) fn hasten_puts(&self, endpoint: Id) {
