@@ -4,7 +4,7 @@
 enum { DATA = (1 << 20) + 24, ROUNDS = 20 };
 
 struct window {
-    int64_t counter, winner, guarded, sums[100];
+    int64_t counter, winner, guarded, tally, spare[2], sums[100];
     unsigned char data[DATA];
 };
 #define AT(member) ((MPI_Aint)__builtin_offsetof(struct window, member))
@@ -103,6 +103,50 @@ static void requests(MPI_Win win)
     free(in);
 }
 
+/* MPICH skips the flush if the last put has ended within its call. */
+static void a_local_flush_ends_a_get_that_a_put_follows(MPI_Win win)
+{
+    enum { SIZE = 70000 };
+    const int64_t out[3] = {0};
+    MPI_Datatype strided;
+    MPI_Type_vector(2, 1, 2, MPI_INT64_T, &strided);
+    MPI_Type_commit(&strided);
+    MPI_Win_lock(MPI_LOCK_SHARED, right, 0, win);
+    for (int style = 0; style < 6; style++) {
+        const int size = style < 3 ? 8 : SIZE;
+        char *in = zeroed(size);
+        MPI_Request put = MPI_REQUEST_NULL;
+        MPI_Get(in, size, MPI_BYTE, right, AT(data), size, MPI_BYTE, win);
+        if (style % 3 == 0)
+            MPI_Put(out, 2, MPI_INT64_T, right, AT(spare), 2, MPI_INT64_T, win);
+        else if (style % 3 == 1)
+            MPI_Put(out, 1, strided, right, AT(spare), 2, MPI_INT64_T, win);
+        else
+            MPI_Rput(out, 2, MPI_INT64_T, right, AT(spare), 2, MPI_INT64_T, win, &put);
+        MPI_Win_flush_local(right, win);
+        CHECK(matches(in, size, rank));
+        MPI_Wait(&put, MPI_STATUS_IGNORE);
+        MPI_Win_flush(right, win);
+        free(in);
+    }
+    MPI_Win_unlock(right, win);
+    MPI_Type_free(&strided);
+}
+
+/* Under an exclusive lock, Open MPI has no fence between the atomic and the accumulate's get. */
+static void an_accumulate_follows_an_atomic(MPI_Win win)
+{
+    const int64_t one = 1;
+    for (int round = 0; round < ROUNDS; round++) {
+        int64_t before;
+        MPI_Win_lock(MPI_LOCK_EXCLUSIVE, right, 0, win);
+        MPI_Fetch_and_op(&one, &before, MPI_INT64_T, right, AT(tally), MPI_SUM, win);
+        MPI_Accumulate(&one, 1, MPI_INT64_T, right, AT(tally), 1, MPI_INT64_T, MPI_SUM, win);
+        MPI_Win_unlock(right, win);
+        CHECK(before == 2 * round);
+    }
+}
+
 static void exercise(MPI_Win win, struct window *mine)
 {
     static const int sizes[] = {1, 8, 1000, 65537, DATA};
@@ -116,6 +160,9 @@ static void exercise(MPI_Win win, struct window *mine)
     MPI_Barrier(WORLD);
     atomics(win);
     requests(win);
+    a_local_flush_ends_a_get_that_a_put_follows(win);
+    MPI_Barrier(WORLD);
+    an_accumulate_follows_an_atomic(win);
     MPI_Barrier(WORLD);
     if (rank == 0) {
         MPI_Win_lock(MPI_LOCK_SHARED, 0, 0, win);

@@ -1,5 +1,6 @@
 /* Every send mode, wildcards, probes, cancellation and truncation, from empty to rendezvous. */
 #include "job.h"
+#include <unistd.h>
 
 static const int sizes[] = {0, 1, 8, 47, 100, 1000, 8191, 8193, 65537, 300000, (4 << 20) + 3};
 
@@ -168,6 +169,28 @@ static void cancelled_receive(void)
     CHECK(cancelled);
 }
 
+/* The message comes while the rank is away. MPICH 5 takes the cancel for a success in any case. */
+static void a_cancel_that_meets_its_message_loses_nothing(void)
+{
+    int value = -1, cancelled;
+    MPI_Request receive, send;
+    MPI_Status status;
+    MPI_Irecv(&value, 1, MPI_INT, MPI_ANY_SOURCE, 998, WORLD, &receive);
+    MPI_Barrier(WORLD);
+    usleep(5000);
+    MPI_Isend(&rank, 1, MPI_INT, right, 998, WORLD, &send);
+    usleep(30000);
+    MPI_Cancel(&receive);
+    MPI_Wait(&receive, &status);
+    MPI_Test_cancelled(&status, &cancelled);
+    if (cancelled) {
+        CHECK(value == -1);
+        MPI_Recv(&value, 1, MPI_INT, left, 998, WORLD, &status);
+    }
+    CHECK(value == left);
+    MPI_Wait(&send, &status);
+}
+
 int main(void)
 {
     start(MPI_THREAD_SINGLE);
@@ -182,5 +205,6 @@ int main(void)
     }
     everyone_sends_before_receiving();
     cancelled_receive();
+    a_cancel_that_meets_its_message_loses_nothing();
     return finish();
 }

@@ -26,6 +26,19 @@ static void put_and_get(char *heap, size_t size)
     free(in);
 }
 
+/* Open MPI 5 makes shmem_put_signal of these two, with no fence between. */
+static void an_atomic_follows_a_put(long *signal)
+{
+    static long data[ROUNDS];
+    const int right = (shmem_my_pe() + 1) % shmem_n_pes();
+    for (long round = 1; round <= ROUNDS; round++) {
+        shmem_long_p(&data[round - 1], round, right);
+        shmem_long_atomic_inc(signal, right);
+        shmem_long_wait_until(signal, SHMEM_CMP_GE, round);
+        CHECK(((volatile long *)data)[round - 1] == round);
+    }
+}
+
 static void atomics(long *words)
 {
     const int me = shmem_my_pe(), all = shmem_n_pes();
@@ -54,11 +67,12 @@ int main(void)
     static const size_t sizes[] = {1, 8, 1000, 65537, LARGEST};
     shmem_init();
     char *heap = shmem_malloc(LARGEST);
-    long *words = shmem_calloc(4, sizeof(long));
+    long *words = shmem_calloc(5, sizeof(long));
     CHECK(heap && words);
     shmem_barrier_all();
     for (size_t i = 0; i < COUNT(sizes); i++)
         put_and_get(heap, sizes[i]);
+    an_atomic_follows_a_put(&words[4]);
     atomics(words);
     shmem_free(words);
     shmem_free(heap);

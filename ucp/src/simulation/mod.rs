@@ -1,5 +1,6 @@
 //! Whole workers on simulated networks and devices, and random [storms](storm) of them.
 
+mod absences;
 mod deadlines;
 mod live;
 mod model;
