@@ -1,6 +1,7 @@
 //! `ferrule run`: replaces this process with a program that has Ferrule in place of UCX.
 
 use anyhow::{Context, Result, ensure};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::ffi::{OsStr, OsString};
 use std::os::unix::{ffi::OsStrExt, process::CommandExt};
 use std::path::{Path, PathBuf};
@@ -69,9 +70,23 @@ pub fn run(options: &Options) -> ExitCode {
         }
         command.args(part);
     }
+    allow_more_descriptors();
     let error = command.exec();
     eprintln!("ferrule: cannot run {}: {error}", program.display());
     ExitCode::from(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
+}
+
+/// Each worker and each peer takes some, and a threaded Open MPI has a worker for each window.
+fn allow_more_descriptors() {
+    const LINUX_DEFAULT: u64 = 1024;
+    // Launchers close every possible descriptor, one by one, for each rank.
+    const ENOUGH: u64 = 16_384;
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    if current == Some(LINUX_DEFAULT) {
+        let current = Some(maximum.map_or(ENOUGH, |most| most.min(ENOUGH)));
+        // The program may well do with what it has.
+        let _ = setrlimit(Resource::Nofile, Rlimit { current, maximum });
+    }
 }
 
 fn library_folder() -> Result<PathBuf> {

@@ -44,6 +44,17 @@ fn text(bytes: &[u8]) -> &str {
 }
 
 #[test]
+fn only_the_default_limit_on_descriptors_is_raised() {
+    let prefix = Prefix::new();
+    for (soft, expected) in [(1024, "2000"), (500, "500")] {
+        let script = format!(r#"ulimit -n 2000; ulimit -Sn {soft}; "$0" run sh -c "ulimit -n""#);
+        let shell =
+            Command::new("sh").args(["-c", &script]).arg(prefix.path("bin/ferrule")).output();
+        assert_eq!(text(&shell.unwrap().stdout), expected);
+    }
+}
+
+#[test]
 fn the_libraries_follow_the_users_own_and_appear_once() {
     let prefix = Prefix::new();
     let (own, nested) = (prefix.path("empty.so"), prefix.path("bin/ferrule"));
