@@ -353,7 +353,7 @@ pub trait Transport: Any + Send {
         false
     }
 
-    /// Like [`get`](Self::get), in the other direction. It is unordered with sends. If it fails
+    /// Like [`get`](Self::get), in the other direction. No later message arrives before it. If it fails
     /// though its key is sound, so does the connection: a fenced flag must not arrive without it.
     ///
     /// # Safety
@@ -370,7 +370,7 @@ pub trait Transport: Any + Send {
 
     /// A cheaper [`put`](Self::put), which either has copied `source` or has no effect. A transport
     /// may decline for any reason, and may report without being asked to. Failure ends the connection.
-    /// No later message or atomic takes effect before it.
+    /// Not even a later atomic takes effect before it.
     fn put_now(&mut self, _: Conn, _source: Span<'_>, _to: Remote<'_>, _wants_report: bool) -> Put {
         Put::Declined
     }

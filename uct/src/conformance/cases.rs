@@ -343,6 +343,10 @@ pub fn registered_memory_takes_puts_and_gets(fixture: &Fixture) {
         }
         put.unwrap();
         assert!(place.key.len() <= crate::MAX_DEVICE_KEY);
+        // GASNet announces a put with no flush.
+        rig.send(near, &plain(0, &[]));
+        rig.until("the message", |rig| !rig.far().sink.messages.is_empty());
+        assert!(Span::new((base + 9) as _, written.len()).to_vec() == written);
         rig.until("the put", |rig| rig.near().sink.completed.len() == 1);
         rig.near().transport.get(near, SpanMut::from(&mut read[..]).detach(), place, 2).unwrap();
         rig.until("the get", |rig| rig.near().sink.completed.len() == 2);

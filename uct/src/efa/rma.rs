@@ -72,6 +72,8 @@ pub struct Accesses {
     transfers: Slab<Progress>,
     waiting: VecDeque<Id>,
     in_flight: usize,
+    /// The puts that have not succeeded.
+    writes: usize,
     exposures: Slab<Pin>,
 }
 
@@ -96,8 +98,14 @@ impl Accesses {
     }
 
     pub fn push(&mut self, transfer: Transfer) {
+        self.writes += usize::from(transfer.direction == Direction::Write);
         let progress = Progress { transfer, in_flight: 0, result: Ok(0), check: None };
         self.waiting.push_back(self.transfers.insert(progress));
+    }
+
+    /// Whether a message could pass a put, since the device keeps no order.
+    pub fn is_writing(&self) -> bool {
+        self.writes > 0
     }
 
     pub fn has_waiting(&self) -> bool {
@@ -191,8 +199,10 @@ impl Accesses {
             self.waiting.push_front(id);
         } else if let Some(Progress { transfer, result, check, .. }) = self.transfers.remove(id) {
             drop(transfer.path);
-            if let (Direction::Write, Err(why)) = (transfer.direction, &result) {
-                link.failures.push((owner, why.clone()));
+            match (transfer.direction, &result) {
+                (Direction::Write, Ok(_)) => self.writes -= 1,
+                (Direction::Write, Err(why)) => link.failures.push((owner, why.clone())),
+                (Direction::Read, _) => {}
             }
             let judge =
                 |value| check.map_or(Ok(value), |(pledge, count)| pledge.judge(count[..].into()));

@@ -394,15 +394,13 @@ impl Transport for Efa {
 
     #[inline]
     fn send(&mut self, conn: Conn, message: &Message<'_>) -> Sent {
-        let connection = find(&mut self.connections, conn);
+        let connection = find(&mut self.connections, conn).filter(|it| !it.accesses.is_writing());
         connection.map_or(Sent::Retry, |connection| connection.send(&mut self.link, message))
     }
 
     fn send_now(&mut self, conn: Conn, kind: u8, word: u64, payload: Span<'_>) -> bool {
         let message = Message::new(kind, word, &[], payload);
-        find(&mut self.connections, conn)
-            .filter(|_| HEADER + payload.len() <= self.link.limits.packet)
-            .is_some_and(|connection| connection.send(&mut self.link, &message) == Sent::Done)
+        HEADER + payload.len() <= self.link.limits.packet && self.send(conn, &message) == Sent::Done
     }
 
     fn close(&mut self, conn: Conn, ending: Ending) {

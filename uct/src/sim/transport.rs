@@ -178,6 +178,9 @@ impl Transport for Sim {
         let is_posted = world.happens(world.weather.posting);
         let end = world.ends.at_mut(conn.0 as usize).filter(|end| end.port == self.port);
         let end = end.expect("a send on a connection that has been reported closed");
+        if !has_way && end.jobs.iter().any(|job| matches!(job.work, Work::Put(_))) {
+            return Sent::Retry;
+        }
         let (other, is_posted) = (end.other, is_posted || !end.outbox.is_empty());
         let far = other.and_then(|other| world.ends.get_mut(other));
         let Some(far) = far.filter(|far| has_way || far.unread < world.weather.window) else {
