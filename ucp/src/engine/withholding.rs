@@ -51,14 +51,15 @@ impl State {
     #[inline(always)]
     pub fn let_withheld_arrive(&mut self) {
         if !self.withheld.messages.is_empty() {
-            self.replay();
+            self.replay(|_| true);
         }
     }
 
     #[cold]
-    fn replay(&mut self) {
-        self.withheld.bytes = 0;
-        for Message { route, kind, word, body } in std::mem::take(&mut self.withheld.messages) {
+    fn replay(&mut self, is_due: impl Fn(Route) -> bool) {
+        let due = Vec::from_iter(self.withheld.messages.extract_if(.., |it| is_due(it.route)));
+        for Message { route, kind, word, body } in due {
+            self.withheld.bytes -= size_of::<Message>() + body.len();
             let mut sink = Arrivals::new(self, route.transport, false);
             sink.receiver(route.conn).into_iter().for_each(|(link, _)| link.has_withheld = false);
             sink.message(route.conn, kind, word, body[..].into());
@@ -69,7 +70,7 @@ impl State {
 struct Wary<'a>(Arrivals<'a>);
 
 impl Wary<'_> {
-    /// Returns false, having kept nothing back on that connection, if the message is to arrive now.
+    /// Returns false, having done nothing, if the message is to arrive now.
     fn withhold(&mut self, conn: Conn, kind: u8, word: u64, bytes: Span<'_>) -> bool {
         let (route, is_fickle) = (self.0.route(conn), self.0.state.withheld.is_fickle);
         let Some((link, hub)) = self.0.receiver(conn) else { return false };
@@ -85,7 +86,7 @@ impl Wary<'_> {
         withheld.bytes += size_of::<Message>() + bytes.len();
         withheld.messages.push(Message { route, kind, word, body: bytes.to_vec() });
         if withheld.bytes > MOST_WITHHELD {
-            self.0.state.replay();
+            self.0.state.replay(|_| true);
         }
         true
     }
@@ -115,9 +116,7 @@ impl Sink for Wary<'_> {
     /// What had arrived stays receivable, and the connection's number may be reused.
     fn closed(&mut self, conn: Conn, result: Result<()>) {
         let route = self.0.route(conn);
-        if self.0.state.withheld.messages.iter().any(|it| it.route == route) {
-            self.0.state.replay();
-        }
+        self.0.state.replay(|other| other == route);
         self.0.closed(conn, result);
     }
 
