@@ -191,6 +191,28 @@ static void a_cancel_that_meets_its_message_loses_nothing(void)
     MPI_Wait(&send, &status);
 }
 
+/* The send ends and its answer comes while the rank is away. The answer shows the room to be free. */
+static void an_answer_frees_the_buffer_of_a_send(void)
+{
+    enum { SIZE = 1 << 20 };
+    int room = SIZE + MPI_BSEND_OVERHEAD + 4096;
+    char *data = zeroed(SIZE), *attached = zeroed(room);
+    MPI_Buffer_attach(attached, room);
+    for (int round = 0; round < 3; round++) {
+        if (rank == 0) {
+            MPI_Bsend(data, SIZE, MPI_BYTE, 1, 997, WORLD);
+            usleep(30000);
+            MPI_Recv(NULL, 0, MPI_BYTE, 1, 997, WORLD, MPI_STATUS_IGNORE);
+        } else if (rank == 1) {
+            MPI_Recv(data, SIZE, MPI_BYTE, 0, 997, WORLD, MPI_STATUS_IGNORE);
+            MPI_Send(NULL, 0, MPI_BYTE, 0, 997, WORLD);
+        }
+    }
+    MPI_Buffer_detach(&attached, &room);
+    free(attached);
+    free(data);
+}
+
 int main(void)
 {
     start(MPI_THREAD_SINGLE);
@@ -206,5 +228,6 @@ int main(void)
     everyone_sends_before_receiving();
     cancelled_receive();
     a_cancel_that_meets_its_message_loses_nothing();
+    an_answer_frees_the_buffer_of_a_send();
     return finish();
 }

@@ -209,7 +209,10 @@ unsafe fn receive(
         let landing = params.data(buffer, count).and_then(|data| operation.landing(data));
         let (buffer, request) =
             landing.inspect_err(|error| note_outcome(worker, params, error.clone().into()))?;
-        operation.conclude_with(start(buffer, request), |it| tell(params, (it.word, it.len)))
+        let started = start(buffer, request);
+        let started =
+            if params.may_wait() { worker.after_earlier_events(started) } else { started };
+        operation.conclude_with(started, |it| tell(params, (it.word, it.len)))
     }
 }
 

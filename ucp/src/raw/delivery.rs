@@ -184,6 +184,12 @@ impl Worker {
         }
     }
 
+    /// The same, but in a callback too, where a client may post each next receive.
+    #[inline(always)]
+    pub(super) fn is_amid_events(&self, core: &Core) -> bool {
+        !core.engine.state.hub.events.is_empty() || self.deliverer.load(Acquire) != NOBODY
+    }
+
     /// Returns how many events it has added.
     #[inline(never)]
     fn deliver_passing(
@@ -240,11 +246,23 @@ impl Worker {
         }
     }
 
+    /// Locks the worker between two callbacks, unless another thread has come to share it.
+    #[inline(always)]
+    fn enter_alone(&self) -> Option<Guard<'_, Core>> {
+        self.glance().or_else(|| self.enter_past_deputy())
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn enter_past_deputy(&self) -> Option<Guard<'_, Core>> {
+        (!self.is_shared()).then(|| self.enter().ok())?
+    }
+
     /// Events that callbacks cause wait for the next call, so that this one ends. So does whatever
     /// is left if another thread comes between.
     #[inline(never)]
     pub(super) fn deliver_while_alone<F: FrontEnd>(&self, events: usize, front_end: F) {
-        let Some(mut core) = self.glance() else { return };
+        let Some(mut core) = self.enter_alone() else { return };
         let _delivering = Delivering::begin(self);
         for _ in 0..events {
             let queue = &mut core.engine.state.hub.events;
@@ -265,7 +283,7 @@ impl Worker {
                     _ => self.deliver(event),
                 };
             }
-            let Some(again) = self.glance() else {
+            let Some(again) = self.enter_alone() else {
                 return spent.into_iter().for_each(|message| self.release_active(message));
             };
             core = again;

@@ -4,7 +4,6 @@
 //! No call delivers anything: a request that ends inside one comes back as [`Started::Finished`].
 
 use super::short::out_of_line;
-use super::worker::Core;
 use super::{
     ActiveMessage, Buffer, Claimed, Class, Delivery, Fill, Id, MAX_ACTIVE_HEADER, Outcome, Request,
     Worker,
@@ -290,9 +289,14 @@ impl Worker {
         let started = self.start(endpoint, request, |engine, waiter| {
             engine.receive_stream(endpoint, buffer, (fill, may_wait), waiter)
         });
-        let is_behind =
-            |core: &Core| !core.engine.state.hub.events.is_empty() || self.would_overtake(core);
-        if may_wait { self.put_off_if(started, is_behind) } else { started }
+        if may_wait { self.after_earlier_events(started) } else { started }
+    }
+
+    /// Leaves a receive that has ended at once for progress, if other events come before it. Its
+    /// message may answer a send whose callback waits, or follow one whose receive's does.
+    #[inline(always)]
+    pub fn after_earlier_events(&self, started: Started) -> Started {
+        self.put_off_if(started, |core| self.is_amid_events(core))
     }
 
     /// Takes what an endpoint's stream has buffered, behind `headroom` zeroes.

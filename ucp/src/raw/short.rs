@@ -101,9 +101,10 @@ impl Worker {
     }
 
     /// Receives a message that has arrived whole and fits, and returns its tag and its length.
+    /// It declines if it might have to end [`after_earlier_events`](Self::after_earlier_events).
     #[inline(always)]
     pub fn take_now(&self, (tag, mask): (u64, u64), bytes: SpanMut<'_>) -> Option<(u64, usize)> {
-        let mut core = self.enter_now()?;
+        let mut core = self.enter_now().filter(|core| !self.is_amid_events(core))?;
         let taken = core.engine.state.hub.take_now(tag, mask, bytes);
         if core.engine.state.hub.budget.can_release() {
             core.catch_up();
