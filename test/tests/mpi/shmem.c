@@ -39,6 +39,26 @@ static void an_atomic_follows_a_put(long *signal)
     }
 }
 
+static void a_fence_orders_plain_stores_too(long *signal)
+{
+    static long data[ROUNDS], own;
+    const int me = shmem_my_pe(), right = (me + 1) % shmem_n_pes();
+    shmem_long_p(&own, 1, me);
+    shmem_fence();
+    CHECK(*(volatile long *)&own == 1);
+    volatile long *theirs = shmem_ptr(signal, right);
+    for (long round = 1; round <= ROUNDS; round++) {
+        shmem_long_p(&data[round - 1], round, right);
+        shmem_fence();
+        if (theirs)
+            *theirs = round;
+        else
+            shmem_long_p(signal, round, right);
+        shmem_long_wait_until(signal, SHMEM_CMP_GE, round);
+        CHECK(((volatile long *)data)[round - 1] == round);
+    }
+}
+
 static void atomics(long *words)
 {
     const int me = shmem_my_pe(), all = shmem_n_pes();
@@ -67,9 +87,10 @@ int main(void)
     static const size_t sizes[] = {1, 8, 1000, 65537, LARGEST};
     shmem_init();
     char *heap = shmem_malloc(LARGEST);
-    long *words = shmem_calloc(5, sizeof(long));
+    long *words = shmem_calloc(6, sizeof(long));
     CHECK(heap && words);
     shmem_barrier_all();
+    a_fence_orders_plain_stores_too(&words[5]);
     for (size_t i = 0; i < COUNT(sizes); i++)
         put_and_get(heap, sizes[i]);
     an_atomic_follows_a_put(&words[4]);

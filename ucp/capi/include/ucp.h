@@ -1225,7 +1225,8 @@ ucs_status_ptr_t ucp_worker_flush_nb(ucp_worker_h worker,
 // Deprecated: flushes all of a worker's endpoints, and blocks until that is complete.
 ucs_status_t ucp_worker_flush(ucp_worker_h worker);
 
-// Holds each endpoint's later operations until its earlier accesses are complete.
+// Holds each endpoint's later operations until its earlier accesses are complete. It blocks like a
+// flush if the program could pass one with a store, to its own memory or through `ucp_rkey_ptr`.
 ucs_status_t ucp_worker_fence(ucp_worker_h worker);
 
 // Describes a status in a few words.

@@ -6,6 +6,7 @@ use crate::status::{guard, status};
 use crate::{abi::*, text};
 use libc::FILE;
 use std::ffi::{c_char, c_int, c_void};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use ucp::{RemoteKey, raw::Region};
 use ucs::settings::{Size, Value};
 use ucs::{Result, SpanMut, bail, error};
@@ -204,6 +205,13 @@ pub unsafe extern "C" fn ucp_ep_rkey_unpack(
     })
 }
 
+static HAS_GIVEN_POINTERS: AtomicBool = AtomicBool::new(false);
+
+/// Whether `ucp_rkey_ptr` has ever succeeded.
+pub fn has_given_pointers() -> bool {
+    HAS_GIVEN_POINTERS.load(Relaxed)
+}
+
 /// Gives a local pointer to a peer's memory, if that was allocated on this host.
 /// Otherwise this returns `UCS_ERR_UNREACHABLE`.
 #[unsafe(no_mangle)]
@@ -214,6 +222,7 @@ pub unsafe extern "C" fn ucp_rkey_ptr(
 ) -> ucs_status_t {
     let find = || rkey.pointer(raddr.wrapping_sub(rkey.address()) as usize);
     guard(None, find).map_or(UCS_ERR_UNREACHABLE, |pointer| {
+        HAS_GIVEN_POINTERS.store(true, Relaxed);
         // SAFETY: the caller passes a place to write.
         unsafe { *addr_p = pointer.cast() };
         UCS_OK

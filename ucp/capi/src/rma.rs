@@ -3,10 +3,10 @@
 //! MPICH takes a deprecated put that ends within its call to mean that no earlier access needs its
 //! buffer any more, and skips `MPI_Win_flush_local`. So those puts end at once only if that is true.
 
-use crate::abi::*;
 use crate::handle::{ucp_ep_h, ucp_rkey_h, ucp_worker_h};
 use crate::operation::{Operation, Params, finish, follow_up};
 use crate::status::{guard, report, status, status_ptr};
+use crate::{abi::*, memory};
 use std::ffi::{c_uint, c_void};
 use std::ptr::null_mut;
 use ucp::raw::{Action, Buffer, Started};
@@ -381,8 +381,13 @@ pub unsafe extern "C" fn ucp_worker_flush(worker: ucp_worker_h) -> ucs_status_t 
     status(|| finish(worker, worker.flush_all(|| worker.request())))
 }
 
-/// Holds each endpoint's later operations until its earlier accesses are complete.
+/// Holds each endpoint's later operations until its earlier accesses are complete. It blocks like a
+/// flush if the program could pass one with a store, to its own memory or through `ucp_rkey_ptr`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_fence(worker: ucp_worker_h) -> ucs_status_t {
-    status(|| worker.raw.fence())
+    let worker = &*worker.raw;
+    status(|| match worker.fence_stores(memory::has_given_pointers())? {
+        true => finish(worker, worker.flush_all(|| worker.request())),
+        false => Ok(()),
+    })
 }

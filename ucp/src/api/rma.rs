@@ -83,8 +83,8 @@ pub(super) fn access(endpoint: Id, action: Action, key: &RemoteKey, offset: usiz
 
 /// Each of these accesses the region of `key` from `offset` on, whatever its owner is doing.
 /// One that is out of range, writes a read-only region or has a stale key fails alone, and
-/// changes nothing. An atomic follows every earlier access, and comes before later ones to its
-/// word. For more order, see [`fence`](crate::Worker::fence).
+/// changes nothing. An atomic follows every earlier write, and keeps its order with every access
+/// to its word. For more order, see [`fence`](crate::Worker::fence).
 impl<M: Threading> Endpoint<M> {
     /// Writes `bytes`, and returns once they are there.
     #[inline]

@@ -1,13 +1,13 @@
 //! Starting, ordering and cancelling operations.
 
 use super::Engine;
-use super::endpoints::gone;
+use super::endpoints::{State, gone};
 use super::hub::{Group, Outcome, Waiter};
 use super::lane::Lane;
 use super::link::{Link, Op};
 use super::send::{Outgoing, Stage};
 use super::wire::kind;
-use crate::raw::Request;
+use crate::raw::{Context, Request};
 use ucs::{Result, Span, error, slab::Id};
 
 impl Engine {
@@ -114,6 +114,18 @@ impl Engine {
                 link.enqueue(hub, Op::Fence);
             }
         }
+    }
+
+    /// Whether something is unsettled that this process could pass with a plain store: in its own
+    /// context's memory, or, if it `has_pointers`, in that of any peer on this host.
+    pub fn could_be_passed(&self, has_pointers: bool) -> bool {
+        let State { endpoints, hub, worker, .. } = &self.state;
+        hub.unsettled.iter().filter_map(|&id| endpoints.get(id)).any(|endpoint| {
+            let lane = endpoint.link.as_ref().and_then(|link| link.lane);
+            let is_near = lane.is_none_or(|it| !self.carriers[it.transport].kind.is_network());
+            (has_pointers && is_near)
+                || Context::number_of(endpoint.peer.worker) == Context::number_of(*worker)
+        })
     }
 
     /// Withdraws an operation that the peer has seen nothing of, or asks the peer to give back a

@@ -1,7 +1,7 @@
 //! The order of an endpoint's accesses, across the paths that they take.
 //!
-//! Besides what a fence asks for, an atomic follows every earlier access, and comes before the later
-//! ones that touch its word. One ring or one queue pair would grant that, and Open MPI relies on it.
+//! Besides what a fence asks for, an atomic follows every earlier write, and keeps its order with
+//! every access to its word. One ring or one queue pair would grant that, and Open MPI relies on it.
 
 use super::cadence::Cadence;
 use super::hub::{Hub, Outcome, Waiter};

@@ -45,6 +45,16 @@ impl Worker {
         self.change(Engine::fence)
     }
 
+    /// A [`fence`](Self::fence) that also says whether it takes a flush to hold back the program's own
+    /// stores: to its regions, and if it `has_pointers` into its peers', to those.
+    pub fn fence_stores(&self, has_pointers: bool) -> Result<bool> {
+        fence(SeqCst);
+        self.change(|engine| {
+            engine.fence();
+            engine.could_be_passed(has_pointers)
+        })
+    }
+
     /// Closes an endpoint, after flushing it or by `force`. Its id is void afterwards.
     pub fn close(&self, endpoint: Id, force: bool, request: Request) -> Started {
         self.in_turn(self.start(endpoint, request, |engine, waiter| {
