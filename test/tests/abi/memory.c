@@ -382,6 +382,18 @@ static void a_flush_reports_a_get_that_nobody_waits_for(void)
     ucp_rkey_destroy(gone.key);
 }
 
+/* This fence waits, since the target is in the same context. NCCL ignores its result. */
+static void a_fence_leaves_a_refusal_for_the_flush(void)
+{
+    uint64_t word = 0;
+    const struct region gone = expose(&word, sizeof word, 0, 0);
+    OK(ucp_mem_unmap(context, gone.memh));
+    CHECK(ucp_put_nbi(ep, &word, sizeof word, gone.at, gone.key) >= 0);
+    ucp_worker_fence(sender);
+    expect_stale_key(await(ucp_ep_flush_nbx(ep, &plain)));
+    ucp_rkey_destroy(gone.key);
+}
+
 static void an_empty_access_needs_no_key(void)
 {
     OK(await(ucp_put_nbx(ep, NULL, 0, 0, NULL, &plain)));
@@ -402,6 +414,7 @@ int main(void)
         expose(reserved, LENGTH, UCP_MEM_MAP_ALLOCATE | UCP_MEM_MAP_FIXED, 0)};
     an_empty_access_needs_no_key();
     a_flush_reports_a_get_that_nobody_waits_for();
+    a_fence_leaves_a_refusal_for_the_flush();
     order_holds_across_keys(regions[0], regions[1]);
     order_holds_across_keys(regions[1], regions[0]);
     for (size_t r = 0; r < COUNT(regions); r++) {

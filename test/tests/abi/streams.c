@@ -4,6 +4,8 @@
 
 static ucp_conn_request_h knocking;
 static ucp_ep_h accepted;
+/* Mercury calls from the address that it listens on. */
+static const in_addr_t CALLER = INADDR_LOOPBACK + 1;
 
 static void on_connection(ucp_conn_request_h request, void *arg)
 {
@@ -49,11 +51,13 @@ static ucs_status_t listen_on(struct sockaddr_in *address, uint64_t handler, ucp
 static ucp_ep_h dial(ucp_worker_h worker, struct sockaddr_in *address, struct outcome *failure)
 {
     ucp_ep_h made;
+    struct sockaddr_in from = {.sin_family = AF_INET, .sin_addr = {htonl(CALLER)}};
     const ucp_ep_params_t params = {
-        .field_mask = UCP_EP_PARAM_FIELD_SOCK_ADDR | UCP_EP_PARAM_FIELD_FLAGS |
+        .field_mask = UCP_EP_PARAM_FIELD_SOCK_ADDR | UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR | UCP_EP_PARAM_FIELD_FLAGS |
                       UCP_EP_PARAM_FIELD_ERR_HANDLER | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE,
         .flags = UCP_EP_PARAMS_FLAGS_CLIENT_SERVER | UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID,
         .sockaddr = {(struct sockaddr *)address, sizeof *address},
+        .local_sockaddr = {(struct sockaddr *)&from, sizeof from},
         .err_mode = UCP_ERR_HANDLING_MODE_PEER,
         .err_handler = {on_failure, failure}};
     knocking = NULL;
@@ -112,6 +116,7 @@ static void accepted_connection(struct sockaddr_in *address)
     PROGRESS_UNTIL(knocking);
     ucp_conn_request_attr_t caller = {.field_mask = UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ADDR};
     OK(ucp_conn_request_query(knocking, &caller));
+    CHECK(((struct sockaddr_in *)&caller.client_address)->sin_addr.s_addr == htonl(CALLER));
     ucp_ep_params_t params = {
         .field_mask = UCP_EP_PARAM_FIELD_CONN_REQUEST | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE,
         .conn_request = knocking,

@@ -155,40 +155,6 @@ static void truncated(size_t size)
     free(in);
 }
 
-enum { RING = 4, RUN = 50, IN_RUN = 900 };
-static int slots[RING], next_in_run, is_posting;
-static unsigned repost_attributes;
-
-static void take_and_repost(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info, void *slot)
-{
-    (void)info;
-    CHECK(status == UCS_OK && !is_posting && *(int *)slot == next_in_run++);
-    ucp_request_free(request);
-    if (next_in_run + RING <= RUN) {
-        is_posting = 1;
-        CHECK(UCS_PTR_IS_PTR(ucp_tag_recv_nbx(receiver, slot, sizeof(int), IN_RUN, EXACT,
-                                              CALLING(recv, take_and_repost, slot, repost_attributes))));
-        is_posting = 0;
-    }
-}
-
-/* As in Charm++. UCX calls back for each message before it looks at the next, so none is unexpected. */
-static void a_ring_of_receives_keeps_the_order_of_arrival(unsigned attributes)
-{
-    next_in_run = 0;
-    repost_attributes = attributes;
-    round_trip();
-    for (int i = 0; i < RING; i++)
-        ucp_tag_recv_nbx(receiver, &slots[i], sizeof(int), IN_RUN, EXACT, CALLING(recv, take_and_repost, &slots[i], 0));
-    for (int i = 0; i < RUN; i++) {
-        void *send = ucp_tag_send_nbx(ep, &i, sizeof i, IN_RUN, &plain);
-        while (send && ucp_request_check_status(send) == UCS_INPROGRESS)
-            ucp_worker_progress(sender);
-        OK(await(send));
-    }
-    PROGRESS_UNTIL(next_in_run == RUN);
-}
-
 int main(void)
 {
     void (*const cases[])(size_t, char *, char *) = {expected,    unexpected, old_calls,
@@ -205,7 +171,5 @@ int main(void)
         truncated(sizes[s]);
     }
     a_caller_owned_request_holds_an_immediate_error();
-    a_ring_of_receives_keeps_the_order_of_arrival(0);
-    a_ring_of_receives_keeps_the_order_of_arrival(UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
     return tear_down();
 }

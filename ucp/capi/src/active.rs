@@ -8,7 +8,7 @@ use crate::{abi::*, endpoint};
 use std::ffi::{c_uint, c_void};
 use std::ptr::{NonNull, null, null_mut};
 use ucp::raw::{
-    ActiveMessage, ActiveSend, Delivery, Envelope, FrontEnd, Id, Label, Notify, Passer,
+    ActiveMessage, ActiveSend, Delivery, Envelope, FrontEnd, Id, Label, Notify, Passer, Started,
 };
 use ucs::{Result, bail, error, log, seldom};
 
@@ -307,7 +307,17 @@ pub unsafe extern "C" fn ucp_am_recv_data_nbx(
             let status = status_of(error.kind());
             worker.descriptors.give_up(raw, descriptor, |message| refuse(worker, message, status));
         })?;
-        let read = |message: &mut _| raw.read_active(message, buffer, request);
+        let read = |message: &mut ActiveMessage| {
+            match (message.is_eager(), raw.read_active(message, buffer, request)) {
+                // UCXX would report a rendezvous twice if its callback ran within the call.
+                (false, Started::Finished(request, outcome))
+                    if params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) =>
+                {
+                    raw.complete_later(request, outcome)
+                }
+                (_, started) => started,
+            }
+        };
         operation.conclude_with(worker.descriptors.give_up(raw, descriptor, read), |outcome| {
             if let Some(length) = params.recv_info().map(|it| it.length).filter(|it| !it.is_null())
             {

@@ -43,12 +43,11 @@ unsafe fn open(worker: ucp_worker_h, params: *const ucp_ep_params_t) -> Result<I
         if let Some(caller) = request.and_then(|request| request.take()) {
             caller.accept(worker)
         } else if flags & UCP_EP_PARAMS_FLAGS_CLIENT_SERVER != 0 {
-            if has!(params, UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR) {
-                bail!(Unsupported, "a client cannot choose its address; use UCX_NET_DEVICES");
-            }
+            let from = get!(params.local_sockaddr if UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR);
+            let from = from.map(|from| sockaddr::read(from)).transpose()?;
             let server = sockaddr::read(require!(params.sockaddr if UCP_EP_PARAM_FIELD_SOCK_ADDR))?;
             let shows_id = flags & UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID != 0;
-            worker.raw.call(server, if shows_id { worker.client_id } else { 0 })
+            worker.raw.call(server, from, if shows_id { worker.client_id } else { 0 })
         } else {
             let address = require!(params.address if UCP_EP_PARAM_FIELD_REMOTE_ADDRESS);
             match flags & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK {
@@ -142,9 +141,15 @@ pub unsafe extern "C" fn ucp_ep_close_nbx(
     status_ptr(|| {
         let worker = ep.worker;
         let operation = Operation::send(&worker.raw, params);
-        let (request, force) =
-            (operation.request()?, params.flags() & UCP_EP_CLOSE_FLAG_FORCE != 0);
-        operation.conclude(worker.raw.close(give_up(ep).1, force, request))
+        let (request, has_failed) =
+            (operation.request()?, worker.audience().endpoints.has_failed(ep.id));
+        let id = give_up(ep).1;
+        let force = params.flags() & UCP_EP_CLOSE_FLAG_FORCE != 0 && !worker.raw.needs_no_force(id);
+        operation.conclude(match has_failed {
+            // Mercury cannot reconnect if this gives it a request.
+            true => worker.raw.close_out_of_turn(id, force, request),
+            false => worker.raw.close(id, force, request),
+        })
     })
 }
 

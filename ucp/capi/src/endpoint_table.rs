@@ -29,6 +29,7 @@ pub struct Endpoint {
 pub struct Extras {
     /// The caller knows it only as the sender of active messages.
     is_lent: bool,
+    has_failed: bool,
     pub on_failure: Option<OnFailure>,
     pub name: Option<Box<text::Name>>,
 }
@@ -76,6 +77,11 @@ impl Table {
         self.find(id).map(|_| self.extras.entry(id).or_default())
     }
 
+    /// Whether its failure has been delivered.
+    pub fn has_failed(&self, id: Id) -> bool {
+        self.extras.get(&id).is_some_and(|extras| extras.has_failed)
+    }
+
     pub fn name(&self, id: Id) -> Option<text::Name> {
         self.extras.get(&id)?.name.as_deref().copied()
     }
@@ -108,6 +114,7 @@ impl Table {
     pub fn fail(&mut self, id: Id) -> Option<(ucp_ep_h, OnFailure)> {
         let (handle, extras) = (self.find(id)?, self.extras.get_mut(&id)?);
         let handler = extras.on_failure.take();
+        extras.has_failed = true;
         if extras.is_lent {
             self.retire(id);
         }

@@ -1,7 +1,8 @@
 //! Put, get, flush and fence.
 //!
 //! MPICH takes a deprecated put that ends within its call to mean that no earlier access needs its
-//! buffer any more, and skips `MPI_Win_flush_local`. So those puts end at once only if that is true.
+//! buffer any more, and skips `MPI_Win_flush_local`. So those puts end at once only if that is true
+//! of the puts and gets with the same key.
 
 use crate::handle::{ucp_ep_h, ucp_rkey_h, ucp_worker_h};
 use crate::operation::{Operation, Params, finish, follow_up};
@@ -386,8 +387,5 @@ pub unsafe extern "C" fn ucp_worker_flush(worker: ucp_worker_h) -> ucs_status_t 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_fence(worker: ucp_worker_h) -> ucs_status_t {
     let worker = &*worker.raw;
-    status(|| match worker.fence_stores(memory::has_given_pointers())? {
-        true => finish(worker, worker.flush_all(|| worker.request())),
-        false => Ok(()),
-    })
+    status(|| finish(worker, worker.fence_for_stores(memory::has_given_pointers())))
 }

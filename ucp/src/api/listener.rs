@@ -15,7 +15,7 @@ impl<M: Threading> Worker<M> {
     /// Creates an endpoint to a listener. It can be used at once; if the call is
     /// [rejected](crate::ErrorKind::Rejected) or unanswered, its operations fail.
     pub fn call(&self, listener: SocketAddr) -> Result<Endpoint<M>> {
-        Ok(Endpoint::owning(self, self.raw().call(listener, 0)?))
+        Ok(Endpoint::owning(self, self.raw().call(listener, None, 0)?))
     }
 }
 

@@ -88,10 +88,14 @@ impl Engine {
     /// Returns how much it found to do first, since the answer may lie unread while the owner
     /// is away.
     pub fn check_deadlines(&mut self, now: Instant) -> usize {
-        if self.overdue(now).is_empty() {
+        let late = self.overdue(now);
+        if late.is_empty() {
             return 0;
         }
         let count = self.poll_unread(POLLS_FOR_AN_ANSWER);
+        let routes =
+            Vec::from_iter(late.iter().filter_map(|&(id, ..)| self.state.link(id)?.0.inbound));
+        self.state.replay(|route| routes.contains(&route));
         let overdue = self.overdue(now);
         // Whoever has dropped an endpoint, its close or its worker gets no error to tell of this.
         if overdue.iter().any(|(_, wait, _)| matches!(wait, Wait::Close)) {
@@ -104,7 +108,9 @@ impl Engine {
     /// Reads what has piled up. One poll may take only the first of it, and only the look that
     /// follows arming is sure to include the quiet connections.
     pub fn poll_unread(&mut self, most_polls: usize) -> usize {
-        let look = |_| Some(self.poll()).filter(|&count| count > 0).unwrap_or_else(|| self.arm());
+        let look = |_| {
+            Some(self.poll_undelivered()).filter(|&count| count > 0).unwrap_or_else(|| self.arm())
+        };
         (0..most_polls).map(look).take_while(|&count| count > 0).sum()
     }
 

@@ -55,19 +55,29 @@ pub enum Waiter {
     Group(Id),
 }
 
+/// What a [`Group`] does about failures that nobody has heard of.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    /// Nothing: it is the parts of one send.
+    Send,
+    /// It reports them.
+    Flush,
+    /// It leaves them for a flush.
+    Fence,
+}
+
 pub struct Group {
     pub request: Request,
     pub left: usize,
     pub error: Option<Error>,
-    /// Whether it is a flush of the worker.
-    pub is_flush: bool,
+    pub purpose: Purpose,
     /// One of the operations, while it waits for the other.
     pub feeder: Option<Box<Feeder>>,
 }
 
 impl Group {
     pub fn new(request: Request, left: usize) -> Self {
-        Self { request, left, error: None, is_flush: false, feeder: None }
+        Self { request, left, error: None, purpose: Purpose::Send, feeder: None }
     }
 }
 
@@ -235,7 +245,10 @@ impl Hub {
     pub fn is_heard(&self, waiter: Waiter) -> bool {
         match waiter {
             Waiter::Request(request) => request.is_heard(),
-            Waiter::Group(id) => self.groups.get(id).is_some_and(|group| group.request.is_heard()),
+            Waiter::Group(id) => self
+                .groups
+                .get(id)
+                .is_some_and(|group| group.purpose != Purpose::Fence && group.request.is_heard()),
             Waiter::Nobody => false,
         }
     }
@@ -254,8 +267,8 @@ impl Hub {
         if group.left > 0 {
             return group.feeder.take().map(Event::Feed);
         }
-        let Group { request, mut error, is_flush, .. } = self.groups.remove(id)?;
-        if is_flush {
+        let Group { request, mut error, purpose, .. } = self.groups.remove(id)?;
+        if purpose == Purpose::Flush {
             self.unreported = error.or(self.unreported.take());
             error = self.unreported.take_if(|_| request.is_heard());
         }

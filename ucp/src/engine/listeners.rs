@@ -96,7 +96,12 @@ impl Engine {
     }
 
     /// Creates an endpoint to a listener. Failure to connect fails the endpoint.
-    pub fn call(&mut self, address: SocketAddr, client_id: u64) -> Result<Id> {
+    pub fn call(
+        &mut self,
+        address: SocketAddr,
+        from: Option<SocketAddr>,
+        client_id: u64,
+    ) -> Result<Id> {
         let (key, pairing) = (self.listener_key(), ucs::random()? | CLIENT_SERVER);
         let dialler = match &mut self.listeners.dialler {
             Some(dialler) => dialler,
@@ -107,6 +112,7 @@ impl Engine {
         let caller = Caller { worker: self.state.worker, pairing };
         let call = Call {
             places: vec![Place::Network(address)],
+            from,
             worker: ANY_WORKER,
             key,
             caller,

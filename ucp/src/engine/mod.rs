@@ -52,7 +52,7 @@ pub use buffer::Buffer;
 pub use clock::Clock;
 pub use deadlines::warn_of_close_timeout;
 pub use feeding::{Feeder, MAX_BUFFERED};
-pub use hub::{Event, Outcome, Waiter, would_wait};
+pub use hub::{Event, Outcome, Purpose, Waiter, would_wait};
 pub use link::Op;
 pub use listeners::ConnectionRequest;
 pub use parts::Parts;

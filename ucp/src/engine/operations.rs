@@ -1,10 +1,10 @@
 //! Starting, ordering and cancelling operations.
 
 use super::Engine;
-use super::endpoints::{State, gone};
-use super::hub::{Group, Outcome, Waiter};
+use super::endpoints::{CLIENT_SERVER, Endpoint, State, gone};
+use super::hub::{Group, Outcome, Purpose, Waiter};
 use super::lane::Lane;
-use super::link::{Link, Op};
+use super::link::{Inflow, Link, Op};
 use super::send::{Outgoing, Stage};
 use super::wire::kind;
 use crate::raw::{Context, Request};
@@ -89,14 +89,20 @@ impl Engine {
     }
 
     pub fn flush_all(&mut self, request: Request) {
-        let group =
-            self.state.hub.groups.insert(Group { is_flush: true, ..Group::new(request, 1) });
-        for id in self.state.hub.unsettled.clone() {
+        self.flush_for(Purpose::Flush, self.state.hub.unsettled.clone(), request);
+    }
+
+    pub fn flush_for(&mut self, purpose: Purpose, endpoints: Vec<Id>, request: Request) {
+        let group = self.state.hub.groups.insert(Group { purpose, ..Group::new(request, 1) });
+        for id in endpoints {
             let is_queued = self.flush_by_waiting(id, Waiter::Group(group));
             let Some((link, hub)) = self.state.link(id) else { continue };
             hub.groups.get_mut(group).into_iter().for_each(|group| group.left += 1);
             if link.closing.is_over {
-                hub.leave_group(group, link.ordering.unreported.take());
+                hub.leave_group(
+                    group,
+                    link.ordering.unreported.take_if(|_| purpose == Purpose::Flush),
+                );
             } else if !is_queued {
                 link.enqueue(hub, Op::Flush(Waiter::Group(group)));
             }
@@ -116,16 +122,47 @@ impl Engine {
         }
     }
 
-    /// Whether something is unsettled that this process could pass with a plain store: in its own
-    /// context's memory, or, if it `has_pointers`, in that of any peer on this host.
-    pub fn could_be_passed(&self, has_pointers: bool) -> bool {
+    /// The unsettled endpoints to memory that this process can store to: its own context's, and if
+    /// it `has_pointers`, any on this host. Only the async thread could serve another worker of ours.
+    pub fn passable_by_stores(&self, has_pointers: bool) -> Vec<Id> {
         let State { endpoints, hub, worker, .. } = &self.state;
-        hub.unsettled.iter().filter_map(|&id| endpoints.get(id)).any(|endpoint| {
-            let lane = endpoint.link.as_ref().and_then(|link| link.lane);
-            let is_near = lane.is_none_or(|it| !self.carriers[it.transport].kind.is_network());
-            (has_pointers && is_near)
-                || Context::number_of(endpoint.peer.worker) == Context::number_of(*worker)
+        let is_passable = |endpoint: &Endpoint| {
+            let (peer, lane) =
+                (endpoint.peer.worker, endpoint.link.as_ref().and_then(|it| it.lane));
+            match Context::number_of(peer) == Context::number_of(*worker) {
+                true => peer == *worker || self.settings.async_progress,
+                false => {
+                    has_pointers
+                        && lane.is_none_or(|it| !self.carriers[it.transport].kind.is_network())
+                }
+            }
+        };
+        hub.unsettled
+            .iter()
+            .copied()
+            .filter(|&id| endpoints.get(id).is_some_and(is_passable))
+            .collect()
+    }
+
+    /// Whether closing an endpoint that was made by address would be over at once, and lose nothing.
+    pub fn is_idle(&self, id: Id) -> bool {
+        let is_idle = |link: &Link| {
+            !link.is_busy()
+                && link.is_settled()
+                && link.closing.failure.is_none()
+                && matches!(link.inflow, Inflow::None)
+        };
+        self.state.endpoints.get(id).is_some_and(|endpoint| {
+            endpoint.peer.pairing & CLIENT_SERVER == 0
+                && endpoint.link.as_deref().is_none_or(is_idle)
         })
+    }
+
+    /// Has the endpoint's posted messages leave now, as far as they can.
+    pub fn end_burst(&mut self, id: Id) {
+        if let Some(route) = self.state.link(id).and_then(|(link, _)| link.lane) {
+            self.transports[route.transport].flush();
+        }
     }
 
     /// Withdraws an operation that the peer has seen nothing of, or asks the peer to give back a

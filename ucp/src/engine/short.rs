@@ -121,10 +121,8 @@ impl Engine {
     /// Sends a tagged message by the short path, and ends the burst if that leaves it posted.
     pub fn send_unbatched(&mut self, id: Id, tag: u64, bytes: Span<'_>) -> bool {
         let short = self.send_short(id, &Message::new(kind::TAG, tag, &[], bytes));
-        if short == Short::Posted
-            && let Some(route) = self.state.link(id).and_then(|(link, _)| link.lane)
-        {
-            self.transports[route.transport].flush();
+        if short == Short::Posted {
+            self.end_burst(id);
         }
         short != Short::Declined
     }

@@ -30,6 +30,13 @@ pub struct Withheld {
     bytes: usize,
 }
 
+impl Withheld {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.messages.is_empty()
+    }
+}
+
 impl Engine {
     /// Has `poll` drive one transport, for a caller that will deliver no events.
     pub(super) fn undelivered<T>(
@@ -39,7 +46,7 @@ impl Engine {
     ) -> (T, bool) {
         let State { withheld, hub, .. } = &self.state;
         let is_wary = withheld.is_fickle.is_some() && !hub.posted.is_empty();
-        let is_wary = is_wary || !withheld.messages.is_empty();
+        let is_wary = is_wary || !withheld.is_empty();
         let mut wary = Wary(Arrivals::new(&mut self.state, transport, false));
         let sink: &mut dyn Sink = if is_wary { &mut wary } else { &mut wary.0 };
         (poll(&mut self.transports[transport], sink), wary.0.has_heard)
@@ -50,13 +57,14 @@ impl State {
     /// Must come before any poll that is not [undelivered](Engine::undelivered).
     #[inline(always)]
     pub fn let_withheld_arrive(&mut self) {
-        if !self.withheld.messages.is_empty() {
+        if !self.withheld.is_empty() {
             self.replay(|_| true);
         }
     }
 
+    /// Lets those of some connections arrive.
     #[cold]
-    fn replay(&mut self, is_due: impl Fn(Route) -> bool) {
+    pub(super) fn replay(&mut self, is_due: impl Fn(Route) -> bool) {
         let due = Vec::from_iter(self.withheld.messages.extract_if(.., |it| is_due(it.route)));
         for Message { route, kind, word, body } in due {
             self.withheld.bytes -= size_of::<Message>() + body.len();

@@ -6,7 +6,6 @@ use super::sleepers::Wakers;
 use super::worker::Core;
 use super::{FrontEnd, Worker};
 use std::cell::RefCell;
-use std::sync::atomic::Ordering::Acquire;
 use ucs::{lock::Guard, pacing::Pacer, sync::thread_number};
 
 thread_local! {
@@ -39,7 +38,7 @@ impl Worker {
         let count = count + usize::from(std::mem::take(&mut core.has_news));
         core.is_primed = false;
         self.disarm(&mut core);
-        let is_our_turn = [NOBODY, thread_number()].contains(&self.deliverer.load(Acquire));
+        let is_our_turn = [NOBODY, thread_number()].contains(&self.deliverer());
         let events = if is_our_turn { core.engine.state.hub.events.len() } else { 0 };
         // Before as well as after, in case a delivery panics.
         core.sleepers.take_curious(&mut wakers);

@@ -51,6 +51,8 @@ impl FrontEnd for &Worker {
 
 /// In place of a thread's number in [`Worker::deliverer`].
 pub(super) const NOBODY: u64 = 0;
+/// Beside that number, while a callback has called progress.
+const NESTED: u64 = 1 << 63;
 
 /// Marks the time in which a thread runs callbacks. A lone passing message is spared
 /// that: whatever its handler waits for is delivered under the mark, and so nests no deeper.
@@ -64,7 +66,7 @@ impl<'a> Delivering<'a> {
     pub(super) fn begin(worker: &'a Worker) -> Self {
         let mark = &worker.deliverer;
         let outer = mark.load(Relaxed);
-        mark.store(thread_number(), Relaxed);
+        mark.store(thread_number() | if outer == NOBODY { 0 } else { NESTED }, Relaxed);
         Self { mark, outer }
     }
 }
@@ -178,16 +180,21 @@ impl Worker {
     /// none counts as such, since waiting there would run the next callback one level deeper.
     #[inline(always)]
     pub(super) fn would_overtake(&self, core: &Core) -> bool {
-        match self.deliverer.load(Acquire) {
+        match self.deliverer() {
             NOBODY => !core.engine.state.hub.events.is_empty(),
             deliverer => deliverer != thread_number(),
         }
     }
 
-    /// The same, but in a callback too, where a client may post each next receive.
+    /// Whether this thread is in a callback, and not in one that another's wait has run.
+    pub(super) fn is_in_outermost_callback(&self) -> bool {
+        self.deliverer.load(Acquire) == thread_number()
+    }
+
+    /// The thread that is running a callback.
     #[inline(always)]
-    pub(super) fn is_amid_events(&self, core: &Core) -> bool {
-        !core.engine.state.hub.events.is_empty() || self.deliverer.load(Acquire) != NOBODY
+    pub(super) fn deliverer(&self) -> u64 {
+        self.deliverer.load(Acquire) & !NESTED
     }
 
     /// Returns how many events it has added.

@@ -83,6 +83,10 @@ impl Core {
     }
 
     pub fn concerned_sleepers(&mut self) -> Wakers {
+        if !self.engine.state.withheld.is_empty() {
+            // Nobody knows whom those messages concern until progress has let them arrive.
+            return self.sleepers.take_all();
+        }
         self.sleepers.take_concerned(&self.engine.state.hub.events)
     }
 }
@@ -175,7 +179,8 @@ impl Worker {
 
         let has_news = core.has_news || !core.engine.state.hub.events.is_empty();
         let wakers = if has_news { core.concerned_sleepers() } else { Wakers::default() };
-        let must_signal = has_news && std::mem::take(&mut core.is_armed);
+        let must_signal = has_news
+            && std::mem::take(&mut core.is_armed) | std::mem::take(&mut core.is_owed_a_signal);
         if is_away {
             let mut vigil = self.deputy.vigil.lock();
             self.watch_data(&mut vigil, may_drive);

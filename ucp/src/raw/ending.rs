@@ -70,7 +70,7 @@ fn wind_up(workers: &[Arc<Worker>], parting: Parting) -> bool {
     let mut has_sent_all = true;
     if parting == Parting::Patient {
         // A request for a payload may lie unread.
-        each(|engine| _ = engine.poll_unread(POLLS_FOR_A_RING));
+        each(|engine| _ = engine.poll_unread(POLLS_FOR_A_RING) + engine.poll());
         has_sent_all = drive_while(workers, deadline, |engine| engine.has_unsent(true));
     }
     each(Engine::say_goodbye);

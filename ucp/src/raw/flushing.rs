@@ -4,9 +4,8 @@
 //! they are. The engine may be through with them while their completions still wait to be
 //! delivered, as after a turn of the async thread.
 
-use super::worker::Core;
 use super::{Id, Outcome, Prepare, Request, Started, Worker};
-use crate::engine::{Engine, Waiter};
+use crate::engine::{Engine, Purpose, Waiter};
 use std::sync::atomic::{Ordering::SeqCst, fence};
 use ucs::Result;
 
@@ -45,22 +44,41 @@ impl Worker {
         self.change(Engine::fence)
     }
 
-    /// A [`fence`](Self::fence) that also says whether it takes a flush to hold back the program's own
-    /// stores: to its regions, and if it `has_pointers` into its peers', to those.
-    pub fn fence_stores(&self, has_pointers: bool) -> Result<bool> {
+    /// A [`fence`](Self::fence) that ends once the program's own stores can pass nothing either: to
+    /// its regions, and if it `has_pointers` into its peers', to those. It leaves failures for a flush.
+    pub fn fence_for_stores(&self, has_pointers: bool) -> Result<Started> {
         fence(SeqCst);
-        self.change(|engine| {
+        let endpoints = self.change(|engine| {
             engine.fence();
-            engine.could_be_passed(has_pointers)
-        })
+            engine.passable_by_stores(has_pointers)
+        })?;
+        if endpoints.is_empty() {
+            return Ok(Started::Done(0));
+        }
+        let request = self.request()?;
+        Ok(self.start(Id(0), request, |engine, _| {
+            engine.flush_for(Purpose::Fence, endpoints, request);
+            Ok(())
+        }))
     }
 
     /// Closes an endpoint, after flushing it or by `force`. Its id is void afterwards.
     pub fn close(&self, endpoint: Id, force: bool, request: Request) -> Started {
-        self.in_turn(self.start(endpoint, request, |engine, waiter| {
+        self.in_turn(self.close_out_of_turn(endpoint, force, request))
+    }
+
+    /// The same for one whose failure has been delivered, and so all else about it.
+    pub fn close_out_of_turn(&self, endpoint: Id, force: bool, request: Request) -> Started {
+        self.start(endpoint, request, |engine, waiter| {
+            engine.end_burst(endpoint);
             engine.state.release(endpoint, force, waiter);
             Ok(())
-        }))
+        })
+    }
+
+    /// Whether force would do nothing for a close but fail the peer's own endpoint.
+    pub fn needs_no_force(&self, endpoint: Id) -> bool {
+        self.enter().is_ok_and(|core| core.engine.is_idle(endpoint))
     }
 
     /// Closes an endpoint in the background.
@@ -88,17 +106,10 @@ impl Worker {
     }
 
     /// Puts an end that has come at once behind the events that are yet to be delivered.
-    fn in_turn(&self, started: Started) -> Started {
-        self.put_off_if(started, |core| self.would_overtake(core))
-    }
-
-    pub(super) fn put_off_if(
-        &self,
-        started: Started,
-        must_wait: impl Fn(&Core) -> bool,
-    ) -> Started {
+    pub(super) fn in_turn(&self, started: Started) -> Started {
+        let must_wait = || self.enter().is_ok_and(|core| self.would_overtake(&core));
         match started {
-            Started::Finished(request, outcome) if self.enter().is_ok_and(|it| must_wait(&it)) => {
+            Started::Finished(request, outcome) if must_wait() => {
                 self.complete_later(request, outcome)
             }
             _ => started,

@@ -294,9 +294,19 @@ impl Worker {
 
     /// Leaves a receive that has ended at once for progress, if other events come before it. Its
     /// message may answer a send whose callback waits, or follow one whose receive's does.
+    ///
+    /// In a callback that holds for one with a callback, as a client may post each next receive
+    /// from the last. If it waits there too, callbacks nest one level and no deeper.
     #[inline(always)]
     pub fn after_earlier_events(&self, started: Started) -> Started {
-        self.put_off_if(started, |core| self.is_amid_events(core))
+        match started {
+            Started::Finished(request, outcome)
+                if request.has_callback() && self.is_in_outermost_callback() =>
+            {
+                self.complete_later(request, outcome)
+            }
+            _ => self.in_turn(started),
+        }
     }
 
     /// Takes what an endpoint's stream has buffered, behind `headroom` zeroes.

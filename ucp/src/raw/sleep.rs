@@ -102,10 +102,10 @@ impl Worker {
 
     /// Prepares to sleep on the descriptor. False means: call progress instead, and try again.
     pub fn arm(&self) -> Result<bool> {
-        Ok(self.arm_descriptor()? & !self.alarm.is_signalled.swap(false, AcqRel))
+        Ok(self.arm_descriptor(true)? & !self.alarm.is_signalled.swap(false, AcqRel))
     }
 
-    fn arm_descriptor(&self) -> Result<bool> {
+    fn arm_descriptor(&self, is_for_program: bool) -> Result<bool> {
         let mut core = self.enter()?;
         // The descriptor may have fired since, and only arming clears it.
         core.is_primed = false;
@@ -115,6 +115,7 @@ impl Worker {
             self.alarm.lower();
         }
         core.is_armed = may_sleep || (core.is_armed && self.is_shared());
+        core.is_owed_a_signal |= may_sleep && is_for_program;
         self.note_sleepers(&core);
         Ok(may_sleep)
     }
@@ -254,7 +255,7 @@ impl Worker {
             } else if now < last_work + SPIN {
                 continue;
             } else if !self.is_shared() {
-                if self.arm_descriptor()? {
+                if self.arm_descriptor(false)? {
                     poller::wait_for(self.descriptor(), PollFlags::IN, left);
                 }
             } else {

@@ -49,6 +49,8 @@ pub(super) struct Core {
     pub has_news: bool,
     /// Someone may be asleep on the worker's descriptor.
     pub is_armed: bool,
+    /// The program has armed it, and may sleep on it even after progress has done some work.
+    pub is_owed_a_signal: bool,
     /// The transports are armed, and nothing has happened since.
     pub is_primed: bool,
     pub has_ended: bool,
@@ -145,6 +147,7 @@ impl Worker {
             is_deputy_parked: false,
             has_news: false,
             is_armed: false,
+            is_owed_a_signal: false,
             is_primed: false,
             has_ended: false,
             sleepers: Sleepers::default(),
@@ -319,8 +322,13 @@ impl Worker {
     }
 
     /// Creates an endpoint to a listener. A failure to connect fails the endpoint.
-    pub fn call(&self, listener: SocketAddr, client_id: u64) -> Result<Id> {
-        self.change(|engine| engine.call(listener, client_id))?
+    pub fn call(
+        &self,
+        listener: SocketAddr,
+        from: Option<SocketAddr>,
+        client_id: u64,
+    ) -> Result<Id> {
+        self.change(|engine| engine.call(listener, from, client_id))?
     }
 
     /// Accepts a request that a listener of `recipient`, which may be this worker, was given.

@@ -4,6 +4,7 @@ use super::socket::{self, Incoming, Place};
 use super::wire::{self, Greeting, Hello, WELCOME_BODY, Welcome};
 use crate::Caller;
 use std::collections::VecDeque;
+use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -23,6 +24,8 @@ const PAUSES: u8 = 16;
 pub struct Call {
     /// Where the listener may be, likeliest first.
     pub places: Vec<Place>,
+    /// The IP address and port to call from, if not any.
+    pub from: Option<SocketAddr>,
     /// The worker that it must name.
     pub worker: u64,
     /// The key that it will want.
@@ -86,7 +89,7 @@ impl Dial {
             self.next_start = None;
             let Some(place) = self.untried.pop_front() else { break };
             let watch = |socket| poller.add(&socket, token, Interest::IN).map(|()| socket);
-            match place.connect().and_then(|socket| socket.map(watch).transpose()) {
+            match place.connect(self.call.from).and_then(|socket| socket.map(watch).transpose()) {
                 Ok(Some(socket)) => {
                     self.attempts.push(Attempt { place, socket, incoming: Incoming::default() });
                     self.next_start = (!self.untried.is_empty()).then(|| now + STAGGER);

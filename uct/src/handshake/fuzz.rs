@@ -43,7 +43,15 @@ pub fn handshake(bytes: &[u8]) {
     let listener = UnixListener::bind_addr(&address).unwrap();
     let mut lobby = Lobby::new(&services, 0, 0, Vec::new()).unwrap();
     let places = vec![place];
-    let call = Call { places, worker: WORKER, key: KEY, caller: CALLER, client_id: 0, file: None };
+    let call = Call {
+        places,
+        from: None,
+        worker: WORKER,
+        key: KEY,
+        caller: CALLER,
+        client_id: 0,
+        file: None,
+    };
     lobby.dial(0, call).unwrap();
     let greeting = wire::Greeting::new(WORKER);
     let welcome = wire::Welcome::new(wire::Welcome::ADMITTED, &[]);

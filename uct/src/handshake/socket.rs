@@ -55,8 +55,12 @@ impl Place {
     }
 
     /// Starts to connect. `None` if the listener's queue is full for now.
-    pub(super) fn connect(&self) -> Result<Option<Fd>> {
+    pub(super) fn connect(&self, from: Option<SocketAddr>) -> Result<Option<Fd>> {
         let socket = self.socket()?;
+        if let Some(from) = from {
+            let _ = sockopt::set_socket_reuseaddr(&socket, from.port() != 0);
+            net::bind(&socket, &from).context(format_args!("call from {from}"))?;
+        }
         match net::connect(&socket, &self.address()) {
             Ok(()) | Err(Errno::INPROGRESS) => Ok(Some(socket)),
             Err(Errno::AGAIN) => Ok(None),

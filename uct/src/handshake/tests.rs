@@ -18,7 +18,7 @@ fn lobby() -> (Lobby, SocketAddr) {
 fn call(lobby: &mut Lobby, places: &[SocketAddr], key: u64) -> Result<Answer> {
     let places = places.iter().copied().map(Place::Network).collect();
     let caller = Caller { worker: 8, pairing: 9 };
-    lobby.dial(0, Call { places, worker: 7, key, caller, client_id: 0, file: None })?;
+    lobby.dial(0, Call { places, from: None, worker: 7, key, caller, client_id: 0, file: None })?;
     let deadline = Instant::now() + Duration::from_secs(20);
     while Instant::now() < deadline {
         for event in lobby.service(Instant::now()) {

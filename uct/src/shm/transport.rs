@@ -414,6 +414,7 @@ impl Transport for Shm {
         let conn = self.reserve();
         let call = Call {
             places,
+            from: None,
             worker: target.identity.worker,
             key: target.identity.key,
             caller: Caller { worker: me.worker, pairing: target.pairing },

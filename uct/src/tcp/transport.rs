@@ -311,6 +311,7 @@ impl Transport for Tcp {
                 .config
                 .interfaces
                 .places(target.contact, me.may_share_host(target.identity)),
+            from: None,
             worker: target.identity.worker,
             key: target.identity.key,
             caller: Caller { worker: me.worker, pairing: target.pairing },

@@ -1,0 +1,222 @@
+/* What clients take for granted because UCX acts only in progress, where here a thread acts too. */
+#include "fixture.h"
+#include <netinet/in.h>
+#include <poll.h>
+#include <pthread.h>
+#include <unistd.h>
+
+static void await_alone(ucp_worker_h worker, void *request)
+{
+    while (UCS_PTR_IS_PTR(request) && ucp_request_check_status(request) == UCS_INPROGRESS)
+        ucp_worker_progress(worker);
+    OK(await(request));
+}
+
+/* Returns a receive that the async thread has matched, and whose end waits for progress. */
+static void *receive_while_away(void)
+{
+    void *receive = ucp_tag_recv_nbx(receiver, NULL, 0, 1, EXACT, &plain);
+    await_alone(sender, ucp_tag_send_sync_nbx(ep, NULL, 0, 1, &plain));
+    return receive;
+}
+
+enum { RING = 4, RUN = 50, IN_RUN = 900 };
+static int slots[RING], next_in_run, is_posting;
+static unsigned repost_attributes;
+
+static void take_and_repost(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info, void *slot)
+{
+    (void)info;
+    CHECK(status == UCS_OK && !is_posting && *(int *)slot == next_in_run++);
+    ucp_request_free(request);
+    if (next_in_run + RING <= RUN) {
+        is_posting = 1;
+        CHECK(UCS_PTR_IS_PTR(ucp_tag_recv_nbx(receiver, slot, sizeof(int), IN_RUN, EXACT,
+                                              CALLING(recv, take_and_repost, slot, repost_attributes))));
+        is_posting = 0;
+    }
+}
+
+/* As in Charm++. UCX calls back for each message before it looks at the next, so none is unexpected. */
+static void a_ring_of_receives_keeps_the_order_of_arrival(unsigned attributes)
+{
+    next_in_run = 0;
+    repost_attributes = attributes;
+    round_trip();
+    for (int i = 0; i < RING; i++)
+        ucp_tag_recv_nbx(receiver, &slots[i], sizeof(int), IN_RUN, EXACT, CALLING(recv, take_and_repost, &slots[i], 0));
+    for (int i = 0; i < RUN; i++)
+        await_alone(sender, ucp_tag_send_nbx(ep, &i, sizeof i, IN_RUN, &plain));
+    PROGRESS_UNTIL(next_in_run == RUN);
+}
+
+enum { HEAD = 901, BODY = 902 };
+static int depth, bodies;
+
+static void await_body(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info, void *calls_back)
+{
+    (void)info;
+    struct outcome seen = {0};
+    CHECK(status == UCS_OK && ++depth <= (calls_back ? 2 : 1));
+    const ucp_request_param_t *param = calls_back ? CALLING(recv, record_tag, &seen, 0) : &plain;
+    await_alone(receiver, ucp_tag_recv_nbx(receiver, NULL, 0, BODY, EXACT, param));
+    ucp_request_free(request);
+    depth--;
+    bodies++;
+}
+
+static void callbacks_that_wait_for_a_receive_do_not_pile_up(int calls_back)
+{
+    bodies = 0;
+    for (int i = 0; i < RUN; i++) {
+        ucp_tag_recv_nbx(receiver, NULL, 0, HEAD, EXACT, CALLING(recv, await_body, calls_back ? &depth : NULL, 0));
+        await_alone(sender, ucp_tag_send_nbx(ep, NULL, 0, BODY, &plain));
+    }
+    for (int i = 0; i < RUN; i++)
+        await_alone(sender, ucp_tag_send_nbx(ep, NULL, 0, HEAD, &plain));
+    OK(await(receive_while_away()));
+    PROGRESS_UNTIL(bodies == RUN);
+}
+
+static void the_descriptor_stays_armed_through_progress(void)
+{
+    struct pollfd watch = {.events = POLLIN};
+    OK(ucp_worker_get_efd(receiver, &watch.fd));
+    PROGRESS_UNTIL(ucp_worker_arm(receiver) == UCS_OK);
+    round_trip();
+    void *receive = receive_while_away();
+    CHECK(poll(&watch, 1, 30000) == 1);
+    OK(await(receive));
+}
+
+static void on_failure(void *outcome, ucp_ep_h failed, ucs_status_t status)
+{
+    record(failed, status, outcome);
+}
+
+/* Mercury could not reconnect otherwise. */
+static void a_failed_endpoint_closes_at_once_whatever_else_waits(void)
+{
+    struct sockaddr_in nobody = {.sin_family = AF_INET, .sin_port = htons(9), .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    struct outcome failure = {0};
+    const ucp_ep_params_t params = {
+        .field_mask = UCP_EP_PARAM_FIELD_SOCK_ADDR | UCP_EP_PARAM_FIELD_FLAGS | UCP_EP_PARAM_FIELD_ERR_HANDLER,
+        .flags = UCP_EP_PARAMS_FLAGS_CLIENT_SERVER,
+        .sockaddr = {(struct sockaddr *)&nobody, sizeof nobody},
+        .err_handler = {on_failure, &failure}};
+    ucp_ep_h refused;
+    OK(ucp_ep_create(receiver, &params, &refused));
+    PROGRESS_UNTIL(failure.calls);
+    void *receive = receive_while_away();
+    CHECK(!ucp_ep_close_nbx(refused, FLAGGED(UCP_EP_CLOSE_FLAG_FORCE)));
+    OK(await(receive));
+}
+
+/* UCXX and NIXL close every endpoint by force. */
+static void forcing_an_idle_endpoint_spares_the_peers_own(void)
+{
+    ucp_ep_h back = connect_workers(receiver, sender);
+    round_trip();
+    OK(await(ucp_ep_flush_nbx(back, &plain)));
+    OK(await(ucp_ep_close_nbx(back, FLAGGED(UCP_EP_CLOSE_FLAG_FORCE))));
+    for (int i = 0; i < 10; i++)
+        round_trip();
+}
+
+static ucs_status_t keep(void *kept, const void *header, size_t header_length, void *data, size_t length,
+                         const ucp_am_recv_param_t *param)
+{
+    (void)header, (void)header_length, (void)length, (void)param;
+    *(void **)kept = data;
+    return UCS_INPROGRESS;
+}
+
+/* UCXX would report it twice. */
+static void a_rendezvous_whose_sender_has_gone_calls_back_after_its_call(void)
+{
+    static void *kept;
+    static char data[1000];
+    const ucp_am_handler_param_t handler = {
+        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
+        .cb = keep, .arg = &kept};
+    OK(ucp_worker_set_am_recv_handler(receiver, &handler));
+    ucp_ep_h doomed = connect_workers(sender, receiver);
+    void *send = ucp_am_send_nbx(doomed, 0, NULL, 0, data, sizeof data, FLAGGED(UCP_AM_SEND_FLAG_RNDV));
+    PROGRESS_UNTIL(kept);
+    OK(await(ucp_ep_close_nbx(doomed, FLAGGED(UCP_EP_CLOSE_FLAG_FORCE))));
+    CHECK(await(send) == UCS_ERR_CANCELED);
+    for (int i = 0; i < 100; i++)
+        OK(await(receive_while_away()));
+    struct outcome seen = {0};
+    void *receive = ucp_am_recv_data_nbx(receiver, kept, data, sizeof data,
+                                         CALLING(recv_am, record_length, &seen, UCP_OP_ATTR_FLAG_NO_IMM_CMPL));
+    CHECK(seen.calls == 0 && await(receive) < 0 && seen.calls == 1);
+}
+
+static _Atomic int is_flushed;
+
+static void *send_late_and_serve(void *back)
+{
+    /* By then the other thread is asleep. */
+    usleep(50000);
+    void *send = ucp_tag_send_nbx(back, NULL, 0, 5, &plain);
+    while (!is_flushed)
+        ucp_worker_progress(receiver);
+    return send;
+}
+
+/* The async thread leaves that message for progress, and the flush's answer behind it. */
+static void a_sleeper_wakes_for_what_follows_a_message_from_any_source(void)
+{
+    const ucp_tag_t mpichs_mask = 0xffff0000ffffffff;
+    setenv("FERRULE_ASYNC_PROGRESS", "n", 1);
+    set_up(UCS_THREAD_MODE_SERIALIZED);
+    unsetenv("FERRULE_ASYNC_PROGRESS");
+    ucp_worker_h shared = make_worker(UCS_THREAD_MODE_MULTI);
+    ucp_ep_h there = connect_workers(shared, receiver), back = connect_workers(receiver, shared);
+    uint64_t word = 0;
+    const ucp_mem_map_params_t region = {
+        .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH,
+        .address = &word, .length = sizeof word};
+    ucp_mem_h memory;
+    ucp_rkey_h key;
+    void *packed, *send;
+    size_t length;
+    OK(ucp_mem_map(context, &region, &memory));
+    OK(ucp_rkey_pack(context, memory, &packed, &length));
+    OK(ucp_ep_rkey_unpack(there, packed, &key));
+    void *connecting = ucp_tag_send_sync_nbx(there, NULL, 0, 4, &plain);
+    void *first = ucp_tag_recv_nbx(receiver, NULL, 0, 4, EXACT, &plain);
+    while (ucp_request_check_status(connecting) == UCS_INPROGRESS)
+        ucp_worker_progress(shared), progress();
+    CHECK(await(connecting) == UCS_OK && await(first) == UCS_OK);
+
+    void *receive = ucp_tag_recv_nbx(shared, NULL, 0, 5, mpichs_mask, &plain);
+    pthread_t peer;
+    CHECK(pthread_create(&peer, NULL, send_late_and_serve, back) == 0);
+    OK(ucp_atomic_post(there, UCP_ATOMIC_POST_OP_ADD, 1, sizeof word, (uintptr_t)&word, key));
+    OK(ucp_ep_flush(there));
+    is_flushed = 1;
+    pthread_join(peer, &send);
+    CHECK(word == 1 && await(send) == UCS_OK && await(receive) == UCS_OK);
+    ucp_rkey_destroy(key);
+    ucp_rkey_buffer_release(packed);
+    OK(ucp_mem_unmap(context, memory));
+    ucp_worker_destroy(shared);
+}
+
+int main(void)
+{
+    set_up(UCS_THREAD_MODE_SINGLE);
+    a_ring_of_receives_keeps_the_order_of_arrival(0);
+    a_ring_of_receives_keeps_the_order_of_arrival(UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
+    callbacks_that_wait_for_a_receive_do_not_pile_up(0);
+    callbacks_that_wait_for_a_receive_do_not_pile_up(1);
+    the_descriptor_stays_armed_through_progress();
+    a_failed_endpoint_closes_at_once_whatever_else_waits();
+    a_rendezvous_whose_sender_has_gone_calls_back_after_its_call();
+    forcing_an_idle_endpoint_spares_the_peers_own();
+    tear_down();
+    a_sleeper_wakes_for_what_follows_a_message_from_any_source();
+    return tear_down();
+}
