@@ -20,6 +20,8 @@ pub struct Pacer {
     stage: Stage,
     patience: u16,
     yields: u8,
+    /// Those of this wait.
+    vain_yields: u8,
     are_polls_slow: bool,
     linger: Duration,
     lingers_until: Option<Instant>,
@@ -37,6 +39,8 @@ enum Stage {
 /// An answer comes within this many polls, even through a network, and a pause would delay it.
 const EAGER_POLLS: u16 = 1024;
 const LEAST_PATIENCE: u16 = 2;
+/// In yields.
+const LONG_WAIT: u8 = 16;
 /// Beside a hog, the clock is read this often.
 const LINGERING_PATIENCE: u16 = 64;
 const MOST_PATIENCE: u16 = 4096;
@@ -57,6 +61,7 @@ impl Pacer {
         stage: Stage::Fresh,
         patience: MOST_PATIENCE,
         yields: 0,
+        vain_yields: 0,
         are_polls_slow: false,
         linger: Duration::ZERO,
         lingers_until: None,
@@ -82,6 +87,16 @@ impl Pacer {
     #[inline]
     fn most_patience(&self) -> u16 {
         if self.are_polls_slow { MOST_SLOW_PATIENCE } else { MOST_PATIENCE }
+    }
+
+    /// In a long wait, the thread may have its work elsewhere. Open MPI looks at its windows'
+    /// workers once in a hundred polls of the one that it waits on, and each yield delays that.
+    fn least_patience(&self) -> u16 {
+        match (self.vain_yields < LONG_WAIT, self.are_polls_slow) {
+            (true, _) => LEAST_PATIENCE,
+            (false, true) => MOST_SLOW_PATIENCE / 4,
+            (false, false) => 4 * u16::from(self.vain_yields),
+        }
     }
 
     /// Whether the last poll was empty. After a yield it is not known.
@@ -117,6 +132,9 @@ impl Pacer {
     #[inline(never)]
     fn lose_patience(&mut self, clock: impl FnOnce() -> Instant) -> Rest {
         self.empty_polls = 0;
+        if self.stage != Stage::Yielding {
+            self.vain_yields = 0;
+        }
         if self.stage != Stage::Yielding && !self.linger.is_zero() {
             let now = clock();
             if std::mem::replace(&mut self.stage, Stage::Lingering) == Stage::Fresh {
@@ -137,11 +155,12 @@ impl Pacer {
 
     fn learn_at(&mut self, yielded: Yielded, clock: impl FnOnce() -> Instant) {
         self.yields = self.yields.wrapping_add(1);
+        self.vain_yields = self.vain_yields.saturating_add(1);
         (self.patience, self.linger) = match yielded {
             Yielded::ToNobody => ((self.patience * 2).min(self.most_patience()), self.linger),
             // A trial, since the poller that we keep yielding to may not be whom we wait for.
             Yielded::ToPoller if self.yields == 0 => (self.most_patience() / 8, Duration::ZERO),
-            Yielded::ToPoller => ((self.patience / 8).max(LEAST_PATIENCE), Duration::ZERO),
+            Yielded::ToPoller => ((self.patience / 8).max(self.least_patience()), Duration::ZERO),
             Yielded::ToHog => (LINGERING_PATIENCE, self.linger_from(clock())),
         };
     }
@@ -283,6 +302,20 @@ mod tests {
             pacer.found_work();
             assert_eq!(time_before_a_yield(&mut pacer, now), lingers, "at {millisecond} ms");
         }
+    }
+
+    #[test]
+    fn a_long_wait_yields_less_often_and_the_next_learns_anew() {
+        let mut pacer = Pacer::NEW;
+        let mut wait = |yields| {
+            pacer.found_work();
+            for _ in 0..yields {
+                polls_before_a_yield(&mut pacer);
+                pacer.learn(Yielded::ToPoller);
+            }
+            polls_before_a_yield(&mut pacer)
+        };
+        assert_eq!([wait(10), wait(100), wait(3)], [LEAST_PATIENCE, 400, LEAST_PATIENCE]);
     }
 
     #[test]
