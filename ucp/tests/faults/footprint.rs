@@ -143,14 +143,23 @@ fn cycles_of_endpoints_and_workers_leave_nothing(scene: &Scene) {
             let mappings = std::fs::read_to_string("/proc/self/maps").unwrap().lines().count();
             (descriptors(), mappings, heap())
         };
-        let (before, mut now) = (after(scaled(100).max(4)), after(scaled(1000).max(10)));
-        let start = Instant::now();
-        while now.0 > before.0 || now.1 > before.1 + 4 || now.2 >= before.2 + 8000 {
-            assert!(start.elapsed() < PATIENCE, "{before:?}, then {now:?}");
-            std::thread::sleep(Duration::from_millis(50));
-            now = after(0);
-        }
-        say("descriptors, mappings and heap", format_args!("{before:?}, then {now:?}"));
+        let mut before = after(scaled(100).max(4));
+        // A table may double when more linger at once than ever did. Only a leak grows in every pass.
+        let is_steady = (0..3).any(|_| {
+            let (mut now, start) = (after(scaled(1000).max(10)), Instant::now());
+            let (descriptors, mappings, heap) = before;
+            let has_grown = |now: (_, _, _)| {
+                now.0 > descriptors || now.1 > mappings + 4 || now.2 >= heap + 8000
+            };
+            while has_grown(now) && start.elapsed() < PATIENCE / 4 {
+                std::thread::sleep(Duration::from_millis(50));
+                now = after(0);
+            }
+            say("descriptors, mappings and heap", format_args!("{before:?}, then {now:?}"));
+            before = now;
+            !has_grown(now)
+        });
+        assert!(is_steady);
     });
 }
 
