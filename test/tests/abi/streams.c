@@ -48,6 +48,19 @@ static ucs_status_t listen_on(struct sockaddr_in *address, uint64_t handler, ucp
     return status;
 }
 
+/* Otherwise another caller could get it. */
+static int holds_port(in_port_t port)
+{
+    for (int descriptor = 0; descriptor < 256; descriptor++) {
+        struct sockaddr_in own = {0};
+        socklen_t length = sizeof own;
+        if (getsockname(descriptor, (struct sockaddr *)&own, &length) == 0 && own.sin_family == AF_INET &&
+            own.sin_addr.s_addr == htonl(CALLER) && own.sin_port == port)
+            return 1;
+    }
+    return 0;
+}
+
 static ucp_ep_h dial(ucp_worker_h worker, struct sockaddr_in *address, struct outcome *failure)
 {
     ucp_ep_h made;
@@ -139,12 +152,14 @@ static void accepted_connection(struct sockaddr_in *address)
     OK(ucp_ep_query(server, &attr));
     CHECK(port_of(&attr.local_sockaddr) == address->sin_port);
     CHECK(port_of(&attr.remote_sockaddr) == port_of(&caller.client_address));
+    CHECK(holds_port(port_of(&caller.client_address)));
 
     char byte;
     size_t length;
     void *starved = ucp_stream_recv_nbx(server, &byte, 1, &length, &plain);
     OK(await(ucp_ep_close_nb(client, UCP_EP_CLOSE_MODE_FORCE)));
     PROGRESS_UNTIL(server_failure.calls);
+    CHECK(!holds_port(port_of(&caller.client_address)));
     CHECK(await(starved) < 0 && await(ucp_tag_send_nbx(server, &byte, 1, 0, &plain)) < 0);
     await(ucp_ep_close_nb(server, UCP_EP_CLOSE_MODE_FORCE));
     CHECK(server_failure.calls == 1 && server_failure.status == UCS_ERR_CONNECTION_RESET);

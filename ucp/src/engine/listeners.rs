@@ -48,7 +48,8 @@ pub struct Listeners {
 impl Link {
     fn introduce(&mut self, call: Fd) {
         self.wireup.socket_addresses = local_address(&call).zip(peer_address(&call));
-        self.wireup.introduction = self.is_connecting().then_some(call);
+        let is_kept = self.wireup.keeps_introduction && self.closing.failure.is_none();
+        self.wireup.introduction = (self.is_connecting() || is_kept).then_some(call);
     }
 }
 
@@ -109,6 +110,7 @@ impl Engine {
         };
         let id = self.state.insert(Caller { worker: ANY_WORKER, pairing });
         self.state.start_created(id)?;
+        self.state.activate(id)?.0.wireup.keeps_introduction = from.is_some();
         let caller = Caller { worker: self.state.worker, pairing };
         let call = Call {
             places: vec![Place::Network(address)],

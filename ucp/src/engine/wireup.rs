@@ -45,6 +45,9 @@ pub struct Wireup {
     pub socket_addresses: Option<(SocketAddr, SocketAddr)>,
     /// The call to that listener. Until there is a lane, only its end tells that a client has gone.
     pub introduction: Option<Fd>,
+    /// It is kept even then, for a client that chose where to call from. The kernel would give its
+    /// port to another, and Mercury knows its peers by their ports.
+    pub keeps_introduction: bool,
 }
 
 impl Wireup {
@@ -83,7 +86,7 @@ impl Link {
     fn adopt(&mut self, hub: &mut Hub, route: Route) {
         (self.lane, self.wireup.transport) = (Some(route), Some(route.transport));
         self.inbound.get_or_insert(route);
-        self.wireup.introduction = None;
+        self.wireup.introduction.take_if(|_| !self.wireup.keeps_introduction);
         self.wireup.accepted.retain(|&other| other != route);
         self.wireup.stop_dialling(hub, Some(route));
         self.schedule(hub);
