@@ -20,7 +20,7 @@ pub struct Pacer {
     stage: Stage,
     patience: u16,
     yields: u8,
-    /// Those of this wait.
+    /// How many have passed since work was last found.
     vain_yields: u8,
     are_polls_slow: bool,
     linger: Duration,

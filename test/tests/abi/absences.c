@@ -60,6 +60,7 @@ static void await_body(void *request, ucs_status_t status, const ucp_tag_recv_in
     CHECK(status == UCS_OK && ++depth <= (calls_back ? 2 : 1));
     const ucp_request_param_t *param = calls_back ? CALLING(recv, record_tag, &seen, 0) : &plain;
     await_alone(receiver, ucp_tag_recv_nbx(receiver, NULL, 0, BODY, EXACT, param));
+    CHECK(seen.calls <= 1 && seen.status == UCS_OK);
     ucp_request_free(request);
     depth--;
     bodies++;
@@ -110,17 +111,6 @@ static void a_failed_endpoint_closes_at_once_whatever_else_waits(void)
     void *receive = receive_while_away();
     CHECK(!ucp_ep_close_nbx(refused, FLAGGED(UCP_EP_CLOSE_FLAG_FORCE)));
     OK(await(receive));
-}
-
-/* UCXX and NIXL close every endpoint by force. */
-static void forcing_an_idle_endpoint_spares_the_peers_own(void)
-{
-    ucp_ep_h back = connect_workers(receiver, sender);
-    round_trip();
-    OK(await(ucp_ep_flush_nbx(back, &plain)));
-    OK(await(ucp_ep_close_nbx(back, FLAGGED(UCP_EP_CLOSE_FLAG_FORCE))));
-    for (int i = 0; i < 10; i++)
-        round_trip();
 }
 
 static ucs_status_t keep(void *kept, const void *header, size_t header_length, void *data, size_t length,
@@ -215,7 +205,6 @@ int main(void)
     the_descriptor_stays_armed_through_progress();
     a_failed_endpoint_closes_at_once_whatever_else_waits();
     a_rendezvous_whose_sender_has_gone_calls_back_after_its_call();
-    forcing_an_idle_endpoint_spares_the_peers_own();
     tear_down();
     a_sleeper_wakes_for_what_follows_a_message_from_any_source();
     return tear_down();

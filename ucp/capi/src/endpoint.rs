@@ -143,8 +143,7 @@ pub unsafe extern "C" fn ucp_ep_close_nbx(
         let operation = Operation::send(&worker.raw, params);
         let (request, has_failed) =
             (operation.request()?, worker.audience().endpoints.has_failed(ep.id));
-        let id = give_up(ep).1;
-        let force = params.flags() & UCP_EP_CLOSE_FLAG_FORCE != 0 && !worker.raw.needs_no_force(id);
+        let (id, force) = (give_up(ep).1, params.flags() & UCP_EP_CLOSE_FLAG_FORCE != 0);
         operation.conclude(match has_failed {
             // Mercury cannot reconnect if this gives it a request.
             true => worker.raw.close_out_of_turn(id, force, request),

@@ -1,10 +1,10 @@
 //! Starting, ordering and cancelling operations.
 
 use super::Engine;
-use super::endpoints::{CLIENT_SERVER, Endpoint, State, gone};
+use super::endpoints::{Endpoint, State, gone};
 use super::hub::{Group, Outcome, Purpose, Waiter};
 use super::lane::Lane;
-use super::link::{Inflow, Link, Op};
+use super::link::{Link, Op};
 use super::send::{Outgoing, Stage};
 use super::wire::kind;
 use crate::raw::{Context, Request};
@@ -142,20 +142,6 @@ impl Engine {
             .copied()
             .filter(|&id| endpoints.get(id).is_some_and(is_passable))
             .collect()
-    }
-
-    /// Whether closing an endpoint that was made by address would be over at once, and lose nothing.
-    pub fn is_idle(&self, id: Id) -> bool {
-        let is_idle = |link: &Link| {
-            !link.is_busy()
-                && link.is_settled()
-                && link.closing.failure.is_none()
-                && matches!(link.inflow, Inflow::None)
-        };
-        self.state.endpoints.get(id).is_some_and(|endpoint| {
-            endpoint.peer.pairing & CLIENT_SERVER == 0
-                && endpoint.link.as_deref().is_none_or(is_idle)
-        })
     }
 
     /// Has the endpoint's posted messages leave now, as far as they can.

@@ -45,7 +45,7 @@ impl Worker {
     }
 
     /// A [`fence`](Self::fence) that ends once the program's own stores can pass nothing either: to
-    /// its regions, and if it `has_pointers` into its peers', to those. It leaves failures for a flush.
+    /// its regions, and if it `has_pointers` into its peers', to those. A flush still hears of failures.
     pub fn fence_for_stores(&self, has_pointers: bool) -> Result<Started> {
         fence(SeqCst);
         let endpoints = self.change(|engine| {
@@ -74,11 +74,6 @@ impl Worker {
             engine.state.release(endpoint, force, waiter);
             Ok(())
         })
-    }
-
-    /// Whether force would do nothing for a close but fail the peer's own endpoint.
-    pub fn needs_no_force(&self, endpoint: Id) -> bool {
-        self.enter().is_ok_and(|core| core.engine.is_idle(endpoint))
     }
 
     /// Closes an endpoint in the background.
