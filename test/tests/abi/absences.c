@@ -5,13 +5,6 @@
 #include <pthread.h>
 #include <unistd.h>
 
-static void await_alone(ucp_worker_h worker, void *request)
-{
-    while (UCS_PTR_IS_PTR(request) && ucp_request_check_status(request) == UCS_INPROGRESS)
-        ucp_worker_progress(worker);
-    OK(await(request));
-}
-
 /* Returns a receive that the async thread has matched, and whose end waits for progress. */
 static void *receive_while_away(void)
 {

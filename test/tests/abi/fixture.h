@@ -94,6 +94,14 @@ static inline ucs_status_t await(ucs_status_ptr_t request)
     return status;
 }
 
+/* Waits for a success, and calls progress on no other worker. */
+static inline void await_alone(ucp_worker_h worker, void *request)
+{
+    while (UCS_PTR_IS_PTR(request) && ucp_request_check_status(request) == UCS_INPROGRESS)
+        ucp_worker_progress(worker);
+    OK(await(request));
+}
+
 /* Waits for a request whose callback records in the request, and leaves it as it was made. */
 static inline struct outcome await_old(ucs_status_ptr_t request)
 {

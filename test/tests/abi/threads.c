@@ -238,10 +238,8 @@ static void a_burst_of_deprecated_sends_gets_no_request(void)
     for (int i = 0; i < BURST; i++)
         CHECK(!ucp_tag_send_nb(ep, &i, sizeof i, BYTES, 98, record_in_request));
     for (int i = 0, got; i < BURST; i++) {
-        void *receive = ucp_tag_recv_nbx(receiver, &got, sizeof got, 98, EXACT, &plain);
-        while (receive && ucp_request_check_status(receive) == UCS_INPROGRESS)
-            ucp_worker_progress(receiver);
-        CHECK(await(receive) == UCS_OK && got == i);
+        await_alone(receiver, ucp_tag_recv_nbx(receiver, &got, sizeof got, 98, EXACT, &plain));
+        CHECK(got == i);
     }
 }
 

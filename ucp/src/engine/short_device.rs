@@ -60,11 +60,8 @@ impl Engine {
 
     /// Has posted puts leave now.
     pub fn hasten_puts(&mut self, id: Id) {
-        if let Some((link, _)) = self.state.link(id)
-            && link.ordering.device_accesses > 0
-            && let Some(route) = link.lane
-        {
-            self.transports[route.transport].flush();
+        if self.state.link(id).is_some_and(|(link, _)| link.ordering.device_accesses > 0) {
+            self.end_burst(id);
         }
     }
 
