@@ -235,7 +235,7 @@ pub trait Sink {
     fn landed(&mut self, _conn: Conn, _word: u64, _len: usize) {}
 
     /// The oldest `count` of the [sends](Sent::Posted) and [puts](Put::Posted) that were posted have left.
-    /// It comes ahead of whatever the peer sends in answer to them.
+    /// It comes ahead of whatever the peer sends in answer to them, and of the connection's end.
     fn sent(&mut self, conn: Conn, count: usize);
 
     /// A put is remotely complete, a get has landed, or an atomic has returned the old value.

@@ -205,6 +205,24 @@ static void a_forced_close_ends_what_is_pending(void)
     CHECK(await(send) == UCS_ERR_CANCELED);
 }
 
+/* UCX would have sent them within their calls. */
+static void a_forced_close_first_sends_what_waits_for_company(void)
+{
+    ucp_ep_h doomed = connect_workers(sender, receiver);
+    void *sends[3] = {ucp_tag_send_sync_nbx(doomed, NULL, 0, 9, &plain)};
+    OK(await(ucp_tag_recv_nbx(receiver, NULL, 0, 9, EXACT, &plain)));
+    OK(await(sends[0]));
+    for (size_t i = 0; i < COUNT(sends); i++)
+        sends[i] = ucp_tag_send_nbx(doomed, &word, 8, 9, &plain);
+    OK(await(ucp_ep_close_nbx(doomed, FLAGGED(UCP_EP_CLOSE_FLAG_FORCE))));
+    for (size_t i = 0; i < COUNT(sends); i++) {
+        uint64_t received = 0;
+        OK(await(sends[i]));
+        OK(await(ucp_tag_recv_nbx(receiver, &received, 8, 9, EXACT, &plain)));
+        CHECK(received == word);
+    }
+}
+
 static void a_graceful_close_delivers_what_was_sent(void)
 {
     for (int way = 0; way < 3; way++) {
@@ -236,6 +254,7 @@ int main(void)
     cancellation();
     a_request_can_be_allocated_and_queried();
     a_forced_close_ends_what_is_pending();
+    a_forced_close_first_sends_what_waits_for_company();
     a_graceful_close_delivers_what_was_sent();
     /* Open MPI loops until progress reports nothing. */
     while (ucp_worker_progress(sender) || ucp_worker_progress(receiver))

@@ -99,6 +99,25 @@ pub fn a_posted_send_is_counted_before_its_answer_arrives(fixture: &Fixture) {
     }
 }
 
+pub fn a_posted_send_that_arrives_is_counted_before_its_connection_ends(fixture: &Fixture) {
+    for ending in [Ending::Abort, Ending::Drain] {
+        let mut rig = Rig::new(fixture);
+        let (near, far) = rig.connect(0);
+        // How many had been posted, up to and with each message.
+        let mut posted = Vec::new();
+        while posted.len() < 5 && rig.near().try_send(near, &plain(posted.len(), b"last")) {
+            posted.push(rig.near().posted);
+        }
+        rig.near().transport.flush();
+        rig.near().transport.close(near, ending);
+        let has_ended = |node: &Node, conn| node.sink.closed.iter().any(|end| end.0 == conn);
+        rig.until("both ends", |rig| has_ended(rig.near(), near) && has_ended(rig.far(), far));
+        for word in words_on(rig.far(), far) {
+            assert!(rig.near().sink.sent >= posted[word as usize], "{word} after {ending:?}");
+        }
+    }
+}
+
 pub fn divisible_messages_reassemble(fixture: &Fixture) {
     let mut rig = Rig::new(fixture);
     let (near, _) = rig.connect(0);

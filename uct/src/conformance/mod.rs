@@ -17,6 +17,7 @@ macro_rules! conformance_tests {
             every_size_arrives_intact
             a_flood_in_both_directions_keeps_its_order
             a_posted_send_is_counted_before_its_answer_arrives
+            a_posted_send_that_arrives_is_counted_before_its_connection_ends
             divisible_messages_reassemble
             connections_between_two_workers_stay_apart
             a_wrong_key_or_worker_never_connects

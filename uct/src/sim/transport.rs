@@ -57,6 +57,9 @@ impl World {
         let (now, conn) = (self.now, conn_of(id));
         let Some(end) = self.ends.get_mut(id) else { return 0 };
         if let Some((_, result)) = end.closed.take_if(|(due, _)| *due <= now) {
+            if end.drained > 0 {
+                sink.sent(conn, end.drained);
+            }
             if self.ends.remove(id).is_some_and(|end| end.is_known) {
                 sink.closed(conn, result);
             }

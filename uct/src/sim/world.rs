@@ -48,6 +48,8 @@ pub struct End {
     pub unread: usize,
     /// Sends that were posted.
     pub outbox: VecDeque<Packet>,
+    /// How many of them a drain has sent.
+    pub drained: usize,
     pub jobs: Vec<Job>,
     /// Each with the time at which its key is ready.
     pub exposed: Slab<(Span<'static>, u64)>,
@@ -108,6 +110,7 @@ impl World {
             inbox,
             unread: 0,
             outbox,
+            drained: 0,
             jobs,
             exposed,
             closed: None,
@@ -131,6 +134,7 @@ impl World {
         let outbox = std::mem::take(&mut end.outbox);
         if ending == Ending::Drain {
             end.drains_to = end.drains_to.or(other);
+            end.drained += other.map_or(0, |_| outbox.len());
         }
         let Some(far) = other.and_then(|other| self.ends.get_mut(other)) else { return };
         far.other = None;

@@ -37,7 +37,18 @@ enum Connection {
     Dialling,
     Open(Open),
     Draining(Stream),
-    Ended(Result<()>),
+    /// With the count of its [unreported](Stream::unreported) messages.
+    Ended(usize, Result<()>),
+}
+
+impl Connection {
+    fn unreported(&self) -> usize {
+        match self {
+            Self::Dialling => 0,
+            Self::Open(Open { stream, .. }) | Self::Draining(stream) => stream.unreported,
+            Self::Ended(unreported, _) => *unreported,
+        }
+    }
 }
 
 pub struct Tcp {
@@ -161,7 +172,8 @@ impl Tcp {
             list.retain(|&other| other != conn);
         }
         self.ending.push(conn);
-        match (std::mem::replace(connection, Connection::Ended(result)), ending) {
+        let ended = Connection::Ended(connection.unreported(), result);
+        match (std::mem::replace(connection, ended), ending) {
             (
                 Connection::Open(Open { stream, .. }) | Connection::Draining(stream),
                 Ending::Drain,
@@ -172,7 +184,7 @@ impl Tcp {
             (Connection::Open(Open { stream, .. }), Ending::Abort) => {
                 self.poller.remove(&stream.socket)
             }
-            (ended @ Connection::Ended(_), _) => *connection = ended,
+            (ended @ Connection::Ended(..), _) => *connection = ended,
             _ => {}
         }
     }
@@ -187,7 +199,7 @@ impl Tcp {
                     let _ = rustix::net::shutdown(&open.stream.socket, rustix::net::Shutdown::Both);
                 }
                 Connection::Draining(stream) if socket::is_cut(&stream.socket, keepalive) => {
-                    *connection = Connection::Ended(Ok(()));
+                    *connection = Connection::Ended(stream.unreported, Ok(()));
                 }
                 _ => {}
             }
@@ -215,8 +227,12 @@ impl Tcp {
                 self.services.service_by(Instant::now() + DRAIN_CHECK);
                 return true;
             }
-            let result = match self.connections.remove_at(conn.0 as usize) {
-                Some(Connection::Ended(result)) => result,
+            let connection = self.connections.remove_at(conn.0 as usize);
+            if let Some(sent @ 1..) = connection.as_ref().map(Connection::unreported) {
+                sink.sent(conn, sent);
+            }
+            let result = match connection {
+                Some(Connection::Ended(_, result)) => result,
                 _ => Ok(()),
             };
             sink.closed(conn, result);
