@@ -3,7 +3,7 @@
 #include <netinet/in.h>
 #include <poll.h>
 #include <pthread.h>
-#include <unistd.h>
+#include <sched.h>
 
 /* Returns a receive that the async thread has matched, and whose end waits for progress. */
 static void *receive_while_away(void)
@@ -138,10 +138,18 @@ static void a_rendezvous_whose_sender_has_gone_calls_back_after_its_call(void)
 
 static _Atomic int is_flushed;
 
+static int is_main_thread_asleep(void)
+{
+    char state = 0;
+    FILE *stat = fopen("/proc/self/stat", "r");
+    CHECK(stat && fscanf(stat, "%*d (%*[^)]) %c", &state) == 1 && !fclose(stat));
+    return state == 'S';
+}
+
 static void *send_late_and_serve(void *back)
 {
-    /* By then the other thread is asleep. */
-    usleep(50000);
+    while (!is_main_thread_asleep())
+        sched_yield();
     void *send = ucp_tag_send_nbx(back, NULL, 0, 5, &plain);
     while (!is_flushed)
         ucp_worker_progress(receiver);
@@ -155,7 +163,7 @@ static void a_sleeper_wakes_for_what_follows_a_message_from_any_source(void)
     setenv("FERRULE_ASYNC_PROGRESS", "n", 1);
     set_up(UCS_THREAD_MODE_SERIALIZED);
     unsetenv("FERRULE_ASYNC_PROGRESS");
-    ucp_worker_h shared = make_worker(UCS_THREAD_MODE_MULTI);
+    ucp_worker_h shared = make_worker(context, UCS_THREAD_MODE_MULTI);
     ucp_ep_h there = connect_workers(shared, receiver), back = connect_workers(receiver, shared);
     uint64_t word = 0;
     const ucp_mem_map_params_t region = {

@@ -260,7 +260,7 @@ static void what_outlives_its_worker_is_not_finished(void)
 {
     char in[2 * ELEMENT];
     const int before = finished;
-    ucp_worker_h spare = make_worker(UCS_THREAD_MODE_SINGLE);
+    ucp_worker_h spare = make_worker(context, UCS_THREAD_MODE_SINGLE);
     CHECK(UCS_PTR_IS_PTR(ucp_tag_recv_nbx(spare, in, ELEMENT, 2, EXACT, TYPED(generic))));
     free(newest);
     newest = NULL;

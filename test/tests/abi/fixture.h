@@ -116,7 +116,7 @@ static inline struct outcome await_old(ucs_status_ptr_t request)
     return seen;
 }
 
-static inline ucp_worker_h make_worker(ucs_thread_mode_t mode)
+static inline ucp_worker_h make_worker(ucp_context_h owner, ucs_thread_mode_t mode)
 {
     ucp_worker_h worker;
     ucp_worker_params_t params;
@@ -125,7 +125,7 @@ static inline ucp_worker_h make_worker(ucs_thread_mode_t mode)
     /* Open MPI names its flags, and leaves junk in them too. */
     params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE | UCP_WORKER_PARAM_FIELD_FLAGS;
     params.thread_mode = mode;
-    OK(ucp_worker_create(context, &params, &worker));
+    OK(ucp_worker_create(owner, &params, &worker));
     return worker;
 }
 
@@ -148,8 +148,9 @@ static inline ucp_ep_h connect_workers(ucp_worker_h from, ucp_worker_h to)
     return made;
 }
 
-static inline void set_up(ucs_thread_mode_t mode)
+static inline ucp_context_h make_context(void)
 {
+    ucp_context_h made;
     const ucp_params_t params = {
         .field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_REQUEST_SIZE |
                       UCP_PARAM_FIELD_REQUEST_INIT | UCP_PARAM_FIELD_REQUEST_CLEANUP,
@@ -158,9 +159,15 @@ static inline void set_up(ucs_thread_mode_t mode)
         .request_size = sizeof(struct outcome),
         .request_init = init_request,
         .request_cleanup = clean_request};
-    OK(ucp_init(&params, NULL, &context));
-    sender = make_worker(mode);
-    receiver = make_worker(mode);
+    OK(ucp_init(&params, NULL, &made));
+    return made;
+}
+
+static inline void set_up(ucs_thread_mode_t mode)
+{
+    context = make_context();
+    sender = make_worker(context, mode);
+    receiver = make_worker(context, mode);
     ep = connect_workers(sender, receiver);
 }
 

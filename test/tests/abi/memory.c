@@ -324,6 +324,27 @@ static void order_holds_across_keys(struct region data, struct region lock)
     free(in);
 }
 
+/* Toward another context a fence does not block, until a pointer into a region has been given. */
+static void order_holds_behind_a_fence_that_does_not_block(void *own)
+{
+    const ucp_context_h other = make_context();
+    const ucp_worker_h usual_sender = sender;
+    const ucp_ep_h usual_ep = ep;
+    sender = make_worker(other, UCS_THREAD_MODE_SINGLE);
+    ep = connect_workers(sender, receiver);
+    const struct region unmapped = expose(own, LENGTH, 0, 0);
+    const struct region mapped = expose(NULL, LENGTH, UCP_MEM_MAP_ALLOCATE, 0);
+    order_holds_across_keys(unmapped, mapped);
+    order_holds_across_keys(mapped, unmapped);
+    withdraw(unmapped);
+    withdraw(mapped);
+    OK(await(ucp_ep_close_nbx(ep, &plain)));
+    ucp_worker_destroy(sender);
+    ucp_cleanup(other);
+    sender = usual_sender;
+    ep = usual_ep;
+}
+
 static void put_and_unlock(void *request, ucs_status_t status, void *region)
 {
     const struct region *r = region;
@@ -408,6 +429,7 @@ int main(void)
     const char *transport = getenv("UCX_TLS");
     const int has_shm = transport && !strcmp(transport, "shm");
     void *own = zeroed(LENGTH);
+    order_holds_behind_a_fence_that_does_not_block(own);
     void *reserved = mmap(NULL, LENGTH, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     const struct region regions[] = {
         expose(own, LENGTH, 0, 0), expose(NULL, LENGTH, UCP_MEM_MAP_ALLOCATE, 0),

@@ -1,16 +1,20 @@
 //! What the async thread has done while the owner was away, as the owner finds it.
 
-use super::{pair, turns};
-use crate::{Endpoint, ErrorKind, Filter, Worker};
+use super::{AGE, pair_on, turns};
+use crate::{Endpoint, ErrorKind, Filter, Settings, Worker};
 use std::time::Instant;
-use uct::sim::Weather;
+use uct::sim::{Network, Weather};
 
 /// Simulated workers know a fickle receive by this mask.
 const FICKLE: u64 = 1;
 
-/// A sender and a receiver, each with an endpoint that is connected.
 fn connected() -> ([Worker; 2], [Endpoint; 2]) {
-    let workers = pair(1, Weather::CALM);
+    connected_on(&Network::new(1, Weather::CALM))
+}
+
+/// A sender and a receiver, each with an endpoint that is connected.
+fn connected_on(network: &Network) -> ([Worker; 2], [Endpoint; 2]) {
+    let workers = pair_on(network);
     let ends = [(0, 1), (1, 0)].map(|(from, to)| workers[from].connect(workers[to].address()));
     let ends = ends.map(Result::unwrap);
     let _connecting = ends[0].start_establish();
@@ -53,6 +57,23 @@ fn a_withheld_message_outlives_its_connection() {
     while_the_receiver_is_away(&workers);
     workers[1].progress();
     assert!(receive.is_complete() && receive.wait().unwrap().1 == [1]);
+}
+
+#[test]
+fn a_deadline_of_another_endpoint_leaves_a_message_withheld() {
+    let network = Network::new(1, Weather::CALM);
+    let (workers, [to_receiver, _back]) = connected_on(&network);
+    let mut receive = workers[1].start_recv(Filter::masked(7, FICKLE), vec![0]);
+    let silent = Worker::simulated(&network, &Settings::default(), 3);
+    let unanswered = workers[1].connect(silent.address()).unwrap();
+    let connecting = unanswered.start_establish();
+    let _send = to_receiver.start_send(7, vec![1]);
+    while_the_receiver_is_away(&workers);
+    (1..4).for_each(|ages| workers[1].raw().service(Instant::now() + ages * AGE));
+    receive.cancel();
+    turns(&workers, Instant::now() + 4 * AGE);
+    assert!(connecting.is_complete() && connecting.wait().is_err() && receive.is_complete());
+    assert_eq!(receive.wait().unwrap_err().error.kind(), ErrorKind::Cancelled);
 }
 
 #[test]

@@ -1,12 +1,9 @@
 //! Deadlines spare a peer that has answered, or is still at work.
 
-use super::{pair, turns};
+use super::{AGE, pair, turns};
 use crate::{Access, ErrorKind};
 use std::time::{Duration, Instant};
 use uct::sim::Weather;
-
-/// Longer than any timeout.
-const AGE: Duration = Duration::from_secs(1000);
 
 #[test]
 fn an_answer_that_lies_unread_is_no_silence() {

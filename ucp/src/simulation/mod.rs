@@ -19,6 +19,9 @@ use uct::sim::{Network, Weather};
 /// Longer than anything takes that is not stuck.
 const PATIENCE: Duration = Duration::from_secs(60);
 
+/// Longer than any timeout.
+const AGE: Duration = Duration::from_secs(1000);
+
 fn pair(seed: u64, weather: Weather) -> [Worker; 2] {
     pair_on(&Network::new(seed, weather))
 }

@@ -11,18 +11,19 @@ use uct::sim::{Network, Weather};
 struct Simulation {
     network: Network,
     now: Instant,
-    leaps: u32,
 }
 
 impl Ground for Simulation {
     const LULL: Option<Duration> = None;
+    const MOST_ROUNDS: u64 = 200_000;
+    const MOST_WAITS: u64 = 200;
 
     fn draw(_: u64, random: &mut Rng, settings: &mut Settings) -> Self {
         let own: [(&str, &[&str]); 3] =
             [("NIC_ATOMICS", &["n", "y"]), ("CLOSE_TIMEOUT", &["1000s"]), ("YIELD", &["n"])];
         choose_settings(random, settings, &own);
         let network = Network::new(random.u64(..), Weather::draw(random));
-        Self { network, now: Instant::now(), leaps: 0 }
+        Self { network, now: Instant::now() }
     }
 
     fn worker(&mut self, settings: &Settings, random: &mut Rng) -> Worker {
@@ -68,9 +69,7 @@ impl Ground for Simulation {
     }
 
     fn wait(&mut self, _: &[Node], _may_sleep: bool) {
-        self.leaps += 1;
         self.now += Duration::from_secs(1);
-        assert!(self.leaps < 500, "deadlock");
     }
 }
 

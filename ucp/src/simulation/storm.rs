@@ -13,6 +13,9 @@ use std::time::{Duration, Instant};
 pub trait Ground {
     /// How long a storm now and then pauses, lest it be over before a connection has been made.
     const LULL: Option<Duration> = Some(Duration::from_millis(1));
+    /// For one stage of a storm. Where time is simulated, these show a stall sooner than the clock.
+    const MOST_ROUNDS: u64 = u64::MAX;
+    const MOST_WAITS: u64 = u64::MAX;
 
     fn draw(seed: u64, random: &mut Rng, settings: &mut Settings) -> Self;
 
@@ -188,13 +191,9 @@ impl<G: Ground> Storm<G> {
         chore: impl Fn(&mut Node, &mut Model) -> bool,
         is_done: impl Fn(&Self) -> bool,
     ) {
-        let start = Instant::now();
-        loop {
-            assert!(
-                start.elapsed() < PATIENCE,
-                "stalled, missing {:x?}",
-                self.model.missed_message()
-            );
+        let (start, mut rounds, mut waits) = (Instant::now(), 0, 0);
+        while rounds < G::MOST_ROUNDS && waits < G::MOST_WAITS && start.elapsed() < PATIENCE {
+            rounds += 1;
             let mut is_busy = self.ground.is_astir();
             for one in 0..self.nodes.len() {
                 is_busy |= self.turn(one) | chore(&mut self.nodes[one], &mut self.model);
@@ -205,7 +204,10 @@ impl<G: Ground> Storm<G> {
                 return;
             }
             self.ground.wait(&self.nodes, may_sleep);
+            waits += 1;
         }
+        let missed = self.model.missed_message();
+        panic!("stalled after {rounds} rounds and {waits} waits, missing {missed:x?}");
     }
 
     /// Drives the nodes while they receive whatever comes.
