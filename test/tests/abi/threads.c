@@ -279,8 +279,9 @@ static void a_thread_that_arms_amid_a_callback_is_woken(void)
 {
     ucp_ep_h own = connect_workers(receiver, receiver);
     stage = WAITING;
-    void *send = ucp_tag_send_sync_nbx(own, NULL, 0, 9, CALLING(send, start_sleeper, NULL, 0));
+    /* The callback must be the last event, since arming fails while one waits. */
     void *receive = ucp_tag_recv_nbx(receiver, NULL, 0, 9, EXACT, &plain);
+    void *send = ucp_tag_send_sync_nbx(own, NULL, 0, 9, CALLING(send, start_sleeper, NULL, 0));
     while (stage != CALLED)
         ucp_worker_progress(receiver);
     pthread_join(newcomer, NULL);
