@@ -72,6 +72,38 @@ static void callbacks_that_wait_for_a_receive_do_not_pile_up(int calls_back)
     PROGRESS_UNTIL(bodies == RUN);
 }
 
+/* Open MPI unlocks a window by an atomic through a mapping, and takes all before it for complete. */
+static void an_atomic_that_fetches_ends_after_what_had_ended_before(void)
+{
+    const ucp_mem_map_params_t params = {
+        .field_mask = UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_FLAGS,
+        .length = 8, .flags = UCP_MEM_MAP_ALLOCATE};
+    ucp_mem_attr_t word = {.field_mask = UCP_MEM_ATTR_FIELD_ADDRESS};
+    ucp_mem_h memory;
+    ucp_rkey_h key;
+    void *packed;
+    size_t length;
+    OK(ucp_mem_map(context, &params, &memory));
+    OK(ucp_mem_query(memory, &word));
+    OK(ucp_rkey_pack(context, memory, &packed, &length));
+    ucp_worker_h targets[] = {sender, receiver};
+    for (uint64_t count = 0; count < 2 * COUNT(targets); count += 2) {
+        ucp_ep_h there = connect_workers(receiver, targets[count / 2]);
+        OK(ucp_ep_rkey_unpack(there, packed, &key));
+        uint64_t old;
+        OK(ucp_atomic_fadd64(there, 1, (uintptr_t)word.address, key, &old));
+        void *receive = receive_while_away();
+        void *unlock = ucp_atomic_fetch_nb(there, UCP_ATOMIC_FETCH_OP_FADD, 1, &old, sizeof old,
+                                           (uintptr_t)word.address, key, record_in_request);
+        OK(await_old(unlock).status);
+        CHECK(old == count + 1 && ucp_request_check_status(receive) == UCS_OK);
+        ucp_request_free(receive);
+        ucp_rkey_destroy(key);
+    }
+    ucp_rkey_buffer_release(packed);
+    OK(ucp_mem_unmap(context, memory));
+}
+
 static void the_descriptor_stays_armed_through_progress(void)
 {
     struct pollfd watch = {.events = POLLIN};
@@ -203,6 +235,7 @@ int main(void)
     a_ring_of_receives_keeps_the_order_of_arrival(UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
     callbacks_that_wait_for_a_receive_do_not_pile_up(0);
     callbacks_that_wait_for_a_receive_do_not_pile_up(1);
+    an_atomic_that_fetches_ends_after_what_had_ended_before();
     the_descriptor_stays_armed_through_progress();
     a_failed_endpoint_closes_at_once_whatever_else_waits();
     a_rendezvous_whose_sender_has_gone_calls_back_after_its_call();

@@ -90,6 +90,11 @@ impl Action {
     }
 
     #[inline(always)]
+    pub(crate) fn fetches(self) -> bool {
+        matches!(self, Self::Atomic { fetch: true, .. })
+    }
+
+    #[inline(always)]
     pub(super) fn old_value(self, bytes: SpanMut<'static>) -> Option<SpanMut<'static>> {
         matches!(self, Self::Atomic { .. }).then_some(bytes)
     }

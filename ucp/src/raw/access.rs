@@ -1,7 +1,7 @@
 //! Starting puts, gets and atomics: through a mapping, by the short path, or from the queue.
 
 use super::worker::Core;
-use super::{Action, Buffer, Id, Prepare, Started, Worker};
+use super::{Action, Buffer, Id, Outcome, Prepare, Started, Worker};
 use crate::RemoteKey;
 use crate::engine::{Access, Op, Short, Waiter, access_directly};
 use crate::memory::atomic;
@@ -67,7 +67,8 @@ impl Worker {
         })
     }
 
-    /// Starts a put, a get or an atomic.
+    /// Starts a put, a get or an atomic. One that fetches may be an unlock, which vouches for the
+    /// accesses before it, so its end waits its turn as a flush's does.
     #[inline(always)]
     pub fn access(
         &self,
@@ -80,6 +81,7 @@ impl Worker {
         let (short, old) = self.try_access::<false>(endpoint, action, key, address, &buffer)?;
         let at = (key, address);
         match (short, buffer.borrowed().filter(|_| !key.is_mapped())) {
+            (Short::Done, _) if action.fetches() => Ok(self.fetched_in_turn(old, prepare)),
             (Short::Done, _) => Ok(Started::Done(old)),
             (Short::Declined, Some(bytes)) => {
                 let request = prepare()?;
@@ -90,6 +92,17 @@ impl Worker {
                 self.queue_access(endpoint, short, action, at, bytes.into(), || Ok(request))
             }
             _ => self.queue_access(endpoint, short, action, at, buffer, prepare),
+        }
+    }
+
+    /// The atomic has been done, so the lack of a request must not make its caller repeat it.
+    #[inline(never)]
+    fn fetched_in_turn(&self, word: u64, prepare: impl Prepare) -> Started {
+        match self.must_wait_its_turn().then(prepare) {
+            Some(Ok(request)) => {
+                self.complete_later(request, Outcome { word, ..Outcome::default() })
+            }
+            _ => Started::Done(word),
         }
     }
 
@@ -127,9 +140,10 @@ impl Worker {
         buffer: Buffer,
         prepare: impl Prepare,
     ) -> Result<Started> {
-        self.conclude(endpoint, short, prepare, move |engine, waiter| {
+        let started = self.conclude(endpoint, short, prepare, move |engine, waiter| {
             engine.submit(endpoint, queued(action, at, buffer, waiter))
-        })
+        })?;
+        Ok(if action.fetches() { self.in_turn(started) } else { started })
     }
 
     /// Whether an access that has started on the endpoint still uses its caller's buffer.

@@ -186,6 +186,12 @@ impl Worker {
         }
     }
 
+    /// Whether no event waits and no callback runs, so that an end can overtake nothing.
+    #[inline(always)]
+    pub(super) fn has_delivered_all(&self, core: &Core) -> bool {
+        core.engine.state.hub.events.is_empty() && self.deliverer.load(Acquire) == NOBODY
+    }
+
     /// Whether this thread is in a callback, and not in one that another's wait has run.
     pub(super) fn is_in_outermost_callback(&self) -> bool {
         self.deliverer.load(Acquire) == thread_number()

@@ -100,11 +100,14 @@ impl Worker {
         })
     }
 
+    pub(super) fn must_wait_its_turn(&self) -> bool {
+        self.enter().is_ok_and(|core| self.would_overtake(&core))
+    }
+
     /// Puts an end that has come at once behind the events that are yet to be delivered.
     pub(super) fn in_turn(&self, started: Started) -> Started {
-        let must_wait = || self.enter().is_ok_and(|core| self.would_overtake(&core));
         match started {
-            Started::Finished(request, outcome) if must_wait() => {
+            Started::Finished(request, outcome) if self.must_wait_its_turn() => {
                 self.complete_later(request, outcome)
             }
             _ => started,

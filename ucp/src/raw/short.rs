@@ -4,13 +4,11 @@
 //! inline, and keeps the general call with its errors and requests out of line. Only
 //! [`Short::Posted`] leaves anything to do.
 
-use super::delivery::NOBODY;
 use super::{Action, Buffer, Class, Delivery, Id, Label, Request, Short, Started, Worker};
 use crate::RemoteKey;
 use crate::engine::Waiter;
 use crate::memory::atomic;
 use std::ptr::NonNull;
-use std::sync::atomic::Ordering::Acquire;
 use ucs::{Result, Span, SpanMut, seldom, streaming::copy_settled};
 use uct::{Access, AtomicOp, LineSent};
 
@@ -106,9 +104,7 @@ impl Worker {
     /// It declines if it might have to end [`after_earlier_events`](Self::after_earlier_events).
     #[inline(always)]
     pub fn take_now(&self, (tag, mask): (u64, u64), bytes: SpanMut<'_>) -> Option<(u64, usize)> {
-        let mut core = self.enter_now().filter(|core| {
-            core.engine.state.hub.events.is_empty() && self.deliverer.load(Acquire) == NOBODY
-        })?;
+        let mut core = self.enter_now().filter(|core| self.has_delivered_all(core))?;
         let taken = core.engine.state.hub.take_now(tag, mask, bytes);
         if core.engine.state.hub.budget.can_release() {
             core.catch_up();
@@ -218,7 +214,10 @@ impl Worker {
         let action = Action::Atomic { op, width, fetch: true };
         let is_allowed = !key.has_device_atomics()
             && atomic::is_word(word.as_ptr() as u64, width)
-            && self.glance()?.engine.may_access_directly(endpoint, action, (key, address), width);
+            && self.glance().is_some_and(|core| {
+                self.has_delivered_all(&core)
+                    && core.engine.may_access_directly(endpoint, action, (key, address), width)
+            });
         let old = is_allowed.then(|| atomic::apply(word, op).ok())??;
         atomic::store_result(old_value, old);
         Some(old)
