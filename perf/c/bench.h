@@ -16,7 +16,7 @@ enum { TAG_DATA = 1, TAG_ACK, TAG_HELLO };
 
 struct options {
     size_t size, window, misalignment, depth, idle_peers, senders, iterations;
-    double seconds;
+    double seconds, gap;
     int cpus[2];
     bool unexpected, read_all, median, own_memory, no_requests, alternates, spinner, computes_first, takes_turns;
 };
@@ -78,6 +78,8 @@ double now(void);
 void join(const struct benchmark *benchmark);
 ucp_worker_h create_worker(ucs_thread_mode_t mode);
 ucp_ep_h connect_to(ucp_worker_h worker, const void *address);
+void compute(double seconds);
+void serve(void);
 void barrier(void);
 void be_idle_peers(void);
 

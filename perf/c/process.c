@@ -72,13 +72,27 @@ static void publish_address(void)
     ucp_worker_release_address(self.worker, address);
 }
 
+void compute(double seconds)
+{
+    for (const double end = now() + seconds; now() < end;)
+        ;
+}
+
+/* One call of progress by a side that only waits for the other. */
+void serve(void)
+{
+    ucp_worker_progress(self.worker);
+    if (options.gap && self.rank == FOLLOWER)
+        compute(options.gap);
+}
+
 /* Between the leader and the follower. The passive side of a one-sided case serves from here. */
 void barrier(void)
 {
     unsigned goal = (atomic_fetch_add(&board->arrivals, 1) | 1) + 1;
     while (atomic_load(&board->arrivals) < goal) {
         if (self.worker)
-            ucp_worker_progress(self.worker);
+            serve();
         if (options.cpus[LEADER] == options.cpus[FOLLOWER])
             sched_yield();
     }

@@ -10,7 +10,10 @@ void send_signal(ucp_ep_h endpoint, ucp_tag_t tag)
 
 void await_signal(ucp_tag_t tag)
 {
-    finish(ucp_tag_recv_nbx(self.worker, NULL, 0, tag, EXACT, &DEFAULTS));
+    ucs_status_ptr_t request = ucp_tag_recv_nbx(self.worker, NULL, 0, tag, EXACT, &DEFAULTS);
+    while (options.gap && UCS_PTR_IS_PTR(request) && ucp_request_check_status(request) == UCS_INPROGRESS)
+        serve();
+    finish(request);
 }
 
 static inline ucs_status_ptr_t post_send(size_t slot, uint64_t number)
@@ -35,8 +38,7 @@ void compute_in_turn(void)
             await_signal(TAG_ACK);
             continue;
         }
-        for (const double end = now() + 0.1; now() < end;)
-            ;
+        compute(0.1);
         send_signal(self.peer, TAG_ACK);
     }
 }
