@@ -38,6 +38,8 @@ enum Stage {
 
 /// An answer comes within this many polls, even through a network, and a pause would delay it.
 const EAGER_POLLS: u16 = 1024;
+/// About a microsecond.
+const REVIEW_PERIOD: u16 = 64;
 const LEAST_PATIENCE: u16 = 2;
 /// In yields.
 const LONG_WAIT: u8 = 16;
@@ -125,7 +127,12 @@ impl Pacer {
         if self.empty_polls > self.patience {
             return self.lose_patience(Instant::now);
         }
-        if self.empty_polls > EAGER_POLLS { Rest::Pause } else { Rest::None }
+        match self.empty_polls {
+            ..REVIEW_PERIOD => Rest::None,
+            polls if polls.is_multiple_of(REVIEW_PERIOD) => Rest::Review,
+            ..=EAGER_POLLS => Rest::None,
+            _ => Rest::Pause,
+        }
     }
 
     #[cold]
@@ -141,7 +148,7 @@ impl Pacer {
                 self.lingers_until = Some(now + self.linger);
             }
             if Some(now) < self.lingers_until {
-                return Rest::None;
+                return Rest::Review;
             }
         }
         self.stage = Stage::Yielding;
@@ -213,6 +220,8 @@ pub enum Rest {
     None,
     /// Give the spin-loop hint.
     Pause,
+    /// Consider what the wait is for, since it has grown long.
+    Review,
     /// Call [`yield_core`].
     Yield,
 }

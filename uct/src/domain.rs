@@ -43,8 +43,9 @@ pub trait Domain: Send + Sync {
         Ok(None)
     }
 
-    /// Says that a [`Witness`](crate::Witness) has been spoilt, before its memory is given back.
-    fn note_unmap(&self) {}
+    /// Says that the [`Witness`](crate::Witness) with this value has been spoilt. Once it returns,
+    /// no peer writes to the region.
+    fn note_unmap(&self, _witness: u64) {}
 
     /// Allocates zeroed memory that peers can [`attach`](Self::attach), if this transport can.
     ///

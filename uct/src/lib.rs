@@ -40,9 +40,10 @@ pub use domain::{Access, Domain, MAX_DEVICE_KEY, Registration, SharedMemory};
 pub use services::{Identity, Services};
 pub use shm::{Lendable, LineSent, Loan, Run, Sighting};
 pub use transport::{
-    Arrival, AtomicOp, Caller, Capabilities, Conn, Cost, Ending, Exposure, MAX_EXPOSURE_KEY,
-    MAX_HEADER, MIN_MESSAGE, Message, Put, Remote, Sent, Sink, Target, Transport, Witness,
+    Arrival, AtomicOp, Attachment, Caller, Capabilities, Conn, Cost, Ending, Exposure,
+    MAX_EXPOSURE_KEY, MAX_HEADER, MIN_MESSAGE, Message, Put, Remote, Sent, Sink, Target, Transport,
+    Witness,
 };
 
 /// Changes whenever two builds could not understand each other.
-pub const WIRE_VERSION: u8 = 9;
+pub const WIRE_VERSION: u8 = 10;

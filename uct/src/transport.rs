@@ -140,13 +140,25 @@ pub struct Remote<'a> {
     pub key: &'a [u8],
 }
 
-/// A word in a peer that has a known value for exactly as long as some memory there may be read.
+/// A word in a peer that has a known value for exactly as long as some memory there may be accessed.
 #[derive(Clone, Copy, Debug)]
 pub struct Witness {
     /// Its address in the peer. Not trusted.
     pub address: u64,
     /// That value, which is too random to be there by chance.
     pub value: u64,
+}
+
+/// A peer's memory, which this thread copies to and from itself, whatever the peer is doing.
+///
+/// Each call is through when it returns. It returns false if the witness has fallen or the copy has
+/// failed, and in the first case has changed no byte, unless a read raced with that.
+pub trait Attachment {
+    /// Fills `target` from an address.
+    fn read(&mut self, target: SpanMut<'_>, from: (u64, Witness)) -> bool;
+
+    /// Writes `source` to an address. The peer's [unmapping](crate::Domain::note_unmap) waits for it.
+    fn write(&mut self, source: Span<'_>, to: (u64, Witness)) -> bool;
 }
 
 /// A buffer that one peer may read, for one rendezvous.
@@ -351,6 +363,11 @@ pub trait Transport: Any + Send {
         _token: u64,
     ) -> bool {
         false
+    }
+
+    /// The memory of a connection's peer, if that needs neither a device nor a key.
+    fn attachment(&mut self, _: Conn) -> Option<&mut dyn Attachment> {
+        None
     }
 
     /// Like [`get`](Self::get), in the other direction. No later message arrives before it. If it fails

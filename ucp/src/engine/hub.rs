@@ -164,6 +164,8 @@ pub struct Hub {
     pub to_close: Vec<(Route, Ending)>,
     /// Endpoints that a worker's fence or flush must visit.
     pub unsettled: Vec<Id>,
+    /// Those whose [reliance](super::reliance) on their targets is to be reviewed.
+    pub reliant: Vec<Id>,
     /// The first failure of an access whose endpoint has been dropped, for that flush.
     pub unreported: Option<Error>,
     /// Endpoints with stream bytes to read.
@@ -204,6 +206,7 @@ impl Hub {
             errand: None,
             to_close: Vec::new(),
             unsettled: Vec::new(),
+            reliant: Vec::new(),
             unreported: None,
             readable: VecDeque::new(),
             timed: Vec::new(),

@@ -8,6 +8,7 @@ use super::errands::Task;
 use super::hub::{Hub, Outcome, Route, Waiter};
 use super::ordering::Ordering;
 use super::pieces::Pieces;
+use super::reliance::Reliance;
 use super::rendezvous::{Offered, Transfer};
 use super::rma::Access;
 use super::send::Outgoing;
@@ -192,6 +193,7 @@ pub struct Link {
     /// The id of the lane's kind of transport, by which a key knows it.
     pub lane_kind: u8,
     pub ordering: Ordering,
+    pub reliance: Reliance,
     /// How often the transport has told of anything but a message: a sign of life for deadlines.
     pub reports: u64,
     /// How many sends the transport has answered with "posted", and how many of those are done.
@@ -232,6 +234,7 @@ impl Link {
             peer_context: 0,
             lane_kind: 0,
             ordering: Ordering::default(),
+            reliance: Reliance::default(),
             reports: 0,
             posted: (0, 0),
             waiting_for_posted: VecDeque::new(),

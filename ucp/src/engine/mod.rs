@@ -27,6 +27,7 @@ mod parts;
 mod passing;
 mod pieces;
 mod receives;
+mod reliance;
 mod rendezvous;
 mod report;
 mod rma;

@@ -16,6 +16,8 @@ use uct::{Conn, Put, Transport};
 pub enum Path {
     /// This thread, with its own loads and stores.
     Mapping,
+    /// This thread, through the kernel, in place of messages.
+    Attachment,
     Device,
     /// The target's worker.
     Message,
@@ -29,6 +31,7 @@ pub struct Ordering {
     /// The last write that a reply has been asked for.
     pub asked: u64,
     last_before_fence: u64,
+    last_put: u64,
     last_atomic: u64,
     /// It covers the words of the atomics by message that are unconfirmed.
     atomic_words: Range<u64>,
@@ -73,6 +76,8 @@ impl Ordering {
                 false => address..end,
             };
             self.last_atomic = self.writes;
+        } else {
+            self.last_put = self.writes;
         }
     }
 
@@ -120,23 +125,26 @@ impl Ordering {
 
     /// The write that must be confirmed before an access to `len` bytes that does not go by message.
     #[inline(always)]
-    pub fn precondition(&self, action: Action, (address, len): (u64, usize)) -> u64 {
+    pub fn precondition(&self, action: Action, path: Path, (address, len): (u64, usize)) -> u64 {
         let Range { start, end } = self.atomic_words;
-        match action {
+        // Nobody can tell when attaching begins, so it keeps the order that messages would have.
+        let last_put = if path == Path::Attachment { self.last_put } else { 0 };
+        last_put.max(match action {
             Action::Atomic { .. } => self.writes,
             _ if address < end && start < address.saturating_add(len as u64) => {
                 self.last_atomic.max(self.last_before_fence)
             }
             _ => self.last_before_fence,
-        }
+        })
     }
 
     /// Whether every access has ended that this one must follow, but for the writes by message.
     #[inline(always)]
     pub fn is_turn_of(&self, action: Action, path: Path) -> bool {
         match (action, path) {
+            (Action::Put { .. }, Path::Attachment) => self.reads + self.device_atomics == 0,
             (Action::Put { .. } | Action::Get, _) => self.device_atomics == 0,
-            (_, Path::Mapping) => self.reads + self.device_accesses == 0,
+            (_, Path::Mapping | Path::Attachment) => self.reads + self.device_accesses == 0,
             // The transport lets nothing pass a put from a copy.
             (_, Path::Device) => {
                 self.reads + self.device_accesses == self.copied_puts + self.device_atomics
@@ -150,7 +158,7 @@ impl Ordering {
     pub fn allows(&self, action: Action, path: Path, place: (u64, usize)) -> bool {
         let follows_writes = path == Path::Message
             || self.confirmed == self.writes
-            || self.precondition(action, place) <= self.confirmed;
+            || self.precondition(action, path, place) <= self.confirmed;
         follows_writes && self.is_turn_of(action, path)
     }
 
@@ -159,6 +167,10 @@ impl Ordering {
     pub fn will_settle_unasked(&self) -> bool {
         let is_confirmed = self.confirmed == self.writes;
         if is_confirmed { self.reads + self.device_accesses > 0 } else { self.asked == self.writes }
+    }
+
+    pub fn awaits_answer(&self) -> bool {
+        self.reads > 0 || self.asked > self.confirmed
     }
 
     pub fn is_settled(&self) -> bool {

@@ -1,5 +1,5 @@
-//! Put, get and atomics at their origin, over the three paths that they can take:
-//! a direct mapping, the device, and messages that the target's worker serves.
+//! Put, get and atomics at their origin, over the four paths that they can take: a direct mapping,
+//! the device, cross-memory attach, and messages that the target's worker serves.
 
 use super::buffer::Buffer;
 use super::hub::{Hub, Outcome, Waiter};
@@ -202,22 +202,21 @@ impl Link {
             return Ok(());
         }
         let is_atomic = matches!(action, Action::Atomic { .. });
+        let bytes = access.buffer.contiguous().filter(|_| !is_atomic);
         let by_device = match is_atomic {
             true => access.key.has_device_atomics(),
-            false => access
-                .key
-                .device_key(lane.carrier.kind.id)
-                .and(access.buffer.contiguous())
-                .is_some(),
+            false => access.key.device_key(lane.carrier.kind.id).and(bytes).is_some(),
         };
+        let attached = bytes.filter(|_| self.reliance.is_suspended() && access.flowing.is_none());
         let mapped = access.key.mapped(access.address, len, is_atomic).transpose();
         let path = match mapped {
             Ok(None) if by_device => Path::Device,
+            Ok(None) if attached.is_some() => Path::Attachment,
             Ok(None) => Path::Message,
             _ => Path::Mapping,
         };
         if path != Path::Message {
-            let write = self.ordering.precondition(action, (access.address, len));
+            let write = self.ordering.precondition(action, path, (access.address, len));
             self.await_confirmation(lane, write)?;
         }
         if !self.ordering.is_turn_of(action, path) {
@@ -230,9 +229,25 @@ impl Link {
             }
             Err(stale) => self.fail_access(hub, access.waiter, stale),
             Ok(None) if by_device => self.access_by_device(hub, lane, access),
+            Ok(None) if attached.is_some_and(|it| self.access_attached(lane, access, it)) => {
+                hub.complete(access.waiter, Outcome { len, ..Outcome::default() })
+            }
             Ok(None) => return self.access_by_message(hub, lane, access),
         }
         Ok(())
+    }
+
+    fn access_attached(
+        &mut self,
+        lane: &mut Lane<'_>,
+        access: &Access,
+        bytes: SpanMut<'_>,
+    ) -> bool {
+        let place = (access.address, access.key.witness());
+        self.attach((lane.transport, lane.conn), bytes.len(), |peer| match access.action {
+            Action::Get => peer.read(bytes, place),
+            _ => peer.write(bytes.as_span(), place),
+        })
     }
 
     /// If nobody hears of it, the next flush fails.
@@ -363,6 +378,7 @@ impl Link {
                     *transfer = Transfer::new(hub, buffer, access.waiter, 0, len, Origin::Get);
                 }
                 self.ordering.reads += 1;
+                self.rely_on_target(hub, len);
                 true
             }
             Action::Atomic { op, width, fetch } => {
@@ -396,6 +412,10 @@ impl Link {
                     let step = self.emit_gathered(lane, first, &[], &access.buffer, 0..sent);
                     step.inspect_err(|_| drop(self.awaited.remove(Id(id))))?;
                     self.ordering.count_write(access.action, address);
+                    if confirmed {
+                        self.ordering.asked = self.ordering.writes;
+                    }
+                    self.rely_on_target(hub, len);
                     access.flowing = Some((id, sent));
                 }
                 if let Some((id, sent)) = &mut access.flowing {

@@ -90,6 +90,13 @@ impl Engine {
         else {
             return Short::Declined;
         };
+        let is_put = matches!(action, Action::Put { .. });
+        if is_put && by_device.is_none() && link.may_attach(action, (address, bytes.len())) {
+            let to = (address, key.witness());
+            if link.attach((transport, conn), bytes.len(), move |peer| peer.write(bytes, to)) {
+                return Short::Done;
+            }
+        }
         let asks = link.ordering.message_cadence.expects_wait();
         let token = if asks { link.awaited.next_id().0 } else { 0 };
         let mut send = |kind, header: &[u8], bytes| {
@@ -109,6 +116,9 @@ impl Engine {
         if short != Short::Declined {
             link.ordering.count_write(action, address);
             link.ordering.message_cadence.note_put();
+            if is_put {
+                link.rely_on_target(hub, bytes.len());
+            }
             if asks {
                 link.expect_confirmation(Waiter::Nobody, SpanMut::EMPTY);
             }
@@ -153,6 +163,7 @@ impl Engine {
                 link.await_device(waiter, bytes.into(), action.old_value(bytes));
             }
             (Action::Get, None) if is_got => drop(link.await_device(waiter, bytes.into(), None)),
+            (Action::Get, None) if link.may_attach(action, (address, bytes.len())) => return false,
             (Action::Get, None) => {
                 let request = Extent::new(token, address, bytes.len());
                 if !link.ask(hub, transport, conn, (kind::GET, region), request.as_bytes()) {
@@ -170,6 +181,7 @@ impl Engine {
                     })
                 });
                 link.ordering.reads += 1;
+                link.rely_on_target(hub, bytes.len());
             }
             (Action::Atomic { op, width, fetch: true }, None) => {
                 let request = wire::Atomic::new(token, address, op, width);

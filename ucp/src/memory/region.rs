@@ -199,7 +199,7 @@ impl Drop for Region {
         if !self.context.generation.is_current() {
             return std::mem::forget(std::mem::take(&mut self.registrations));
         }
-        self.context.domains().for_each(|(_, domain)| domain.note_unmap());
+        self.context.domains().for_each(|(_, domain)| domain.note_unmap(!self.id));
         let removed = self.context.regions.0.lock().remove(&self.id);
         if let Some((_, true)) = removed {
             self.context.workers().for_each(|worker| worker.evict(self.id));

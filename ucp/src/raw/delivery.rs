@@ -8,6 +8,7 @@ use std::sync::atomic::{
     AtomicU64,
     Ordering::{Acquire, Relaxed, Release},
 };
+use std::time::Instant;
 use ucs::pacing::{self, Rest, Yielded};
 use ucs::{Error, error, lock::Guard, seldom, sync::thread_number};
 use uct::Sighting;
@@ -326,17 +327,28 @@ impl Worker {
         match rest {
             Rest::None => {}
             Rest::Pause => std::hint::spin_loop(),
+            Rest::Review => _ = self.review_wait(),
             Rest::Yield => self.yield_core(IN_COMPANY && self.is_shared()),
         }
         0
     }
 
+    /// Returns whether any access waits for its target's progress.
+    #[cold]
+    fn review_wait(&self) -> bool {
+        self.enter().is_ok_and(|mut core| core.engine.review_reliance(Instant::now, false))
+    }
+
     #[cold]
     fn yield_core(&self, has_own_pacer: bool) {
+        let waits_for_target = self.review_wait();
         if !self.context().settings().values().yield_when_idle {
             return;
         }
         let (activity, yielded) = (self.deputy.activity(), pacing::yield_core());
+        if waits_for_target {
+            self.review_wait();
+        }
         if has_own_pacer {
             // However long it kept the core, a thread that drove this worker did our job.
             let was_relieved = yielded == Yielded::ToHog && self.deputy.activity() != activity;

@@ -87,6 +87,7 @@ impl Core {
     /// Arms the transports, unless there is something to report first.
     fn prime(&mut self) -> bool {
         if !self.has_news && self.engine.state.hub.events.is_empty() && !self.is_primed {
+            self.engine.review_reliance(Instant::now, true);
             self.has_news = self.engine.arm() > 0;
         }
         self.is_primed = !self.has_news && self.engine.state.hub.events.is_empty();

@@ -7,6 +7,8 @@ use crate::{Context, Settings, Worker};
 /// Shared memory and TCP on loopback, or else the transports and devices that the environment names.
 struct Host {
     is_chosen: bool,
+    /// Whether a worker arms at each turn, as if to sleep, and so soon stops relying on its targets.
+    is_drowsy: bool,
 }
 
 impl Ground for Host {
@@ -21,7 +23,7 @@ impl Ground for Host {
             ("SHM_RING_SIZE", &["auto", "64K"]),
         ];
         choose_settings(random, settings, if is_chosen { &[] } else { &own });
-        Self { is_chosen }
+        Self { is_chosen, is_drowsy: !is_chosen && random.bool() }
     }
 
     fn worker(&mut self, settings: &Settings, _: &mut fastrand::Rng) -> Worker {
@@ -30,6 +32,12 @@ impl Ground for Host {
 
     fn is_refusal_fatal(&self) -> bool {
         self.is_chosen
+    }
+
+    fn serve(&mut self, worker: &Worker) {
+        if self.is_drowsy {
+            worker.arm().unwrap();
+        }
     }
 }
 

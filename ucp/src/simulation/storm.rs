@@ -40,7 +40,7 @@ pub trait Ground {
     /// Follows each step of the storm.
     fn tick(&mut self) {}
 
-    /// Stands in for the async thread.
+    /// Comes before each turn of a worker, where it may stand in for the async thread.
     fn serve(&mut self, _worker: &Worker) {}
 
     /// Follows the last step.

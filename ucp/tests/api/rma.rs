@@ -1,5 +1,5 @@
 use crate::rig::*;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use ucp::{Access, Atomic, Context, Endpoint, ErrorKind, Memory, RemoteKey, Transfer, Worker};
 
 /// Memory of both kinds: allocated, which a peer on this host maps, and the user's own.
@@ -272,4 +272,39 @@ fn a_write_by_message_does_not_change_what_an_earlier_get_reads() {
         }
         pair.to_bob.flush().unwrap();
     }
+}
+
+#[test]
+fn a_target_on_this_host_that_has_kept_an_origin_waiting_is_done_without() {
+    let context = &Context::with_settings(&settings(&[("TLS", "shm"), ("ASYNC_PROGRESS", "n")]));
+    let (context, mut bytes) = (context.as_ref().unwrap(), vec![0u8; 3_000_010]);
+    // SAFETY: the bytes outlive it, and are left alone meanwhile.
+    let memory =
+        unsafe { context.register_raw(bytes.as_mut_ptr(), bytes.len(), Access::ReadWrite) };
+    let (pair, memory) = (pair(context), memory.unwrap());
+    let key = context.unpack_key(&memory.pack_key()).unwrap();
+    pair.finish(pair.to_bob.start_establish()).unwrap();
+    let first = pair.to_bob.start_put(&key, 0, vec![1; 8]);
+    assert!((0..3).all(|_| !first.completes_within(Duration::from_millis(20))));
+
+    // What follows a put by message must not pass it.
+    let second = pair.to_bob.start_put(&key, 0, vec![2; 8]);
+    let get = pair.to_bob.start_get(&key, 0, vec![0; 8]);
+    assert!(!second.is_complete() && !get.is_complete());
+    assert_eq!(pair.finish(get).unwrap(), [2; 8]);
+    assert!(pair.finish(first).and(pair.finish(second)).is_ok());
+
+    for len in SIZES {
+        pair.to_bob.start_put(&key, 3, payload(1, len)).wait_timeout(PATIENCE).unwrap();
+        assert!(memory.slice(3..3 + len).unwrap().to_vec() == payload(1, len));
+        drop(pair.to_bob.post_put(&key, 5, payload(2, len)));
+        pair.alice.start_flush().wait_timeout(PATIENCE).unwrap();
+        let got = pair.to_bob.start_get(&key, 5, vec![0; len]).wait_timeout(PATIENCE).unwrap();
+        assert!(got == payload(2, len));
+    }
+
+    drop(memory);
+    let before = bytes.clone();
+    let stale = pair.finish(pair.to_bob.start_put(&key, 0, vec![9; 100]));
+    assert!(stale.unwrap_err().error.kind() == ErrorKind::InvalidKey && bytes == before);
 }

@@ -7,11 +7,12 @@ use super::ring::{
     ASLEEP, Corrupt, Growth, Header, LINE, Memory, QUIET, Reader, SHORT, Writer, control,
 };
 use super::shared_copy::{Helper, INVITATION, Invitation, Key, PIECE, Puller, Turn};
-use super::unmaps::Standing;
+use super::unmaps::{Admission, Standing, Unmaps, announce_put};
 use super::{Lendable, LineSent};
-use crate::{Arrival, Conn, Message, Remote, Sink, Witness};
+use crate::{Arrival, Attachment, Conn, Message, Remote, Sink, Witness};
 use rustix::net::{self, RecvFlags, SendFlags};
-use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
 use std::time::Instant;
 use ucs::slab::Id;
@@ -34,9 +35,10 @@ pub struct Channel {
     copying: bool,
     answering: Answering,
     pub copies: Box<Copies>,
-    pub socket: Fd,
+    pub socket: Arc<Fd>,
     peer_doorbell: Segment,
     doorbell_bit: u64,
+    _admission: Admission,
 }
 
 #[derive(Default)]
@@ -104,15 +106,17 @@ pub fn doorbell_bit(conn: u64) -> u64 {
 }
 
 impl Channel {
-    pub fn new(parts: Parts, light_barrier: bool, growth: Growth) -> Result<Self> {
+    pub fn new(parts: Parts, light_barrier: bool, growth: Growth, unmaps: &Unmaps) -> Result<Self> {
         let Parts { socket, outbound, inbound, peer_doorbell, peer_conn, leads } = parts;
         if peer_doorbell.words().is_empty() {
             bail!(Protocol, "the peer's doorbell is empty");
         }
         let cookie = outbound.word(control::COOKIE);
         cookie.store(ucs::random()?, Relaxed);
-        outbound.store(control::COOKIE_ADDRESS, cookie.as_ptr() as u64, Relaxed);
+        outbound.store(control::COOKIE_ADDRESS, cookie.as_ptr() as u64, Release);
+        let socket = Arc::new(socket);
         Ok(Self {
+            _admission: unmaps.admit(&inbound, &socket),
             writer: Writer::new(outbound, light_barrier),
             reader: Reader::new(inbound, growth),
             answering: Answering::new(leads),
@@ -312,7 +316,8 @@ impl Channel {
         if self.copying { self.copy(conn, sink) } else { 0 }
     }
 
-    /// Delivers records until it has `enough`, or room to give back.
+    /// Delivers records until it has `enough`, or room to give back. Beyond that, unexpected
+    /// messages would outgrow what the ring can lend before the application comes for them.
     #[inline(always)]
     pub fn deliver(
         &mut self,
@@ -393,25 +398,19 @@ impl Channel {
         Ok(())
     }
 
-    pub fn get_now(
-        &mut self,
-        target: SpanMut<'_>,
-        (from, witness): (u64, Witness),
-        token: u64,
-    ) -> bool {
-        // Until the peer has written a record, it may not have set its cookie.
-        if self.reader.position() == 0 || self.copying {
-            return false;
-        }
-        let Copies { process, standing, got, .. } = &mut *self.copies;
-        let Ok(peer) = probed(process, &self.socket, &self.reader.memory) else { return false };
-        let read = |target| peer.read_witnessed(from, target, witness);
-        let is_done =
-            standing.check(witness, &self.peer_doorbell, || read(SpanMut::EMPTY)) && read(target);
+    pub fn get_now(&mut self, target: SpanMut<'_>, from: (u64, Witness), token: u64) -> bool {
+        let is_done = !self.copying && self.can_attach() && self.read(target, from);
         if is_done {
-            (*got, self.copying) = (Some(token), true);
+            (self.copies.got, self.copying) = (Some(token), true);
         }
         is_done
+    }
+
+    pub fn can_attach(&mut self) -> bool {
+        let (process, inbound) = (&mut self.copies.process, &self.reader.memory);
+        // A probe before the peer has set its cookie would fail for good.
+        (process.is_some() || inbound.load(control::COOKIE_ADDRESS, Acquire) != 0)
+            && probed(process, &self.socket, inbound).is_ok()
     }
 
     fn invite(&mut self) {
@@ -473,6 +472,27 @@ impl Channel {
         fence(SeqCst);
         let exited = matches!(&self.copies.process, Some(Ok(peer)) if !peer.is_alive(&self.socket));
         self.copies.puller.abandon(&self.reader.memory) || exited
+    }
+}
+
+impl Attachment for Channel {
+    fn read(&mut self, target: SpanMut<'_>, (from, witness): (u64, Witness)) -> bool {
+        let Copies { process: Some(Ok(peer)), standing, .. } = &mut *self.copies else {
+            return false;
+        };
+        standing.check(witness, &self.peer_doorbell, || peer.has(witness))
+            && peer.read_witnessed(from, target, witness)
+    }
+
+    fn write(&mut self, source: Span<'_>, (to, witness): (u64, Witness)) -> bool {
+        let Copies { process: Some(Ok(peer)), standing, .. } = &mut *self.copies else {
+            return false;
+        };
+        announce_put(&self.writer.memory, witness, || {
+            standing.check(witness, &self.peer_doorbell, || peer.has(witness))
+                && peer.is_alive(&self.socket)
+                && peer.write(source, to).is_ok()
+        })
     }
 }
 

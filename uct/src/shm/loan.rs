@@ -18,6 +18,11 @@ impl Lease {
         Self(Arc::new(Hold(segment)))
     }
 
+    /// Another hold on the segment, which is no loan.
+    pub fn separate(&self) -> Self {
+        Self::new(self.0.0.clone())
+    }
+
     /// If not, whatever the borrowers did has happened before.
     #[inline(always)]
     pub fn has_loans(&self) -> bool {

@@ -54,6 +54,11 @@ impl Mapped {
         Ok(rings.map(shrink))
     }
 
+    /// Another view of the ring, for a thread that looks only at its [control] words.
+    pub fn controls(&self) -> Self {
+        Self { lease: self.lease.separate(), ..*self }
+    }
+
     #[inline(always)]
     pub fn word(&self, at: usize) -> &AtomicU64 {
         assert!(at.is_multiple_of(8) && (at < control::SIZE || at < self.bytes.len()));

@@ -99,8 +99,8 @@ impl Domain for Config {
         Ok(Box::new(Shm::new(self.clone(), services)?))
     }
 
-    fn note_unmap(&self) {
-        self.unmaps.count();
+    fn note_unmap(&self, witness: u64) {
+        self.unmaps.retire(witness);
     }
 
     unsafe fn allocate(

@@ -18,6 +18,9 @@ type Attach = unsafe extern "C" fn(
     libc::c_ulong,
 ) -> isize;
 
+/// The kernel cuts a copy short at about twice this.
+const LONGEST_CALL: usize = 1 << 30;
+
 /// A peer whose memory we have been able to read.
 pub struct Process {
     pid: Pid,
@@ -56,8 +59,15 @@ impl Process {
         self.copy(libc::process_vm_readv, target.as_span(), from).context("read the peer's memory")
     }
 
+    pub fn has(&self, witness: Witness) -> bool {
+        self.read_witnessed(0, SpanMut::EMPTY, witness)
+    }
+
     /// Reads the witness last, in the same call. It also proves that the pid names the peer.
     pub fn read_witnessed(&self, from: u64, target: SpanMut<'_>, witness: Witness) -> bool {
+        if target.len() > LONGEST_CALL {
+            return self.read(from, target).is_ok() && self.has(witness);
+        }
         let mut word = [0; 8];
         let run = |address: u64, iov_len| libc::iovec { iov_base: address as *mut _, iov_len };
         let here = [run(target.as_ptr() as u64, target.len()), run(word.as_mut_ptr() as u64, 8)];

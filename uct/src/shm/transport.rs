@@ -8,8 +8,8 @@ use super::shared_copy::Key;
 use super::{Config, LineSent, Sighting, places, ring};
 use crate::handshake::{Answer, Call, Event, Knock, Lobby};
 use crate::{
-    Arrival, Caller, Capabilities, Conn, Ending, Exposure, Message, Remote, Sent, Services, Sink,
-    Target, Transport, Witness,
+    Arrival, Attachment, Caller, Capabilities, Conn, Ending, Exposure, Message, Remote, Sent,
+    Services, Sink, Target, Transport, Witness,
 };
 use rustix::event::PollFlags;
 use std::os::fd::AsFd;
@@ -196,7 +196,8 @@ impl Shm {
     }
 
     fn channel(&self, parts: Parts) -> Result<Channel> {
-        Channel::new(parts, self.config.light_barrier, ring::Growth::within(&self.allowance))
+        let Config { light_barrier, unmaps, .. } = &self.config;
+        Channel::new(parts, *light_barrier, ring::Growth::within(&self.allowance), unmaps)
     }
 
     /// Takes the caller's first byte, or its hang-up.
@@ -536,6 +537,11 @@ impl Transport for Shm {
                 make_busy(&mut self.busy, conn, channel);
                 channel.get_now(target, from, token)
             })
+    }
+
+    fn attachment(&mut self, conn: Conn) -> Option<&mut dyn Attachment> {
+        let channel = open_channel(&mut self.connections, conn)?;
+        channel.can_attach().then_some(channel)
     }
 }
 

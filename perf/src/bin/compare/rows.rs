@@ -184,6 +184,11 @@ fn progress() -> Vec<Row> {
         let name = format!("progress/sleeping-sender-{transport}");
         rows.push(row(name, arguments, Target::Below(250.0)).unit(Unit::Milliseconds));
     }
+    for (name, case) in [("put-8", "put_bw -w 1"), ("get-8", "get_lat"), ("put-1m", "put_bw -s 1m")]
+    {
+        let name = format!("progress/computing-target-{name}");
+        rows.push(row(name, format!("{case} -o -g 100"), Target::None));
+    }
     let variable = Some(("FERRULE_ASYNC_PROGRESS", "n"));
     let without = Run { variable, ..Run::new(Program::C, "tag_lat") };
     rows.extend([

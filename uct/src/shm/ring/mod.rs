@@ -48,6 +48,8 @@ pub mod control {
     /// Where the writer has mapped [`COOKIE`], to test whether its memory can be read.
     pub const COOKIE_ADDRESS: usize = 264;
     pub const COOKIE: usize = 272;
+    /// While the writer puts by cross-memory attach, the value of the region's witness.
+    pub const PUTTING: usize = 280;
     /// How both ends are to answer, in the ring that the listening end writes.
     pub const WAY: usize = 384;
     /// The claims of the reader's large copies.
