@@ -415,6 +415,17 @@ static void a_fence_leaves_a_refusal_for_the_flush(void)
     ucp_rkey_destroy(gone.key);
 }
 
+static void an_empty_region_has_no_address(void)
+{
+    ucp_mem_h memh;
+    const ucp_mem_map_params_t params = {
+        .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH, .address = &memh};
+    ucp_mem_attr_t attr = {.field_mask = UCP_MEM_ATTR_FIELD_ADDRESS, .address = &memh};
+    OK(ucp_mem_map(context, &params, &memh));
+    CHECK(ucp_mem_query(memh, &attr) == UCS_OK && !attr.address);
+    OK(ucp_mem_unmap(context, memh));
+}
+
 static void an_empty_access_needs_no_key(void)
 {
     OK(await(ucp_put_nbx(ep, NULL, 0, 0, NULL, &plain)));
@@ -434,6 +445,7 @@ int main(void)
     const struct region regions[] = {
         expose(own, LENGTH, 0, 0), expose(NULL, LENGTH, UCP_MEM_MAP_ALLOCATE, 0),
         expose(reserved, LENGTH, UCP_MEM_MAP_ALLOCATE | UCP_MEM_MAP_FIXED, 0)};
+    an_empty_region_has_no_address();
     an_empty_access_needs_no_key();
     a_flush_reports_a_get_that_nobody_waits_for();
     a_fence_leaves_a_refusal_for_the_flush();

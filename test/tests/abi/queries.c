@@ -1,6 +1,7 @@
 /* Versions, settings, attributes, printed descriptions, and calls that must be refused. */
 #define _DEFAULT_SOURCE
 #include "fixture.h"
+#include <unistd.h>
 
 static char printed[1 << 14];
 
@@ -145,6 +146,23 @@ ucs_status_t uct_md_open(void *component, const char *name, const void *config, 
 void *ucs_mpool_get(void *pool);
 ucs_status_t ucm_test_events(int events), ucm_test_external_events(int events);
 ucs_status_t ucs_str_to_memunits(const char *text, size_t *bytes);
+ucs_status_t ucs_memtype_cache_lookup(const void *address, size_t size, void *info);
+void ucs_log_dispatch(const char *file, unsigned line, const char *function, int level, void *component,
+                      const char *format, ...);
+
+static void a_clients_log_goes_to_standard_error(void)
+{
+    FILE *log = tmpfile();
+    const int usual = dup(STDERR_FILENO);
+    dup2(fileno(log), STDERR_FILENO);
+    ucs_log_dispatch("a.c", 7, "f", 2, NULL, "%d %s %.1f %lu %c %x %*d %.2f %s", -1, "two", 3.5, 4ul, '5', 6, 2, 7, 8.25, "nine");
+    ucs_log_dispatch("a.c", 8, "f", 9, NULL, "%d%d%d%d%d%d%d%d%d%d%d%d%d%d%d%d%s", 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, "");
+    dup2(usual, STDERR_FILENO);
+    rewind(log);
+    CHECK(fgets(printed, sizeof printed, log) && !strcmp(printed, "a.c:7: warning: -1 two 3.5 4 5 6  7 8.25 nine\n"));
+    CHECK(fgets(printed, sizeof printed, log) && strstr(printed, "a.c:8: trace: %d%d"));
+    fclose(log);
+}
 
 static void companions(void)
 {
@@ -155,12 +173,14 @@ static void companions(void)
     CHECK(uct_md_open(NULL, "mlx5_0", NULL, &made) == UCS_ERR_UNSUPPORTED && !ucs_mpool_get(NULL));
     CHECK(ucm_test_events(1 << 17) == UCS_OK && ucm_test_external_events(1 << 17) == UCS_OK);
     CHECK(ucs_str_to_memunits("8k", &bytes) == UCS_OK && bytes == 8192);
+    CHECK(ucs_memtype_cache_lookup(NULL, 0, NULL) == UCS_ERR_UNSUPPORTED);
 }
 
 int main(void)
 {
     library();
     companions();
+    a_clients_log_goes_to_standard_error();
     settings();
     set_up(UCS_THREAD_MODE_SINGLE);
     round_trip();

@@ -972,7 +972,7 @@ ucs_status_t ucp_config_read(const char *env_prefix, const char *filename, ucp_c
 // Frees settings. A context that was made from them keeps its own copy.
 void ucp_config_release(ucp_config_t *config);
 
-// Changes one setting. A name that Ferrule does not have is ignored with a warning, since
+// Changes one setting. A name that Ferrule does not have is ignored, since
 // clients tune UCX's transports this way and treat a refusal as fatal.
 ucs_status_t ucp_config_modify(ucp_config_t *config, const char *name, const char *value);
 

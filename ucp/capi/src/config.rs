@@ -61,7 +61,7 @@ pub unsafe extern "C" fn ucp_config_release(config: *mut ucp_config_t) {
     }
 }
 
-/// Changes one setting. A name that Ferrule does not have is ignored with a warning, since
+/// Changes one setting. A name that Ferrule does not have is ignored, since
 /// clients tune UCX's transports this way and treat a refusal as fatal.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_config_modify(
@@ -76,7 +76,7 @@ pub unsafe extern "C" fn ucp_config_modify(
             Ok(_) => {}
             Err(error) if error.kind() != ErrorKind::Unsupported => return Err(error),
             Err(error) if name.starts_with("FERRULE_") => bail!(InvalidInput, "{error}"),
-            Err(error) => log!(Warn, "{name}={value} is ignored: {error}"),
+            Err(error) => log!(Info, "{name}={value} is ignored: {error}"),
         }
         Ok(())
     })

@@ -77,10 +77,12 @@ pub unsafe extern "C" fn ucp_mem_unmap(_context: ucp_context_h, memh: ucp_mem_h)
 /// Reports where a region is.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_mem_query(memh: ucp_mem_h, attr: *mut ucp_mem_attr_t) -> ucs_status_t {
+    let bytes = memh.bytes();
+    let start = if bytes.is_empty() { std::ptr::null_mut() } else { bytes.as_ptr() };
     // SAFETY: the mask names the fields that exist.
     unsafe {
-        set!(attr.address if UCP_MEM_ATTR_FIELD_ADDRESS => memh.bytes().as_ptr().cast());
-        set!(attr.length if UCP_MEM_ATTR_FIELD_LENGTH => memh.bytes().len());
+        set!(attr.address if UCP_MEM_ATTR_FIELD_ADDRESS => start.cast());
+        set!(attr.length if UCP_MEM_ATTR_FIELD_LENGTH => bytes.len());
         set!(attr.mem_type if UCP_MEM_ATTR_FIELD_MEM_TYPE => UCS_MEMORY_TYPE_HOST);
     }
     UCS_OK

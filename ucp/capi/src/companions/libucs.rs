@@ -68,3 +68,12 @@ extern "C" fn ucs_memtrack_allocated(_memory: *mut c_void, _size: usize, _name: 
 
 #[unsafe(no_mangle)]
 extern "C" fn ucs_memtrack_releasing(_memory: *mut c_void) {}
+
+/// This is UCX's answer when its cache is turned off. libfabric asks only to learn that.
+#[unsafe(no_mangle)]
+extern "C" fn ucs_memtype_cache_lookup(_: *const c_void, _: usize, _: *mut c_void) -> ucs_status_t {
+    UCS_ERR_UNSUPPORTED
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucs_memtype_cache_update(_memory: *const c_void, _size: usize) {}

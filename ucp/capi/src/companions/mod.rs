@@ -6,3 +6,4 @@
 mod libucm;
 mod libucs;
 mod load_only;
+mod logging;
