@@ -138,6 +138,40 @@ static void a_failed_endpoint_closes_at_once_whatever_else_waits(void)
     OK(await(receive));
 }
 
+/* Mercury frees what it would need for a request. But a client may free what its callbacks use. */
+static void a_forced_close_waits_only_for_its_own_endpoints_callbacks(void)
+{
+    for (int has_own = 0; has_own < 2; has_own++) {
+        struct outcome sent = {0};
+        ucp_ep_h doomed = connect_workers(receiver, sender);
+        void *send = ucp_tag_send_sync_nbx(doomed, NULL, 0, 2, CALLING(send, record, &sent, 0));
+        await_alone(sender, ucp_tag_recv_nbx(sender, NULL, 0, 2, EXACT, &plain));
+        PROGRESS_UNTIL(has_own || sent.calls);
+        void *receive = receive_while_away();
+        void *close = ucp_ep_close_nbx(doomed, FLAGGED(UCP_EP_CLOSE_FLAG_FORCE));
+        CHECK(has_own == (close != NULL) && await(close) == UCS_OK && sent.calls == 1);
+        OK(await(receive));
+        await(send);
+        /* The two may have shared a connection. */
+        await(ucp_ep_close_nbx(ep, &plain));
+        ep = connect_workers(sender, receiver);
+    }
+}
+
+/* libfabric discards a message so, and looks for the callback's traces right after the call. */
+static void a_probed_message_that_gets_no_room_ends_within_the_call(size_t size)
+{
+    char *out = zeroed(size);
+    ucp_tag_recv_info_t info;
+    ucp_tag_message_h message;
+    void *send = ucp_tag_send_nbx(ep, out, size, 3, &plain);
+    PROGRESS_UNTIL((message = ucp_tag_probe_nb(receiver, 3, EXACT, 1, &info)));
+    void *receive = receive_while_away();
+    CHECK(ucp_tag_msg_recv_nbx(receiver, NULL, 0, message, &plain) == UCS_STATUS_PTR(UCS_ERR_MESSAGE_TRUNCATED));
+    CHECK(await(send) == UCS_OK && await(receive) == UCS_OK);
+    free(out);
+}
+
 static ucs_status_t keep(void *kept, const void *header, size_t header_length, void *data, size_t length,
                          const ucp_am_recv_param_t *param)
 {
@@ -238,7 +272,10 @@ int main(void)
     an_atomic_that_fetches_ends_after_what_had_ended_before();
     the_descriptor_stays_armed_through_progress();
     a_failed_endpoint_closes_at_once_whatever_else_waits();
+    a_probed_message_that_gets_no_room_ends_within_the_call(100);
+    a_probed_message_that_gets_no_room_ends_within_the_call(1 << 20);
     a_rendezvous_whose_sender_has_gone_calls_back_after_its_call();
+    a_forced_close_waits_only_for_its_own_endpoints_callbacks();
     tear_down();
     a_sleeper_wakes_for_what_follows_a_message_from_any_source();
     return tear_down();

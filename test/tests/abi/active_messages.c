@@ -97,6 +97,8 @@ static void received_in_the_handler(const char *out, size_t size, uint32_t flags
     void *send = deliver(out, size, flags);
     const int rendezvous = (last.attributes & UCP_AM_RECV_ATTR_FLAG_RNDV) != 0;
     CHECK(!flags || rendezvous == (flags == UCP_AM_SEND_FLAG_RNDV));
+    /* Mercury would take the descriptor for the data. */
+    CHECK(flags || size >= 256 << 10 || !rendezvous);
     /* MPICH would take a null for a request of its own, and release it. */
     CHECK(rendezvous == UCS_PTR_IS_PTR(last.request));
     OK(await(last.request));

@@ -249,7 +249,8 @@ unsafe fn send_in_general(
                 len => std::slice::from_raw_parts(header.cast(), len),
             },
             delivery: match flags & (UCP_AM_SEND_FLAG_EAGER | UCP_AM_SEND_FLAG_RNDV) {
-                0 => Delivery::BySize,
+                // UCX's are eager up to that size there, and Mercury takes every one for eager.
+                0 => Delivery::PromptNearby,
                 UCP_AM_SEND_FLAG_EAGER => Delivery::Eager,
                 UCP_AM_SEND_FLAG_RNDV => Delivery::Rendezvous,
                 _ => bail!(InvalidInput, "an active message is eager or a rendezvous, not both"),

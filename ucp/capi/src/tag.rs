@@ -185,7 +185,7 @@ unsafe fn receive_any(
 ) -> ucs::Result<ucs_status_ptr_t> {
     // SAFETY: the same contract as `receive`.
     unsafe {
-        receive(worker, data, param, |buffer, request| {
+        receive(worker, data, (param, true), |buffer, request| {
             let params = Params::new(param);
             if !params.may_wait() {
                 return worker.receive_arrived((tag, mask), buffer, request);
@@ -199,7 +199,7 @@ unsafe fn receive_any(
 unsafe fn receive(
     worker: &Worker,
     (buffer, count): (*mut c_void, usize),
-    param: *const ucp_request_param_t,
+    (param, takes_its_turn): (*const ucp_request_param_t, bool),
     start: impl FnOnce(Buffer, Request) -> Started,
 ) -> ucs::Result<ucs_status_ptr_t> {
     // SAFETY: the caller passes parameters, and lends its buffer until the receive completes.
@@ -210,8 +210,8 @@ unsafe fn receive(
         let (buffer, request) =
             landing.inspect_err(|error| note_outcome(worker, params, error.clone().into()))?;
         let started = start(buffer, request);
-        let started =
-            if params.may_wait() { worker.after_earlier_events(started) } else { started };
+        let takes_its_turn = takes_its_turn && params.may_wait();
+        let started = if takes_its_turn { worker.after_earlier_events(started) } else { started };
         operation.conclude_with(started, |it| tell(params, (it.word, it.len)))
     }
 }
@@ -354,7 +354,8 @@ pub unsafe extern "C" fn ucp_tag_msg_recv_nbx(
         } else if !Params::new(param).may_wait() && !message.is_whole() {
             return Ok(pointer_to(UCS_ERR_NO_RESOURCE));
         }
-        receive(&worker.raw, (buffer, count), param, |buffer, request| {
+        // libfabric discards a message by giving it no room, and expects the end within the call.
+        receive(&worker.raw, (buffer, count), (param, count > 0), |buffer, request| {
             worker.raw.receive_claimed(*Box::from_raw(message.as_ptr()), buffer, request)
         })
     })

@@ -169,6 +169,16 @@ impl Link {
             || matches!(&self.inflow, Inflow::Receive(transfer) if transfer.waiter == waiter)
     }
 
+    /// Whether no operation has a buffer or a request, though writes may be unconfirmed.
+    fn holds_nothing(&self) -> bool {
+        let is_confirmation = |it: &Awaited| matches!(it, Awaited::Reply { waiter: Waiter::Nobody, old_value, .. } if old_value.is_empty());
+        self.backlog.is_empty()
+            && self.pushes.is_empty()
+            && self.waiting_for_posted.is_empty()
+            && self.awaited.iter().all(|(_, it)| is_confirmation(it))
+            && !matches!(self.inflow, Inflow::Receive(_))
+    }
+
     /// Ends every operation, and returns how many have failed.
     fn fail_all(&mut self, hub: &mut Hub, error: &Error) -> usize {
         let before = hub.events.len();
@@ -268,7 +278,7 @@ impl State {
     }
 
     /// Closes an endpoint for the application. `waiter` hears when its queue has gone.
-    pub fn release(&mut self, id: Id, force: bool, waiter: Waiter) {
+    pub fn release(&mut self, id: Id, force: bool, mut waiter: Waiter) {
         let Some(endpoint) = self.endpoints.get_mut(id) else {
             return self.hub.complete(waiter, Ok(()).into());
         };
@@ -295,6 +305,9 @@ impl State {
             }
             link.closing.is_heard |= hub.is_heard(waiter);
             return link.ordering.report_to(hub, waiter);
+        }
+        if force && link.holds_nothing() {
+            hub.complete(std::mem::replace(&mut waiter, Waiter::Nobody), Ok(()).into());
         }
         link.enqueue(hub, Op::Close(waiter));
         link.start_timer(hub);

@@ -104,6 +104,11 @@ impl Event {
         matches!(self, Self::Completed(_, outcome) if outcome.error.is_some())
     }
 
+    /// Whether it may belong to an operation that was started on `endpoint`.
+    pub fn may_concern(&self, endpoint: Id) -> bool {
+        matches!(self, Self::Feed(_)) || self.request().is_some_and(|it| it.place() == endpoint.0)
+    }
+
     /// The request that it may complete.
     pub fn request(&self) -> Option<Request> {
         match self {

@@ -43,6 +43,7 @@ pub struct Thresholds {
     pub rendezvous: usize,
     /// The same, for a [prompt](Delivery::Prompt) send.
     pub prompt_rendezvous: usize,
+    is_network: bool,
     pub get: usize,
     /// The same, while other transfers are under way on the endpoint.
     pub get_in_bulk: usize,
@@ -77,14 +78,16 @@ impl Thresholds {
         let pinned = if is_network { inter } else { intra }.0.map(|Size(size)| size);
         let get_in_bulk = if get < MAX_PUSHED { get / BULK_GAIN } else { get };
         let prompt_rendezvous = pinned.unwrap_or(cheapest.max(settings.prompt_threshold.0));
-        Self { rendezvous: pinned.unwrap_or(cheapest), prompt_rendezvous, get, get_in_bulk }
+        let rendezvous = pinned.unwrap_or(cheapest);
+        Self { rendezvous, prompt_rendezvous, is_network, get, get_in_bulk }
     }
 
     #[inline]
     pub fn is_eager(&self, len: usize, delivery: Delivery) -> bool {
         match delivery {
             Delivery::BySize => len < self.rendezvous,
-            Delivery::Prompt => len < self.prompt_rendezvous,
+            Delivery::PromptNearby if self.is_network => len < self.rendezvous,
+            Delivery::Prompt | Delivery::PromptNearby => len < self.prompt_rendezvous,
             forced => forced == Delivery::Eager,
         }
     }

@@ -34,6 +34,8 @@ pub enum Delivery {
     BySize,
     /// The same, but eager up to a greater size, since the caller is blocked until it completes.
     Prompt,
+    /// [`Prompt`](Self::Prompt) within a host, and otherwise [`BySize`](Self::BySize).
+    PromptNearby,
     /// The data comes with the message.
     Eager,
     /// The data stays until the receiver asks for it.

@@ -1,12 +1,12 @@
 //! Progress on a worker that other threads or tasks use too, or may begin to.
 
-use super::delivery::{Delivering, NOBODY};
+use super::delivery::Delivering;
 use super::hooks::as_callback;
 use super::sleepers::Wakers;
 use super::worker::Core;
 use super::{FrontEnd, Worker};
 use std::cell::RefCell;
-use ucs::{lock::Guard, pacing::Pacer, sync::thread_number};
+use ucs::{lock::Guard, pacing::Pacer};
 
 thread_local! {
     /// The threads of a shared worker differ in what they wait for, so each paces itself.
@@ -38,8 +38,7 @@ impl Worker {
         let count = count + usize::from(std::mem::take(&mut core.has_news));
         core.is_primed = false;
         self.disarm(&mut core);
-        let is_our_turn = [NOBODY, thread_number()].contains(&self.deliverer());
-        let events = if is_our_turn { core.engine.state.hub.events.len() } else { 0 };
+        let events = if self.may_deliver() { core.engine.state.hub.events.len() } else { 0 };
         // Before as well as after, in case a delivery panics.
         core.sleepers.take_curious(&mut wakers);
         for _ in 0..events {

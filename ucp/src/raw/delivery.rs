@@ -198,6 +198,11 @@ impl Worker {
         self.deliverer.load(Acquire) == thread_number()
     }
 
+    /// Whether no other thread is running a callback.
+    pub(super) fn may_deliver(&self) -> bool {
+        [NOBODY, thread_number()].contains(&self.deliverer())
+    }
+
     /// The thread that is running a callback.
     #[inline(always)]
     pub(super) fn deliverer(&self) -> u64 {

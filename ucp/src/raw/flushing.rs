@@ -4,10 +4,11 @@
 //! they are. The engine may be through with them while their completions still wait to be
 //! delivered, as after a turn of the async thread.
 
+use super::worker::Core;
 use super::{Id, Outcome, Prepare, Request, Started, Worker};
-use crate::engine::{Engine, Purpose, Waiter};
+use crate::engine::{Engine, Event, Purpose, Waiter};
 use std::sync::atomic::{Ordering::SeqCst, fence};
-use ucs::Result;
+use ucs::{Result, lock::Guard};
 
 impl Worker {
     /// Completes once the endpoint's earlier accesses are complete at the target and its earlier
@@ -63,8 +64,16 @@ impl Worker {
     }
 
     /// Closes an endpoint, after flushing it or by `force`. Its id is void afterwards.
+    ///
+    /// A forced close waits only for what may concern its endpoint, since Mercury frees what it
+    /// would need for a request.
     pub fn close(&self, endpoint: Id, force: bool, request: Request) -> Started {
-        self.in_turn(self.close_out_of_turn(endpoint, force, request))
+        let started = self.close_out_of_turn(endpoint, force, request);
+        let may_pass = |core: Guard<'_, Core>| {
+            let concerns_it = |event: &Event| event.may_concern(endpoint);
+            self.may_deliver() && !core.engine.state.hub.events.iter().any(concerns_it)
+        };
+        if force && self.enter().is_ok_and(may_pass) { started } else { self.in_turn(started) }
     }
 
     /// The same for one whose failure has been delivered, and so all else about it.

@@ -225,10 +225,12 @@ impl Worker {
 
     /// Receives a message that was claimed from this worker.
     pub fn receive_claimed(&self, message: Claimed, buffer: Buffer, request: Request) -> Started {
-        Started::of(
-            request,
-            self.change(|engine| engine.receive_claimed(message, buffer, Waiter::Request(request))),
-        )
+        let receive = |engine: &mut Engine| {
+            let queued_before = engine.state.hub.events.len();
+            let outcome = engine.receive_claimed(message, buffer, Waiter::Request(request));
+            outcome.or_else(|| engine.take_own_outcome(request, queued_before))
+        };
+        Started::of(request, self.change(receive))
     }
 
     /// Drops a claimed message, so that its send completes.

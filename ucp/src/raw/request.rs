@@ -188,7 +188,7 @@ impl Request {
 
     #[inline(always)]
     pub(crate) fn place(self) -> u64 {
-        // SAFETY: the one who cancels holds the request and the worker's lock, and nobody writes
+        // SAFETY: the caller holds the worker's lock, and the request or its event, and nobody writes
         // to a chain once it is an event.
         unsafe { (*self.0.as_ptr()).place }
     }

@@ -212,12 +212,13 @@ impl Worker {
     ) -> Option<u64> {
         let word = key.accessible(address, width, Access::ReadWrite)?;
         let action = Action::Atomic { op, width, fetch: true };
-        let is_allowed = !key.has_device_atomics()
-            && atomic::is_word(word.as_ptr() as u64, width)
-            && self.glance().is_some_and(|core| {
-                self.has_delivered_all(&core)
-                    && core.engine.may_access_directly(endpoint, action, (key, address), width)
-            });
+        if key.has_device_atomics() || !atomic::is_word(word.as_ptr() as u64, width) {
+            return None;
+        }
+        let core = self.glance()?;
+        let is_allowed = self.has_delivered_all(&core)
+            && core.engine.may_access_directly(endpoint, action, (key, address), width);
+        drop(core);
         let old = is_allowed.then(|| atomic::apply(word, op).ok())??;
         atomic::store_result(old_value, old);
         Some(old)
