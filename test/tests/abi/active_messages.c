@@ -97,8 +97,6 @@ static void received_in_the_handler(const char *out, size_t size, uint32_t flags
     void *send = deliver(out, size, flags);
     const int rendezvous = (last.attributes & UCP_AM_RECV_ATTR_FLAG_RNDV) != 0;
     CHECK(!flags || rendezvous == (flags == UCP_AM_SEND_FLAG_RNDV));
-    /* Mercury would take the descriptor for the data. */
-    CHECK(flags || size >= 256 << 10 || !rendezvous);
     /* MPICH would take a null for a request of its own, and release it. */
     CHECK(rendezvous == UCS_PTR_IS_PTR(last.request));
     OK(await(last.request));
@@ -412,6 +410,28 @@ static void a_long_send_ends_before_the_answer_to_it_is_handled(void)
     free(in);
 }
 
+/* Mercury would take a rendezvous's descriptor for the data. */
+static void an_error_mode_keeps_messages_eager_up_to_ucxs_size(void)
+{
+    enum { SIZE = (256 << 10) - 1 };
+    ucp_address_t *address;
+    size_t length;
+    ucp_ep_h usual = ep;
+    OK(ucp_worker_get_address(receiver, &address, &length));
+    const ucp_ep_params_t params = {
+        .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE,
+        .address = address, .err_mode = UCP_ERR_HANDLING_MODE_PEER};
+    OK(ucp_ep_create(sender, &params, &ep));
+    ucp_worker_release_address(receiver, address);
+    char *out = patterned(SIZE, 1);
+    handle(receiver, NEW, UCP_AM_FLAG_WHOLE_MSG);
+    received_in_the_handler(out, SIZE, 0);
+    CHECK(!(last.attributes & UCP_AM_RECV_ATTR_FLAG_RNDV));
+    free(out);
+    OK(await(ucp_ep_close_nbx(ep, &plain)));
+    ep = usual;
+}
+
 int main(void)
 {
     set_up(UCS_THREAD_MODE_SINGLE);
@@ -442,5 +462,6 @@ int main(void)
     the_header_limit_is_exact();
     data_is_aligned_on_request();
     a_long_send_ends_before_the_answer_to_it_is_handled();
+    an_error_mode_keeps_messages_eager_up_to_ucxs_size();
     return tear_down();
 }

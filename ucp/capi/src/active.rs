@@ -7,6 +7,7 @@ use crate::status::{guard, status, status_of, status_ptr};
 use crate::{abi::*, endpoint};
 use std::ffi::{c_uint, c_void};
 use std::ptr::{NonNull, null, null_mut};
+use std::sync::atomic::Ordering::Relaxed;
 use ucp::raw::{
     ActiveMessage, ActiveSend, Delivery, Envelope, FrontEnd, Id, Label, Notify, Passer, Started,
 };
@@ -249,8 +250,9 @@ unsafe fn send_in_general(
                 len => std::slice::from_raw_parts(header.cast(), len),
             },
             delivery: match flags & (UCP_AM_SEND_FLAG_EAGER | UCP_AM_SEND_FLAG_RNDV) {
-                // UCX's are eager up to that size there, and Mercury takes every one for eager.
-                0 => Delivery::PromptNearby,
+                // With an error mode UCX keeps them eager as long, and Mercury cannot take others.
+                0 if ep.worker.handles_errors.load(Relaxed) => Delivery::PromptNearby,
+                0 => Delivery::BySize,
                 UCP_AM_SEND_FLAG_EAGER => Delivery::Eager,
                 UCP_AM_SEND_FLAG_RNDV => Delivery::Rendezvous,
                 _ => bail!(InvalidInput, "an active message is eager or a rendezvous, not both"),

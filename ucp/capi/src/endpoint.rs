@@ -96,6 +96,10 @@ pub unsafe extern "C" fn ucp_ep_create(
 ) -> ucs_status_t {
     // SAFETY: the caller passes parameters and a place to write.
     status(|| unsafe {
+        let mode = get!(params.err_mode if UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE);
+        if mode.is_some_and(|mode| mode != UCP_ERR_HANDLING_MODE_NONE) {
+            worker.handles_errors.store(true, Relaxed);
+        }
         *ep_p = hand_out(worker, open(worker, params)?);
         configure(*ep_p, params)
     })

@@ -7,7 +7,7 @@ use crate::wakeup::Subscription;
 use crate::{abi::*, active, descriptor::Descriptors, request, text};
 use libc::FILE;
 use std::ffi::{CString, c_uint};
-use std::sync::Arc;
+use std::sync::{Arc, atomic::AtomicBool};
 use ucp::Address;
 use ucp::raw::{self, MAX_ACTIVE_HEADER, Parting, WorkerOptions};
 use ucs::lock::{AdaptiveLock, Guard};
@@ -21,6 +21,8 @@ pub struct Worker {
     pub descriptors: Descriptors,
     audience: AdaptiveLock<Audience>,
     pub client_id: u64,
+    /// Whether any of its endpoints has been given an error mode.
+    pub handles_errors: AtomicBool,
     /// Each transport's name, and for `ucp_ep_query` to point at, UCX's for it and its first device.
     pub transport_names: Vec<(&'static str, CString, CString)>,
     thread_mode: ucs_thread_mode_t,
@@ -101,6 +103,7 @@ pub unsafe extern "C" fn ucp_worker_create(
             descriptors,
             audience: lock(Audience::default()),
             client_id: get!(params.client_id if UCP_WORKER_PARAM_FIELD_CLIENT_ID).unwrap_or(0),
+            handles_errors: AtomicBool::new(false),
             transport_names: transport_names(&context.raw),
             thread_mode,
             name: text::name(get!(params.name if UCP_WORKER_PARAM_FIELD_NAME), &id),

@@ -55,7 +55,7 @@ settings! {
     YIELD => yield_when_idle: bool = "y";
     /// The size from which messages go by rendezvous. `intra:8k,inter:64k` sets it apart for `shm` and for networks.
     RNDV_THRESH also UCX => rendezvous_threshold: ByReach<Auto<Size>> = "auto";
-    /// While that is `auto`, the least such size for a send with `UCP_OP_ATTR_FLAG_FAST_CMPL`, as Open MPI's `MPI_Send` is, and for an active message from C within a host.
+    /// While that is `auto`, the least such size for a send with `UCP_OP_ATTR_FLAG_FAST_CMPL`, as Open MPI's `MPI_Send` is, and within a host for the active messages of a C program that sets an error mode.
     RNDV_SEND_NBR_THRESH also UCX => prompt_threshold: Size = "256k";
     /// How rendezvous moves data: `get_zcopy` reads the sender's memory, `am` sends messages.
     RNDV_SCHEME also UCX => rendezvous_scheme: RendezvousScheme = "auto";
