@@ -130,8 +130,8 @@ impl Pacer {
         match self.empty_polls {
             ..REVIEW_PERIOD => Rest::None,
             polls if polls.is_multiple_of(REVIEW_PERIOD) => Rest::Review,
-            ..=EAGER_POLLS => Rest::None,
-            _ => Rest::Pause,
+            polls if polls > EAGER_POLLS => Rest::Pause,
+            _ => Rest::None,
         }
     }
 
