@@ -180,15 +180,20 @@ static ucs_status_t keep(void *kept, const void *header, size_t header_length, v
     return UCS_INPROGRESS;
 }
 
+static void keep_in(void **kept)
+{
+    const ucp_am_handler_param_t handler = {
+        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
+        .cb = keep, .arg = kept};
+    OK(ucp_worker_set_am_recv_handler(receiver, &handler));
+}
+
 /* UCXX would report it twice. */
 static void a_rendezvous_whose_sender_has_gone_calls_back_after_its_call(void)
 {
     static void *kept;
     static char data[1000];
-    const ucp_am_handler_param_t handler = {
-        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
-        .cb = keep, .arg = &kept};
-    OK(ucp_worker_set_am_recv_handler(receiver, &handler));
+    keep_in(&kept);
     ucp_ep_h doomed = connect_workers(sender, receiver);
     void *send = ucp_am_send_nbx(doomed, 0, NULL, 0, data, sizeof data, FLAGGED(UCP_AM_SEND_FLAG_RNDV));
     PROGRESS_UNTIL(kept);
@@ -200,6 +205,23 @@ static void a_rendezvous_whose_sender_has_gone_calls_back_after_its_call(void)
     void *receive = ucp_am_recv_data_nbx(receiver, kept, data, sizeof data,
                                          CALLING(recv_am, record_length, &seen, UCP_OP_ATTR_FLAG_NO_IMM_CMPL));
     CHECK(seen.calls == 0 && await(receive) < 0 && seen.calls == 1);
+}
+
+static void a_forced_close_ends_after_a_rendezvous_that_was_received_from_its_peer(void)
+{
+    static void *kept;
+    static char data[1000];
+    struct outcome seen = {0};
+    keep_in(&kept);
+    ucp_ep_h doomed = connect_workers(receiver, sender);
+    void *send = ucp_am_send_nbx(ep, 0, NULL, 0, data, sizeof data, FLAGGED(UCP_AM_SEND_FLAG_RNDV));
+    PROGRESS_UNTIL(kept);
+    void *receive = ucp_am_recv_data_nbx(receiver, kept, data, sizeof data,
+                                         CALLING(recv_am, record_length, &seen, UCP_OP_ATTR_FLAG_NO_IMM_CMPL));
+    await_alone(sender, send);
+    OK(await(ucp_ep_close_nbx(doomed, FLAGGED(UCP_EP_CLOSE_FLAG_FORCE))));
+    CHECK(seen.calls == 1);
+    await(receive);
 }
 
 static _Atomic int is_flushed;
@@ -276,6 +298,11 @@ int main(void)
     a_probed_message_that_gets_no_room_ends_within_the_call(1 << 20);
     a_rendezvous_whose_sender_has_gone_calls_back_after_its_call();
     a_forced_close_waits_only_for_its_own_endpoints_callbacks();
+    tear_down();
+    set_up(UCS_THREAD_MODE_SINGLE);
+    a_forced_close_ends_after_a_rendezvous_that_was_received_from_its_peer();
+    await(ucp_ep_close_nbx(ep, &plain));
+    ep = connect_workers(sender, receiver);
     tear_down();
     a_sleeper_wakes_for_what_follows_a_message_from_any_source();
     return tear_down();

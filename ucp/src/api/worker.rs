@@ -84,6 +84,8 @@ impl<M: Threading> Worker<M> {
     /// Sleeps until [`progress`](Self::progress) has something to do or a [`Signaller`] signals,
     /// and then returns true; or until `timeout` has passed.
     ///
+    /// A peer's put need not end the wait, so follow it with a message.
+    ///
     /// It is for a worker's only thread. Another thread's progress could complete a request just
     /// before this one sleeps, and leave nothing to wake it. Threads that share a worker block on
     /// what they want instead, as with [`Request::completes_within`].

@@ -45,6 +45,12 @@ impl<'a> Lane<'a> {
         let (carrier, transport) = (&carriers[transport], &mut transports[transport]);
         Self { carrier, transport, conn, scratch, done: (0, 0) }
     }
+
+    /// Stalls if the turn is over.
+    #[inline(always)]
+    pub fn go_on(&self) -> Step {
+        if self.done.1 < TURN { Ok(()) } else { Err(Stalled) }
+    }
 }
 
 /// An operation cannot go on for now.
@@ -64,9 +70,7 @@ pub fn data_for(id: u64) -> Message<'static> {
 impl Link {
     /// Sends one message, or stalls if the transport has no room or the turn is over.
     pub fn emit(&mut self, lane: &mut Lane<'_>, message: &Message<'_>) -> Step {
-        if lane.done.1 >= TURN {
-            return Err(Stalled);
-        }
+        lane.go_on()?;
         match lane.transport.send(lane.conn, message) {
             Sent::Retry => return Err(Stalled),
             Sent::Posted => self.posted.0 += 1,

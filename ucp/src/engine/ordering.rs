@@ -127,7 +127,7 @@ impl Ordering {
     #[inline(always)]
     pub fn precondition(&self, action: Action, path: Path, (address, len): (u64, usize)) -> u64 {
         let Range { start, end } = self.atomic_words;
-        // Nobody can tell when attaching begins, so it keeps the order that messages would have.
+        // Nobody can tell when attaching begins, so it follows the puts before it as a message would.
         let last_put = if path == Path::Attachment { self.last_put } else { 0 };
         last_put.max(match action {
             Action::Atomic { .. } => self.writes,

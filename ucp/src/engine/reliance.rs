@@ -18,6 +18,8 @@ const MOST_SAVINGS: u64 = 1_000_000;
 const LONGEST_SPELL: u64 = 250_000_000;
 /// A spell lasts up to 128 times the debt that has bought it.
 const MOST_DOUBLINGS: u8 = 7;
+/// The usual size of a ring.
+const WORTH_WAITING: usize = 256 << 10;
 /// What a sleep counts for, since no review comes between its end and the answer.
 const SLEEP: Duration = Duration::from_micros(50);
 
@@ -31,8 +33,9 @@ fn price(len: usize) -> u64 {
 pub struct Reliance {
     /// What is left of the spell.
     spell: u64,
-    /// The price of the accesses by message since the last review. Not zero while the link is listed.
+    /// The price of the accesses by message since the last review.
     unreviewed: u64,
+    is_listed: bool,
     savings: u64,
     doublings: u8,
     /// When a review last found it waiting, and its count of messages then.
@@ -41,8 +44,10 @@ pub struct Reliance {
 
 impl Reliance {
     #[inline(always)]
-    pub fn is_suspended(&self) -> bool {
+    fn attaches(&self, action: Action, len: usize) -> bool {
+        // The kernel may store half a word byte by byte, under the eyes of one who waits for it.
         self.spell > 0
+            && matches!((action, len), (Action::Get, _) | (Action::Put { .. }, 1 | 3 | 5..))
     }
 
     fn save(&mut self, price: u64) {
@@ -77,16 +82,23 @@ impl Link {
     /// Follows the start of a put or a get by message.
     #[inline(always)]
     pub(super) fn rely_on_target(&mut self, hub: &mut Hub, len: usize) {
-        if self.reliance.unreviewed == 0 {
+        if !std::mem::replace(&mut self.reliance.is_listed, true) {
             hub.reliant.push(self.id);
         }
         self.reliance.unreviewed = self.reliance.unreviewed.wrapping_add(price(len));
     }
 
-    /// Whether a put or a get is to be [attached](Self::attach), and nothing must come before it.
+    /// Whether an access is to be [attached](Self::attach), and nothing must come before it.
     #[inline(always)]
     pub(super) fn may_attach(&self, action: Action, place: (u64, usize)) -> bool {
-        self.reliance.is_suspended() && self.ordering.allows(action, Path::Attachment, place)
+        self.reliance.attaches(action, place.1)
+            && self.ordering.allows(action, Path::Attachment, place)
+    }
+
+    /// The same, or else it is so long that by message it would have to wait as well, for room.
+    pub(super) fn should_attach(&self, action: Action, place @ (_, len): (u64, usize)) -> bool {
+        self.may_attach(action, place)
+            || (len >= WORTH_WAITING && self.reliance.attaches(action, len))
     }
 
     /// Has `copy` put or get `len` bytes here and now. If it cannot, the spell is over.
@@ -120,8 +132,9 @@ impl Engine {
                 |it: Route| self.transports[it.transport].attachment(it.conn).is_some();
             let stays = (link.waits_for_target() || !link.ordering.is_settled())
                 && link.lane.is_some_and(can_attach);
-            let unreviewed = std::mem::replace(&mut link.reliance.unreviewed, stays.into());
+            let unreviewed = std::mem::take(&mut link.reliance.unreviewed);
             link.reliance.save(unreviewed);
+            link.reliance.is_listed = stays;
             if stays && link.waits_for_target() {
                 let wait = link.reliance.wait_until(*now, link.sent + link.received);
                 link.reliance.charge(if will_sleep { wait + SLEEP } else { wait });
@@ -143,7 +156,7 @@ mod tests {
     fn outcome(wait: impl Fn(u64) -> u64) -> (f64, f64) {
         let (mut reliance, mut messages, mut micros) = (Reliance::default(), 0, 0);
         for _ in 0..100_000 {
-            if reliance.is_suspended() {
+            if reliance.attaches(Action::Get, 8) {
                 reliance.spend(price(8));
                 micros += 1;
             } else {

@@ -202,12 +202,13 @@ impl Link {
             return Ok(());
         }
         let is_atomic = matches!(action, Action::Atomic { .. });
-        let bytes = access.buffer.contiguous().filter(|_| !is_atomic);
+        let (bytes, place) = (access.buffer.contiguous(), (access.address, len));
         let by_device = match is_atomic {
             true => access.key.has_device_atomics(),
             false => access.key.device_key(lane.carrier.kind.id).and(bytes).is_some(),
         };
-        let attached = bytes.filter(|_| self.reliance.is_suspended() && access.flowing.is_none());
+        let attached =
+            bytes.filter(|_| access.flowing.is_none() && self.should_attach(action, place));
         let mapped = access.key.mapped(access.address, len, is_atomic).transpose();
         let path = match mapped {
             Ok(None) if by_device => Path::Device,
@@ -216,7 +217,7 @@ impl Link {
             _ => Path::Mapping,
         };
         if path != Path::Message {
-            let write = self.ordering.precondition(action, path, (access.address, len));
+            let write = self.ordering.precondition(action, path, place);
             self.await_confirmation(lane, write)?;
         }
         if !self.ordering.is_turn_of(action, path) {
@@ -229,25 +230,33 @@ impl Link {
             }
             Err(stale) => self.fail_access(hub, access.waiter, stale),
             Ok(None) if by_device => self.access_by_device(hub, lane, access),
-            Ok(None) if attached.is_some_and(|it| self.access_attached(lane, access, it)) => {
-                hub.complete(access.waiter, Outcome { len, ..Outcome::default() })
-            }
-            Ok(None) => return self.access_by_message(hub, lane, access),
+            Ok(None) => match attached {
+                Some(bytes) => self.access_attached(hub, lane, access, bytes)?,
+                None => self.access_by_message(hub, lane, access)?,
+            },
         }
         Ok(())
     }
 
     fn access_attached(
         &mut self,
+        hub: &mut Hub,
         lane: &mut Lane<'_>,
-        access: &Access,
+        access: &mut Access,
         bytes: SpanMut<'_>,
-    ) -> bool {
-        let place = (access.address, access.key.witness());
-        self.attach((lane.transport, lane.conn), bytes.len(), |peer| match access.action {
+    ) -> Step {
+        lane.go_on()?;
+        let (place, len) = ((access.address, access.key.witness()), bytes.len());
+        let is_done = self.attach((lane.transport, lane.conn), len, |peer| match access.action {
             Action::Get => peer.read(bytes, place),
             _ => peer.write(bytes.as_span(), place),
-        })
+        });
+        if !is_done {
+            return self.access_by_message(hub, lane, access);
+        }
+        lane.done.1 += len;
+        hub.complete(access.waiter, Outcome { len, ..Outcome::default() });
+        Ok(())
     }
 
     /// If nobody hears of it, the next flush fails.

@@ -90,8 +90,7 @@ impl Engine {
         else {
             return Short::Declined;
         };
-        let is_put = matches!(action, Action::Put { .. });
-        if is_put && by_device.is_none() && link.may_attach(action, (address, bytes.len())) {
+        if by_device.is_none() && link.may_attach(action, (address, bytes.len())) {
             let to = (address, key.witness());
             if link.attach((transport, conn), bytes.len(), move |peer| peer.write(bytes, to)) {
                 return Short::Done;
@@ -116,7 +115,7 @@ impl Engine {
         if short != Short::Declined {
             link.ordering.count_write(action, address);
             link.ordering.message_cadence.note_put();
-            if is_put {
+            if let Action::Put { .. } = action {
                 link.rely_on_target(hub, bytes.len());
             }
             if asks {

@@ -76,7 +76,7 @@ impl Worker {
         if force && self.enter().is_ok_and(may_pass) { started } else { self.in_turn(started) }
     }
 
-    /// The same for one whose failure has been delivered, and so all else about it.
+    /// The same, but it waits for no event. None is left of an endpoint whose failure has been delivered.
     pub fn close_out_of_turn(&self, endpoint: Id, force: bool, request: Request) -> Started {
         self.start(endpoint, request, |engine, waiter| {
             engine.end_burst(endpoint);

@@ -246,6 +246,7 @@ impl Worker {
         buffer: Buffer,
         request: Request,
     ) -> Started {
+        request.set_place(message.endpoint().0);
         Started::of(
             request,
             self.change(|engine| engine.receive_active(message, buffer, Waiter::Request(request))),
@@ -260,6 +261,7 @@ impl Worker {
         buffer: Buffer,
         request: Request,
     ) -> Started {
+        request.set_place(message.endpoint().0);
         Started::of(
             request,
             self.change(|engine| engine.read_active(message, buffer, Waiter::Request(request))),

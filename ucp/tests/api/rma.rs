@@ -287,12 +287,13 @@ fn a_target_on_this_host_that_has_kept_an_origin_waiting_is_done_without() {
     let first = pair.to_bob.start_put(&key, 0, vec![1; 8]);
     assert!((0..3).all(|_| !first.completes_within(Duration::from_millis(20))));
 
-    // What follows a put by message must not pass it.
-    let second = pair.to_bob.start_put(&key, 0, vec![2; 8]);
+    // What follows a put by message must not pass it. Only a long one waits until it can attach.
+    assert!(pair.to_bob.post_put(&key, 0, vec![2; 40_000]).completes_within(PATIENCE));
     let get = pair.to_bob.start_get(&key, 0, vec![0; 8]);
-    assert!(!second.is_complete() && !get.is_complete());
+    let long = pair.to_bob.start_put(&key, 0, vec![3; 1 << 20]);
+    assert!(!get.is_complete() && !long.is_complete() && memory.to_vec()[..8] == [0; 8]);
     assert_eq!(pair.finish(get).unwrap(), [2; 8]);
-    assert!(pair.finish(first).and(pair.finish(second)).is_ok());
+    assert!(first.is_complete() && long.completes_within(PATIENCE));
 
     for len in SIZES {
         pair.to_bob.start_put(&key, 3, payload(1, len)).wait_timeout(PATIENCE).unwrap();

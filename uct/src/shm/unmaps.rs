@@ -13,14 +13,14 @@ use rustix::net::{Shutdown, shutdown};
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::fence;
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use ucs::slab::{Id, Slab};
 use ucs::{fork::Fd, log, poller::wait_for, segment::Segment};
 
 /// Which word of a worker's doorbell holds the count.
 const COUNT: usize = 1;
 const NAP: Duration = Duration::from_micros(100);
-const WORTH_A_WARNING: Duration = Duration::from_secs(1);
+const NAPS_TO_WARN: u64 = 10_000;
 
 /// A connection whose peer may put.
 struct Inlet {
@@ -78,19 +78,18 @@ impl Unmaps {
         fence(SeqCst);
         let is_written =
             || self.0.lock().inlets.iter().any(|(_, inlet)| inlet.has_put(|it| it == witness));
-        if is_written() {
-            let mut warning = Some(Instant::now() + WORTH_A_WARNING);
-            while is_written() {
-                std::thread::sleep(NAP);
-                if warning.take_if(|due| *due <= Instant::now()).is_some() {
-                    log!(
-                        Warn,
-                        "a peer is stopped amid a put; unmapping waits until it goes on or dies"
-                    );
-                }
+        let mut naps = 0u64;
+        while is_written() {
+            std::thread::sleep(NAP);
+            naps += 1;
+            if naps == NAPS_TO_WARN {
+                log!(
+                    Warn,
+                    "a peer is stopped amid a put; unmapping waits until it goes on or dies"
+                );
             }
-            self.0.lock().forget_closed();
         }
+        self.0.lock().forget_closed();
     }
 }
 
