@@ -71,13 +71,17 @@ fn the_library_can_be_unloaded_while_in_use() {
         .env("UCX_NET_DEVICES", "lo"));
 }
 
+fn is_in_header(symbol: &str) -> bool {
+    symbol.starts_with("ucp_") && !symbol.starts_with("ucp_device_")
+}
+
 #[test]
 fn the_programs_call_all_114_functions() {
     let files = fs::read_dir(in_workspace("test/tests/abi")).unwrap();
     let sources: String =
         files.map(|file| fs::read_to_string(file.unwrap().path()).unwrap()).collect();
     let mut functions = layouts::exported();
-    functions.retain(|name| name.starts_with("ucp_"));
+    functions.retain(|name| is_in_header(name));
     assert_eq!(functions.len(), 114);
     functions.retain(|name| !layouts::words(&sources).any(|word| word == name));
     assert!(functions.is_empty(), "no program calls {functions:?}");
@@ -87,7 +91,7 @@ fn the_programs_call_all_114_functions() {
 fn the_documentation_lists_every_other_export() {
     let page = fs::read_to_string(in_workspace("docs/compatibility.md")).unwrap();
     let mut symbols = layouts::exported();
-    symbols.retain(|name| !name.starts_with("ucp_"));
+    symbols.retain(|name| !is_in_header(name));
     symbols.retain(|name| !layouts::words(&page).any(|word| word == name));
     assert!(symbols.is_empty(), "docs/compatibility.md does not list {symbols:?}");
 }

@@ -29,7 +29,7 @@ static void library(void)
 static void settings(void)
 {
     const ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_NAME,
-                                 .features = UCP_FEATURE_TAG,
+                                 .features = UCP_FEATURE_TAG | UCP_FEATURE_DEVICE,
                                  .name = "a name that is too long to be kept whole"};
     ucp_config_t *config;
     ucp_context_h made;
@@ -140,13 +140,14 @@ static void refusals(void)
     round_trip();
 }
 
-/* From the other three libraries, which have no header here. */
+/* These have no header here. */
 ucs_status_t uct_query_components(void **components, unsigned *count);
 ucs_status_t uct_md_open(void *component, const char *name, const void *config, void **md);
 void *ucs_mpool_get(void *pool);
 ucs_status_t ucm_test_events(int events), ucm_test_external_events(int events);
 ucs_status_t ucs_str_to_memunits(const char *text, size_t *bytes);
 ucs_status_t ucs_memtype_cache_lookup(const void *address, size_t size, void *info);
+ucs_status_t ucp_device_local_mem_list_create(const void *params, void **list);
 void ucs_log_dispatch(const char *file, unsigned line, const char *function, int level, void *component,
                       const char *format, ...);
 
@@ -173,6 +174,7 @@ static void companions(void)
     CHECK(uct_md_open(NULL, "mlx5_0", NULL, &made) == UCS_ERR_UNSUPPORTED && !ucs_mpool_get(NULL));
     CHECK(ucm_test_events(1 << 17) == UCS_OK && ucm_test_external_events(1 << 17) == UCS_OK);
     CHECK(ucs_str_to_memunits("8k", &bytes) == UCS_OK && bytes == 8192);
+    CHECK(ucp_device_local_mem_list_create(NULL, &made) == UCS_ERR_UNSUPPORTED);
     CHECK(ucs_memtype_cache_lookup(NULL, 0, NULL) == UCS_ERR_UNSUPPORTED);
 }
 

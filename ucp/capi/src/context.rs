@@ -35,8 +35,9 @@ pub unsafe extern "C" fn ucp_init_version(
     // SAFETY: the mask names the fields that exist, and the caller passes a place to write.
     status(|| unsafe {
         let features = require!(params.features if UCP_PARAM_FIELD_FEATURES);
-        if features & (UCP_FEATURE_EXPORTED_MEMH | UCP_FEATURE_DEVICE) != 0 {
-            bail!(Unsupported, "exported memory handles and the GPU API are not supported");
+        // NIXL asks for `UCP_FEATURE_DEVICE` even for host memory, so only its calls are refused.
+        if features & UCP_FEATURE_EXPORTED_MEMH != 0 {
+            bail!(Unsupported, "exported memory handles are not supported");
         }
         let mut settings = config.as_ref().cloned().map_or_else(Settings::from_env, Ok)?;
         if let Some(count) = get!(params.estimated_num_eps if UCP_PARAM_FIELD_ESTIMATED_NUM_EPS) {

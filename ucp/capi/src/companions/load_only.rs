@@ -1,4 +1,4 @@
-//! Symbols that Open MPI 5 and libucc need in order to load, for UCX internals that Ferrule does
+//! Symbols that clients need in order to load, for parts of UCX that Ferrule does
 //! not have. A C caller cleans up its own arguments, so each function here can leave them out.
 
 use super::libucs::Names;
@@ -30,7 +30,12 @@ macro_rules! refuse {
 }
 
 fn complain(function: &str) {
-    guard((), || ucs::log!(Error, "{function} is not supported: Ferrule has only UCX's ucp API"));
+    guard((), || {
+        ucs::log!(
+            Error,
+            "{function} is not supported: Ferrule has only UCX's ucp API for host memory"
+        )
+    });
 }
 
 refuse! { UCS_ERR_UNSUPPORTED, ucs_status_t:
@@ -44,6 +49,7 @@ refuse! { UCS_ERR_UNSUPPORTED, ucs_status_t:
     ucs_config_clone_log_comp ucs_config_clone_string ucs_config_clone_table
     ucs_config_clone_uint ucs_config_clone_ulong
     ucs_config_parser_fill_opts ucs_config_parser_set_value
+    ucp_device_counter_init ucp_device_local_mem_list_create ucp_device_remote_mem_list_create
 }
 
 // These fail by returning zero or null.
@@ -57,6 +63,7 @@ refuse! { 0, usize:
     ucs_config_sscanf_string ucs_config_sscanf_table ucs_config_sscanf_uint
     ucs_config_sscanf_ulong ucs_config_sscanf_ulunits
     ucs_get_system_id ucs_memunits_range_str ucs_memunits_to_str ucs_mpool_get ucs_strncpy_safe
+    ucp_device_counter_read ucp_device_get_mem_list_length
 }
 
 // These have no way to fail.
@@ -81,6 +88,7 @@ free_nothing! {
     ucs_config_release_array ucs_config_release_nop ucs_config_release_string
     ucs_config_release_table ucs_mpool_cleanup ucs_mpool_hugetlb_free ucs_mpool_put
     ucs_profile_cleanup ucs_recursive_spinlock_destroy ucs_spinlock_destroy
+    ucp_device_mem_list_release
 }
 
 // Tables with the sizes of UCX's, and nothing in them.
