@@ -126,6 +126,16 @@ pub unsafe extern "C" fn ucp_worker_destroy(worker: ucp_worker_h) {
     });
 }
 
+// Left to the linker, its place in a cache line moves the latency between near cores by a quarter.
+// This is the best of the four on Zen 5; measure them again after changing what it inlines.
+#[cfg(target_arch = "x86_64")]
+std::arch::global_asm!(
+    ".pushsection .text.ucp_worker_progress, \"ax\"",
+    ".balign 64",
+    ".skip 16, 0xcc",
+    ".popsection"
+);
+
 /// Moves data and runs callbacks. Returns zero exactly if there was nothing to do.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_progress(worker: ucp_worker_h) -> c_uint {
