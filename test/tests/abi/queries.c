@@ -151,14 +151,14 @@ ucs_status_t ucp_device_local_mem_list_create(const void *params, void **list);
 void ucs_log_dispatch(const char *file, unsigned line, const char *function, int level, void *component,
                       const char *format, ...);
 
-static void a_clients_log_goes_to_standard_error(void)
+static void a_clients_log_goes_to_standard_output(void)
 {
     FILE *log = tmpfile();
-    const int usual = dup(STDERR_FILENO);
-    dup2(fileno(log), STDERR_FILENO);
+    const int usual = dup(STDOUT_FILENO);
+    dup2(fileno(log), STDOUT_FILENO);
     ucs_log_dispatch("a.c", 7, "f", 2, NULL, "%d %s %.1f %lu %c %x %*d %.2f %s", -1, "two", 3.5, 4ul, '5', 6, 2, 7, 8.25, "nine");
     ucs_log_dispatch("a.c", 8, "f", 9, NULL, "%d%d%d%d%d%d%d%d%d%d%d%d%d%d%d%d%s", 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, "");
-    dup2(usual, STDERR_FILENO);
+    dup2(usual, STDOUT_FILENO);
     rewind(log);
     CHECK(fgets(printed, sizeof printed, log) && !strcmp(printed, "a.c:7: warning: -1 two 3.5 4 5 6  7 8.25 nine\n"));
     CHECK(fgets(printed, sizeof printed, log) && strstr(printed, "a.c:8: trace: %d%d"));
@@ -182,7 +182,7 @@ int main(void)
 {
     library();
     companions();
-    a_clients_log_goes_to_standard_error();
+    a_clients_log_goes_to_standard_output();
     settings();
     set_up(UCS_THREAD_MODE_SINGLE);
     round_trip();

@@ -12,7 +12,7 @@ const LEVELS: [&str; 6] = ["fatal", "error", "warning", "diagnostic", "info", "d
 /// they are passed like fixed ones, and `snprintf` reads only those that the format names.
 macro_rules! log_dispatch {
     ($($word:ident)+; $($real:ident)+) => {
-        /// Writes a message of the client's to standard error. The client has checked its level.
+        /// Writes a message of the client's to standard output, as UCX does. The client has checked its level.
         #[unsafe(no_mangle)]
         unsafe extern "C" fn ucs_log_dispatch(
             file: *const c_char,
@@ -33,7 +33,7 @@ macro_rules! log_dispatch {
                 }
                 let level = LEVELS.get(level as usize).unwrap_or(&"trace");
                 let line = format!("{}:{line}: {level}: {message}\n", text::read(file));
-                let _ = std::io::stderr().write_all(line.as_bytes());
+                let _ = std::io::stdout().write_all(line.as_bytes());
             });
         }
     };
@@ -41,7 +41,7 @@ macro_rules! log_dispatch {
 
 log_dispatch!(w0 w1 w2 w3 w4 w5 w6 w7 w8 w9 w10 w11 w12 w13 w14 w15; r0 r1 r2 r3 r4 r5 r6 r7);
 
-/// No handler is called: all logs go to standard error.
+/// No handler is called: Ferrule's own logs go to standard error.
 #[unsafe(no_mangle)]
 extern "C" fn ucs_log_push_handler(_handler: *const c_void) {}
 
