@@ -171,7 +171,10 @@ impl Link {
 
     /// Whether no operation has a buffer or a request, though writes may be unconfirmed.
     fn holds_nothing(&self) -> bool {
-        let is_confirmation = |it: &Awaited| matches!(it, Awaited::Reply { waiter: Waiter::Nobody, old_value, .. } if old_value.is_empty());
+        let is_confirmation = |it: &Awaited| match it {
+            Awaited::Reply { waiter: Waiter::Nobody, old_value, .. } => old_value.is_empty(),
+            _ => false,
+        };
         self.backlog.is_empty()
             && self.pushes.is_empty()
             && self.waiting_for_posted.is_empty()
