@@ -75,33 +75,20 @@ static void callbacks_that_wait_for_a_receive_do_not_pile_up(int calls_back)
 /* Open MPI unlocks a window by an atomic through a mapping, and takes all before it for complete. */
 static void an_atomic_that_fetches_ends_after_what_had_ended_before(void)
 {
-    const ucp_mem_map_params_t params = {
-        .field_mask = UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_FLAGS,
-        .length = 8, .flags = UCP_MEM_MAP_ALLOCATE};
-    ucp_mem_attr_t word = {.field_mask = UCP_MEM_ATTR_FIELD_ADDRESS};
-    ucp_mem_h memory;
-    ucp_rkey_h key;
-    void *packed;
-    size_t length;
-    OK(ucp_mem_map(context, &params, &memory));
-    OK(ucp_mem_query(memory, &word));
-    OK(ucp_rkey_pack(context, memory, &packed, &length));
+    const struct region word = expose(NULL, 8, UCP_MEM_MAP_ALLOCATE, 0);
     ucp_worker_h targets[] = {sender, receiver};
     for (uint64_t count = 0; count < 2 * COUNT(targets); count += 2) {
         ucp_ep_h there = connect_workers(receiver, targets[count / 2]);
-        OK(ucp_ep_rkey_unpack(there, packed, &key));
         uint64_t old;
-        OK(ucp_atomic_fadd64(there, 1, (uintptr_t)word.address, key, &old));
+        OK(ucp_atomic_fadd64(there, 1, word.at, word.key, &old));
         void *receive = receive_while_away();
         void *unlock = ucp_atomic_fetch_nb(there, UCP_ATOMIC_FETCH_OP_FADD, 1, &old, sizeof old,
-                                           (uintptr_t)word.address, key, record_in_request);
+                                           word.at, word.key, record_in_request);
         OK(await_old(unlock).status);
         CHECK(old == count + 1 && ucp_request_check_status(receive) == UCS_OK);
         ucp_request_free(receive);
-        ucp_rkey_destroy(key);
     }
-    ucp_rkey_buffer_release(packed);
-    OK(ucp_mem_unmap(context, memory));
+    withdraw(word);
 }
 
 static void the_descriptor_stays_armed_through_progress(void)
@@ -254,16 +241,7 @@ static void a_sleeper_wakes_for_what_follows_a_message_from_any_source(void)
     ucp_worker_h shared = make_worker(context, UCS_THREAD_MODE_MULTI);
     ucp_ep_h there = connect_workers(shared, receiver), back = connect_workers(receiver, shared);
     uint64_t word = 0;
-    const ucp_mem_map_params_t region = {
-        .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH,
-        .address = &word, .length = sizeof word};
-    ucp_mem_h memory;
-    ucp_rkey_h key;
-    void *packed, *send;
-    size_t length;
-    OK(ucp_mem_map(context, &region, &memory));
-    OK(ucp_rkey_pack(context, memory, &packed, &length));
-    OK(ucp_ep_rkey_unpack(there, packed, &key));
+    const struct region region = expose(&word, sizeof word, 0, 0);
     void *connecting = ucp_tag_send_sync_nbx(there, NULL, 0, 4, &plain);
     void *first = ucp_tag_recv_nbx(receiver, NULL, 0, 4, EXACT, &plain);
     while (ucp_request_check_status(connecting) == UCS_INPROGRESS)
@@ -273,14 +251,13 @@ static void a_sleeper_wakes_for_what_follows_a_message_from_any_source(void)
     void *receive = ucp_tag_recv_nbx(shared, NULL, 0, 5, mpichs_mask, &plain);
     pthread_t peer;
     CHECK(pthread_create(&peer, NULL, send_late_and_serve, back) == 0);
-    OK(ucp_atomic_post(there, UCP_ATOMIC_POST_OP_ADD, 1, sizeof word, (uintptr_t)&word, key));
+    OK(ucp_atomic_post(there, UCP_ATOMIC_POST_OP_ADD, 1, sizeof word, region.at, region.key));
     OK(ucp_ep_flush(there));
     is_flushed = 1;
+    void *send;
     pthread_join(peer, &send);
     CHECK(word == 1 && await(send) == UCS_OK && await(receive) == UCS_OK);
-    ucp_rkey_destroy(key);
-    ucp_rkey_buffer_release(packed);
-    OK(ucp_mem_unmap(context, memory));
+    withdraw(region);
     ucp_worker_destroy(shared);
 }
 

@@ -5,49 +5,6 @@
 
 enum { LENGTH = 2 << 20 };
 
-struct region {
-    ucp_mem_h memh;
-    ucp_rkey_h key;
-    char *bytes;
-    uint64_t at;
-};
-
-static struct region expose(void *address, size_t length, unsigned flags, unsigned prot)
-{
-    struct region region;
-    const ucp_mem_map_params_t params = {
-        .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
-                      UCP_MEM_MAP_PARAM_FIELD_FLAGS | (prot ? UCP_MEM_MAP_PARAM_FIELD_PROT : 0),
-        .address = address,
-        .length = length,
-        .flags = flags,
-        .prot = prot};
-    OK(ucp_mem_map(context, &params, &region.memh));
-    ucp_mem_attr_t attr = {.field_mask = UCP_MEM_ATTR_FIELD_ADDRESS | UCP_MEM_ATTR_FIELD_LENGTH |
-                                         UCP_MEM_ATTR_FIELD_MEM_TYPE};
-    OK(ucp_mem_query(region.memh, &attr));
-    CHECK(attr.length >= length && attr.mem_type == UCS_MEMORY_TYPE_HOST);
-    CHECK(!address || attr.address == address);
-    region.bytes = attr.address;
-    region.at = (uintptr_t)attr.address;
-
-    void *packed;
-    size_t size;
-    OK(ucp_rkey_pack(context, region.memh, &packed, &size));
-    char *unaligned = zeroed(size + 1);
-    memcpy(unaligned + 1, packed, size);
-    ucp_rkey_buffer_release(packed);
-    CHECK(size <= 1024 && ucp_ep_rkey_unpack(ep, unaligned + 1, &region.key) == UCS_OK);
-    free(unaligned);
-    return region;
-}
-
-static void withdraw(struct region region)
-{
-    ucp_rkey_destroy(region.key);
-    OK(ucp_mem_unmap(context, region.memh));
-}
-
 /* An access that the target's NIC refuses takes the endpoint with it. */
 static void expect_stale_key(ucs_status_t status)
 {
