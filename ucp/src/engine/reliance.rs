@@ -130,12 +130,13 @@ impl Engine {
             let Some((link, _)) = self.state.link(id) else { return false };
             let can_attach =
                 |it: Route| self.transports[it.transport].attachment(it.conn).is_some();
-            let stays = (link.waits_for_target() || !link.ordering.is_settled())
-                && link.lane.is_some_and(can_attach);
+            let is_waiting = link.waits_for_target();
+            let stays =
+                (is_waiting || !link.ordering.is_settled()) && link.lane.is_some_and(can_attach);
             let unreviewed = std::mem::take(&mut link.reliance.unreviewed);
             link.reliance.save(unreviewed);
             link.reliance.is_listed = stays;
-            if stays && link.waits_for_target() {
+            if stays && is_waiting {
                 let wait = link.reliance.wait_until(*now, link.sent + link.received);
                 link.reliance.charge(if will_sleep { wait + SLEEP } else { wait });
                 is_any_waiting = true;
