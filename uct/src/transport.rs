@@ -370,6 +370,12 @@ pub trait Transport: Any + Send {
         None
     }
 
+    /// Whether a peer has written through its [attachment](Self::attachment) since the last call.
+    /// Its next such write will give progress something to do, and so end a sleep.
+    fn has_been_put_to(&mut self) -> bool {
+        false
+    }
+
     /// Like [`get`](Self::get), in the other direction. No later message arrives before it. If it fails
     /// though its key is sound, so does the connection: a fenced flag must not arrive without it.
     ///

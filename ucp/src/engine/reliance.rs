@@ -120,6 +120,11 @@ impl Link {
 }
 
 impl Engine {
+    /// Whether a peer has attached a put since the last call. Its next one will end a sleep.
+    pub fn has_been_put_to(&mut self) -> bool {
+        (0..self.carriers.len()).fold(false, |any, it| any | self.transports[it].has_been_put_to())
+    }
+
     /// Called now and then by a program that polls in vain, and before it sleeps.
     /// Returns whether any endpoint waits for its target.
     #[cold]

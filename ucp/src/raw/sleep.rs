@@ -110,6 +110,8 @@ impl Worker {
         let mut core = self.enter()?;
         // The descriptor may have fired since, and only arming clears it.
         core.is_primed = false;
+        // Only the program could be waiting for its memory to change.
+        core.has_news |= is_for_program && core.engine.has_been_put_to();
         let may_sleep = core.prime();
         // Another thread may have armed it before, and is owed a wake-up for what this has found.
         if may_sleep {

@@ -1,6 +1,8 @@
 use crate::rig::*;
+use rustix::event::PollFlags;
 use std::time::{Duration, Instant};
 use ucp::{Access, Atomic, Context, Endpoint, ErrorKind, Memory, RemoteKey, Transfer, Worker};
+use ucs::poller::wait_for;
 
 /// Memory of both kinds: allocated, which a peer on this host maps, and the user's own.
 fn regions(context: &Context, len: usize, access: Access) -> [(Memory, RemoteKey); 2] {
@@ -302,6 +304,17 @@ fn a_target_on_this_host_that_has_kept_an_origin_waiting_is_done_without() {
         pair.alice.start_flush().wait_timeout(PATIENCE).unwrap();
         let got = pair.to_bob.start_get(&key, 5, vec![0; len]).wait_timeout(PATIENCE).unwrap();
         assert!(got == payload(2, len));
+    }
+
+    // A target that has looked at its memory must not sleep through a put, early or late.
+    let put = || assert!(pair.to_bob.post_put(&key, 0, vec![4; 8]).is_complete());
+    for _ in 0..2 {
+        pair.until(|| pair.bob.arm().unwrap());
+        put();
+        assert!(wait_for(&pair.bob, PollFlags::IN, Some(PATIENCE)));
+        while pair.bob.progress() {}
+        put();
+        assert!(!pair.bob.arm().unwrap());
     }
 
     drop(memory);

@@ -25,6 +25,8 @@ const BATCH: usize = 16;
 /// Beside loans, a large record counts as one more for every so many bytes, so that what was lent
 /// is still in the first cache when the application comes for it.
 const WEIGHT: usize = 512;
+/// The kind of a record that only gives the peer's progress something to find.
+const NUDGE: u8 = 130;
 
 pub struct Channel {
     writer: Writer<Mapped>,
@@ -372,6 +374,7 @@ impl Channel {
                     self.copying = true;
                 }
                 (PIECE, _) => self.copies.puller.land(word, body),
+                (NUDGE, _) => {}
                 (_, Some(Mapped { lease, .. })) => {
                     let is_worth_fetching = self.writer.tactics.fetches_loans;
                     sink.lendable(conn, kind, word, Lendable { body, lease, is_worth_fetching });
@@ -411,6 +414,27 @@ impl Channel {
         // A probe before the peer has set its cookie would fail for good.
         (process.is_some() || inbound.load(control::COOKIE_ADDRESS, Acquire) != 0)
             && probed(process, &self.socket, inbound).is_ok()
+    }
+
+    /// Follows an attached put, for which the peer's program may sleep. Only the first since its last
+    /// sleep needs a record, and a ring with no room for that wakes it anyway.
+    fn tell_of_put(&mut self) {
+        fence(SeqCst);
+        if self.writer.memory.load(control::HAS_PUT, Relaxed) == 0 {
+            self.writer.memory.store(control::HAS_PUT, 1, Release);
+            self.send(&Message::new(NUDGE, 0, &[], Span::EMPTY));
+        }
+    }
+
+    /// See [`Transport::has_been_put_to`](crate::Transport::has_been_put_to).
+    pub fn has_been_put_to(&self) -> bool {
+        let word = self.reader.memory.word(control::HAS_PUT);
+        let has_been = word.load(Relaxed) != 0;
+        if has_been {
+            word.swap(0, Acquire);
+            fence(SeqCst);
+        }
+        has_been
     }
 
     fn invite(&mut self) {
@@ -488,11 +512,15 @@ impl Attachment for Channel {
         let Copies { process: Some(Ok(peer)), standing, .. } = &mut *self.copies else {
             return false;
         };
-        announce_put(&self.writer.memory, witness, || {
+        let is_done = announce_put(&self.writer.memory, witness, || {
             standing.check(witness, &self.peer_doorbell, || peer.has(witness))
                 && peer.is_alive(&self.socket)
                 && peer.write(source, to).is_ok()
-        })
+        });
+        if is_done {
+            self.tell_of_put();
+        }
+        is_done
     }
 }
 

@@ -543,6 +543,10 @@ impl Transport for Shm {
         let channel = open_channel(&mut self.connections, conn)?;
         channel.can_attach().then_some(channel)
     }
+
+    fn has_been_put_to(&mut self) -> bool {
+        open_channels(&mut self.connections).fold(false, |any, (_, it)| any | it.has_been_put_to())
+    }
 }
 
 fn closed() -> Error {

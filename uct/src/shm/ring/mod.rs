@@ -50,6 +50,8 @@ pub mod control {
     pub const COOKIE: usize = 272;
     /// While the writer puts by cross-memory attach, the value of the region's witness.
     pub const PUTTING: usize = 280;
+    /// Set by the writer after such a put, and cleared by the reader before its program sleeps.
+    pub const HAS_PUT: usize = 288;
     /// How both ends are to answer, in the ring that the listening end writes.
     pub const WAY: usize = 384;
     /// The claims of the reader's large copies.
