@@ -11,13 +11,21 @@ const IGNORED: &[&str] =
 /// Avoiding one of these in UCX leaves another way of doing the same.
 const VARIANTS: &[&str] = &["posix", "sysv", "cma", "rc_x", "rc_mlx5", "ud_x", "ud_mlx5"];
 
-/// The list with only such names as decide whether a transport is used.
+/// In a reduced list, `shm`'s use of cross-memory attach.
+pub const ATTACH: &str = "attach";
+/// Whoever lists one of these wants large messages to be copied once.
+const SINGLE_COPY: &[&str] = &["shm", "sm", "mm", "cma", "knem", "xpmem"];
+
+/// The list with only such names as decide whether a transport is used, and [`ATTACH`].
 pub fn reduce(list: &NameList) -> Result<NameList> {
     let spellings = || KINDS.iter().flat_map(|kind| kind.names).copied();
     let mut names = Vec::new();
     for written in list.names() {
         let name = written.trim_start_matches('\\').to_ascii_lowercase();
         let family = name.split('_').next().unwrap_or_default();
+        if name == "cma" || (matches!(list, NameList::Only(_)) && SINGLE_COPY.contains(&&*name)) {
+            names.push(ATTACH.into());
+        }
         // What is `:aux` carries only UCX's wireup.
         if IGNORED.contains(&family) || name == "rc_gda" || name.ends_with(":aux") {
             continue;
@@ -49,10 +57,14 @@ pub fn reduce(list: &NameList) -> Result<NameList> {
 mod tests {
     use super::*;
 
-    fn allowed(text: &str) -> Result<String> {
+    fn reduced(text: &str) -> Result<NameList> {
         let mut settings = ucs::Settings::default();
         settings.set("TLS", text)?;
-        let list = reduce(&settings.values().transports)?;
+        reduce(&settings.values().transports)
+    }
+
+    fn allowed(text: &str) -> Result<String> {
+        let list = reduced(text)?;
         let kinds = KINDS.iter().filter(|kind| list.allows(kind.names));
         Ok(kinds.map(Kind::name).collect::<Vec<_>>().join(" "))
     }
@@ -70,5 +82,12 @@ mod tests {
             assert_eq!(allowed(text).unwrap(), expected, "{text}");
         }
         assert!(allowed("^tpc").unwrap_err().to_string().contains("did you mean 'tcp'"));
+    }
+
+    #[test]
+    fn attaching_is_off_if_cma_is_avoided_or_no_single_copy_is_listed() {
+        let attaches = |text| reduced(text).unwrap().allows(&[ATTACH]);
+        assert_eq!(["all", "SM,self", "sysv,xpmem", "^knem,posix"].map(attaches), [true; 4]);
+        assert_eq!(["^cma", r"^tcp,\CMA", "posix,sysv,self"].map(attaches), [false; 3]);
     }
 }

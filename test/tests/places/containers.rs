@@ -9,13 +9,16 @@ use ucp::{Access, Atomic, ErrorKind};
 
 const KEY: u64 = 100;
 
-/// Has every thread's calls refused, if `REFUSE_<when>` lists their numbers.
+/// Has every thread's calls refused, if `REFUSE_<when>` lists their numbers. With `FATAL` they kill.
 fn confine(when: &str) {
     let Ok(calls) = std::env::var(format!("REFUSE_{when}")) else { return };
     let rules = calls.split(',').map(|call| (call.parse().unwrap(), Vec::new())).collect();
-    let (refusal, machine) = (SeccompAction::Errno(libc::EPERM as u32), std::env::consts::ARCH);
-    let filter =
-        SeccompFilter::new(rules, SeccompAction::Allow, refusal, machine.try_into().unwrap());
+    let refusal = match std::env::var_os("FATAL") {
+        Some(_) => SeccompAction::KillProcess,
+        None => SeccompAction::Errno(libc::EPERM as u32),
+    };
+    let machine = std::env::consts::ARCH.try_into().unwrap();
+    let filter = SeccompFilter::new(rules, SeccompAction::Allow, refusal, machine);
     seccompiler::apply_filter_all_threads(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
 }
 
@@ -97,6 +100,12 @@ fn system_calls_refused_from_the_start_or_midway() {
         shm_works_in(&[&format!("REFUSE_FIRST={calls}")]);
         shm_works_in(&[&format!("REFUSE_LATER={calls}")]);
     }
+}
+
+#[test]
+fn a_process_that_avoids_cma_never_calls_it() {
+    let (read, write) = (libc::SYS_process_vm_readv, libc::SYS_process_vm_writev);
+    shm_works_in(&["FERRULE_TLS=^cma", &format!("REFUSE_FIRST={read},{write}"), "FATAL=y"]);
 }
 
 #[test]

@@ -7,8 +7,8 @@ use super::ring::{
     ASLEEP, Corrupt, Growth, Header, LINE, Memory, QUIET, Reader, SHORT, Writer, control,
 };
 use super::shared_copy::{Helper, INVITATION, Invitation, Key, PIECE, Puller, Turn};
-use super::unmaps::{Admission, Standing, Unmaps, announce_put};
-use super::{Lendable, LineSent};
+use super::unmaps::{Admission, Standing, announce_put};
+use super::{Config, Lendable, LineSent};
 use crate::{Arrival, Attachment, Conn, Message, Remote, Sink, Witness};
 use rustix::net::{self, RecvFlags, SendFlags};
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
 use std::time::Instant;
 use ucs::slab::Id;
-use ucs::{Result, Span, SpanMut, bail, fork::Fd, log, segment::Segment, seldom};
+use ucs::{Result, Span, SpanMut, bail, error, fork::Fd, log, segment::Segment, seldom};
 use zerocopy::{FromBytes, IntoBytes};
 
 /// A poll takes no more once it has this many records, so that no ring starves the others, and
@@ -108,23 +108,29 @@ pub fn doorbell_bit(conn: u64) -> u64 {
 }
 
 impl Channel {
-    pub fn new(parts: Parts, light_barrier: bool, growth: Growth, unmaps: &Unmaps) -> Result<Self> {
+    pub(super) fn new(parts: Parts, config: &Config, growth: Growth) -> Result<Self> {
         let Parts { socket, outbound, inbound, peer_doorbell, peer_conn, leads } = parts;
         if peer_doorbell.words().is_empty() {
             bail!(Protocol, "the peer's doorbell is empty");
         }
-        let cookie = outbound.word(control::COOKIE);
-        cookie.store(ucs::random()?, Relaxed);
-        outbound.store(control::COOKIE_ADDRESS, cookie.as_ptr() as u64, Release);
+        let mut copies = Box::<Copies>::default();
+        if config.attaches {
+            // The peer does not attach without it.
+            let cookie = outbound.word(control::COOKIE);
+            cookie.store(ucs::random()?, Relaxed);
+            outbound.store(control::COOKIE_ADDRESS, cookie.as_ptr() as u64, Release);
+        } else {
+            copies.process = Some(Err(error!(Unsupported, "UCX_TLS leaves out cma")));
+        }
         let socket = Arc::new(socket);
         Ok(Self {
-            _admission: unmaps.admit(&inbound, &socket),
-            writer: Writer::new(outbound, light_barrier),
+            _admission: config.unmaps.admit(&inbound, &socket),
+            writer: Writer::new(outbound, config.light_barrier),
             reader: Reader::new(inbound, growth),
             answering: Answering::new(leads),
             heard_at: 0,
             copying: false,
-            copies: Box::default(),
+            copies,
             socket,
             peer_doorbell,
             doorbell_bit: doorbell_bit(peer_conn),

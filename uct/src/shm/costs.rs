@@ -24,37 +24,49 @@ const MIN_GET_NOW: usize = 2048;
 /// Beyond this, two cores that copy through the ring in turn beat one that reads.
 const MAX_GET_NOW: usize = 96 << 10;
 
-pub struct Costs {
-    /// Through the ring, where the sender's copy overlaps the receiver's.
-    pub send: Cost,
-    /// By cross-memory attach, with each side copying half.
+/// What cross-memory attach costs.
+pub struct Attaching {
+    /// With each side copying half.
     pub get: Cost,
     /// The lengths that one call reads sooner than a request and its answer bring them.
     pub get_now: RangeInclusive<usize>,
 }
 
-pub static COSTS: LazyLock<Costs> = LazyLock::new(|| {
+/// The nanoseconds of a byte's copy.
+static COPY: LazyLock<f64> = LazyLock::new(|| {
+    let (source, mut target) = (vec![1u8; SAMPLE], vec![0u8; SAMPLE]);
+    per_byte(quickest(|| black_box(&mut target).copy_from_slice(&source)))
+});
+
+/// Only a process that may attach is to measure these.
+pub static ATTACHING: LazyLock<Attaching> = LazyLock::new(|| {
     let (source, mut target, me) = (vec![1u8; SAMPLE], vec![0u8; SAMPLE], Process::this());
-    let copy = quickest(|| black_box(&mut target).copy_from_slice(&source));
     // If the call is refused it looks cheap, and the first use falls back on messages.
     let [call, attach] = [1, SAMPLE]
         .map(|len| quickest(|| drop(me.read(source.as_ptr() as u64, (&mut target[..len]).into()))));
-    let per_byte = |time: f64| time.max(0.0) / SAMPLE as f64;
-    Costs::new(call, per_byte(copy), per_byte(attach - call))
+    Attaching::new(call, *COPY, per_byte(attach - call))
 });
 
-impl Costs {
+/// Through the ring, where the sender's copy overlaps the receiver's.
+pub fn sending() -> Cost {
+    Cost { per_byte: CROSSING.per_byte + *COPY, ..CROSSING }
+}
+
+impl Attaching {
     /// From the nanoseconds of one call, of a byte's copy, and of a byte's cross-memory attach.
     fn new(call: f64, copy: f64, attach: f64) -> Self {
         let (near, far) = (LONE_COPIES.0 * copy, LONE_COPIES.1 * copy);
         // Reading directly must gain more between far cores than it loses between near ones.
         let gain = if far - attach > attach - near { far - attach } else { 0.0 };
         Self {
-            send: Cost { per_byte: CROSSING.per_byte + copy, ..CROSSING },
             get: Cost { fixed: CALLS * call, per_byte: attach / 2.0 },
             get_now: ((call / gain) as usize).clamp(MIN_GET_NOW, MAX_GET_NOW)..=MAX_GET_NOW,
         }
     }
+}
+
+fn per_byte(time: f64) -> f64 {
+    time.max(0.0) / SAMPLE as f64
 }
 
 /// In nanoseconds. The best of a few tries leaves out page faults and preemption.
@@ -73,7 +85,7 @@ mod tests {
 
     #[test]
     fn the_quicker_a_copy_is_beside_the_call_the_longer_the_gets_that_go_by_message() {
-        let from = |copy| *Costs::new(1000.0, copy, 0.125).get_now.start();
+        let from = |copy| *Attaching::new(1000.0, copy, 0.125).get_now.start();
         assert_eq!([0.5, 0.046875, 0.02, 0.0].map(from), [2048, 4000, 96 << 10, 96 << 10]);
     }
 }

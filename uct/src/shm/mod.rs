@@ -25,7 +25,7 @@ pub use channel::Run;
 pub use loan::{Lendable, Loan};
 pub use transport::Shm;
 
-use crate::{Domain, Services, SharedMemory, Transport};
+use crate::{Domain, Services, SharedMemory, Transport, spelling::ATTACH};
 use allocation::Allocation;
 use ring_sizes::RingSizes;
 use std::{path::PathBuf, sync::Arc};
@@ -70,6 +70,8 @@ struct Config {
     directory: Option<PathBuf>,
     /// Whether a sleeping peer's heavy barrier reaches this process.
     light_barrier: bool,
+    /// Whether cross-memory attach may be used, in either direction.
+    attaches: bool,
     unmaps: Unmaps,
 }
 
@@ -81,7 +83,8 @@ pub(crate) fn open(settings: &Values) -> Result<Arc<dyn Domain>> {
     }
     let directory =
         Some(&settings.shm_directory).filter(|path| !path.is_empty()).map(PathBuf::from);
-    Ok(Arc::new(Config { ring_sizes, directory, light_barrier, unmaps: Unmaps::default() }))
+    let (attaches, unmaps) = (settings.transports.allows(&[ATTACH]), Unmaps::default());
+    Ok(Arc::new(Config { ring_sizes, directory, light_barrier, attaches, unmaps }))
 }
 
 impl Domain for Config {
@@ -91,8 +94,12 @@ impl Domain for Config {
 
     fn details(&self) -> Vec<String> {
         let ring = self.ring_sizes.to_string();
-        let fence = "membarrier is refused, so each send pays for a fence";
-        [ring].into_iter().chain((!self.light_barrier).then(|| fence.into())).collect()
+        let handicaps = [
+            (!self.light_barrier).then_some("membarrier is refused, so each send pays for a fence"),
+            (!self.attaches)
+                .then_some("UCX_TLS leaves out cma, so large messages are copied twice"),
+        ];
+        [ring].into_iter().chain(handicaps.into_iter().flatten().map(String::from)).collect()
     }
 
     fn open(&self, services: &Arc<Services>) -> Result<Box<dyn Transport>> {

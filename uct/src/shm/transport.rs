@@ -1,7 +1,7 @@
 //! A worker's shared-memory connections: making them, polling them and ending them.
 
 use super::channel::{Channel, Parts, doorbell_bit};
-use super::costs::COSTS;
+use super::costs::{self, ATTACHING};
 use super::mapped::{self, Mapped};
 use super::ring_sizes::RingSizes;
 use super::shared_copy::Key;
@@ -196,8 +196,7 @@ impl Shm {
     }
 
     fn channel(&self, parts: Parts) -> Result<Channel> {
-        let Config { light_barrier, unmaps, .. } = &self.config;
-        Channel::new(parts, *light_barrier, ring::Growth::within(&self.allowance), unmaps)
+        Channel::new(parts, &self.config, ring::Growth::within(&self.allowance))
     }
 
     /// Takes the caller's first byte, or its hang-up.
@@ -396,8 +395,8 @@ impl Transport for Shm {
         Capabilities {
             max_message,
             max_divisible: max_message,
-            send: COSTS.send,
-            get: Some(COSTS.get),
+            send: costs::sending(),
+            get: self.config.attaches.then(|| ATTACHING.get),
             always_poll: false,
         }
     }
@@ -532,7 +531,8 @@ impl Transport for Shm {
         from: (u64, Witness),
         token: u64,
     ) -> bool {
-        COSTS.get_now.contains(&target.len())
+        self.config.attaches
+            && ATTACHING.get_now.contains(&target.len())
             && open_channel(&mut self.connections, conn).is_some_and(|channel| {
                 make_busy(&mut self.busy, conn, channel);
                 channel.get_now(target, from, token)
