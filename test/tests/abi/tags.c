@@ -126,7 +126,7 @@ static void a_caller_owned_request_holds_an_immediate_error(void)
     memset(storage, 0xa5, sizeof storage);
     (void)ucp_tag_recv_nbx(receiver, in, sizeof in, 0, 0, param);
     CHECK(ucp_request_test(param->request, &info) == UCS_ERR_MESSAGE_TRUNCATED);
-    CHECK(info.sender_tag == 9 && info.length == sizeof in);
+    CHECK(info.sender_tag == 9 && info.length == 8);
 
     memset(storage, 0, sizeof storage);
     param->datatype = UCP_DATATYPE_STRIDED;
@@ -149,6 +149,7 @@ static void truncated(size_t size)
             send = ucp_tag_send_nbx(ep, out, size + 9, 8, &plain);
         struct outcome seen = await_old(receive);
         CHECK(seen.status == UCS_ERR_MESSAGE_TRUNCATED && seen.info.sender_tag == 8 && !in[size]);
+        CHECK(seen.info.length == size + 9);
         OK(await(send));
     }
     free(out);

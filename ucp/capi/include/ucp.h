@@ -1118,7 +1118,7 @@ ucs_status_t ucp_request_check_status(void *request);
 // Deprecated: use `ucp_request_check_status`.
 int ucp_request_is_completed(void *request);
 
-// A tag receive's status and, once it has ended, the sender's tag and the length received.
+// A tag receive's status and, once it has ended, the sender's tag and the message's length.
 ucs_status_t ucp_tag_recv_request_test(void *request, ucp_tag_recv_info_t *info);
 
 // Deprecated: use `ucp_tag_recv_request_test`.

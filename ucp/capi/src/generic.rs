@@ -152,7 +152,8 @@ impl Packer for Packing {
 pub struct Unpacking {
     pass: Pass,
     unpack: unsafe extern "C" fn(*mut c_void, usize, *const c_void, usize) -> ucs_status_t,
-    /// How much has been unpacked.
+    /// How much the elements take, and how much has been unpacked.
+    limit: usize,
     done: usize,
     /// False once a part has been refused. The sender's elements need not end where these do.
     takes_parts: bool,
@@ -213,6 +214,7 @@ impl Unpacking {
         let mut this = Self {
             pass,
             unpack,
+            limit,
             done: 0,
             takes_parts: true,
             packed: Vec::new(),
@@ -266,7 +268,7 @@ impl Unpacking {
         let has_data = outcome.error.as_ref().is_none_or(|it| it.kind() == ErrorKind::Truncated);
         let status = match self.parts_in_use() {
             _ if !has_data => UCS_OK,
-            None => self.unpack_up_to(outcome.len),
+            None => self.unpack_up_to(outcome.len.min(self.limit)),
             Some(parts) => self.unpack_last_parts(&parts),
         };
         match status {

@@ -45,7 +45,7 @@ pub unsafe extern "C" fn ucp_request_is_completed(request: *mut c_void) -> c_int
     unsafe { behind(request).status() }.is_some().into()
 }
 
-/// A tag receive's status and, once it has ended, the sender's tag and the length received.
+/// A tag receive's status and, once it has ended, the sender's tag and the message's length.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_tag_recv_request_test(
     request: *mut c_void,

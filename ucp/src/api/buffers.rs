@@ -37,7 +37,7 @@ mod sealed {
         const IS_STAGED: bool = false;
 
         /// # Safety
-        /// The operation must have ended, having written `len` bytes.
+        /// The operation must have ended, having written as many of `len` bytes as fit.
         #[inline(always)]
         unsafe fn filled(&mut self, _len: usize, _is_whole: bool) -> Result<()> {
             Ok(())
@@ -170,7 +170,7 @@ impl Target for Growing {
 
     unsafe fn filled(&mut self, len: usize, _: bool) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.bytes.set_len(len) };
+        unsafe { self.bytes.set_len(len.min(self.limit)) };
         Ok(())
     }
 }

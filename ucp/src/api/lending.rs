@@ -100,7 +100,7 @@ fn unstage<B: RecvBuf>(
     received: Received,
     error: Option<Error>,
 ) -> Result<(Received, B), Failed<B>> {
-    // SAFETY: the operation has ended, and has said how much it wrote.
+    // SAFETY: the operation has ended, and has said how much there was to write.
     let error = unsafe { buffer.filled(received.len, error.is_none()) }.err().or(error);
     Failed::check(buffer, received, error).map(|buffer| (received, buffer))
 }

@@ -100,7 +100,8 @@ pub struct Failed<B = ()> {
     pub error: Error,
     /// The buffer.
     pub buffer: B,
-    /// For a [truncated](ErrorKind::Truncated) receive, the tag and how much of the message fitted.
+    /// For a [truncated](ErrorKind::Truncated) receive, the tag and the length of the whole message.
+    /// The buffer has as much of it as fits.
     pub received: Option<Received>,
 }
 

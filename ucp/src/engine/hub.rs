@@ -24,7 +24,7 @@ pub struct Outcome {
     pub error: Option<Error>,
     /// The sender's tag, or the old value of a fetching atomic.
     pub word: u64,
-    /// How many bytes were received. A truncated receive has both this and an error.
+    /// How many bytes were received. After truncation it is the length of the message, and the buffer is full.
     pub len: usize,
 }
 

@@ -63,7 +63,7 @@ pub fn fit(buffer: &mut Buffer, tag: u64, len: usize) -> Outcome {
         Ok(room) if room == len => Outcome { error: None, word: tag, len },
         Ok(room) => {
             let error = error!(Truncated, "a message of {len} bytes met a buffer of {room}");
-            Outcome { error: Some(error), word: tag, len: room }
+            Outcome { error: Some(error), word: tag, len }
         }
         Err(error) => Outcome { word: tag, ..error.into() },
     }
@@ -148,7 +148,7 @@ impl Link {
             self.lane.is_none_or(|it| hub.routes[it.transport].kind.is_network())
         });
         let mut transfer = Transfer::new(hub, buffer, waiter, tag, len, Origin::Offer(offer));
-        transfer.expected = transfer.outcome.len;
+        transfer.expected = transfer.outcome.len.min(transfer.buffer.len());
         if let Some(failure) = &self.closing.failure {
             transfer.finish(hub, Some(failure.clone()));
         } else if transfer.expected == 0 {

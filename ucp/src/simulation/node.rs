@@ -211,8 +211,9 @@ impl Node {
                 Err(failed) => return model.check_any_failure(me, &failed.error),
             };
             assert_eq!((received.tag ^ colour) & mask, 0);
-            assert_eq!(is_whole, model.messages[&received.tag].len <= room);
-            model.check_arrival(me, received.tag, &bytes[..received.len], room);
+            assert_eq!(received.len, model.messages[&received.tag].len);
+            assert_eq!(is_whole, received.len <= room);
+            model.check_arrival(me, received.tag, &bytes[..received.len.min(room)], room);
             model.take(received.tag, (posted, mask));
         });
     }

@@ -63,16 +63,21 @@ fn a_message_of_20_mib_arrives_while_its_sender_calls_nothing() {
 }
 
 #[test]
-fn a_truncated_receive_reports_the_tag_and_spares_the_next() {
+fn a_truncated_receive_reports_the_message_and_spares_the_next() {
     each_pair(|pair| {
         for (len, room) in SIZES[1..].iter().flat_map(|&len| [(len, len - 1), (len, 0)]) {
             let sendings = [len, 5].map(|len| pair.to_bob.start_send(9, payload(3, len)));
             let failed = pair.finish(pair.bob.start_recv(Filter::ANY, vec![0; room])).unwrap_err();
             assert_eq!(failed.error.kind(), ErrorKind::Truncated);
-            assert_eq!(failed.received.map(|it| (it.tag, it.len)), Some((9, room)));
+            assert_eq!(failed.received.map(|it| (it.tag, it.len)), Some((9, len)));
             assert!(failed.buffer == payload(3, len)[..room]);
             assert_eq!(pair.finish(pair.bob.start_recv(9, vec![0; 5])).unwrap().1, payload(3, 5));
             assert!(sendings.into_iter().all(|sending| pair.finish(sending).is_ok()));
+
+            let sending = pair.to_bob.start_send(9, payload(3, len));
+            let grown = pair.finish(pair.bob.start_recv(9, Growing::up_to(room))).unwrap_err();
+            assert!(grown.received == failed.received && *grown.buffer == failed.buffer);
+            pair.finish(sending).unwrap();
         }
     });
 }
