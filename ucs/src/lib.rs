@@ -45,3 +45,9 @@ pub fn random() -> Result<u64> {
 #[cold]
 #[inline]
 pub fn seldom() {}
+
+/// Keeps `call` from taking its caller's registers and stack.
+#[inline(never)]
+pub fn out_of_line<T>(call: impl FnOnce() -> T) -> T {
+    call()
+}

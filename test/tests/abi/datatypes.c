@@ -255,6 +255,36 @@ static void a_generic_receive_finishes_once_however_it_ends(void)
     CHECK(await(receive) == UCS_ERR_MESSAGE_TRUNCATED && finished == started);
 }
 
+/* Short receives that are posted ahead end by the shortest paths, alone or in a run. */
+static void receives_in_a_window_are_unpacked_whoever_hears_of_them(int window, ucs_status_t expected)
+{
+    enum { CALLED_BACK, POLLED, LENT, FREED, WAYS, MOST = 40 };
+    char in[MOST][2 * ELEMENT] = {{0}}, storage[MOST][256];
+    struct outcome seen[MOST] = {{0}};
+    void *receives[MOST];
+    refuses_from = expected == UCS_OK ? SIZE_MAX : 0;
+    for (int first = 0; first < MOST; first += window) {
+        for (int i = first; i < first + window; i++) {
+            ucp_request_param_t param = i % WAYS == CALLED_BACK ? *CALLING(recv, record_tag, &seen[i], 0) : plain;
+            param.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE | (i % WAYS == LENT ? UCP_OP_ATTR_FIELD_REQUEST : 0);
+            param.datatype = generic, param.request = storage[i] + sizeof storage[i];
+            CHECK(UCS_PTR_IS_PTR(receives[i] = ucp_tag_recv_nbx(receiver, in[i], ELEMENT, i, EXACT, &param)));
+            if (i % WAYS == FREED)
+                ucp_request_free(receives[i]);
+        }
+        for (int i = first; i < first + window; i++)
+            await_alone(sender, ucp_tag_send_nbx(ep, "abcdefg", ELEMENT, i, &plain));
+        PROGRESS_UNTIL(finished == started);
+    }
+    for (int i = 0; i < MOST; i++) {
+        CHECK(in[i][0] == 'a' && in[i][2 * ELEMENT - 2] == 'g' && seen[i].calls == (i % WAYS == CALLED_BACK));
+        CHECK(i % WAYS == FREED || ucp_request_check_status(receives[i]) == expected);
+        if (i % WAYS <= POLLED)
+            ucp_request_free(receives[i]);
+    }
+    refuses_from = SIZE_MAX;
+}
+
 /* Open MPI frees its convertors before it destroys its worker. */
 static void what_outlives_its_worker_is_not_finished(void)
 {
@@ -283,6 +313,12 @@ int main(void)
     a_long_message_is_unpacked_while_it_is_packed(VERY_LONG);
     a_very_long_message_is_unpacked_in_parts_whatever_its_senders_type();
     a_generic_receive_finishes_once_however_it_ends();
+    for (unpack_drives = 1; unpack_drives >= 0; unpack_drives--)
+        for (int window = 1; window <= 40; window *= 40) {
+            receives_in_a_window_are_unpacked_whoever_hears_of_them(window, UCS_OK);
+            receives_in_a_window_are_unpacked_whoever_hears_of_them(window, UCS_ERR_MESSAGE_TRUNCATED);
+        }
+    unpack_drives = 0;
     a_datatype_that_gives_up_midway_fails_both_ends(LONG);
     a_datatype_that_gives_up_midway_fails_both_ends(VERY_LONG);
     a_very_long_send_that_nobody_receives_finishes_with_its_endpoint();

@@ -7,8 +7,8 @@ use std::{ffi::OsStr, fs};
 fn the_header_is_what_the_source_generates() {
     let capi = in_workspace("ucp/capi");
     let config = cbindgen::Config::from_file(capi.join("cbindgen.toml")).unwrap();
-    let files =
-        ["src/abi", "src"].iter().flat_map(|folder| fs::read_dir(capi.join(folder)).unwrap());
+    let folders = ["src/abi", "src/tag", "src"];
+    let files = folders.iter().flat_map(|folder| fs::read_dir(capi.join(folder)).unwrap());
     let mut sources: Vec<_> = files.map(|file| file.unwrap().path()).collect();
     // Roots would bring in the companion libraries, and the configuration declares the handles.
     let left_out = ["lib.rs", "mod.rs", "handle.rs", "late_binding.rs"].map(OsStr::new);

@@ -1275,28 +1275,6 @@ ucs_status_ptr_t ucp_stream_recv_nb(ucp_ep_h ep,
                                     size_t *length,
                                     unsigned int flags);
 
-// Sends a tagged message. It is complete once the buffer may be reused.
-ucs_status_ptr_t ucp_tag_send_nbx(ucp_ep_h ep,
-                                  const void *buffer,
-                                  size_t count,
-                                  ucp_tag_t tag,
-                                  const ucp_request_param_t *param);
-
-// Sends a tagged message that is complete only once a receive has matched it.
-ucs_status_ptr_t ucp_tag_send_sync_nbx(ucp_ep_h ep,
-                                       const void *buffer,
-                                       size_t count,
-                                       ucp_tag_t tag,
-                                       const ucp_request_param_t *param);
-
-// Receives the first message whose tag equals `tag` in the bits of `tag_mask`.
-ucs_status_ptr_t ucp_tag_recv_nbx(ucp_worker_h worker,
-                                  void *buffer,
-                                  size_t count,
-                                  ucp_tag_t tag,
-                                  ucp_tag_t tag_mask,
-                                  const ucp_request_param_t *param);
-
 // Looks for a message that has arrived, and returns null if there is none. With `remove`, it is
 // taken out of matching and must go to `ucp_tag_msg_recv_nbx`.
 ucp_tag_message_h ucp_tag_probe_nb(ucp_worker_h worker,
@@ -1311,6 +1289,54 @@ ucs_status_ptr_t ucp_tag_msg_recv_nbx(ucp_worker_h worker,
                                       size_t count,
                                       ucp_tag_message_h message,
                                       const ucp_request_param_t *param);
+
+// Deprecated: use `ucp_tag_msg_recv_nbx`. This always returns a request, and may call back first.
+ucs_status_ptr_t ucp_tag_msg_recv_nb(ucp_worker_h worker,
+                                     void *buffer,
+                                     size_t count,
+                                     ucp_datatype_t datatype,
+                                     ucp_tag_message_h message,
+                                     ucp_tag_recv_callback_t cb);
+
+// Receives the first message whose tag equals `tag` in the bits of `tag_mask`.
+ucs_status_ptr_t ucp_tag_recv_nbx(ucp_worker_h worker,
+                                  void *buffer,
+                                  size_t count,
+                                  ucp_tag_t tag,
+                                  ucp_tag_t tag_mask,
+                                  const ucp_request_param_t *param);
+
+// Deprecated: use `ucp_tag_recv_nbx`. This always returns a request, and may call back first.
+ucs_status_ptr_t ucp_tag_recv_nb(ucp_worker_h worker,
+                                 void *buffer,
+                                 size_t count,
+                                 ucp_datatype_t datatype,
+                                 ucp_tag_t tag,
+                                 ucp_tag_t tag_mask,
+                                 ucp_tag_recv_callback_t cb);
+
+// Deprecated: use `ucp_tag_recv_nbx` with a request of the caller's. `UCS_OK` means posted.
+ucs_status_t ucp_tag_recv_nbr(ucp_worker_h worker,
+                              void *buffer,
+                              size_t count,
+                              ucp_datatype_t datatype,
+                              ucp_tag_t tag,
+                              ucp_tag_t tag_mask,
+                              void *req);
+
+// Sends a tagged message. It is complete once the buffer may be reused.
+ucs_status_ptr_t ucp_tag_send_nbx(ucp_ep_h ep,
+                                  const void *buffer,
+                                  size_t count,
+                                  ucp_tag_t tag,
+                                  const ucp_request_param_t *param);
+
+// Sends a tagged message that is complete only once a receive has matched it.
+ucs_status_ptr_t ucp_tag_send_sync_nbx(ucp_ep_h ep,
+                                       const void *buffer,
+                                       size_t count,
+                                       ucp_tag_t tag,
+                                       const ucp_request_param_t *param);
 
 // Deprecated: use `ucp_tag_send_nbx`.
 ucs_status_ptr_t ucp_tag_send_nb(ucp_ep_h ep,
@@ -1335,32 +1361,6 @@ ucs_status_ptr_t ucp_tag_send_sync_nb(ucp_ep_h ep,
                                       ucp_datatype_t datatype,
                                       ucp_tag_t tag,
                                       ucp_send_callback_t cb);
-
-// Deprecated: use `ucp_tag_recv_nbx`. This always returns a request, and may call back first.
-ucs_status_ptr_t ucp_tag_recv_nb(ucp_worker_h worker,
-                                 void *buffer,
-                                 size_t count,
-                                 ucp_datatype_t datatype,
-                                 ucp_tag_t tag,
-                                 ucp_tag_t tag_mask,
-                                 ucp_tag_recv_callback_t cb);
-
-// Deprecated: use `ucp_tag_recv_nbx` with a request of the caller's. `UCS_OK` means posted.
-ucs_status_t ucp_tag_recv_nbr(ucp_worker_h worker,
-                              void *buffer,
-                              size_t count,
-                              ucp_datatype_t datatype,
-                              ucp_tag_t tag,
-                              ucp_tag_t tag_mask,
-                              void *req);
-
-// Deprecated: use `ucp_tag_msg_recv_nbx`. This always returns a request, and may call back first.
-ucs_status_ptr_t ucp_tag_msg_recv_nb(ucp_worker_h worker,
-                                     void *buffer,
-                                     size_t count,
-                                     ucp_datatype_t datatype,
-                                     ucp_tag_message_h message,
-                                     ucp_tag_recv_callback_t cb);
 
 // Gives a descriptor that turns readable, after `ucp_worker_arm`, when there is something to do.
 ucs_status_t ucp_worker_get_efd(ucp_worker_h worker, int *fd);

@@ -17,7 +17,8 @@ pub fn element_size(datatype: ucp_datatype_t) -> Option<usize> {
         .then_some((datatype >> UCP_DATATYPE_SHIFT) as usize)
 }
 
-fn generic_in(datatype: ucp_datatype_t) -> Option<*mut Generic> {
+#[inline(always)]
+pub fn generic_in(datatype: ucp_datatype_t) -> Option<*mut Generic> {
     (datatype & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_GENERIC)
         .then_some((datatype & !UCP_DATATYPE_CLASS_MASK) as *mut Generic)
 }
@@ -34,6 +35,9 @@ impl Stack {
         self.0[..].as_mut().into()
     }
 }
+
+/// Where to receive, and what must be settled once the receive has ended.
+pub type Landing = (Buffer, Option<Box<Unpacking>>);
 
 /// Some elements of a datatype, in the caller's memory.
 #[derive(Clone, Copy)]
@@ -109,6 +113,7 @@ impl Data {
         })
     }
 
+    #[inline(always)]
     fn generic(self) -> Option<Generic> {
         // SAFETY: the promise made to `new`.
         generic_in(self.datatype).map(|generic| unsafe { *generic })
@@ -135,18 +140,22 @@ impl Data {
         }
     }
 
-    /// Where to receive, and what must be settled once the receive has ended.
     #[inline(always)]
-    pub fn incoming(self) -> Result<(Buffer, Option<Box<Unpacking>>)> {
+    pub fn incoming(self) -> Result<Landing> {
         self.contiguous().map_or_else(|| self.staged(), |buffer| Ok((buffer, None)))
     }
 
     #[inline(never)]
-    fn staged(self) -> Result<(Buffer, Option<Box<Unpacking>>)> {
-        let Some(generic) = self.generic() else { return Ok((self.scattered()?, None)) };
+    fn staged(self) -> Result<Landing> {
+        self.unpacking().unwrap_or_else(|| Ok((self.scattered()?, None)))
+    }
+
+    /// Starts to unpack them, if the type is generic.
+    #[inline(always)]
+    pub fn unpacking(self) -> Option<Result<Landing>> {
         // SAFETY: the promise made to `new`.
-        let (buffer, unpacking) = unsafe { Unpacking::start(generic, self.start, self.count) }?;
-        Ok((buffer, Some(unpacking)))
+        let started = unsafe { Unpacking::start(self.generic()?, self.start, self.count) };
+        Some(started.map(|(buffer, unpacking)| (buffer, Some(unpacking))))
     }
 }
 

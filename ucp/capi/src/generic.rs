@@ -9,7 +9,7 @@ use std::cell::RefCell;
 use std::ffi::c_void;
 use std::ptr::NonNull;
 use ucp::raw::{Buffer, MAX_BUFFERED, Outcome, Packer, Parts};
-use ucs::{ErrorKind, Result, Span, SpanMut, bail, error};
+use ucs::{Error, ErrorKind, Result, Span, SpanMut, bail, error};
 
 /// A receive of up to this size has its buffer before its message comes, which then need not wait.
 const RESERVED_EARLY: usize = 16 << 10;
@@ -23,7 +23,12 @@ pub struct Generic {
 
 #[inline(always)]
 fn needed<F>(function: Option<F>, name: &str) -> Result<F> {
-    function.ok_or_else(|| error!(InvalidInput, "the generic datatype has no {name} function"))
+    #[cold]
+    #[inline(never)]
+    fn lack_of(name: &str) -> Error {
+        error!(InvalidInput, "the generic datatype has no {name} function")
+    }
+    function.ok_or_else(move || lack_of(name))
 }
 
 /// One pass over generic data, from its start to its finish. It has its own copies of the
@@ -148,10 +153,12 @@ impl Packer for Packing {
     }
 }
 
+type Unpack = unsafe extern "C" fn(*mut c_void, usize, *const c_void, usize) -> ucs_status_t;
+
 /// A receive into generic data, with the packed bytes as they arrive.
 pub struct Unpacking {
     pass: Pass,
-    unpack: unsafe extern "C" fn(*mut c_void, usize, *const c_void, usize) -> ucs_status_t,
+    unpack: Unpack,
     /// How much the elements take, and how much has been unpacked.
     limit: usize,
     done: usize,
@@ -211,17 +218,9 @@ impl Unpacking {
         let begin = needed(ops.start_unpack, "start_unpack")?;
         // SAFETY: the caller's function, on the caller's data.
         let (pass, limit) = Pass::new(&ops, unsafe { begin(context, start.cast_mut(), count) })?;
-        let mut this = Self {
-            pass,
-            unpack,
-            limit,
-            done: 0,
-            takes_parts: true,
-            packed: Vec::new(),
-            parts: None,
-            has_lost_a_part: false,
-        }
-        .boxed(limit);
+        let mut this = Self::spare(unpack, limit);
+        (this.pass, this.unpack, this.limit) = (pass, unpack, limit);
+        (this.done, this.takes_parts, this.has_lost_a_part) = (0, true, false);
         let packed = &mut this.packed;
         let is_early = limit <= RESERVED_EARLY.max(packed.capacity());
         // SAFETY: nothing else knows of the vector, which stays in place. Only what is received is read.
@@ -237,17 +236,23 @@ impl Unpacking {
         Ok((buffer, this))
     }
 
-    /// Takes a spare's box, and its buffer too unless a receive of `limit` bytes would waste that.
+    /// One that has ended, with its buffer unless a receive of `limit` bytes would waste that.
     #[inline(always)]
-    fn boxed(mut self, limit: usize) -> Box<Self> {
+    fn spare(unpack: Unpack, limit: usize) -> Box<Self> {
         let Ok(Some(mut spare)) = SPARES.try_with(|spares| spares.borrow_mut().take()) else {
-            return Box::new(self);
+            return Self::blank(unpack);
         };
-        if spare.packed.capacity() / 2 <= limit.max(128) {
-            std::mem::swap(&mut self.packed, &mut spare.packed);
+        if spare.packed.capacity() / 2 > limit.max(128) {
+            spare.packed = Vec::new();
         }
-        *spare = self;
         spare
+    }
+
+    #[cold]
+    fn blank(unpack: Unpack) -> Box<Self> {
+        let pass = Pass { state: std::ptr::null_mut(), finish: None };
+        let (limit, done, takes_parts, packed, parts, has_lost_a_part) = Default::default();
+        Box::new(Self { pass, unpack, limit, done, takes_parts, packed, parts, has_lost_a_part })
     }
 
     pub fn abandon(mut self) {

@@ -100,6 +100,14 @@ impl Params {
         self.memory_type().map_or(Ok(()), check_memory_type)
     }
 
+    /// Whether the data is host memory of a generic type, and the call may return a request.
+    #[inline(always)]
+    pub fn is_generic(self) -> bool {
+        self.datatype().and_then(datatype::generic_in).is_some()
+            && self.memory_type().is_none_or(is_host_memory)
+            && self.may_wait()
+    }
+
     /// Like [`data`](Self::data), if that is one run of host memory and the mask has none of `bits`.
     ///
     /// # Safety
@@ -199,7 +207,7 @@ impl<'a> Operation<'a> {
     }
 
     #[inline(always)]
-    fn request_with(&self, unpacking: Option<Box<Unpacking>>) -> Result<Request> {
+    pub fn request_with(&self, unpacking: Option<Box<Unpacking>>) -> Result<Request> {
         let request = match self.storage() {
             // SAFETY: the caller lends the room before its handle.
             Some(handle) => unsafe { self.worker.external_request(handle) },
@@ -218,12 +226,25 @@ impl<'a> Operation<'a> {
     /// Gives a new request its hooks.
     #[inline(always)]
     pub fn equip(&self, request: Request, unpacking: Option<Box<Unpacking>>) {
-        if self.settle.is_none() && unpacking.is_none() && self.params.cb().is_none() {
-            return;
+        if self.settle.is_some() || unpacking.is_some() || self.params.cb().is_some() {
+            // SAFETY: the request has not started.
+            unsafe { request.set_hooks(self.hooks(unpacking)) };
         }
+    }
+
+    /// The same for a receive that is [posted at once](Worker::post_now) and is to be unpacked. With
+    /// no `notify` hook it would be completed past the events, and so left unsettled.
+    #[inline(always)]
+    pub fn equip_staged(&self, request: Request, unpacking: Option<Box<Unpacking>>) {
+        // SAFETY: the request has not started.
+        unsafe { request.set_hooks(Hooks { notify: Some(self.notify), ..self.hooks(unpacking) }) };
+    }
+
+    #[inline(always)]
+    fn hooks(&self, unpacking: Option<Box<Unpacking>>) -> Hooks {
         // SAFETY: every member of the union is an optional function.
         let callback = self.params.cb().and_then(|callback| unsafe { callback.send });
-        let hooks = Hooks {
+        Hooks {
             settle: if unpacking.is_some() { Some(unpack) } else { self.settle },
             notify: callback.map(|_| self.notify),
             words: [
@@ -231,9 +252,7 @@ impl<'a> Operation<'a> {
                 self.params.user_data().unwrap_or_default() as usize,
                 unpacking.map_or(0, |unpacking| Box::into_raw(unpacking) as usize),
             ],
-        };
-        // SAFETY: the request has not started.
-        unsafe { request.set_hooks(hooks) };
+        }
     }
 
     /// Where a receive puts `data`, and its request.
@@ -314,7 +333,8 @@ pub fn send_copy(
     params: Params,
 ) -> Option<Result<ucs_status_ptr_t>> {
     let (worker, operation) = (&ep.worker.raw, Operation::send(&ep.worker.raw, params));
-    let started = match worker.send_now(ep.id, label, bytes) {
+    let is_sent = worker.send_line(ep.id, label, bytes);
+    let started = match if is_sent { Short::Done } else { worker.send_now(ep.id, label, bytes) } {
         Short::Done => Started::Done(0),
         Short::Posted => worker.await_posted(ep.id, operation.prepare()),
         Short::Declined => return None,

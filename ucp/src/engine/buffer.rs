@@ -136,7 +136,7 @@ impl Buffer {
 
     /// The bytes, if they are one run of the caller's.
     #[inline(always)]
-    pub(crate) fn borrowed(&self) -> Option<SpanMut<'static>> {
+    pub fn borrowed(&self) -> Option<SpanMut<'static>> {
         match self.0 {
             Shape::Whole(bytes) => Some(bytes),
             Shape::Other(_) => None,

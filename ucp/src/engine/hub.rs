@@ -14,7 +14,7 @@ use crate::raw::Request;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use ucs::slab::{Id, Slab};
-use ucs::{Error, Result, error};
+use ucs::{Error, Result, error, seldom};
 use uct::{Conn, Ending, registry::Kind};
 
 /// How an operation ended.
@@ -100,6 +100,16 @@ pub enum Event {
 }
 
 impl Event {
+    /// The end of a receive whose bytes are in its buffer.
+    #[inline(always)]
+    pub fn received(request: Request, word: u64, len: usize) -> Self {
+        if request.has_nothing_to_settle() {
+            return Self::Received(request, word, len);
+        }
+        seldom();
+        Self::Completed(request, Outcome { error: None, word, len })
+    }
+
     pub fn is_failure(&self) -> bool {
         matches!(self, Self::Completed(_, outcome) if outcome.error.is_some())
     }
@@ -242,11 +252,16 @@ impl Hub {
         let Waiter::Request(request) = waiter else {
             return self.complete(waiter, Outcome::default());
         };
-        let complete =
-            || request.complete_in_place(word, len) || request.complete_external(word, len);
-        if !(in_place && self.events.is_empty() && complete()) {
+        if !(in_place && self.succeed_in_place(request, word, len)) {
             self.events.push_back(Event::Received(request, word, len));
         }
+    }
+
+    /// Returns false, having done nothing, if it has a callback or would overtake an event.
+    #[inline(always)]
+    pub fn succeed_in_place(&mut self, request: Request, word: u64, len: usize) -> bool {
+        self.events.is_empty()
+            && (request.complete_in_place(word, len) || request.complete_external(word, len))
     }
 
     /// Whether anybody would learn of a failure, were it to come now.

@@ -1,7 +1,7 @@
 //! Runs of short messages, each sort in a loop of its own that the registers can hold.
 
 use super::budget::charge;
-use super::hub::{Event, Hub, Waiter};
+use super::hub::{Event, Hub};
 use super::link::Link;
 use super::passing::Passing;
 use super::receives::Recent;
@@ -217,7 +217,9 @@ impl Hub {
         let Some(receives) = self.posted.in_turn() else { return false };
         let Some((request, buffer)) = receives.take((tag, len), |_| true) else { return false };
         bytes.copy_to(buffer);
-        self.succeed(Waiter::Request(request), (tag, len), in_place);
+        if !(in_place && self.succeed_in_place(request, tag, len)) {
+            self.events.push_back(Event::received(request, tag, len));
+        }
         true
     }
 }

@@ -214,8 +214,8 @@ impl Hub {
     fn deliver(&mut self, tag: u64, bytes: Span<'_>) -> bool {
         let Some((request, buffer)) = self.posted.take(tag) else { return false };
         match buffer.borrowed() {
-            Some(target) if target.len() >= bytes.len() && request.has_nothing_to_settle() => {
-                self.events.push_back(Event::Received(request, tag, bytes.copy_to(target)));
+            Some(target) if target.len() >= bytes.len() => {
+                self.events.push_back(Event::received(request, tag, bytes.copy_to(target)));
             }
             _ => self.complete(Waiter::Request(request), copy_in(buffer, tag, bytes)),
         }

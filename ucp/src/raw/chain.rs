@@ -65,7 +65,7 @@ impl Cursor {
         while self.take_up(events) {
             if let Some(request) = self.next() {
                 let (tag, len) = request.received();
-                return Some(Event::Received(request, tag, len));
+                return Some(Event::received(request, tag, len));
             }
             self.finish(events);
         }

@@ -3,13 +3,12 @@
 //! A call that may end at once takes `prepare`, which makes its request only if one is needed.
 //! No call delivers anything: a request that ends inside one comes back as [`Started::Finished`].
 
-use super::short::out_of_line;
 use super::{
     ActiveMessage, Buffer, Claimed, Class, Delivery, Fill, Id, MAX_ACTIVE_HEADER, Outcome, Request,
     Worker,
 };
 use crate::engine::{Engine, Envelope, Outgoing, Short, Waiter, kind};
-use ucs::{Result, bail, error};
+use ucs::{Result, bail, error, out_of_line};
 use uct::Message;
 
 /// What became of a call that starts an operation.

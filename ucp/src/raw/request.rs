@@ -19,7 +19,7 @@ pub struct Status {
     pub failure: Option<ErrorKind>,
     /// The sender's tag, or the old value of a fetching atomic.
     pub word: u64,
-    /// How many bytes were received.
+    /// As in [`Outcome::len`].
     pub len: usize,
 }
 
@@ -372,17 +372,28 @@ impl Request {
         unsafe { self.announce(Status { failure: None, word, len }) };
     }
 
-    /// The same, for a member of a chain. `known` is its `notify` hook, if the caller knows that.
+    /// [`complete`](Self::complete), for a member of a chain. `known` is its `notify` hook, if the caller knows that.
     #[inline(always)]
     pub(super) unsafe fn announce_received(self, known: Option<Notify>) {
-        let (word, len) = self.received();
         // SAFETY: rule 1. Only a request that has the hook joins a chain.
         unsafe {
+            if !self.has_nothing_to_settle() {
+                seldom();
+                return self.settle_received();
+            }
+            let (word, len) = self.received();
             let notify = known.or((*self.0.as_ptr()).hooks.notify).unwrap_unchecked();
             if self.call_back(notify, Status { failure: None, word, len }) {
                 self.let_go();
             }
         }
+    }
+
+    #[inline(never)]
+    unsafe fn settle_received(self) {
+        let (word, len) = self.received();
+        // SAFETY: rule 1.
+        unsafe { self.complete(Outcome { error: None, word, len }) };
     }
 
     #[inline(always)]

@@ -9,7 +9,7 @@ use crate::RemoteKey;
 use crate::engine::Waiter;
 use crate::memory::atomic;
 use std::ptr::NonNull;
-use ucs::{Result, Span, SpanMut, seldom, streaming::copy_settled};
+use ucs::{Result, Span, SpanMut, out_of_line, seldom, streaming::copy_settled};
 use uct::{Access, AtomicOp, LineSent};
 
 impl Worker {
@@ -58,8 +58,8 @@ impl Worker {
     ///
     /// # Safety
     /// The bytes must stay valid until it is complete, and the storage as for
-    /// [`external_request`](Self::external_request). `prepare` must not call the worker, may
-    /// set no `settle` hook, and no `notify` hook but the [front end's](super::FrontEnd::NOTIFY_POSTED).
+    /// [`external_request`](Self::external_request). `prepare` must not call the worker. It may set no
+    /// `notify` hook but the [front end's](super::FrontEnd::NOTIFY_POSTED), and a `settle` hook only with that.
     #[inline(always)]
     pub unsafe fn post_now<const MAY_BE_SHARED: bool>(
         &self,
@@ -290,9 +290,4 @@ impl Worker {
         }
         out_of_line(move || self.access(endpoint, action, at, buffer, || self.request()))
     }
-}
-
-#[inline(never)]
-pub(super) fn out_of_line<T>(call: impl FnOnce() -> T) -> T {
-    call()
 }

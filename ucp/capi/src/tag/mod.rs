@@ -1,0 +1,7 @@
+//! Tagged messages.
+
+mod probe;
+mod receive;
+mod send;
+
+pub use send::send;
