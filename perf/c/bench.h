@@ -16,7 +16,7 @@ enum { TAG_DATA = 1, TAG_ACK, TAG_HELLO };
 
 struct options {
     size_t size, window, misalignment, depth, idle_peers, senders, iterations;
-    double seconds, gap;
+    double seconds, gaps[2];
     int cpus[2];
     bool unexpected, read_all, median, own_memory, no_requests, alternates, spinner, computes_first, takes_turns;
 };

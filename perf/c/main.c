@@ -67,6 +67,7 @@ static _Noreturn void usage(void)
           "  -N           puts and gets take no request, and end with a flush, as MPI's do\n"
           "  -P           with -N, progress follows each, as in Open MPI after the first 1000\n"
           "  -g MICROS    the target of accesses computes so long after each call of progress\n"
+          "  -G MICROS    so does the origin of gets\n"
           "  -a BYTES     offset of the receive buffers from a page boundary (0)\n"
           "  -d COUNT     depth of the matching queue, or number of endpoints (10000)\n"
           "  -i COUNT     idle connected peers (0)\n"
@@ -128,7 +129,7 @@ static const struct benchmark *parse_arguments(int count, char **arguments)
 {
     const char *transport = "shm";
     choose_cpus();
-    for (int flag; (flag = getopt(count, arguments, "x:s:t:n:w:urmoNPg:a:d:i:p:c:1CSTV")) != -1;) {
+    for (int flag; (flag = getopt(count, arguments, "x:s:t:n:w:urmoNPg:G:a:d:i:p:c:1CSTV")) != -1;) {
         switch (flag) {
         case 'x': transport = optarg; break;
         case 's': options.size = parse_size(optarg); break;
@@ -141,7 +142,8 @@ static const struct benchmark *parse_arguments(int count, char **arguments)
         case 'o': options.own_memory = true; break;
         case 'N': options.no_requests = true; break;
         case 'P': options.alternates = true; break;
-        case 'g': options.gap = atof(optarg) * 1e-6; break;
+        case 'g': options.gaps[FOLLOWER] = atof(optarg) * 1e-6; break;
+        case 'G': options.gaps[LEADER] = atof(optarg) * 1e-6; break;
         case 'a': options.misalignment = parse_size(optarg); break;
         case 'd': options.depth = parse_size(optarg); break;
         case 'i': options.idle_peers = parse_size(optarg); break;

@@ -82,8 +82,8 @@ void compute(double seconds)
 void serve(void)
 {
     ucp_worker_progress(self.worker);
-    if (options.gap && self.rank == FOLLOWER)
-        compute(options.gap);
+    if (options.gaps[FOLLOWER] && self.rank == FOLLOWER)
+        compute(options.gaps[FOLLOWER]);
 }
 
 /* Between the leader and the follower. The passive side of a one-sided case serves from here. */

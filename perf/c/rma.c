@@ -61,6 +61,15 @@ void put_bandwidth(size_t iterations)
     send_signal(self.peer, TAG_ACK);
 }
 
+/* Computes at least once, and until the request has ended. */
+static void overlap(ucs_status_ptr_t request)
+{
+    do {
+        compute(options.gaps[LEADER]);
+        ucp_worker_progress(self.worker);
+    } while (UCS_PTR_IS_PTR(request) && ucp_request_check_status(request) == UCS_INPROGRESS);
+}
+
 void get(size_t iterations)
 {
     ucs_status_ptr_t requests[MAX_WINDOW];
@@ -71,6 +80,8 @@ void get(size_t iterations)
             requests[slot] = post_get(slot, source + slot * self.stride);
         if (options.no_requests)
             flush();
+        if (options.gaps[LEADER])
+            overlap(requests[window - 1]);
         for (size_t slot = 0; slot < window; slot++) {
             finish(requests[slot]);
             check(incoming(slot), slot + 1);

@@ -11,7 +11,7 @@ void send_signal(ucp_ep_h endpoint, ucp_tag_t tag)
 void await_signal(ucp_tag_t tag)
 {
     ucs_status_ptr_t request = ucp_tag_recv_nbx(self.worker, NULL, 0, tag, EXACT, &DEFAULTS);
-    while (options.gap && UCS_PTR_IS_PTR(request) && ucp_request_check_status(request) == UCS_INPROGRESS)
+    while (options.gaps[FOLLOWER] && UCS_PTR_IS_PTR(request) && ucp_request_check_status(request) == UCS_INPROGRESS)
         serve();
     finish(request);
 }

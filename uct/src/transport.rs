@@ -236,6 +236,12 @@ pub trait Sink {
         })
     }
 
+    /// Whether a message of `kind` would now go straight to its place, as part of a transfer that the
+    /// program cannot hasten by getting control. A transport may take more of those in one progress.
+    fn is_bulk(&mut self, _conn: Conn, _kind: u8) -> bool {
+        false
+    }
+
     /// Where the next bytes of a divisible message belong, for a transport that can read straight
     /// into place. It writes some, and calls [`landed`](Self::landed) before any other method.
     /// `None` means: deliver them through [`message`](Self::message).

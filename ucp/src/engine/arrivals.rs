@@ -1,8 +1,8 @@
 //! The sink: what a transport reports, routed to its endpoint.
 
 use super::endpoints::State;
-use super::hub::{Hub, Route};
-use super::link::Link;
+use super::hub::{Event, Hub, Route};
+use super::link::{Inflow, Link};
 use super::passing::Passing;
 use super::stream;
 use super::wire::{self, kind};
@@ -168,6 +168,15 @@ impl Sink for Arrivals<'_> {
             return count;
         }
         self.any_run(conn, run)
+    }
+
+    fn is_bulk(&mut self, conn: Conn, kind: u8) -> bool {
+        self.receiver(conn).is_some_and(|(link, hub)| match kind {
+            // What has come is to be unpacked while the rest arrives.
+            _ if matches!(hub.events.back(), Some(Event::Advanced(..))) => false,
+            kind::DATA => !matches!(link.inflow, Inflow::Unexpected { .. } | Inflow::Active(_)),
+            _ => kind == kind::PUT,
+        })
     }
 
     fn landing(&mut self, conn: Conn, kind: u8, word: u64) -> Option<SpanMut<'_>> {

@@ -322,3 +322,25 @@ fn a_target_on_this_host_that_has_kept_an_origin_waiting_is_done_without() {
     let stale = pair.finish(pair.to_bob.start_put(&key, 0, vec![9; 100]));
     assert!(stale.unwrap_err().error.kind() == ErrorKind::InvalidKey && bytes == before);
 }
+
+/// A program that computes between its polls would otherwise move a few pieces for each.
+#[test]
+fn one_poll_takes_all_the_pieces_that_have_arrived_of_a_put_or_a_get() {
+    const LEN: usize = 1 << 20;
+    let context = Context::with_settings(&settings(&[("TLS", "posix"), ("ASYNC_PROGRESS", "n")]));
+    let pair = pair(&context.unwrap());
+    let [_, (memory, key)] = regions(&pair.bob.context(), LEN, Access::ReadWrite);
+    pair.finish(pair.to_bob.start_put(&key, 0, payload(1, 8))).unwrap();
+    let busy_polls = |worker: &Worker| (0..).take_while(|_| worker.progress()).count();
+
+    let put = pair.to_bob.start_put(&key, 0, payload(2, LEN));
+    busy_polls(&pair.alice);
+    assert!(matches!(busy_polls(&pair.bob), 1 | 2), "its header may take one more");
+    pair.finish(put).unwrap();
+    assert!(memory.to_vec() == payload(2, LEN));
+
+    let get = pair.to_bob.start_get(&key, 0, vec![0; LEN]);
+    busy_polls(&pair.bob);
+    assert_eq!(busy_polls(&pair.alice), 1);
+    assert!(pair.finish(get).unwrap() == payload(2, LEN));
+}

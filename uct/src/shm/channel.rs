@@ -25,6 +25,10 @@ const BATCH: usize = 16;
 /// Beside loans, a large record counts as one more for every so many bytes, so that what was lent
 /// is still in the first cache when the application comes for it.
 const WEIGHT: usize = 512;
+/// A record beyond this size may be followed by [bulk](Sink::is_bulk).
+const PIECE_OF_BULK: usize = 8 << 10;
+/// How many bytes of that a poll takes, since it holds the worker's lock.
+const MOST_BULK: u64 = 2 << 20;
 /// The kind of a record that only gives the peer's progress something to find.
 const NUDGE: u8 = 130;
 
@@ -303,7 +307,8 @@ impl Channel {
         self.writer.after_question(self.answering.win(), true);
         self.count_lone();
         self.release_room();
-        Ok(1 + self.copy_if_any(conn, sink))
+        let bulk = if header.size() > PIECE_OF_BULK { self.deliver_bulk(conn, sink)? } else { 0 };
+        Ok(1 + bulk + self.copy_if_any(conn, sink))
     }
 
     #[inline(never)]
@@ -316,7 +321,27 @@ impl Channel {
         if self.writer.tactics.fetches_runs && first.may_be_in_run() {
             self.reader.fetch_lines(BATCH);
         }
-        Ok(self.deliver(BATCH, conn, sink)? + self.copy_if_any(conn, sink))
+        let mut count = self.deliver(BATCH, conn, sink)?;
+        if first.size() > PIECE_OF_BULK {
+            count += self.deliver_bulk(conn, sink)?;
+        }
+        Ok(count + self.copy_if_any(conn, sink))
+    }
+
+    /// Goes on with a long transfer for as long as its pieces are there. A program that computes
+    /// between its polls would otherwise get a quarter of a ring for each.
+    #[inline(never)]
+    fn deliver_bulk(&mut self, conn: Conn, sink: &mut dyn Sink) -> Result<usize, Corrupt> {
+        let (end, mut count) = (self.reader.position() + MOST_BULK, 0);
+        while self.reader.position() < end
+            && let Some(header) = self.reader.peek()
+            && (header.is_padding() || sink.is_bulk(conn, header.kind()))
+            && self.deliver_any(conn, sink)?
+        {
+            self.release_room();
+            count += 1;
+        }
+        Ok(count)
     }
 
     #[inline(always)]

@@ -189,6 +189,10 @@ fn progress() -> Vec<Row> {
         let name = format!("progress/computing-target-{name}");
         rows.push(row(name, format!("{case} -o -g 100"), Target::None));
     }
+    rows.extend([
+        row("progress/pausing-target-put-1m", "put_bw -s 1m -o -g 10", Target::None),
+        row("progress/computing-origin-get-1m", "get_lat -s 1m -o -G 200", Target::None),
+    ]);
     let variable = Some(("FERRULE_ASYNC_PROGRESS", "n"));
     let without = Run { variable, ..Run::new(Program::C, "tag_lat") };
     rows.extend([

@@ -28,8 +28,12 @@ pub struct Header(u32);
 
 impl Header {
     #[inline(always)]
-    fn kind(self) -> u8 {
+    pub fn kind(self) -> u8 {
         self.0 as u8
+    }
+
+    pub fn is_padding(self) -> bool {
+        self.kind() == PADDING
     }
 
     #[inline(always)]
