@@ -196,6 +196,8 @@ static void keys(struct region r, int is_shared)
     size_t size = 0;
     ucp_rkey_h again;
     int order;
+    const ucp_memh_pack_params_t export = {UCP_MEMH_PACK_PARAM_FIELD_FLAGS, UCP_MEMH_PACK_FLAG_EXPORT};
+    CHECK(ucp_memh_pack(r.memh, &export, &packed, &size) == UCS_ERR_UNSUPPORTED);
     OK(ucp_memh_pack(r.memh, &(ucp_memh_pack_params_t){0}, &packed, &size));
     OK(ucp_ep_rkey_unpack(ep, packed, &again));
     ucp_memh_buffer_release(packed, &(ucp_memh_buffer_release_params_t){0});

@@ -1,6 +1,9 @@
 /* Versions, settings, attributes, printed descriptions, and calls that must be refused. */
 #define _DEFAULT_SOURCE
 #include "fixture.h"
+#include <signal.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 static char printed[1 << 14];
@@ -29,7 +32,7 @@ static void library(void)
 static void settings(void)
 {
     const ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_NAME,
-                                 .features = UCP_FEATURE_TAG | UCP_FEATURE_DEVICE,
+                                 .features = UCP_FEATURE_TAG | UCP_FEATURE_DEVICE | UCP_FEATURE_EXPORTED_MEMH,
                                  .name = "a name that is too long to be kept whole"};
     ucp_config_t *config;
     ucp_context_h made;
@@ -150,6 +153,10 @@ ucs_status_t ucs_memtype_cache_lookup(const void *address, size_t size, void *in
 ucs_status_t ucp_device_local_mem_list_create(const void *params, void **list);
 void ucs_log_dispatch(const char *file, unsigned line, const char *function, int level, void *component,
                       const char *format, ...);
+void ucs_fatal_error_format(const char *file, unsigned line, const char *function, const char *format, ...);
+ucs_status_t ucs_global_opts_set_value(const char *name, const char *value);
+void *ucs_malloc(size_t size, const char *name), ucs_free(void *memory), ucs_debug_disable_signals(void);
+extern int ucs_global_opts[];
 
 static void a_clients_log_goes_to_standard_output(void)
 {
@@ -158,10 +165,18 @@ static void a_clients_log_goes_to_standard_output(void)
     dup2(fileno(log), STDOUT_FILENO);
     ucs_log_dispatch("a.c", 7, "f", 2, NULL, "%d %s %.1f %lu %c %x %*d %.2f %s", -1, "two", 3.5, 4ul, '5', 6, 2, 7, 8.25, "nine");
     ucs_log_dispatch("a.c", 8, "f", 9, NULL, "%d%d%d%d%d%d%d%d%d%d%d%d%d%d%d%d%s", 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, "");
+    if (fork() == 0) {
+        setrlimit(RLIMIT_CORE, &(struct rlimit){0});
+        ucs_fatal_error_format("a.c", 9, "f", "%s has failed", "an assertion");
+        _exit(0);
+    }
+    int status;
+    CHECK(wait(&status) > 0 && WIFSIGNALED(status) && WTERMSIG(status) == SIGABRT);
     dup2(usual, STDOUT_FILENO);
     rewind(log);
     CHECK(fgets(printed, sizeof printed, log) && !strcmp(printed, "a.c:7: warning: -1 two 3.5 4 5 6  7 8.25 nine\n"));
     CHECK(fgets(printed, sizeof printed, log) && strstr(printed, "a.c:8: trace: %d%d"));
+    CHECK(fgets(printed, sizeof printed, log) && !strcmp(printed, "a.c:9: fatal: an assertion has failed\n"));
     fclose(log);
 }
 
@@ -176,6 +191,10 @@ static void companions(void)
     CHECK(ucs_str_to_memunits("8k", &bytes) == UCS_OK && bytes == 8192);
     CHECK(ucp_device_local_mem_list_create(NULL, &made) == UCS_ERR_UNSUPPORTED);
     CHECK(ucs_memtype_cache_lookup(NULL, 0, NULL) == UCS_ERR_UNSUPPORTED);
+    CHECK(ucs_global_opts[0] == 2 && ucs_global_opts_set_value("LOG_LEVEL", "info") == UCS_ERR_NO_ELEM);
+    CHECK(made = ucs_malloc(8, "iov"));
+    ucs_free(made);
+    ucs_debug_disable_signals();
 }
 
 int main(void)

@@ -35,10 +35,7 @@ pub unsafe extern "C" fn ucp_init_version(
     // SAFETY: the mask names the fields that exist, and the caller passes a place to write.
     status(|| unsafe {
         let features = require!(params.features if UCP_PARAM_FIELD_FEATURES);
-        // NIXL asks for `UCP_FEATURE_DEVICE` even for host memory, so only its calls are refused.
-        if features & UCP_FEATURE_EXPORTED_MEMH != 0 {
-            bail!(Unsupported, "exported memory handles are not supported");
-        }
+        // No feature is refused, only its calls: NIXL asks for `UCP_FEATURE_DEVICE` even for host memory.
         let mut settings = config.as_ref().cloned().map_or_else(Settings::from_env, Ok)?;
         if let Some(count) = get!(params.estimated_num_eps if UCP_PARAM_FIELD_ESTIMATED_NUM_EPS) {
             settings.expect_peers(count);

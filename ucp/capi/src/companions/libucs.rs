@@ -62,6 +62,22 @@ unsafe extern "C" fn ucs_str_to_memunits(size: *const c_char, bytes: *mut usize)
     })
 }
 
+#[unsafe(no_mangle)]
+extern "C" fn ucs_malloc(size: usize, _name: *const c_char) -> *mut c_void {
+    // SAFETY: it takes any size.
+    unsafe { libc::malloc(size) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucs_free(memory: *mut c_void) {
+    // SAFETY: the caller gives up what `ucs_malloc` or `malloc` returned.
+    unsafe { libc::free(memory) }
+}
+
+/// A JVM needs its signals back from UCX. Ferrule takes none that report errors.
+#[unsafe(no_mangle)]
+extern "C" fn ucs_debug_disable_signals() {}
+
 /// Ferrule keeps no allocation statistics; neither does UCX, unless asked.
 #[unsafe(no_mangle)]
 extern "C" fn ucs_memtrack_allocated(_memory: *mut c_void, _size: usize, _name: *const c_char) {}
