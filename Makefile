@@ -126,9 +126,10 @@ programs: all
 	    $(CC) -O1 -g -Wall -Wextra -Werror -o $(PROGRAMS)/$${name#*/} test/tests/$$name.c \
 	        $$(pkg-config --cflags --libs $(CURDIR)/dist/lib/pkgconfig/ferrule.pc) || exit; \
 	done
-	for name in point_to_point collectives one_sided; do \
-	    mpicc.openmpi -O1 -o $(PROGRAMS)/mpi_$$name test/tests/mpi/$$name.c || exit; \
-	done
+	for mpi in openmpi mpich; do for name in point_to_point collectives datatypes one_sided threads ports; do \
+	    mpicc.$$mpi -O1 -pthread -o $(PROGRAMS)/$${mpi}_$$name test/tests/mpi/$$name.c || exit; \
+	done; done
+	oshcc -O1 -o $(PROGRAMS)/shmem test/tests/mpi/shmem.c
 
 # It acts as several users, and so runs as root.
 check-faults: programs

@@ -48,7 +48,7 @@ impl Fabric {
     fn open_mpi(self) {
         let (compiler, launcher) = ("mpicc.openmpi".into(), "mpirun.openmpi".into());
         let (host, mpi) = (Host::boot(), Mpi { compiler, launcher, options: CROWDED });
-        for program in ["mpi_point_to_point", "mpi_collectives", "mpi_one_sided"] {
+        for program in ["openmpi_point_to_point", "openmpi_collectives", "openmpi_one_sided"] {
             let finished =
                 run(mpi.job(&host, 3, "efa").envs(self.settings()).arg(example(program)));
             assert_eq!(finished.stdout.matches("passed").count(), 3, "{finished}");

@@ -4,6 +4,7 @@
 #[path = "../mpi/launch.rs"]
 mod launch;
 mod libfabric;
+mod mpi;
 mod protocols;
 mod transports;
 mod workers;

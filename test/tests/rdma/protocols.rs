@@ -1,11 +1,11 @@
-//! The protocols, and Open MPI on them, over each transport.
+//! The protocols over each transport.
 
-use crate::{DEVICE, launch::assert_carried};
-use ferrule_test::{Process, example, in_dist};
+use crate::DEVICE;
+use ferrule_test::{Process, example};
 use std::{process::Command, time::Duration};
 
 /// Emulation is slow.
-const PATIENCE: Duration = Duration::from_secs(400);
+pub const PATIENCE: Duration = Duration::from_secs(400);
 
 /// Those of ucp's tests that depend most on the transport.
 const CHOSEN: &str = "rma:: deaths:: remapping:: tags::every_size tags::a_message_of_20_mib";
@@ -13,7 +13,7 @@ const CHOSEN: &str = "rma:: deaths:: remapping:: tags::every_size tags::a_messag
 /// What the fault tests divide their counts by, as an unoptimised build is emulated.
 const SLOWNESS: (&str, &str) = ("SLOWNESS", "256");
 
-fn over<'a>(transport: &str, command: &'a mut Command) -> &'a mut Command {
+pub fn over<'a>(transport: &str, command: &'a mut Command) -> &'a mut Command {
     command.env("UCX_TLS", format!("{transport},self")).env("UCX_NET_DEVICES", DEVICE);
     if transport == "efa" {
         command.env("FERRULE_EFA_PROVIDER", "verbs").envs(crate::libfabric::VARIABLES);
@@ -28,21 +28,6 @@ fn api_tests_pass(transport: &str, setting: Option<(&str, &str)>, filters: &str)
     let passed =
         |filter| finished.stdout.lines().any(|line| line.contains(filter) && line.ends_with(" ok"));
     assert!(filters.split(' ').all(passed), "{finished}");
-}
-
-/// `wanted` is what Open MPI must find among UCP's resources in order to use it.
-fn open_mpi_passes(transport: &str, wanted: &str) {
-    let mut job = Command::new(in_dist("bin/ferrule"));
-    job.args(["run", "mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "-n", "2"]);
-    // Each of Open MPI's other networks takes seconds to load here.
-    job.envs([("OMPI_MCA_btl", "self"), ("OMPI_MCA_mtl", "^ofi,psm,psm2")]);
-    job.env("OMPI_MCA_opal_common_ucx_tls", wanted).env("FERRULE_STATS", "y");
-    job.env("FERRULE_LOG_LEVEL", "info");
-    let job = Process::spawn(over(transport, &mut job).arg(example("mpi_point_to_point")));
-    let finished = job.within(PATIENCE).wait().succeeded();
-    assert_eq!(finished.stdout.matches("passed").count(), 2, "{finished}");
-    assert_carried(&finished, 2, transport, 10);
-    assert!(!finished.stderr.contains("stopped reporting"), "its memory hooks work: {finished}");
 }
 
 #[test]
@@ -115,19 +100,4 @@ fn c_programs_access_memory() {
 #[test]
 fn ud_with_drops() {
     api_tests_pass("ud", Some(("FERRULE_UD_LOSS_PERCENT", "10")), "tags::a_truncated rma::atomics");
-}
-
-#[test]
-fn open_mpi_over_rc() {
-    open_mpi_passes("rc", "rc_verbs");
-}
-
-#[test]
-fn open_mpi_over_ud() {
-    open_mpi_passes("ud", "ud_verbs");
-}
-
-#[test]
-fn open_mpi_over_efa() {
-    open_mpi_passes("efa", "srd");
 }
