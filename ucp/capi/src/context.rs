@@ -7,7 +7,7 @@ use libc::FILE;
 use std::ffi::c_uint;
 use std::sync::Arc;
 use ucp::raw::{self, ClientArea, Request};
-use ucs::{Result, Settings, bail};
+use ucs::{Result, Settings};
 
 pub struct Context {
     pub raw: Arc<raw::Context>,
