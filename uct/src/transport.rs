@@ -259,7 +259,8 @@ pub trait Sink {
     /// A put is remotely complete, a get has landed, or an atomic has returned the old value.
     fn completed(&mut self, conn: Conn, token: u64, result: Result<u64>);
 
-    /// A piece of a put or a get has ended. A long one tells so, lest it be taken to stand still.
+    /// The connection has moved, perhaps with nothing else to report. A long put or get tells so of
+    /// each piece, lest it be taken to stand still.
     fn advanced(&mut self, _conn: Conn) {}
 
     /// The puts up to the oldest that is yet to be [reported](Put::Reported) are remotely complete.

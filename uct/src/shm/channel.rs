@@ -30,7 +30,7 @@ const PIECE_OF_BULK: usize = 8 << 10;
 /// How many bytes of that a poll takes, since it holds the worker's lock.
 const MOST_BULK: u64 = 2 << 20;
 /// The kind of a record that only gives the peer's progress something to find.
-const NUDGE: u8 = 130;
+pub(super) const NUDGE: u8 = 130;
 
 pub struct Channel {
     writer: Writer<Mapped>,

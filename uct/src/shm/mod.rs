@@ -126,12 +126,12 @@ impl Domain for Config {
 
 #[cfg(test)]
 mod tests {
-    crate::conformance_tests!(crate::conformance::Fixture::named("shm"));
+    use crate::conformance::{Fixture, Recorder, Rig};
+
+    crate::conformance_tests!(Fixture::named("shm"));
 
     /// A writer that the barrier has passed by does not see that it should wake the reader.
-    #[test]
-    fn a_record_that_comes_unannounced_as_its_reader_falls_asleep_is_found() {
-        use crate::conformance::{Fixture, Rig};
+    fn send_unannounced(kind: u8, is_found: impl Fn(&Recorder) -> bool) {
         let mut rig = Rig::new(&Fixture::named("shm"));
         let (near, _) = rig.connect(0);
         rig.send(near, &crate::Message::new(1, 0, &[], ucs::Span::EMPTY));
@@ -139,18 +139,29 @@ mod tests {
         rig.far().transport.arm();
         let writer: &mut dyn std::any::Any = &mut *rig.near().transport;
         let sent =
-            writer.downcast_mut::<super::Shm>().unwrap().send_line(near, 1, 1, ucs::Span::EMPTY);
+            writer.downcast_mut::<super::Shm>().unwrap().send_line(near, kind, 1, ucs::Span::EMPTY);
         assert_eq!(sent, super::LineSent::Unnoticed);
+        assert!(!is_found(&rig.far().sink));
         rig.until_by("the second look", |rig| {
             rig.far().service_if_due();
-            rig.far().sink.messages.len() == 2
+            is_found(&rig.far().sink)
         });
+    }
+
+    #[test]
+    fn a_record_that_comes_unannounced_as_its_reader_falls_asleep_is_found() {
+        send_unannounced(1, |sink| sink.messages.len() == 2);
+    }
+
+    /// Only what the sink hears of wakes a sleeper.
+    #[test]
+    fn the_second_look_tells_even_of_a_record_that_is_no_message() {
+        send_unannounced(super::channel::NUDGE, |sink| sink.advances > 0);
     }
 
     /// Or else the protocols would fail the endpoint, and drop what that caller has sent to it.
     #[test]
     fn a_caller_that_has_gone_is_heard_before_a_dial_to_it_fails() {
-        use crate::conformance::{Fixture, Rig};
         let mut rig = Rig::new(&Fixture::named("shm"));
         rig.dial(0, |_, _| ()).unwrap();
         rig.until_by("the welcome", |rig| {

@@ -347,6 +347,21 @@ impl Shm {
         }
     }
 
+    /// Takes the [`SECOND_LOOK`]. It reports even a record that is no message, since nothing else
+    /// may be left to wake a sleeper for that.
+    fn look_again(&mut self, sink: &mut dyn Sink) {
+        self.find_news(!0);
+        // Padding up to a hole and to the ring's end may each take a poll.
+        for conn in self.busy.repeat(3) {
+            let Some(channel) = open_channel(&mut self.connections, conn) else { continue };
+            match channel.poll(self.polls, conn, sink) {
+                Ok(0) => {}
+                Ok(_) => sink.advanced(conn),
+                Err(ring::Corrupt) => _ = self.end_damaged(conn),
+            }
+        }
+    }
+
     /// What progress does besides polling the busy rings.
     #[inline(never)]
     fn patrol(&mut self, sink: &mut dyn Sink) -> usize {
@@ -471,9 +486,7 @@ impl Transport for Shm {
         self.lobby.service(now).into_iter().for_each(|event| self.greet(event, sink));
         self.hangups.ready::<8>().for_each(|token| self.on_socket(Conn(token as u32), sink));
         if self.second_look.take_if(|due| *due <= now).is_some() {
-            self.find_news(!0);
-            // Padding up to a hole and to the ring's end may each take a poll.
-            (0..3).for_each(|_| _ = self.progress(sink));
+            self.look_again(sink);
         }
         self.second_look.into_iter().for_each(|due| self.services.service_by(due));
         self.report_ended(sink);
