@@ -16,13 +16,15 @@ pub struct Arrivals<'a> {
     pub has_heard: bool,
     /// See [`Engine::poll_for`](super::Engine::poll_for).
     in_place: bool,
+    /// Its caller polls again by itself, and counts on each poll being short.
+    pub is_brief: bool,
     pub passing: Option<&'a mut Passing>,
 }
 
 impl<'a> Arrivals<'a> {
     #[inline(always)]
     pub fn new(state: &'a mut State, transport: usize, in_place: bool) -> Self {
-        Self { state, transport, has_heard: false, in_place, passing: None }
+        Self { state, transport, has_heard: false, in_place, is_brief: false, passing: None }
     }
 
     #[inline(always)]
@@ -171,7 +173,8 @@ impl Sink for Arrivals<'_> {
     }
 
     fn is_bulk(&mut self, conn: Conn, kind: u8) -> bool {
-        self.receiver(conn).is_some_and(|(link, hub)| match kind {
+        let is_brief = self.is_brief;
+        self.receiver(conn).filter(|_| !is_brief).is_some_and(|(link, hub)| match kind {
             // What has come is to be unpacked while the rest arrives.
             _ if matches!(hub.events.back(), Some(Event::Advanced(..))) => false,
             kind::DATA => !matches!(link.inflow, Inflow::Unexpected { .. } | Inflow::Active(_)),

@@ -48,6 +48,7 @@ impl Engine {
         let is_wary = withheld.is_fickle.is_some() && !hub.posted.is_empty();
         let is_wary = is_wary || !withheld.is_empty();
         let mut wary = Wary(Arrivals::new(&mut self.state, transport, false));
+        wary.0.is_brief = true;
         let sink: &mut dyn Sink = if is_wary { &mut wary } else { &mut wary.0 };
         (poll(&mut self.transports[transport], sink), wary.0.has_heard)
     }

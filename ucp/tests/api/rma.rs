@@ -343,4 +343,12 @@ fn one_poll_takes_all_the_pieces_that_have_arrived_of_a_put_or_a_get() {
     busy_polls(&pair.bob);
     assert_eq!(busy_polls(&pair.alice), 1);
     assert!(pair.finish(get).unwrap() == payload(2, LEN));
+
+    // Arming polls as the async thread does, which must soon let go of the lock.
+    let get = pair.to_bob.start_get(&key, 0, vec![0; LEN]);
+    busy_polls(&pair.bob);
+    assert!(!pair.alice.arm().unwrap());
+    let dump = pair.alice.dump();
+    assert!(dump.contains(&format!("of {LEN} B")), "the get is still under way in {dump}");
+    pair.finish(get).unwrap();
 }
