@@ -348,7 +348,12 @@ fn one_poll_takes_all_the_pieces_that_have_arrived_of_a_put_or_a_get() {
     let get = pair.to_bob.start_get(&key, 0, vec![0; LEN]);
     busy_polls(&pair.bob);
     assert!(!pair.alice.arm().unwrap());
-    let dump = pair.alice.dump();
-    assert!(dump.contains(&format!("of {LEN} B")), "the get is still under way in {dump}");
+    let landed = || -> usize {
+        let dump = pair.alice.dump();
+        dump.split_once("get, ").unwrap().1.split(' ').next().unwrap().parse().unwrap()
+    };
+    let by_arming = landed();
+    pair.alice.progress();
+    assert!(landed() > by_arming);
     pair.finish(get).unwrap();
 }
