@@ -43,6 +43,8 @@ fn short_messages_allocate_nothing_once_the_pools_are_warm() -> ucp::Result<()> 
                 to_bob.send(1, b"expected")?;
                 buffer = expected.wait()?.1;
                 bob.recv(2, &mut buffer)?;
+                to_bob.send(3, b"probed")?;
+                bob.claim(3).wait()?.recv(&mut buffer)?;
                 alice.progress();
             }
             Ok::<_, ucp::Error>(ALLOCATIONS.get() - before)
@@ -50,5 +52,25 @@ fn short_messages_allocate_nothing_once_the_pools_are_warm() -> ucp::Result<()> 
         assert!(allocations()? > 0);
         assert_eq!(allocations()?, 0, "over {transport}");
     }
+    Ok(())
+}
+
+#[test]
+fn claimed_messages_stay_in_their_ring() -> ucp::Result<()> {
+    let mut settings = Settings::default();
+    let context = Context::with_settings(settings.set("TLS", "shm")?.set("RNDV_THRESH", "inf")?)?;
+    let (alice, bob) = (context.worker()?, context.worker()?);
+    let (to_bob, mut buffer) = (alice.connect(bob.address())?, [0; 6000]);
+    let mut allocations = || {
+        let before = ALLOCATIONS.get();
+        // No copy of one could be reused for the next.
+        for len in [3000, 6000].into_iter().cycle().take(200) {
+            to_bob.send(1, &buffer[..len])?;
+            bob.claim(1).wait()?.recv(&mut buffer)?;
+        }
+        Ok::<_, ucp::Error>(ALLOCATIONS.get() - before)
+    };
+    allocations()?;
+    assert!(allocations()? < 20);
     Ok(())
 }

@@ -68,6 +68,7 @@ static void probed(size_t size, char *out, char *in)
         PROGRESS_UNTIL((message = ucp_tag_probe_nb(receiver, 0, 0, 1, &info)));
         CHECK(info.sender_tag == 6 && info.length == size);
         CHECK(!ucp_tag_probe_nb(receiver, 0, 0, 0, &info));
+        memset(in, 0, size);
         if (old) {
             void *receive =
                 ucp_tag_msg_recv_nb(receiver, in, size, BYTES, message, record_tag_in_request);
@@ -75,6 +76,7 @@ static void probed(size_t size, char *out, char *in)
         } else {
             OK(await(ucp_tag_msg_recv_nbx(receiver, in, size, message, &plain)));
         }
+        CHECK(!memcmp(in, out, size));
         OK(await(send));
     }
 }
@@ -137,15 +139,20 @@ static void a_caller_owned_request_holds_an_immediate_error(void)
 static void truncated(size_t size)
 {
     char *out = patterned(size + 9, 1), *in = zeroed(size + 1);
-    for (int arrives_first = 0; arrives_first < 2; arrives_first++) {
+    enum { EXPECTED, UNEXPECTED, PROBED, WAYS };
+    for (int way = 0; way < WAYS; way++) {
         void *send = NULL;
-        if (arrives_first) {
+        if (way != EXPECTED) {
             send = ucp_tag_send_nbx(ep, out, size + 9, 8, &plain);
             await_arrival(8);
         }
-        void *receive = ucp_tag_recv_nb(receiver, in, size, BYTES, 0, 0, record_tag_in_request);
+        ucp_tag_recv_info_t info;
+        ucp_tag_message_h message = way == PROBED ? ucp_tag_probe_nb(receiver, 0, 0, 1, &info) : NULL;
+        void *receive = way == PROBED
+                            ? ucp_tag_msg_recv_nb(receiver, in, size, BYTES, message, record_tag_in_request)
+                            : ucp_tag_recv_nb(receiver, in, size, BYTES, 0, 0, record_tag_in_request);
         CHECK(UCS_PTR_IS_PTR(receive));
-        if (!arrives_first)
+        if (way == EXPECTED)
             send = ucp_tag_send_nbx(ep, out, size + 9, 8, &plain);
         struct outcome seen = await_old(receive);
         CHECK(seen.status == UCS_ERR_MESSAGE_TRUNCATED && seen.info.sender_tag == 8 && !in[size]);

@@ -25,7 +25,7 @@ impl<T> Handle<T> {
     pub const TOKEN: Self = Self(std::ptr::dangling_mut());
 
     pub fn new(object: T) -> Self {
-        Self(Box::into_raw(Box::new(object)))
+        Box::new(object).into()
     }
 
     pub fn as_ptr(self) -> *mut T {
@@ -36,6 +36,12 @@ impl<T> Handle<T> {
     pub unsafe fn take(self) -> Option<Box<T>> {
         // SAFETY: it came from `new`, and the caller gives it up.
         (!self.0.is_null()).then(|| unsafe { Box::from_raw(self.0) })
+    }
+}
+
+impl<T> From<Box<T>> for Handle<T> {
+    fn from(object: Box<T>) -> Self {
+        Self(Box::into_raw(object))
     }
 }
 

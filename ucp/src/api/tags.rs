@@ -127,7 +127,7 @@ impl<M: Threading> Worker<M> {
 pub struct Message<M: Threading = Single> {
     worker: Worker<M>,
     envelope: Received,
-    claimed: Option<Claimed>,
+    claimed: Option<Box<Claimed>>,
 }
 
 super::opaque_debug!(Message<M: Threading>);
@@ -154,7 +154,7 @@ impl<M: Threading> Message<M> {
     }
 }
 
-fn receive_claimed(claimed: &mut Option<Claimed>) -> impl Start {
+fn receive_claimed(claimed: &mut Option<Box<Claimed>>) -> impl Start {
     |raw, buffer| {
         let request = raw.request()?;
         Ok(raw.receive_claimed(

@@ -6,9 +6,10 @@ use super::clock::Clock;
 use super::errands::Errand;
 use super::feeding::Feeder;
 use super::matching::Unexpected;
+use super::probes::Claimed;
 use super::receives::Receives;
 use super::spares::Spares;
-use super::tag::Arrived;
+use super::unexpected::Arrived;
 use crate::memory::RegionCache;
 use crate::raw::Request;
 use std::collections::VecDeque;
@@ -198,7 +199,8 @@ pub struct Hub {
     /// The last lone message was too long for a watch, which would only delay another like it.
     pub expects_long: bool,
     pub spare_bodies: Spares,
-    /// How many unexpected messages still lie in their rings.
+    pub spare_claim: Option<Box<Claimed>>,
+    /// How many unexpected or claimed messages still lie in their rings.
     pub loans: usize,
     pub clock: Arc<Clock>,
 }
@@ -232,6 +234,7 @@ impl Hub {
             keeps_messages: false,
             expects_long: false,
             spare_bodies: Spares::default(),
+            spare_claim: None,
             loans: 0,
             clock,
         }

@@ -1,7 +1,6 @@
 //! Receiving tagged messages.
 
 use super::Engine;
-use super::budget::charge;
 use super::buffer::{Buffer, reserve};
 use super::errands::Task;
 use super::hub::{Event, Hub, Outcome, Waiter, would_wait};
@@ -9,98 +8,15 @@ use super::link::{Inflow, Link};
 use super::matching::Node;
 use super::receives::Wanted;
 use super::rendezvous::{Origin, Transfer, fit};
+use super::unexpected::{Arrived, Body, Sender};
 use super::wire::{self, Offer};
 use crate::raw::Request;
-use ucs::{Result, Span, SpanMut, error, slab::Id};
-use uct::{Lendable, Loan};
+use ucs::{Result, Span, error, slab::Id};
+use uct::Lendable;
 use zerocopy::little_endian::U64;
 
-/// Unexpected messages up to this long need no allocation.
-const INLINE: usize = 46;
 /// No more stay in their rings, since each keeps those in memory after its sender has gone.
 const MAX_LOANS: usize = 32;
-
-/// An unexpected message.
-#[derive(Default)]
-pub struct Arrived {
-    body: Body,
-    pub since: u32,
-}
-
-enum Body {
-    Short(u8, [u8; INLINE]),
-    Long(Vec<u8>),
-    Borrowed(Loan),
-    /// Its sender waits to hear of the match.
-    Synchronous(Box<(Sender, Vec<u8>)>),
-    Offer(Box<(Sender, Offer)>),
-}
-
-/// What a vacant place in the queue holds, so that a short message is only copied into it.
-impl Default for Body {
-    fn default() -> Self {
-        Self::Short(0, [0; INLINE])
-    }
-}
-
-#[derive(Clone, Copy, PartialEq)]
-struct Sender {
-    endpoint: Id,
-    id: u64,
-}
-
-impl Arrived {
-    #[inline(always)]
-    pub fn len(&self) -> usize {
-        match &self.body {
-            Body::Offer(offer) => offer.1.len.get() as usize,
-            _ => self.bytes().len(),
-        }
-    }
-
-    #[inline(always)]
-    fn bytes(&self) -> Span<'_> {
-        match &self.body {
-            Body::Short(len, bytes) => Span::from(&bytes[..]).take((*len).into()),
-            Body::Long(bytes) => bytes[..].into(),
-            Body::Borrowed(loan) => loan.bytes().as_span(),
-            Body::Synchronous(message) => message.1[..].into(),
-            Body::Offer(_) => Span::EMPTY,
-        }
-    }
-
-    fn is_whole(&self) -> bool {
-        !matches!(self.body, Body::Offer(_))
-    }
-
-    fn sender(&self) -> Option<Sender> {
-        match &self.body {
-            Body::Synchronous(message) => Some(message.0),
-            Body::Offer(offer) => Some(offer.0),
-            _ => None,
-        }
-    }
-}
-
-/// A message that a probe has taken out of matching.
-pub struct Claimed(u64, Arrived);
-
-impl Claimed {
-    /// The sender's tag.
-    pub fn tag(&self) -> u64 {
-        self.0
-    }
-
-    /// Whether the payload has arrived, so that receiving it ends at once.
-    pub fn is_whole(&self) -> bool {
-        self.1.is_whole()
-    }
-
-    /// The length of the payload.
-    pub fn payload_len(&self) -> usize {
-        self.1.len()
-    }
-}
 
 /// Copies a whole message into its receive.
 #[inline(always)]
@@ -127,88 +43,6 @@ fn copy_of(bytes: Span<'_>) -> Result<Vec<u8>> {
 }
 
 impl Hub {
-    /// Keeps a message, if it is short enough to need no allocation.
-    #[inline(always)]
-    pub fn keep_inline(&mut self, tag: u64, bytes: Span<'_>) -> bool {
-        if bytes.len() > INLINE {
-            return false;
-        }
-        let kept = self.unexpected.push(tag);
-        kept.since = self.clock.now();
-        if let Body::Short(len, inline) = &mut kept.body {
-            *len = bytes.copy_to((&mut inline[..]).into()) as u8;
-        }
-        true
-    }
-
-    /// Keeps a message, if a spare vector suits it.
-    #[inline(always)]
-    pub fn keep_in_spare(&mut self, tag: u64, bytes: Span<'_>) -> bool {
-        let Some(vector) = self.spare_bodies.take(bytes.len()) else { return false };
-        let kept = self.unexpected.push(tag);
-        kept.since = self.clock.now();
-        // A vacant place has nothing to drop. The vector is filled where it lies, since moving one
-        // just after a change to it stalls the processor.
-        std::mem::forget(std::mem::replace(&mut kept.body, Body::Long(vector)));
-        if let Body::Long(vector) = &mut kept.body {
-            bytes.append_to(vector);
-        }
-        true
-    }
-
-    /// Copies out the message that a receive would match, if that is all there is to do.
-    /// Returns its tag and its length.
-    #[inline(always)]
-    pub fn take_now(&mut self, tag: u64, mask: u64, target: SpanMut<'_>) -> Option<(u64, usize)> {
-        let node = self.unexpected.find(tag, mask)?;
-        self.take_at(node, target)
-    }
-
-    #[inline(always)]
-    fn take_at(&mut self, node: Node, target: SpanMut<'_>) -> Option<(u64, usize)> {
-        let taken = match self.unexpected.get(node)? {
-            (tag, Arrived { body: Body::Short(len, bytes), .. })
-                if usize::from(*len) <= target.len() =>
-            {
-                let taken = (*tag, Span::from(&bytes[..]).take((*len).into()).copy_to(target));
-                self.unexpected.remove(node);
-                taken
-            }
-            _ => self.take_long(node, target)?,
-        };
-        self.budget.refund(charge(0) + taken.1);
-        Some(taken)
-    }
-
-    #[inline(always)]
-    fn take_long(&mut self, node: Node, target: SpanMut<'_>) -> Option<(u64, usize)> {
-        let (tag, Arrived { body: Body::Long(bytes), .. }) = self.unexpected.get(node)? else {
-            return self.take_borrowed(node, target);
-        };
-        if bytes.len() > target.len() {
-            return None;
-        }
-        let taken = (*tag, Span::from(&bytes[..]).copy_to(target));
-        let body = &mut self.unexpected.remove(node).1.body;
-        if let Body::Long(vector) = body {
-            self.spare_bodies.keep(std::mem::take(vector));
-            std::mem::forget(std::mem::take(body));
-        }
-        Some(taken)
-    }
-
-    #[inline(never)]
-    fn take_borrowed(&mut self, node: Node, target: SpanMut<'_>) -> Option<(u64, usize)> {
-        let (tag, Arrived { body: Body::Borrowed(loan), .. }) = self.unexpected.get(node)? else {
-            return None;
-        };
-        let bytes = Some(loan.bytes().as_span()).filter(|bytes| bytes.len() <= target.len())?;
-        let taken = (*tag, bytes.copy_to(target));
-        self.unexpected.remove(node).1.body = Body::default();
-        self.loans -= 1;
-        Some(taken)
-    }
-
     /// Hands a whole message to the receive that it matches, if there is one.
     #[inline(always)]
     fn deliver(&mut self, tag: u64, bytes: Span<'_>) -> bool {
@@ -220,14 +54,6 @@ impl Hub {
             _ => self.complete(Waiter::Request(request), copy_in(buffer, tag, bytes)),
         }
         true
-    }
-
-    #[inline(always)]
-    fn take_unexpected(&mut self, node: Node) -> Claimed {
-        let (tag, arrived) = std::mem::take(self.unexpected.remove(node));
-        self.budget.refund(charge(arrived.bytes().len()));
-        self.loans -= usize::from(matches!(arrived.body, Body::Borrowed(_)));
-        Claimed(tag, arrived)
     }
 }
 
@@ -350,7 +176,8 @@ impl Link {
         let sender = Some(Sender { endpoint: self.id, id });
         let found = hub.unexpected.iter().find(|(_, (_, arrived))| arrived.sender() == sender);
         if let Some(node) = found.map(|(node, _)| node) {
-            hub.take_unexpected(node);
+            let (_, withdrawn) = hub.take_unexpected(node);
+            hub.recycle_body(withdrawn.body);
             self.refuse(
                 hub,
                 id,
@@ -405,13 +232,14 @@ impl Engine {
             return Some(Outcome { error: None, word, len });
         }
         let message = hub.take_unexpected(node);
-        self.receive_claimed(message, buffer, Waiter::Request(request))
+        self.receive_taken(message, buffer, Waiter::Request(request))
     }
 
+    /// Receives a message that is out of matching.
     #[inline]
-    pub fn receive_claimed(
+    pub fn receive_taken(
         &mut self,
-        Claimed(tag, arrived): Claimed,
+        (tag, arrived): (u64, Arrived),
         buffer: Buffer,
         waiter: Waiter,
     ) -> Option<Outcome> {
@@ -424,9 +252,7 @@ impl Engine {
             link.see_to(hub, id, Task::ACKNOWLEDGE);
         }
         let outcome = copy_in(buffer, tag, arrived.bytes());
-        if let Body::Long(vector) = arrived.body {
-            self.state.hub.spare_bodies.keep(vector);
-        }
+        self.state.hub.recycle_body(arrived.body);
         Some(outcome)
     }
 
@@ -444,38 +270,6 @@ impl Engine {
         };
         link.accept_offer(hub, offer, tag, buffer, waiter);
         None
-    }
-
-    /// The tag and length of the message that a receive would match.
-    #[inline(always)]
-    pub fn probe(&mut self, tag: u64, mask: u64) -> Option<(u64, usize)> {
-        let unexpected = &mut self.state.hub.unexpected;
-        let node = unexpected.find(tag, mask)?;
-        unexpected.get(node).map(|(tag, arrived)| (*tag, arrived.len()))
-    }
-
-    /// Like [`probe`](Self::probe), unless that would take a search.
-    #[inline(always)]
-    pub fn probe_oldest(&self, tag: u64, mask: u64) -> Option<Option<(u64, usize)>> {
-        match self.state.hub.unexpected.oldest() {
-            Some((found, arrived)) if (found ^ tag) & mask == 0 => {
-                Some(Some((*found, arrived.len())))
-            }
-            Some(_) => None,
-            None => Some(None),
-        }
-    }
-
-    pub fn claim(&mut self, tag: u64, mask: u64) -> Option<Claimed> {
-        let node = self.state.hub.unexpected.find(tag, mask)?;
-        let mut message = self.state.hub.take_unexpected(node);
-        // It may be kept for long, and no longer counts among the loans.
-        if let Body::Borrowed(loan) = &message.1.body
-            && let Ok(copy) = copy_of(loan.bytes().as_span())
-        {
-            message.1.body = Body::Long(copy);
-        }
-        Some(message)
     }
 
     /// Withdraws a receive that no message has matched.

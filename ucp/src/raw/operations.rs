@@ -218,12 +218,18 @@ impl Worker {
     }
 
     /// Takes that message out of matching.
-    pub fn claim(&self, tag: u64, mask: u64) -> Option<Claimed> {
+    #[inline(always)]
+    pub fn claim(&self, tag: u64, mask: u64) -> Option<Box<Claimed>> {
         self.change(|engine| engine.claim(tag, mask)).ok()?
     }
 
     /// Receives a message that was claimed from this worker.
-    pub fn receive_claimed(&self, message: Claimed, buffer: Buffer, request: Request) -> Started {
+    pub fn receive_claimed(
+        &self,
+        message: Box<Claimed>,
+        buffer: Buffer,
+        request: Request,
+    ) -> Started {
         let receive = |engine: &mut Engine| {
             let queued_before = engine.state.hub.events.len();
             let outcome = engine.receive_claimed(message, buffer, Waiter::Request(request));
@@ -233,7 +239,7 @@ impl Worker {
     }
 
     /// Drops a claimed message, so that its send completes.
-    pub fn release_claimed(&self, message: Claimed) {
+    pub fn release_claimed(&self, message: Box<Claimed>) {
         let _ =
             self.change(|engine| engine.receive_claimed(message, Buffer::EMPTY, Waiter::Nobody));
     }

@@ -4,7 +4,7 @@
 //! inline, and keeps the general call with its errors and requests out of line. Only
 //! [`Short::Posted`] leaves anything to do.
 
-use super::{Action, Buffer, Class, Delivery, Id, Label, Request, Short, Started, Worker};
+use super::{Action, Buffer, Claimed, Class, Delivery, Id, Label, Request, Short, Started, Worker};
 use crate::RemoteKey;
 use crate::engine::Waiter;
 use crate::memory::atomic;
@@ -116,6 +116,29 @@ impl Worker {
     #[inline(always)]
     pub fn probe_now(&self, tag: u64, mask: u64) -> Option<Option<(u64, usize)>> {
         self.glance()?.engine.probe_oldest(tag, mask)
+    }
+
+    /// Receives a claimed message by a copy, and returns its tag, its length and a pending request
+    /// as for [`post_now`](Self::post_now). It gives the message back if there is more to do, or if
+    /// it might have to end [`after_earlier_events`](Self::after_earlier_events).
+    ///
+    /// # Safety
+    /// The storage must be as for [`external_request`](Self::external_request).
+    #[inline(always)]
+    pub unsafe fn take_claimed_now(
+        &self,
+        message: Box<Claimed>,
+        bytes: SpanMut<'_>,
+        storage: Option<NonNull<u8>>,
+    ) -> Result<(Request, (u64, usize)), Box<Claimed>> {
+        if message.only_needs_copy(bytes.len())
+            && let Some(mut core) = self.enter_now().filter(|core| self.has_delivered_all(core))
+            // SAFETY: the caller's promise.
+            && let Some((_, request)) = unsafe { self.request_now(storage, self.is_shared()) }
+        {
+            return Ok((request, core.engine.copy_claimed(message, bytes)));
+        }
+        Err(message)
     }
 
     /// Puts or gets through our own mapping of the peer's region. It `IS_DETACHED` if its caller

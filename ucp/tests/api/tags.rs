@@ -119,6 +119,26 @@ fn a_claimed_message_is_hidden_from_receives_and_can_be_dropped() {
 }
 
 #[test]
+fn claimed_messages_keep_their_bytes_while_many_more_pass() {
+    each_pair(|pair| {
+        let claim = |seed| {
+            let sending = pair.to_bob.start_send(1, payload(seed, 3000));
+            (sending, pair.bob.claim(1).wait_timeout(PATIENCE).unwrap())
+        };
+        let held: Vec<_> = (0..50).map(claim).collect();
+        // Several laps of a ring.
+        for (seed, (sending, message)) in
+            (50..400).map(|seed| (seed, claim(seed))).chain((0..).zip(held))
+        {
+            assert!(
+                pair.finish(message.start_recv(vec![0; 3000])).unwrap().1 == payload(seed, 3000)
+            );
+            pair.finish(sending).unwrap();
+        }
+    });
+}
+
+#[test]
 fn cancelled_and_dropped_receives_leave_the_message_to_the_next() {
     each_pair(|pair| {
         let mut cancelled = pair.bob.start_recv(1, vec![0; 2]);

@@ -1,13 +1,13 @@
 //! Looking for tagged messages, and receiving those that a probe has removed.
 
-use super::receive::{landing, receive};
+use super::receive::{landing, receive, tell};
 use crate::abi::*;
 use crate::handle::{Handle, ucp_tag_message_h, ucp_worker_h};
-use crate::operation::Params;
+use crate::operation::{Operation, Params};
 use crate::status::{guard, pointer_to, status_ptr};
 use std::ffi::{c_int, c_void};
-use ucp::raw::Worker;
-use ucs::bail;
+use ucp::raw::{Outcome, Started, Worker};
+use ucs::{bail, out_of_line};
 
 /// Looks for a message that has arrived, and returns null if there is none. With `remove`, it is
 /// taken out of matching and must go to `ucp_tag_msg_recv_nbx`.
@@ -50,8 +50,9 @@ unsafe extern "C" fn search(
     message
 }
 
+#[inline(always)]
 fn claim(worker: &Worker, tag: u64, mask: u64) -> Option<((u64, usize), ucp_tag_message_h)> {
-    worker.claim(tag, mask).map(|it| ((it.tag(), it.payload_len()), Handle::new(it)))
+    worker.claim(tag, mask).map(|it| ((it.tag(), it.payload_len()), it.into()))
 }
 
 /// Receives a message that `ucp_tag_probe_nb` has removed.
@@ -60,7 +61,7 @@ pub unsafe extern "C" fn ucp_tag_msg_recv_nbx(
     worker: ucp_worker_h,
     buffer: *mut c_void,
     count: usize,
-    message: ucp_tag_message_h,
+    mut message: ucp_tag_message_h,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     // SAFETY: the same contract. The message is the caller's until the receive starts.
@@ -68,13 +69,28 @@ pub unsafe extern "C" fn ucp_tag_msg_recv_nbx(
         let params = Params::new(param);
         if [Handle::NULL, Handle::TOKEN].map(Handle::as_ptr).contains(&message.as_ptr()) {
             bail!(InvalidInput, "the message must come from a probe that removed it");
-        } else if !params.may_wait() && !message.is_whole() {
-            return Ok(pointer_to(UCS_ERR_NO_RESOURCE));
         }
-        let landing = landing(&worker.raw, (buffer, count), params)?;
-        // libfabric discards a message by giving it no room, and expects the end within the call.
-        receive(&worker.raw, landing, (params, count > 0), |buffer, request| {
-            worker.raw.receive_claimed(*Box::from_raw(message.as_ptr()), buffer, request)
+        let (worker, operation) = (&*worker.raw, Operation::tag_receive(&worker.raw, params));
+        if let Some(bytes) = params.plain_bytes((buffer, count), 0) {
+            let claimed = Box::from_raw(message.as_ptr());
+            match worker.take_claimed_now(claimed, bytes, operation.storage()) {
+                Ok((request, taken @ (word, len))) => {
+                    operation.equip(request, None);
+                    let started = Started::Finished(request, Outcome { error: None, word, len });
+                    return operation.conclude_with(started, |_| tell(params, taken));
+                }
+                Err(declined) => message = declined.into(),
+            }
+        }
+        out_of_line(move || {
+            if !params.may_wait() && !message.is_whole() {
+                return Ok(pointer_to(UCS_ERR_NO_RESOURCE));
+            }
+            let landing = landing(worker, (buffer, count), params)?;
+            // libfabric discards a message by giving it no room, and expects the end within the call.
+            receive(worker, landing, (params, count > 0), |buffer, request| {
+                worker.receive_claimed(Box::from_raw(message.as_ptr()), buffer, request)
+            })
         })
     })
 }

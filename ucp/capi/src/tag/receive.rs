@@ -163,7 +163,7 @@ pub fn receive(
 
 /// Describes a message that was received at once, if the caller has asked for that.
 #[inline(always)]
-fn tell(params: Params, (sender_tag, length): (ucp_tag_t, usize)) {
+pub fn tell(params: Params, (sender_tag, length): (ucp_tag_t, usize)) {
     // SAFETY: a tag receive's parameters point to a place to write, or are null.
     if let Some(info) = params.recv_info().and_then(|it| unsafe { it.tag_info.as_mut() }) {
         *info = ucp_tag_recv_info_t { sender_tag, length };
