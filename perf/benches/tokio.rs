@@ -23,23 +23,24 @@ enum End {
 
 type Connect = fn() -> Result<[End; 2]>;
 
-const CONTENDERS: [(&str, Connect); 6] = [
-    ("Ferrule tags, shm", || Ok(ferrule("shm")?.map(End::Tags))),
-    ("Ferrule stream, shm", || Ok(ferrule("shm")?.map(End::Stream))),
+const CONTENDERS: [(&str, Connect); 7] = [
+    ("Ferrule tags, shm", || Ok(ferrule("shm", 0)?.map(End::Tags))),
+    ("Ferrule stream, shm", || Ok(ferrule("shm", 0)?.map(End::Stream))),
+    ("  beside 256 idle ones", || Ok(ferrule("shm", 256)?.map(End::Stream))),
     ("tokio UnixStream", || Ok(<[_; 2]>::from(UnixStream::pair()?).map(End::Unix))),
-    ("Ferrule tags, tcp", || Ok(ferrule("tcp")?.map(End::Tags))),
-    ("Ferrule stream, tcp", || Ok(ferrule("tcp")?.map(End::Stream))),
+    ("Ferrule tags, tcp", || Ok(ferrule("tcp", 0)?.map(End::Tags))),
+    ("Ferrule stream, tcp", || Ok(ferrule("tcp", 0)?.map(End::Stream))),
     ("tokio TcpStream", || Ok(tcp()?.map(End::Tcp))),
 ];
 
-fn ferrule(transport: &str) -> Result<[Serialized; 2]> {
+fn ferrule(transport: &str, idle: usize) -> Result<[Serialized; 2]> {
     let mut settings = Settings::from_env()?;
     let context =
         Context::with_settings(settings.set("TLS", transport)?.set("NET_DEVICES", "lo")?)?;
     let (one, other) = (context.worker()?, context.worker()?);
-    let (there, back) = (one.connect(other.address())?, other.connect(one.address())?);
-    let pack =
-        |worker, end| Serialized::new(worker, vec![end]).map_err(|_| anyhow!("it is shared"));
+    let ends = |_| Ok((one.connect(other.address())?, other.connect(one.address())?));
+    let (there, back): (Vec<_>, Vec<_>) = (0..=idle).map(ends).collect::<Result<_>>()?;
+    let pack = |worker, ends| Serialized::new(worker, ends).map_err(|_| anyhow!("it is shared"));
     Ok([pack(one, there)?, pack(other, back)?])
 }
 
@@ -48,9 +49,13 @@ fn tcp() -> Result<[net::TcpStream; 2]> {
     Ok([net::TcpStream::connect(listener.local_addr()?)?, listener.accept()?.0])
 }
 
+/// Returns the first endpoint. Each other one gets a task that waits to read its stream.
 fn attach(packed: Serialized) -> Result<Endpoint> {
     let (worker, mut endpoints) = packed.into_parts();
     worker.attach_to_tokio()?;
+    for idle in endpoints.split_off(1) {
+        tokio::task::spawn_local(async { idle.into_stream().read_u8().await });
+    }
     Ok(endpoints.remove(0))
 }
 
@@ -107,7 +112,8 @@ async fn rally(mut channel: impl Channel, serves: bool) -> Result<Vec<Duration>>
 
 fn play(end: End, cpu: usize, serves: bool) -> Result<Vec<Duration>> {
     pin(cpu)?;
-    tokio::runtime::Builder::new_current_thread().enable_io().build()?.block_on(async {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+    tokio::task::LocalSet::new().block_on(&runtime, async {
         match end {
             End::Tags(packed) => rally(attach(packed)?, serves).await,
             End::Stream(packed) => rally(Bytes(attach(packed)?.into_stream()), serves).await,

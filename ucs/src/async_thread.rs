@@ -292,6 +292,14 @@ impl Handle {
             .context("watch a descriptor from the async thread")
     }
 
+    /// Stops hearing of an epoll descriptor that may soon be [watched](Self::watch) again. To
+    /// register one anew, the kernel would visit every descriptor in it.
+    pub fn mute(&self, source: BorrowedFd<'_>) {
+        // It never becomes writable.
+        let (registry, source) = (&self.thread.shared.registry, &mut SourceFd(&source.as_raw_fd()));
+        let _ = registry.reregister(source, WAKER, Interest::WRITABLE);
+    }
+
     /// Undoes [`watch`](Self::watch).
     pub fn unwatch(&self, source: BorrowedFd<'_>) {
         let _ = self.thread.shared.registry.deregister(&mut SourceFd(&source.as_raw_fd()));

@@ -2,7 +2,7 @@
 
 use super::request::timed_out;
 use super::stream::receive;
-use crate::raw::{Fill, Interest};
+use crate::raw::{Buffer, Fill};
 use crate::{Endpoint, Error, Request, Result, Sending, Single, Threading};
 use std::io::{self, Cursor, Read};
 use std::pin::Pin;
@@ -24,6 +24,7 @@ impl<M: Threading> Endpoint<M> {
             unread: Cursor::default(),
             writing: None,
             spare: Vec::new(),
+            readable: None,
             reader: None,
             closing: None,
             timeout: None,
@@ -37,6 +38,9 @@ impl<M: Threading> Endpoint<M> {
 /// It reads as ended once the peer has closed, and fails if the peer has died. Shutting it down
 /// closes both directions.
 pub struct Stream<M: Threading = Single> {
+    /// Ends when there are bytes, so that what happens on other endpoints wakes no reader. It is
+    /// first, to be cancelled before the endpoint closes.
+    readable: Option<Request<(), (), M>>,
     endpoint: Option<Endpoint<M>>,
     unread: Cursor<Vec<u8>>,
     writing: Option<Sending<Vec<u8>, M>>,
@@ -94,15 +98,25 @@ impl<M: Threading> Stream<M> {
         context: &mut Context<'_>,
         buffer: &mut [u8],
     ) -> Poll<io::Result<usize>> {
-        if let Some(endpoint) = self.source().filter(|_| !buffer.is_empty()) {
-            let raw = endpoint.worker().raw();
-            let take = || raw.take_stream(endpoint.id, 0).transpose();
-            let polled = raw.poll_until(Interest::Anything, context.waker(), take);
+        if self.source().is_some() && !buffer.is_empty() {
+            let polled = self.poll_bytes(context);
             self.reader = polled.is_pending().then(|| context.waker().clone());
-            let bytes = ready!(polled)?;
-            self.unread = Cursor::new(bytes.or_else(unless_at_end)?);
+            self.unread = Cursor::new(ready!(polled).or_else(unless_at_end)?);
         }
         Poll::Ready(self.unread.read(buffer))
+    }
+
+    fn poll_bytes(&mut self, context: &mut Context<'_>) -> Poll<Result<Vec<u8>>> {
+        while let Some(endpoint) = &self.endpoint {
+            ready!(poll_slot(&mut self.readable, context))?;
+            if let Some(bytes) = endpoint.stream_data().now() {
+                return Poll::Ready(bytes);
+            }
+            let watch = |raw: &_| receive(endpoint.id, Fill::Readable)(raw, Buffer::EMPTY);
+            self.readable =
+                Some(Request::without_result(endpoint.worker(), watch).cancelled_on_drop());
+        }
+        Poll::Ready(Ok(Vec::new()))
     }
 
     /// Takes some of `bytes`, once the last write is on its way.
@@ -117,24 +131,28 @@ impl<M: Threading> Stream<M> {
 
     /// Waits until the last write is on its way.
     pub(super) fn poll_flush(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.spare = ready!(poll_slot(&mut self.writing, context))?
-            .unwrap_or_else(|| std::mem::take(&mut self.spare));
+        if let Some(spare) = ready!(poll_slot(&mut self.writing, context))? {
+            self.spare = spare;
+        }
         Poll::Ready(Ok(()))
     }
 
     /// Flushes and closes.
     pub(super) fn poll_close(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         ready!(self.poll_flush(context))?;
-        self.closing = self.endpoint.take().map(Endpoint::start_close).or(self.closing.take());
+        self.readable = None;
+        if let Some(endpoint) = self.endpoint.take() {
+            self.closing = Some(endpoint.start_close());
+        }
         self.reader.take().into_iter().for_each(Waker::wake);
-        poll_slot(&mut self.closing, context).map_ok(drop)
+        poll_slot(&mut self.closing, context).map_ok(drop).map_err(Into::into)
     }
 }
 
 fn poll_slot<T, B: Send, M: Threading>(
     slot: &mut Option<Request<T, B, M>>,
     context: &mut Context<'_>,
-) -> Poll<io::Result<Option<T>>> {
+) -> Poll<Result<Option<T>>> {
     let Some(request) = slot else { return Poll::Ready(Ok(None)) };
     let result = ready!(Pin::new(request).poll(context));
     *slot = None;

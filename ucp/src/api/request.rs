@@ -261,6 +261,10 @@ impl<T, B: Send + 'static, M: Threading> Future for Request<T, B, M> {
                 context.waker(),
                 is_complete
             ));
+            // SAFETY: the request is ours while the stage is pending, and has no waker any more.
+            if let Some(outcome) = unsafe { request.take_outcome() } {
+                self.stage = Stage::Ended(outcome);
+            }
         }
         Poll::Ready(self.take())
     }

@@ -29,8 +29,8 @@ impl<M: Threading> Endpoint<M> {
         self.worker().read_into(buffer, receive(self.id, Fill::All)).map(drop)
     }
 
-    /// Starts a [`stream_recv`](Self::stream_recv). If it is cancelled after taking some bytes,
-    /// it succeeds with those.
+    /// Starts a [`stream_recv`](Self::stream_recv). If it is cancelled or times out after
+    /// taking some bytes, it succeeds with those, and [`Received::len`](crate::Received::len) counts them.
     pub fn start_stream_recv<B: BufMut>(&self, buffer: B) -> Receiving<B, M> {
         self.worker().start_reading(buffer, receive(self.id, Fill::All))
     }

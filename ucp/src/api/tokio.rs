@@ -23,7 +23,7 @@ impl<M: Threading> Worker<M> {
         let descriptor = unsafe {
             AsyncFd::register_with_interest(self.as_fd().as_raw_fd(), Interest::READABLE)
         };
-        if !self.raw().set_reactor(Box::new(descriptor.context("attach a worker to tokio")?)) {
+        if !self.0.raw.set_reactor(Box::new(descriptor.context("attach a worker to tokio")?)) {
             bail!(InvalidInput, "the worker is attached to a runtime already");
         }
         Ok(())

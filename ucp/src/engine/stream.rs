@@ -14,6 +14,8 @@ pub enum Fill {
     All,
     /// As soon as it holds some whole elements of this size.
     Elements(usize),
+    /// As soon as there are bytes to take. Its buffer must be empty, so it leaves them all.
+    Readable,
 }
 
 pub struct Read {
@@ -37,6 +39,9 @@ pub struct Stream {
 impl Read {
     /// Takes what it wants of `front` and then `back`, and returns how much.
     fn take(&mut self, front: Span<'_>, back: Span<'_>) -> usize {
+        if matches!(self.fill, Fill::Readable) && front.len() + back.len() > 0 {
+            self.fill = Fill::All;
+        }
         let mut end = self.buffer.len().min(self.filled + front.len() + back.len());
         if let Fill::Elements(size @ 2..) = self.fill
             && end - end % size > self.filled
@@ -53,8 +58,13 @@ impl Read {
     }
 
     fn is_complete(&self) -> bool {
-        self.filled == self.buffer.len()
-            || matches!(self.fill, Fill::Elements(size) if self.filled > 0 && self.filled.is_multiple_of(size.max(1)))
+        match self.fill {
+            Fill::Readable => false,
+            Fill::Elements(size) if self.filled > 0 && self.filled.is_multiple_of(size.max(1)) => {
+                true
+            }
+            _ => self.filled == self.buffer.len(),
+        }
     }
 }
 
@@ -163,6 +173,7 @@ impl Engine {
         let needed = match fill {
             Fill::All => buffer.len(),
             Fill::Elements(size) => size.max(1).min(buffer.len()),
+            Fill::Readable => 1,
         };
         let has_enough = link.stream.reads.is_empty() && link.stream.bytes.len() >= needed;
         if !(may_wait || has_enough || link.end_of_stream().is_some()) {

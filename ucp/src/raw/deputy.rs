@@ -38,11 +38,20 @@ struct Vigil {
     seen: u32,
     period: Duration,
     next_look: Option<Instant>,
-    /// Whether data wakes the async thread.
-    is_watching: bool,
+    watch: Watch,
     /// The async thread's processor time at the last look, and the least between two.
     spent: Duration,
     cheapest: Option<Duration>,
+}
+
+/// Whether data wakes the async thread.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Watch {
+    #[default]
+    Off,
+    /// Off, but cheap to turn on. That costs each arrival a little, so it lasts only one look.
+    Muted,
+    On,
 }
 
 impl Vigil {
@@ -115,13 +124,19 @@ impl Worker {
     }
 
     fn watch_data(&self, vigil: &mut Vigil, wanted: bool) {
-        let Some(thread) = self.services.thread().filter(|_| vigil.is_watching != wanted) else {
-            return;
+        let (Some(thread), source) = (self.services.thread(), self.descriptor()) else { return };
+        vigil.watch = match (vigil.watch, wanted) {
+            (Watch::On, true) | (Watch::Off, false) => return,
+            (_, true) => thread.watch(source, Channel::Data).map_or(Watch::Off, |()| Watch::On),
+            (Watch::On, false) => {
+                thread.mute(source);
+                Watch::Muted
+            }
+            (Watch::Muted, false) => {
+                thread.unwatch(source);
+                Watch::Off
+            }
         };
-        vigil.is_watching = wanted && thread.watch(self.descriptor(), Channel::Data).is_ok();
-        if !wanted {
-            thread.unwatch(self.descriptor());
-        }
     }
 
     fn is_owner_away(&self, now: Instant, cause: Cause) -> bool {
@@ -175,6 +190,10 @@ impl Worker {
         }
         let may_drive =
             self.context().settings().values().async_progress || !core.sleepers.is_empty();
+        if is_away && core.is_owed_a_signal {
+            // Driving discards the wake-up of a put that progress has seen, and no later one sends any.
+            core.has_news |= core.engine.has_been_put_to();
+        }
         let is_idle = !(is_away && may_drive) || core.drive();
 
         let has_news = core.has_news || !core.engine.state.hub.events.is_empty();
@@ -185,8 +204,10 @@ impl Worker {
             let mut vigil = self.deputy.vigil.lock();
             self.watch_data(&mut vigil, may_drive);
             // An owner who has been woken is expected back, and is spared the rousing.
-            core.is_deputy_parked =
-                is_idle && wakers.is_empty() && !must_signal && vigil.is_watching == may_drive;
+            core.is_deputy_parked = is_idle
+                && wakers.is_empty()
+                && !must_signal
+                && (vigil.watch == Watch::On) == may_drive;
             vigil.next_look =
                 (!core.is_deputy_parked).then_some(if is_idle { now + FIRST_LOOK } else { now });
         }

@@ -21,6 +21,7 @@ mod short;
 mod sleep;
 mod sleepers;
 mod task_yields;
+mod tasks;
 mod worker;
 
 pub use crate::engine::{
@@ -37,7 +38,7 @@ pub use hooks::{Hooks, Notify, Settle, Settling};
 pub use operations::{ActiveSend, Prepare, Started};
 pub use request::{Request, Status};
 pub use request_pool::ClientArea;
-pub use sleep::Reactor;
 pub use sleepers::Interest;
+pub use tasks::Reactor;
 pub use ucs::slab::Id;
 pub use worker::{Worker, WorkerOptions};

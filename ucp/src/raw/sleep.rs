@@ -1,17 +1,15 @@
-//! Waiting without spinning: on the worker's descriptor, or as a task that is woken.
+//! Threads that wait without spinning.
 //!
-//! A worker's only thread sleeps on the descriptor. Tasks, and the threads of a shared worker,
-//! leave a waker, and the async thread or a [`Reactor`] watches the descriptor for them.
+//! A worker's only thread sleeps on its descriptor. Those of a shared worker leave a waker,
+//! as [tasks](super::tasks) do.
 
-use super::sleepers::Wakers;
-use super::task_yields::TaskYields;
 use super::worker::{Core, forked};
 use super::{Interest, Outcome, Request, Started, Worker};
 use rustix::event::PollFlags;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::*};
-use std::task::{Poll, Wake, Waker};
+use std::sync::atomic::{AtomicBool, Ordering::*};
+use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 use ucs::Result;
@@ -21,15 +19,6 @@ use uct::Services;
 /// How long a blocking call spins after it last found work.
 const SPIN: Duration = Duration::from_micros(200);
 const POLLS_PER_CLOCK_READ: u32 = 64;
-/// The most empty polls by a task, which holds up the others on its thread meanwhile.
-const MAX_TASK_SPIN: u32 = 256;
-
-/// An executor's own event loop, which saves the detour over the async thread.
-pub trait Reactor: Send + Sync {
-    /// Has `waker` woken when the worker's descriptor next becomes readable. Returns whether that
-    /// has happened since the last call, or `None` if it cannot watch.
-    fn wake_when_readable(&self, waker: &Waker) -> Option<bool>;
-}
 
 /// Makes the worker's descriptor readable.
 pub(super) struct Alarm {
@@ -38,16 +27,16 @@ pub(super) struct Alarm {
     is_raised: AtomicBool,
     /// The application has signalled, and has not been told so by `arm`.
     is_signalled: AtomicBool,
-    task_spin: AtomicU32,
-    yields: TaskYields,
+    /// The application has ever armed or signalled, and so may poll the descriptor itself.
+    is_heeded: AtomicBool,
 }
 
 impl Alarm {
     pub fn new(services: &Services) -> Result<Self> {
         let signal = Signal::new()?;
         services.data.add(&signal, 0, poller::Interest::IN)?;
-        let (is_raised, is_signalled, task_spin, yields) = Default::default();
-        Ok(Self { signal, is_raised, is_signalled, task_spin, yields })
+        let (is_raised, is_signalled, is_heeded) = Default::default();
+        Ok(Self { signal, is_raised, is_signalled, is_heeded })
     }
 
     pub fn raise(&self) {
@@ -57,7 +46,7 @@ impl Alarm {
         self.is_raised.store(true, Release);
     }
 
-    pub fn lower(&self) {
+    fn lower(&self) {
         if self.is_raised.swap(false, Acquire) {
             self.signal.take();
         }
@@ -85,7 +74,7 @@ impl Wake for Unpark {
 
 impl Core {
     /// Arms the transports, unless there is something to report first.
-    fn prime(&mut self) -> bool {
+    pub fn prime(&mut self) -> bool {
         if !self.has_news && self.engine.state.hub.events.is_empty() && !self.is_primed {
             self.engine.review_reliance(Instant::now, true);
             self.has_news = self.engine.arm() > 0;
@@ -103,6 +92,7 @@ impl Worker {
 
     /// Prepares to sleep on the descriptor. False means: call progress instead, and try again.
     pub fn arm(&self) -> Result<bool> {
+        self.alarm.is_heeded.store(true, Relaxed);
         Ok(self.arm_descriptor(true)? & !self.alarm.is_signalled.swap(false, AcqRel))
     }
 
@@ -121,6 +111,17 @@ impl Worker {
         core.is_owed_a_signal |= may_sleep && is_for_program;
         self.note_sleepers(&core);
         Ok(may_sleep)
+    }
+
+    /// The sleep of a blocking call. Its arming may use up a wake-up that the program has yet to see.
+    fn sleep_on_descriptor(&self, timeout: Option<Duration>) -> Result<()> {
+        if self.arm_descriptor(false)? {
+            poller::wait_for(self.descriptor(), PollFlags::IN, timeout);
+        }
+        if self.alarm.is_heeded.load(Relaxed) {
+            self.alarm.raise();
+        }
+        Ok(())
     }
 
     #[inline(always)]
@@ -153,14 +154,10 @@ impl Worker {
     /// Ends the current or the next [`wait`](Self::wait). Any thread may call this.
     pub fn signal(&self) {
         if self.generation.is_current() {
+            self.alarm.is_heeded.store(true, Relaxed);
             self.alarm.is_signalled.store(true, Release);
             self.alarm.raise();
         }
-    }
-
-    /// Lets tasks sleep in `reactor`. A worker takes only one.
-    pub fn set_reactor(&self, reactor: Box<dyn Reactor>) -> bool {
-        self.reactor.set(reactor).is_ok()
     }
 
     /// Blocks until a request from the pool has ended, and releases it.
@@ -258,9 +255,7 @@ impl Worker {
             } else if now < last_work + SPIN {
                 continue;
             } else if !self.is_shared() {
-                if self.arm_descriptor(false)? {
-                    poller::wait_for(self.descriptor(), PollFlags::IN, left);
-                }
+                self.sleep_on_descriptor(left)?;
             } else {
                 let waker = waker.get_or_insert_with(Unpark::waker);
                 let may_sleep = self.leave_waker(interest, waker, None)?;
@@ -272,96 +267,5 @@ impl Worker {
             }
         }
         Ok(())
-    }
-
-    /// One poll of a future that waits for `ready` to give a value.
-    pub fn poll_until<T>(
-        &self,
-        interest: Interest,
-        waker: &Waker,
-        mut ready: impl FnMut() -> Option<T>,
-    ) -> Poll<Result<T>> {
-        let mut value = ready();
-        if value.is_none() && self.alarm.yields.is_turn_over() {
-            waker.wake_by_ref();
-            return Poll::Pending;
-        }
-        // Spin for longer while that pays, and hardly at all while it does not.
-        let (patience, mut polls) = (self.alarm.task_spin.load(Relaxed), 0);
-        while value.is_none() && polls <= patience {
-            self.progress();
-            (value, polls) = (ready(), polls + 1);
-        }
-        if value.is_some() && polls > 0 {
-            self.alarm.task_spin.store((2 * patience + 1).min(MAX_TASK_SPIN), Relaxed);
-        } else if value.is_none() {
-            self.alarm.task_spin.store(patience / 4, Relaxed);
-            if !self.has_sleepers.load(Relaxed) && self.alarm.yields.take(waker) {
-                waker.wake_by_ref();
-                return Poll::Pending;
-            }
-            let may_sleep =
-                self.leave_waker(interest, waker, self.reactor.get().map(Box::as_ref))?;
-            value = ready();
-            if value.is_none() && !may_sleep {
-                waker.wake_by_ref();
-            }
-        }
-        let Some(value) = value else { return Poll::Pending };
-        self.alarm.yields.note_served(waker);
-        self.stop_waiting(interest);
-        Poll::Ready(Ok(value))
-    }
-
-    /// Returns whether the waiter may sleep, having looked once more for what it wants.
-    fn leave_waker(
-        &self,
-        interest: Interest,
-        waker: &Waker,
-        reactor: Option<&dyn Reactor>,
-    ) -> Result<bool> {
-        // The reactor forgets earlier readiness, so it must listen before the last look.
-        let has_fired = reactor.and_then(|reactor| reactor.wake_when_readable(waker));
-        let (waker, mut core) = (waker.clone(), self.enter()?);
-        // A wake-up uses the arming up even if it brings no work, as when a peer gives room back.
-        core.is_primed &= has_fired != Some(true);
-        let spare = core.sleepers.insert(interest, waker);
-        self.has_sleepers.store(true, Relaxed);
-        let may_sleep = core.prime();
-        drop((core, spare));
-        if may_sleep && has_fired.is_none() {
-            self.hand_over();
-        }
-        Ok(may_sleep)
-    }
-
-    /// Withdraws a waiter, and sees to it that the others are watched over.
-    #[inline(always)]
-    pub fn stop_waiting(&self, interest: Interest) {
-        #[cold]
-        fn leave(worker: &Worker, interest: Interest) -> Result<()> {
-            let mut core = worker.enter()?;
-            let own = if let Interest::Request(request) = interest {
-                core.sleepers.remove(request)
-            } else {
-                None
-            };
-            let has_others = !core.sleepers.is_empty();
-            worker.note_sleepers(&core);
-            let wakers = if has_others && !core.prime() {
-                core.concerned_sleepers()
-            } else {
-                Wakers::default()
-            };
-            drop((core, own));
-            if has_others {
-                worker.hand_over();
-            }
-            drop(wakers);
-            Ok(())
-        }
-        if self.has_sleepers.load(Relaxed) {
-            let _ = leave(self, interest);
-        }
     }
 }

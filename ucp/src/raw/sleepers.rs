@@ -4,7 +4,7 @@
 
 use super::Request;
 use crate::engine::Event;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use std::collections::VecDeque;
 use std::task::Waker;
 
@@ -48,6 +48,13 @@ impl Drop for Wakers {
 pub struct Sleepers {
     by_request: HashMap<Request, Waker>,
     curious: Vec<Waker>,
+    /// What tells those apart.
+    curious_tasks: HashSet<(usize, usize)>,
+}
+
+/// The same for two wakers exactly if one [will wake](Waker::will_wake) the other.
+fn task_of(waker: &Waker) -> (usize, usize) {
+    (waker.data().addr(), std::ptr::from_ref(waker.vtable()).addr())
 }
 
 impl Sleepers {
@@ -59,9 +66,7 @@ impl Sleepers {
     pub fn insert(&mut self, interest: Interest, waker: Waker) -> Option<Waker> {
         match interest {
             Interest::Request(request) => self.by_request.insert(request, waker),
-            Interest::Anything if self.curious.iter().any(|other| other.will_wake(&waker)) => {
-                Some(waker)
-            }
+            Interest::Anything if !self.curious_tasks.insert(task_of(&waker)) => Some(waker),
             Interest::Anything => {
                 self.curious.push(waker);
                 None
@@ -74,19 +79,25 @@ impl Sleepers {
     }
 
     pub fn take_curious(&mut self, wakers: &mut Wakers) {
-        wakers.0.append(&mut self.curious);
+        if !self.curious.is_empty() {
+            self.curious_tasks.clear();
+            wakers.0.append(&mut self.curious);
+        }
     }
 
     pub fn take_all(&mut self) -> Wakers {
-        Wakers(self.curious.drain(..).chain(self.by_request.drain().map(|(_, it)| it)).collect())
+        let mut wakers = Wakers(self.by_request.drain().map(|(_, it)| it).collect());
+        self.take_curious(&mut wakers);
+        wakers
     }
 
     /// Takes all who will find something once `events` are delivered.
     pub fn take_concerned(&mut self, events: &VecDeque<Event>) -> Wakers {
-        let mut wakers = std::mem::take(&mut self.curious);
+        let mut wakers = Wakers::default();
+        self.take_curious(&mut wakers);
         if !self.by_request.is_empty() {
-            wakers.extend(events.iter().filter_map(|event| self.remove(event.request()?)));
+            wakers.0.extend(events.iter().filter_map(|event| self.remove(event.request()?)));
         }
-        Wakers(wakers)
+        wakers
     }
 }

@@ -5,8 +5,9 @@ use super::chain::Cursor;
 use super::deputy::Deputy;
 use super::outer::Outer;
 use super::request_pool::RequestPool;
-use super::sleep::{Alarm, Reactor};
+use super::sleep::Alarm;
 use super::sleepers::Sleepers;
+use super::tasks::Tasks;
 use super::{
     ClientArea, ConnectionRequest, Context, EndpointInfo, Handler, Id, Request, TransportInfo,
     ending,
@@ -15,8 +16,8 @@ use crate::engine::{Engine, Traffic};
 use crate::{Address, memory::RegionCache};
 use std::net::SocketAddr;
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, OnceLock};
 use ucs::async_thread::Handle;
 use ucs::barrier::{self, Scope};
 use ucs::lock::{AdaptiveLock, Guard};
@@ -91,7 +92,7 @@ pub struct Worker {
     pub(super) deliverer: AtomicU64,
     pub(super) deputy: Deputy,
     pub(super) alarm: Alarm,
-    pub(super) reactor: OnceLock<Box<dyn Reactor>>,
+    pub(super) tasks: Tasks,
     pub(super) handler: Arc<dyn Handler>,
     pub(super) services: Arc<Services>,
     address: Address,
@@ -168,7 +169,7 @@ impl Worker {
             deliverer: AtomicU64::new(0),
             deputy,
             alarm: Alarm::new(&services)?,
-            reactor: OnceLock::new(),
+            tasks: Tasks::default(),
             handler,
             services,
             address,

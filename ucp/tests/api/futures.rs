@@ -11,6 +11,15 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::runtime::Builder;
 use ucp::{Access, Multi};
 
+/// Is set by a wake-up.
+struct Flag(AtomicBool);
+
+impl Wake for Flag {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, SeqCst);
+    }
+}
+
 /// The least that an executor can be. It polls only when woken.
 fn block_on<T>(future: impl Future<Output = T>) -> T {
     struct Notify(mpsc::Sender<()>);
@@ -49,12 +58,6 @@ fn any_executor_can_await_any_kind_of_buffer() {
 
 #[test]
 fn a_task_is_woken_when_its_receive_is_cancelled_even_after_a_timed_wait() {
-    struct Flag(AtomicBool);
-    impl Wake for Flag {
-        fn wake(self: Arc<Self>) {
-            self.0.store(true, SeqCst);
-        }
-    }
     each_pair(|pair| {
         let (flag, mut receiving) = (Arc::new(Flag(true.into())), pair.bob.start_recv(1, vec![0]));
         while flag.0.swap(false, SeqCst) {
@@ -157,15 +160,41 @@ fn a_stream_has_the_traits_of_the_futures_crates() {
 }
 
 #[test]
+fn a_streams_reader_is_woken_only_for_its_own_bytes_and_its_end() {
+    each_transport(|context| {
+        let pair = pair(context);
+        let writer = pair.alice.connect(pair.bob.address()).unwrap();
+        let mut stream = pin!(pair.bob.connect(pair.alice.address()).unwrap().into_stream());
+        let (woken, mut byte) = (Arc::new(Flag(false.into())), [0]);
+        let mut read = || loop {
+            woken.0.store(false, SeqCst);
+            let waker = woken.clone().into();
+            let task = &mut Context::from_waker(&waker);
+            match futures_io::AsyncRead::poll_read(stream.as_mut(), task, &mut byte) {
+                Poll::Ready(len) => break Some(byte[..len.unwrap()].to_vec()),
+                Poll::Pending if woken.0.load(SeqCst) => {}
+                Poll::Pending => break None,
+            }
+        };
+        assert_eq!(read(), None);
+        for _ in 0..10 {
+            pair.to_bob.stream_send(b"other").unwrap();
+            pair.finish(pair.to_alice.start_stream_recv(vec![0; 5])).unwrap();
+        }
+        assert!(!woken.0.load(SeqCst));
+
+        writer.stream_send(b"x").unwrap();
+        pair.until(|| woken.0.load(SeqCst));
+        assert_eq!((read(), read()), (Some(b"x".into()), None));
+        drop(writer);
+        pair.until(|| woken.0.load(SeqCst));
+        assert_eq!(read(), Some(Vec::new()));
+    });
+}
+
+#[test]
 fn shutting_a_stream_down_wakes_its_reader() {
     use futures_io::{AsyncRead, AsyncWrite};
-    use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-    struct Flag(AtomicBool);
-    impl std::task::Wake for Flag {
-        fn wake(self: Arc<Self>) {
-            self.0.store(true, SeqCst);
-        }
-    }
     each_transport(|context| {
         let Pair { to_bob, to_alice: _stays_open, .. } = pair(context);
         to_bob.establish().unwrap();
@@ -226,6 +255,20 @@ fn many_tasks_wait_on_one_worker() {
             });
         }
         tasks.join_all().await;
+    });
+}
+
+#[test]
+fn a_task_is_woken_after_the_last_to_sleep_has_stopped_waiting() {
+    on_tokio(|pair| async move {
+        for _ in 0..20 {
+            let early = tokio::spawn(pair.bob.start_recv(1, vec![0]));
+            let late = tokio::spawn(pair.bob.start_recv(2, vec![0]));
+            for (tag, receiving) in [(2, late), (1, early)] {
+                pair.to_bob.start_send(tag, b"x").await.unwrap();
+                assert_eq!(receiving.await.unwrap().unwrap().1, b"x");
+            }
+        }
     });
 }
 

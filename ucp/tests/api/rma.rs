@@ -323,6 +323,30 @@ fn a_target_on_this_host_that_has_kept_an_origin_waiting_is_done_without() {
     assert!(stale.unwrap_err().error.kind() == ErrorKind::InvalidKey && bytes == before);
 }
 
+#[test]
+fn a_target_that_has_armed_once_is_woken_by_a_put_after_it_has_seen_another() {
+    let context = &Context::with_settings(&settings(&[("TLS", "shm")])).unwrap();
+    let mut bytes = [0u8; 8];
+    // SAFETY: the bytes outlive it, and are left alone meanwhile.
+    let memory = unsafe { context.register_raw(bytes.as_mut_ptr(), 8, Access::ReadWrite) }.unwrap();
+    let (pair, key) = (pair(context), context.unpack_key(&memory.pack_key()).unwrap());
+    let attaches = || {
+        let putting = pair.to_bob.start_put(&key, 0, vec![1; 8]);
+        let is_attached = putting.is_complete();
+        putting.wait_timeout(PATIENCE).unwrap();
+        is_attached
+    };
+    let leave_to_the_async_thread = || {
+        while pair.bob.progress() {}
+        pair.alice.probe(1).wait_timeout(Duration::from_millis(50)).is_err()
+    };
+    // Until the origin has been kept waiting for long enough, its puts go by message.
+    pair.until(|| {
+        pair.bob.arm().unwrap() && attaches() && leave_to_the_async_thread() && attaches()
+    });
+    assert!(wait_for(&pair.bob, PollFlags::IN, Some(PATIENCE)));
+}
+
 /// A program that computes between its polls would otherwise move a few pieces for each.
 #[test]
 fn one_poll_takes_all_the_pieces_that_have_arrived_of_a_put_or_a_get() {

@@ -1,8 +1,10 @@
 use crate::rig::*;
 use ferrule_test::scaled;
+use rustix::event::PollFlags;
 use std::time::{Duration, Instant};
 use std::{sync::mpsc, thread};
 use ucp::{Context, Endpoint, Request, Worker};
+use ucs::poller::wait_for;
 
 /// With the async thread's help off, only the worker's own descriptor can end a sleep.
 const UNAIDED: &[(&str, &str)] = &[("ASYNC_PROGRESS", "n")];
@@ -90,6 +92,30 @@ fn a_signal_ends_one_wait() {
                 |_| !worker.progress() && !worker.wait(Some(Duration::from_millis(5))).unwrap()
             )
         );
+    });
+}
+
+#[test]
+fn a_blocking_call_that_sleeps_does_not_use_up_the_programs_wake_up() {
+    each_pair(|pair| {
+        let receive_while_away = || {
+            let receiving = pair.bob.start_recv(1, vec![0; 2]);
+            pair.to_bob.start_send_sync(1, b"hi").wait_timeout(PATIENCE).unwrap();
+            assert!(wait_for(&pair.bob, PollFlags::IN, Some(PATIENCE)));
+            receiving
+        };
+        pair.until(|| pair.bob.arm().unwrap());
+        pair.finish(receive_while_away()).unwrap();
+        assert!(pair.bob.probe(2).wait_timeout(Duration::from_millis(20)).is_err());
+        // Work ends the arming that the call has left behind.
+        drop(pair.to_bob.start_send(2, b""));
+        pair.finish(pair.bob.start_recv(2, vec![0])).unwrap();
+        pair.finish(receive_while_away()).unwrap();
+
+        pair.until(|| pair.bob.arm().unwrap());
+        pair.bob.signaller().signal();
+        assert!(pair.bob.probe(2).wait_timeout(Duration::from_millis(20)).is_err());
+        assert!(wait_for(&pair.bob, PollFlags::IN, Some(Duration::ZERO)));
     });
 }
 
