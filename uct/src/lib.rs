@@ -46,4 +46,4 @@ pub use transport::{
 };
 
 /// Changes whenever two builds could not understand each other.
-pub const WIRE_VERSION: u8 = 11;
+pub const WIRE_VERSION: u8 = 12;

@@ -53,7 +53,7 @@ impl Chain {
         let signalled = queue.signals(self.work.len(), std::mem::take(&mut self.is_awaited), every);
         self.work.last_mut().into_iter().for_each(|last| last.signalled = signalled);
         // SAFETY: each flight keeps its buffer or pin until it lands or the queue pair is halted,
-        // the caller of `get` or `put` keeps its memory as long, and routes outlive queue pairs.
+        // the caller of `get` or `put` keeps its memory as long, and a peer its route.
         let posted = unsafe { queue.pair.post(&self.work) };
         self.work.clear();
         self.copied.drain(..).for_each(|buffer| buffers.put(buffer));

@@ -184,9 +184,7 @@ impl Connected {
     #[cold]
     #[inline(never)]
     fn receive_first(&mut self, id: Id, packet: Span<'_>, sink: &mut dyn Sink) {
-        if self.peers.get(id).is_some() {
-            self.note_ready(id, sink);
-        }
+        self.note_ready(id, sink);
         if self.peers.get(id).is_some_and(|peer| peer.was_opened) {
             self.receive(packet, sink);
         }

@@ -178,6 +178,7 @@ impl Connected {
             control: Some(control),
             remote: 0,
             to: Destination::default(),
+            route: None,
             max_transfer: 0,
             mtu: 0,
             max_reads: 0,
@@ -316,6 +317,7 @@ impl Connected {
         }
         peer.remote = terms.id.get();
         peer.to = Destination { route: route.handle, queue, key: terms.key.get() };
+        peer.route = Some(route.clone());
         peer.max_transfer = port.max_transfer.min(terms.max_transfer.get());
         peer.has_empty_writes = port.empty_writes && terms.takes_empty_writes != 0;
         (peer.mtu, peer.max_reads) = (port.mtu.min(mtu), port.max_reads.min(terms.max_reads));
@@ -341,18 +343,24 @@ impl Connected {
 
     /// The other end of a peer's own queue pair, once terms are agreed.
     pub(super) fn partner(&self, id: Id) -> Option<Partner> {
-        let &Peer { control, remote, to, mtu, max_reads, .. } = self.peers.get(id)?;
+        let &Peer { control, to, mtu, max_reads, .. } = self.peers.get(id)?;
         let address = self.control.link.route(control?)?.address;
-        // Both ends derive one number, which differs from that of the queue pairs' last users.
-        let sequence = ((id.0 ^ remote).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as u32;
+        // A peer of the queue pairs' last users may still be resending, and must not be in sequence.
+        let sequence = (self.control.link.nonce(control?)? >> 40) as u32;
         Some(Partner { address, queue: to.queue, mtu, max_reads, sequence, flow_label: 0 })
     }
 
-    /// Gives a peer its own queue pair, and says whether it still wanted one.
-    pub(super) fn install(&mut self, id: Id, mut queue: Queue) -> Result<bool> {
+    /// Gives a peer its own queue pair and goes on with `next`, if it still wants one.
+    pub(super) fn install(
+        &mut self,
+        id: Id,
+        made: Result<Queue>,
+        next: impl FnOnce(&mut Self),
+    ) -> Result<()> {
+        let mut queue = made?;
         let Some(peer) = self.peers.get_mut(id).filter(|peer| peer.state == State::Wiring) else {
             self.jobs.discard(queue);
-            return Ok(false);
+            return Ok(());
         };
         if queue.receives.is_some() {
             // Half the budget stays for sends, of which only then one is sure to be signalled.
@@ -368,7 +376,7 @@ impl Connected {
         }
         queue.holder = Some(id);
         let queue = *peer.queue.insert(queue::adopt(&mut self.queues, queue));
-        self.queues.get_mut(queue).map_or(Ok(()), Queue::refill).map(|()| true)
+        self.queues.get_mut(queue).map_or(Ok(()), Queue::refill).map(|()| next(self))
     }
 
     /// The caller can receive.

@@ -23,7 +23,7 @@ mod transport;
 
 use super::Options;
 use super::buffers::{Buffer, Chunk, Pool, Receives, while_idle};
-use super::device::{Destination, Device, Far, Role};
+use super::device::{Destination, Device, Far, Role, Route};
 use super::handles::{PairHandle, StationHandle};
 use super::inbox::{Inbox, Tally};
 use super::jobs::Jobs;
@@ -92,6 +92,8 @@ struct Peer {
     /// The connection, as the peer knows it.
     remote: u64,
     to: Destination,
+    /// Keeps the handle in `to` valid.
+    route: Option<Arc<Route>>,
     max_transfer: u32,
     mtu: u16,
     max_reads: u8,
@@ -253,7 +255,7 @@ impl Connected {
         let entries =
             port.max_completions.min(if (1..=1024).contains(&shared) { 4095 } else { 8191 });
         let (depth, budget) = (port.max_work.min(128), entries - shared);
-        let station = StationHandle::new(&**device, shared + budget, shared)?;
+        let station = StationHandle::new(&**device, entries, shared)?;
         let mut shared_receives = None;
         if shared > 0 {
             let receives = shared_receives.insert(Receives::idle(&**device, PACKET, shared)?);
@@ -313,7 +315,7 @@ impl Connected {
             memory: memory.clone(),
             device: device.clone(),
             services: services.clone(),
-            inbox: Inbox::new(station, shared + budget, services)?,
+            inbox: Inbox::new(station, entries, services)?,
         })
     }
 

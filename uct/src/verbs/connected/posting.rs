@@ -102,7 +102,7 @@ impl Connected {
 
     #[inline(never)]
     fn enqueue_access(&mut self, conn: Conn, mut access: Access) -> Result<()> {
-        open(&mut self.peers, conn).ok_or_else(not_open)?;
+        self.open_peer(conn)?;
         let (len, bytes) = (access.local.len(), access.local.as_span());
         let rights =
             if access.operation == Operation::Put { Rights::Source } else { Rights::Local };

@@ -80,26 +80,10 @@ impl Connected {
     pub(super) fn take_result(&mut self, finished: Finished, sink: &mut dyn Sink) {
         let (id, result) = match finished {
             Finished::Made(id, queue) => {
-                let installed = queue.and_then(|queue| self.install(id, queue));
-                (
-                    id,
-                    installed.map(|wanted| {
-                        if wanted {
-                            self.control.tell(id, Note::Terms)
-                        }
-                    }),
-                )
+                (id, self.install(id, queue, |this| this.control.tell(id, Note::Terms)))
             }
             Finished::MadeAndJoined(id, queue) => {
-                let installed = queue.and_then(|queue| self.install(id, queue));
-                (
-                    id,
-                    installed.map(|wanted| {
-                        if wanted {
-                            self.answer(id)
-                        }
-                    }),
-                )
+                (id, self.install(id, queue, |this| this.answer(id)))
             }
             Finished::Joined(id, joined) => (id, joined.map(|()| self.note_joined(id, sink))),
             Finished::PathsMade(id, made) => return self.offer_paths(id, made),

@@ -14,12 +14,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use ucs::{Result, Span, SpanMut, bail, error, poller::Signal};
 
-/// Regions, stations and queue pairs are numbered from one sequence.
+/// Regions, routes, stations and queue pairs are numbered from one sequence.
 #[derive(Default)]
 pub struct Engine {
     pub regions: HashMap<u32, (u16, Range<usize>, Rights)>,
     pub stations: HashMap<u32, Queues>,
     pub pairs: HashMap<u32, Pair>,
+    /// The port that each leads to, until that has moved.
+    pub routes: HashMap<u32, Option<u16>>,
+    /// The first packet number of each queue pair that was ever connected.
+    pub sequences: Vec<u32>,
     pub disorder: Option<Disorder>,
     /// Longer datagrams are lost.
     pub path_mtu: Option<u32>,
@@ -178,10 +182,12 @@ impl Engine {
             self.pair(number).role == Role::Connected && partner.mtu <= self.model_of(number).mtu
         );
         assert!(self.pair(number).partner.replace(partner).is_none());
+        self.sequences.push(partner.sequence);
     }
 
     pub fn destroy(&mut self, number: u32) {
         self.regions.remove(&number);
+        self.routes.remove(&number);
         self.stations.remove(&number);
         if self.pairs.contains_key(&number) {
             self.revive(number);
@@ -417,9 +423,13 @@ impl Engine {
     /// The queue pair that `work` reaches, if any would take it.
     fn resolve(&self, number: u32, work: &Work) -> Option<u32> {
         let pair = &self.pairs[&number];
-        let named = (work.to.route as u16, work.to.queue);
-        let (port, queue) =
-            pair.partner.map_or(named, |partner| (partner.address.lid, partner.queue));
+        let (port, queue) = match pair.partner {
+            Some(partner) => (partner.address.lid, partner.queue),
+            None => {
+                let port = self.routes.get(&(work.to.route as u32));
+                ((*port.expect("a route outlives its requests"))?, work.to.queue)
+            }
+        };
         let other = self.pairs.get(&queue).filter(|other| !other.has_failed)?;
         let accepts = match (pair.role, other.role, pair.partner.zip(other.partner)) {
             (Role::Datagram, Role::Datagram, _) => {

@@ -137,6 +137,16 @@ impl Fabric {
         self.0.lock().unplug(port);
     }
 
+    /// The routes that have been found to the port lead nowhere now, as if its MAC address had changed.
+    pub fn relocate(&self, port: u16) {
+        self.0.lock().routes.values_mut().for_each(|to| _ = to.take_if(|to| *to == port));
+    }
+
+    /// The first packet number of each queue pair that was ever connected.
+    pub fn first_sequences(&self) -> Vec<u32> {
+        self.0.lock().sequences.clone()
+    }
+
     /// From now on reliable requests to the port neither complete nor fail.
     pub fn stall(&self, port: u16) {
         self.0.lock().stalled.insert(port);
@@ -203,7 +213,12 @@ impl Fabric {
         let engine = self.0.lock();
         let registered_bytes = engine.registered_bytes();
         let shared_receives = engine.stations.values().map(Queues::posted_receives).sum();
-        Census { registered_bytes, queue_pairs: engine.pairs.len(), shared_receives }
+        Census {
+            registered_bytes,
+            queue_pairs: engine.pairs.len(),
+            routes: engine.routes.len(),
+            shared_receives,
+        }
     }
 }
 
@@ -214,6 +229,8 @@ pub struct Census {
     pub registered_bytes: usize,
     /// Of every kind.
     pub queue_pairs: usize,
+    /// With those that lead nowhere.
+    pub routes: usize,
     /// Those that are posted.
     pub shared_receives: usize,
 }
@@ -253,10 +270,14 @@ impl Device for Nic {
     }
 
     fn route(&self, address: Address) -> Result<Route> {
-        if !self.fabric.0.lock().has_port(address.lid) {
+        let mut engine = self.fabric.0.lock();
+        if !engine.has_port(address.lid) {
             bail!(Unreachable, "there is no LID {}", address.lid);
         }
-        Ok(Route { address, handle: address.lid.into(), _owner: Box::new(()) })
+        let number = engine.next_number();
+        engine.routes.insert(number, Some(address.lid));
+        let owner = Box::new(Handle { fabric: self.fabric.clone(), number });
+        Ok(Route { address, handle: number as _, _owner: owner })
     }
 
     fn station(&self, depth: usize, shared_receives: usize) -> Result<StationHandle> {

@@ -4,6 +4,7 @@ mod faults;
 mod many_peers;
 mod memory;
 mod paths;
+mod restarts;
 
 use super::Service;
 use super::simulated::{Fabric, Model};

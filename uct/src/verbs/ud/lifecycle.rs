@@ -48,22 +48,6 @@ impl Datagrams {
         family(other) == family(self.contact.address)
     }
 
-    /// Orders the route if there is none yet.
-    fn route_to(&mut self, address: Address) -> Option<Arc<Route>> {
-        let order = || {
-            let device = self.device.clone();
-            let find = move || Finished::Route(address, device.route(address));
-            // On Ethernet that takes a second if the neighbour does not answer.
-            if address.lid == 0 {
-                self.jobs.run_blocking(find)
-            } else {
-                self.jobs.run(find)
-            }
-            None
-        };
-        self.routes.entry(address).or_insert_with(order).clone()
-    }
-
     /// Sends the control packet whose answer the connection awaits, and times the next.
     pub(super) fn chase(&mut self, id: Id, now: Micros) {
         let Some(peer) = self.peers.get_mut(id) else { return };
@@ -86,6 +70,9 @@ impl Datagrams {
             self.outbox.stage_card(to, peer.remote, kind, card);
         }
         self.timers.watch(id, peer);
+        if let Some(&Dial { address, .. }) = peer.dial.as_deref().filter(|_| kind == Kind::Knock) {
+            self.doubt_route(address, now);
+        }
     }
 
     /// Handles a control packet.
@@ -94,6 +81,7 @@ impl Datagrams {
         let peer = self.peers.get_mut(id);
         match (header.kind, peer) {
             (Kind::Greeting, Some(peer)) if peer.state == State::Knocking => {
+                peer.dial.iter().for_each(|dial| self.routes.trust(dial.address));
                 let why = if card.version != WIRE_VERSION {
                     let theirs = card.version;
                     error!(Unreachable, "the peer speaks wire version {theirs}, not {WIRE_VERSION}")
@@ -150,8 +138,8 @@ impl Datagrams {
         let Some(contact) = contact.filter(|it| self.shares_a_fabric_with(it.address)) else {
             return;
         };
-        let is_crowded = self.parked.len() >= MAX_PARKED || self.routes.len() >= MAX_ROUTES;
-        if is_crowded && self.routes.get(&contact.address).is_none_or(Option::is_none) {
+        let is_crowded = self.parked.len() >= MAX_PARKED || self.routes.count() >= MAX_ROUTES;
+        if is_crowded && self.routes.get(contact.address).is_none() {
             return;
         }
         let Some(route) = self.route_to(contact.address) else {
@@ -161,6 +149,11 @@ impl Datagrams {
         let mut reply = self.card;
         let is_invited =
             card.key.get() == self.services.identity.key && card.version == WIRE_VERSION;
+        match header.kind {
+            Kind::Knock => self.doubt_route(contact.address, now),
+            Kind::Hello => self.routes.trust(contact.address),
+            _ => {}
+        }
         let kind = match header.kind {
             Kind::Knock => Kind::Greeting,
             Kind::Hello if is_invited => match self.accept(&card, &contact, route, now, sink) {
@@ -272,7 +265,7 @@ impl Datagrams {
 
     pub(super) fn take_result(&mut self, finished: Finished, sink: &mut dyn Sink) {
         match finished {
-            Finished::Route(address, route) => self.take_route(address, route.map(Arc::new), sink),
+            Finished::Route(address, route) => self.take_route(address, route, sink),
             Finished::Receives(more) => {
                 self.receives.complete(more);
                 self.refill(1);
@@ -287,27 +280,21 @@ impl Datagrams {
         }
     }
 
-    fn take_route(&mut self, address: Address, route: Result<Arc<Route>>, sink: &mut dyn Sink) {
-        let now = self.timers.now();
-        match &route {
-            Ok(route) => self.routes.insert(address, Some(route.clone())),
-            Err(_) => self.routes.remove(&address),
-        };
+    fn take_route(&mut self, address: Address, found: Result<Route>, sink: &mut dyn Sink) {
+        let (now, route) = (self.timers.now(), self.keep_route(address, found));
+        let dials_it =
+            |peer: &&mut Peer| peer.dial.as_ref().is_some_and(|it| it.address == address);
         for id in self.timers.timed() {
-            let Some(peer) = self.peers.get_mut(id) else { continue };
-            if peer.route.is_none()
-                && peer.dial.as_ref().is_some_and(|dial| dial.address == address)
-            {
-                match &route {
-                    Ok(route) => {
-                        (peer.route, peer.tries) = (Some(route.clone()), 0);
+            let Some(peer) = self.peers.get_mut(id).filter(dials_it) else { continue };
+            match &route {
+                Ok(route) => {
+                    if peer.route.replace(route.clone()).is_none() {
+                        peer.tries = 0;
                         self.chase(id, now);
                     }
-                    Err(why) if why.kind() == ErrorKind::TimedOut => {
-                        self.end(id, why.clone(), sink)
-                    }
-                    Err(why) => self.end(id, error!(Unreachable, "{why}"), sink),
                 }
+                Err(why) if why.kind() == ErrorKind::TimedOut => self.end(id, why.clone(), sink),
+                Err(why) => self.end(id, error!(Unreachable, "{why}"), sink),
             }
         }
         let waiting = self.parked.extract_if(.., |(_, _, contact)| contact.address == address);

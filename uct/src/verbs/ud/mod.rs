@@ -8,6 +8,7 @@ mod outbox;
 mod reliability;
 #[cfg(test)]
 mod reliability_tests;
+mod routes;
 mod timers;
 mod traffic;
 mod wire;
@@ -51,6 +52,12 @@ pub enum Purpose {
     Data,
     /// A few short messages for another transport, each sent at once.
     Control,
+}
+
+impl Purpose {
+    fn max_packet(self, mtu: u16) -> u16 {
+        if self == Self::Data { mtu } else { 256 }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -159,8 +166,7 @@ pub struct Datagrams {
     buffers: Pool,
     /// Accepted connections, by the caller's worker and its id for them.
     callers: HashMap<(u64, u64), Id>,
-    /// One for each port that was ever a peer; `None` while it is being made.
-    routes: HashMap<Address, Option<Arc<Route>>>,
+    routes: routes::Routes,
     /// Control packets that cannot be answered until there is a route.
     parked: Vec<(Header, Card, Contact)>,
     /// Peers that the next `tend` must look at.
@@ -195,7 +201,7 @@ impl Datagrams {
         purpose: Purpose,
     ) -> Result<Self> {
         let port = device.port();
-        let packet = if purpose == Purpose::Data { usize::from(port.mtu) } else { 256 };
+        let packet = usize::from(purpose.max_packet(port.mtu));
         let limit = port.max_work.min(port.max_completions / 2);
         let most_receives = match purpose {
             Purpose::Data => options.receive_queue(reliability::WINDOW, [RECEIVES, MAX_RECEIVES]),
@@ -217,7 +223,7 @@ impl Datagrams {
             peers: Slab::default(),
             buffers: Pool::new(device, services, packet, [while_idle(packet, 192), 192])?,
             callers: HashMap::default(),
-            routes: HashMap::default(),
+            routes: routes::Routes::default(),
             parked: Vec::new(),
             dirty: Vec::new(),
             unbooked: None,
@@ -243,13 +249,20 @@ impl Datagrams {
         this.outbox.failure.take().map_or(Ok(this), Err)
     }
 
-    /// The route to a connection's peer, which lasts as long as `self`.
-    pub fn route(&self, conn: Conn) -> Option<&Route> {
-        self.peers.get(self.peers.id_at(conn.0 as usize)?)?.route.as_deref()
+    /// The route to a connection's peer.
+    pub fn route(&self, conn: Conn) -> Option<&Arc<Route>> {
+        self.peers.get(self.peers.id_at(conn.0 as usize)?)?.route.as_ref()
+    }
+
+    /// A number that both ends of a connection have, and whose high bits no other is likely to share.
+    pub fn nonce(&self, conn: Conn) -> Option<u64> {
+        let id = self.peers.id_at(conn.0 as usize)?;
+        let both = self.peers.get(id)?.remote.wrapping_add(id.0 ^ self.salt);
+        Some(both.wrapping_mul(0x9e37_79b9_7f4a_7c15))
     }
 
     fn max_packet(&self) -> u16 {
-        if self.purpose == Purpose::Data { self.contact.mtu } else { 256 }
+        self.purpose.max_packet(self.contact.mtu)
     }
 
     fn mark_dirty(&mut self, id: Id) {

@@ -154,7 +154,7 @@ impl Outbox {
     pub fn ring(&mut self) {
         if !self.staged.is_empty() {
             // SAFETY: scratch is reused only after its completion, a peer's buffers only after its
-            // answer or their completion, and routes outlive the queue pair.
+            // answer or their completion, and routes outlive their requests.
             if let Err(why) = unsafe { self.queue.post(&self.staged) } {
                 self.fail(why);
             }

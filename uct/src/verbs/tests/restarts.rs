@@ -1,0 +1,44 @@
+//! Peers that come back at an address that has been used before.
+
+use super::*;
+use std::collections::BTreeSet;
+
+fn restart_peer(lab: &Lab, rig: &mut Rig, port: &Fixture) {
+    rig.nodes[1] = Node::new(&*port.domain);
+    rig.until("the old connection's end", |rig| rig.near().sink.closed.pop().is_some());
+    lab.fabric.relocate(2);
+}
+
+#[test]
+fn a_port_that_has_moved_is_found_again_whoever_calls() {
+    let test = |service| {
+        let lab = Lab::new(service, &[]);
+        let ports = [(); 2].map(|()| lab.port(Model::RICH));
+        let mut rig = Rig { nodes: ports.iter().map(|port| Node::new(&*port.domain)).collect() };
+        rig.connect(0);
+        for is_caller in [true, false, true, false] {
+            restart_peer(&lab, &mut rig, &ports[1]);
+            rig.nodes.rotate_left(is_caller.into());
+            let (near, far) = rig.connect(0);
+            rig.nodes.rotate_left(is_caller.into());
+            rig.send(if is_caller { far } else { near }, &numbered(0, b"found"));
+            rig.until("the message", |rig| has_in_order(rig.far(), 1));
+        }
+        // There is one each way, and the four that were replaced do not all stay.
+        assert!(lab.fabric.census().routes < 6, "{service:?}: {:?}", lab.fabric.census());
+    };
+    std::thread::scope(|threads| {
+        SERVICES.map(|service| threads.spawn(move || test(service))).map(drop)
+    });
+}
+
+#[test]
+fn connections_start_at_packet_numbers_of_their_own() {
+    let lab = Lab::new(Service::Rc, &[]);
+    for _ in 0..4 {
+        let mut rig = lab.rig(&[Model::RICH; 2]);
+        (0..4).for_each(|pairing| _ = rig.connect(pairing));
+    }
+    // Two of the sixteen may be alike by chance.
+    assert!(BTreeSet::from_iter(lab.fabric.first_sequences()).len() >= 15);
+}

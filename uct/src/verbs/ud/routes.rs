@@ -1,0 +1,108 @@
+//! The routes to the peers' ports, which are found outside the lock.
+//!
+//! On Ethernet a route holds the next hop's MAC address, which may change while the port's own
+//! address does not. So one over which no handshake gets through is found anew.
+
+use super::reliability::{Micros, NEVER};
+use super::{Datagrams, Finished};
+use crate::verbs::device::{Address, Route};
+use foldhash::HashMap;
+use std::sync::Arc;
+use ucs::Result;
+
+/// For how long handshakes may go unanswered before their route is doubted.
+const PATIENCE: Micros = 1_000_000;
+
+#[derive(Default)]
+pub struct Routes {
+    /// One for each port that was ever a peer.
+    known: HashMap<Address, Entry>,
+    /// Replaced ones. Once no peer holds one, the last request that may use it stands beside it.
+    retired: Vec<(Arc<Route>, Option<u64>)>,
+}
+
+struct Entry {
+    /// `None` until the first has been found.
+    route: Option<Arc<Route>>,
+    is_ordered: bool,
+    unanswered_since: Micros,
+}
+
+impl Routes {
+    pub fn count(&self) -> usize {
+        self.known.len()
+    }
+
+    pub fn get(&self, address: Address) -> Option<&Arc<Route>> {
+        self.known.get(&address)?.route.as_ref()
+    }
+
+    /// The port has shown that it hears us.
+    pub fn trust(&mut self, address: Address) {
+        self.known.entry(address).and_modify(|entry| entry.unanswered_since = NEVER);
+    }
+}
+
+impl Datagrams {
+    /// Orders the route if there is none yet.
+    pub(super) fn route_to(&mut self, address: Address) -> Option<Arc<Route>> {
+        if !self.routes.known.contains_key(&address) {
+            self.order_route(address);
+        }
+        self.routes.get(address).cloned()
+    }
+
+    /// Precedes a knock or a greeting, which the port is to answer.
+    pub(super) fn doubt_route(&mut self, address: Address, now: Micros) {
+        if let Some(entry) = self.routes.known.get_mut(&address).filter(|it| !it.is_ordered) {
+            entry.unanswered_since = entry.unanswered_since.min(now);
+            if now - entry.unanswered_since > PATIENCE {
+                self.order_route(address);
+            }
+        }
+    }
+
+    fn order_route(&mut self, address: Address) {
+        let route = self.routes.get(address).cloned();
+        self.routes
+            .known
+            .insert(address, Entry { route, is_ordered: true, unanswered_since: NEVER });
+        let device = self.device.clone();
+        let find = move || Finished::Route(address, device.route(address));
+        // On Ethernet that takes a second if the neighbour does not answer.
+        if address.lid == 0 { self.jobs.run_blocking(find) } else { self.jobs.run(find) }
+    }
+
+    /// Takes what an order has found, and gives the route to use. An old one outlasts a failure.
+    pub(super) fn keep_route(
+        &mut self,
+        address: Address,
+        found: Result<Route>,
+    ) -> Result<Arc<Route>> {
+        self.free_retired_routes();
+        let old = self.routes.known.remove(&address).and_then(|entry| entry.route);
+        let route = match found {
+            Ok(route) => {
+                self.routes.retired.extend(old.map(|old| (old, None)));
+                Arc::new(route)
+            }
+            Err(why) => old.ok_or(why)?,
+        };
+        let entry =
+            Entry { route: Some(route.clone()), is_ordered: false, unanswered_since: NEVER };
+        self.routes.known.insert(address, entry);
+        Ok(route)
+    }
+
+    fn free_retired_routes(&mut self) {
+        let outbox = &mut self.outbox;
+        let is_free = |(route, last_request): &mut (Arc<Route>, Option<u64>)| {
+            Arc::strong_count(route) == 1
+                && outbox.has_completed(*last_request.get_or_insert(outbox.last_request()))
+        };
+        self.routes.retired.extract_if(.., is_free).for_each(|route| self.jobs.discard(route));
+        if !self.routes.retired.is_empty() {
+            outbox.signal_next();
+        }
+    }
+}
