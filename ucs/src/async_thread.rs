@@ -3,7 +3,7 @@
 //! It knows nothing of workers. What to do in a turn, and when to have the next, is the
 //! [`Client`]'s business.
 
-use crate::fork::Generation;
+use crate::fork::{Generation, PerProcess};
 use crate::slab::{Id, Slab};
 use crate::{OsContext, Result, log};
 use mio::{Events, Interest, Poll, Registry, Token, Waker, unix::SourceFd};
@@ -78,9 +78,9 @@ const MAX_AIDES: usize = 8;
 
 impl Thread {
     fn of_this_process() -> Result<Arc<Self>> {
-        static RUNNING: Mutex<Weak<Thread>> = Mutex::new(Weak::new());
+        static RUNNING: PerProcess<Weak<Thread>> = PerProcess::new();
         let mut running = RUNNING.lock();
-        if let Some(thread) = running.upgrade().filter(|thread| thread.generation.is_current()) {
+        if let Some(thread) = running.upgrade() {
             return Ok(thread);
         }
         let thread = Arc::new(Self::start().context("start the async thread")?);

@@ -2,14 +2,19 @@
 
 use crate::{OsContext, Result};
 use parking_lot::lock_api::RawMutex as _;
+use parking_lot::{Mutex, MutexGuard};
+use std::cell::UnsafeCell;
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::{fmt::Display, io, mem::ManuallyDrop, sync::Once};
+use std::sync::atomic::{
+    AtomicU32,
+    Ordering::{Acquire, Relaxed, Release},
+};
+use std::{fmt::Display, io, sync::Once, time::Duration};
 
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 /// Locked across `fork`, so that the child sees a whole set.
-static OPEN: parking_lot::Mutex<Descriptors> =
-    parking_lot::Mutex::new(Descriptors { used: 0, words: [0; _] });
+static OPEN: Mutex<Descriptors> = Mutex::new(Descriptors { used: 0, words: [0; _] });
 
 /// A bit for each descriptor that the kernel allows by default. It is not on the heap, since a
 /// child may lack the pages there that a device has registered.
@@ -53,6 +58,52 @@ impl Generation {
     #[inline(always)]
     pub fn is_current(self) -> bool {
         self.0 == GENERATION.load(Relaxed)
+    }
+}
+
+/// A static value behind a lock. A forked child starts with the default and a lock of its own, since
+/// a thread that it lacks may have held its parent's.
+pub struct PerProcess<T> {
+    generation: AtomicU32,
+    /// Whatever another generation has left here is written over, and never dropped.
+    value: UnsafeCell<MaybeUninit<Mutex<T>>>,
+}
+
+// SAFETY: it gives only what a `Mutex<T>` does.
+unsafe impl<T: Send> Sync for PerProcess<T> {}
+
+impl<T: Default> PerProcess<T> {
+    /// Makes nothing until the first use.
+    #[allow(clippy::new_without_default, reason = "it is for statics")]
+    pub const fn new() -> Self {
+        let value = UnsafeCell::new(MaybeUninit::uninit());
+        Self { generation: AtomicU32::new(Generation::NONE.0), value }
+    }
+
+    /// Waits for the lock.
+    pub fn lock(&'static self) -> MutexGuard<'static, T> {
+        let Generation(current) = Generation::current();
+        if !self.is_used_here() {
+            let (fresh, _no_rival_or_fork) = (Mutex::default(), OPEN.lock());
+            if !self.is_used_here() {
+                // SAFETY: no thread of this process refers to it before the store below.
+                unsafe { (*self.value.get()).write(fresh) };
+                self.generation.store(current, Release);
+            }
+        }
+        // SAFETY: it has been written, and is not written again in this process.
+        unsafe { (*self.value.get()).assume_init_ref() }.lock()
+    }
+
+    /// Like [`lock`](Self::lock), unless that takes over `timeout` or this process has never locked it.
+    pub fn lock_if_used(&'static self, timeout: Duration) -> Option<MutexGuard<'static, T>> {
+        // SAFETY: as in `lock`.
+        let mutex = self.is_used_here().then(|| unsafe { (*self.value.get()).assume_init_ref() });
+        mutex?.try_lock_for(timeout)
+    }
+
+    fn is_used_here(&self) -> bool {
+        Generation(self.generation.load(Acquire)).is_current()
     }
 }
 
@@ -144,9 +195,28 @@ impl Drop for Fd {
 
 #[cfg(test)]
 mod tests {
+    use super::*;
+
+    #[test]
+    fn a_child_starts_afresh_with_a_lock_that_its_parent_holds() {
+        static COUNT: PerProcess<i32> = PerProcess::new();
+        let mut held = COUNT.lock();
+        *held = 7;
+        // SAFETY: the child calls nothing that takes a lock of another thread's.
+        unsafe {
+            let (child, mut status) = (libc::fork(), -1);
+            if child == 0 {
+                libc::alarm(60);
+                libc::_exit(*COUNT.lock());
+            }
+            assert_eq!((libc::waitpid(child, &mut status, 0), status), (child, 0));
+        }
+        assert_eq!(*held, 7);
+    }
+
     #[test]
     fn the_set_gives_each_open_descriptor_once() {
-        let mut set = super::Descriptors { used: 0, words: [0; _] };
+        let mut set = Descriptors { used: 0, words: [0; _] };
         [0, 5, 63, 64, 700, (1 << 20) - 1, 1 << 20].into_iter().for_each(|it| set.set(it, true));
         set.set(5, false);
         assert!(set.drain().eq([0, 63, 64, 700, (1 << 20) - 1]));

@@ -1,12 +1,11 @@
 //! The registration of a user's buffer for one transfer, which is made outside the worker's lock.
 
 use crate::Services;
-use parking_lot::Mutex;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock, Weak};
 use std::task::Poll;
 use std::time::{Duration, Instant};
-use ucs::fork::Generation;
+use ucs::fork::PerProcess;
 use ucs::rcache::Cache;
 use ucs::{Result, Span};
 
@@ -26,13 +25,13 @@ impl<P: Pinner> Caches for P {
 const TIDY_PERIOD: Duration = Duration::from_secs(1);
 
 /// They all count against one limit, the process's on locked memory.
-static ALL: Mutex<Vec<(Generation, Weak<dyn Caches>)>> = Mutex::new(Vec::new());
+static ALL: PerProcess<Vec<Weak<dyn Caches>>> = PerProcess::new();
 
 /// Puts its caches among those that [make room](making_room).
 pub fn enrol<P: Pinner>(pinner: P) -> Arc<P> {
     let (pinner, mut all) = (Arc::new(pinner), ALL.lock());
-    all.retain(|(_, earlier)| earlier.strong_count() > 0);
-    all.push((Generation::current(), Arc::downgrade(&pinner) as _));
+    all.retain(|earlier| earlier.strong_count() > 0);
+    all.push(Arc::downgrade(&pinner) as _);
     pinner
 }
 
@@ -40,8 +39,7 @@ pub fn enrol<P: Pinner>(pinner: P) -> Arc<P> {
 pub fn making_room<T>(call: impl Fn() -> Result<T>) -> Result<T> {
     call().or_else(|_| {
         let all = ALL.lock().clone();
-        let ours = all.iter().filter(|(generation, _)| generation.is_current());
-        ours.filter_map(|(_, caches)| caches.upgrade()).for_each(|caches| caches.clear());
+        all.iter().filter_map(Weak::upgrade).for_each(|caches| caches.clear());
         call()
     })
 }

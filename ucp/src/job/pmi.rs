@@ -4,9 +4,9 @@
 
 use super::launcher::{Deadline, GRACE, Launcher, Seat, number};
 use super::lines::Lines;
-use parking_lot::Mutex;
 use rustix::io::{FdFlags, fcntl_getfd, fcntl_setfd};
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+use ucs::fork::PerProcess;
 use ucs::{OsContext, Result, bail, error};
 
 pub struct Pmi {
@@ -39,7 +39,7 @@ impl Pmi {
     }
 
     fn take_descriptor() -> Result<OwnedFd> {
-        static TAKING: Mutex<()> = Mutex::new(());
+        static TAKING: PerProcess<()> = PerProcess::new();
         let _alone = TAKING.lock();
         let Some(descriptor) = inherited() else {
             bail!(InUse, "PMI_FD was not handed down, or this process has joined its job already");

@@ -2,12 +2,11 @@
 
 use super::Worker;
 use crate::engine::{Engine, warn_of_close_timeout};
-use parking_lot::Mutex;
 use rustix::event::PollFlags;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Weak, mpsc};
 use std::time::{Duration, Instant};
-use ucs::{async_thread::Handle, log, poller};
+use ucs::{async_thread::Handle, fork::PerProcess, log, poller};
 use uct::Ending;
 
 /// How long to sleep between looks at connections that are closing.
@@ -17,7 +16,7 @@ const ABORT_TIMEOUT: Duration = Duration::from_secs(2);
 /// Enough to empty the largest ring. A peer that goes on sending must not hold the end up.
 const POLLS_FOR_A_RING: usize = 32 << 10;
 
-static LIVE: Mutex<Vec<Weak<Worker>>> = Mutex::new(Vec::new());
+static LIVE: PerProcess<Vec<Weak<Worker>>> = PerProcess::new();
 
 /// What becomes of operations that are still queued when a worker ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,8 +34,7 @@ pub(super) fn enrol(worker: &Arc<Worker>) {
 }
 
 pub(super) fn live_workers() -> Vec<Arc<Worker>> {
-    let all: Vec<_> = LIVE.lock().iter().filter_map(Weak::upgrade).collect();
-    all.into_iter().filter(|worker| worker.generation.is_current()).collect()
+    LIVE.lock().iter().filter_map(Weak::upgrade).collect()
 }
 
 impl Worker {
@@ -70,7 +68,10 @@ fn wind_up(workers: &[Arc<Worker>], parting: Parting) -> bool {
     let mut has_sent_all = true;
     if parting == Parting::Patient {
         // A request for a payload may lie unread.
-        each(|engine| _ = engine.poll_unread(POLLS_FOR_A_RING) + engine.poll());
+        each(|engine| {
+            engine.poll_unread(POLLS_FOR_A_RING);
+            engine.poll();
+        });
         has_sent_all = drive_while(workers, deadline, |engine| engine.has_unsent(true));
     }
     each(Engine::say_goodbye);
@@ -139,7 +140,7 @@ static AT_EXIT: extern "C" fn() = drain_at_exit;
 extern "C" fn drain_at_exit() {
     // The exiting thread may hold any lock, as when a signal handler calls `exit`. So the async
     // thread does the work, and this one gives up on it in the end.
-    if LIVE.try_lock_for(Duration::from_millis(100)).is_none() {
+    if LIVE.lock_if_used(Duration::from_millis(100)).is_none() {
         return;
     }
     let mut workers = live_workers();
@@ -151,7 +152,9 @@ extern "C" fn drain_at_exit() {
         let _ = report.send(());
         wind_up(&workers, Parting::Abrupt);
     };
-    first.services.thread().into_iter().zip([job]).for_each(|(thread, job)| thread.run(job));
+    if let Some(thread) = first.services.thread() {
+        thread.run(job);
+    }
     if reports.recv_timeout(ABORT_TIMEOUT).is_ok() {
         // The job drops its sender when it is through.
         let _ = reports.recv_timeout(first.close_timeout().saturating_add(2 * ABORT_TIMEOUT));

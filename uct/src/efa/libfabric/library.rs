@@ -115,7 +115,7 @@ impl Library {
 fn keeping_signal_handlers<T>(start: impl FnOnce() -> T) -> T {
     use libc::{SIGABRT, SIGBUS, SIGILL, SIGINT, SIGSEGV, SIGTERM};
     // Otherwise one thread could take what another's call has installed for the program's own.
-    static ALONE: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+    static ALONE: ucs::fork::PerProcess<()> = ucs::fork::PerProcess::new();
     let _alone = ALONE.lock();
     // SAFETY: `sigaction` is plain data, and each is put back as it was read.
     unsafe {
