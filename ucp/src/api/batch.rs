@@ -71,9 +71,8 @@ impl<M: Threading> Batch<M> {
     /// Blocks until all have ended or `timeout` has passed, and says which.
     pub fn completes_within(&self, timeout: Duration) -> bool {
         let start = Instant::now();
-        self.pending
-            .iter()
-            .all(|(_, request)| request.completes_within(timeout.saturating_sub(start.elapsed())))
+        let mut left = self.pending.iter().filter(|(_, request)| !request.is_complete());
+        left.all(|(_, request)| request.completes_within(timeout.saturating_sub(start.elapsed())))
     }
 
     /// Blocks until all have ended.

@@ -122,6 +122,11 @@ pub(super) fn timed_out(timeout: Duration) -> Error {
     ucs::error!(TimedOut, "the operation did not complete within {timeout:?}")
 }
 
+/// What to report of an operation that has ended with `error`, once `timeout` had it cancelled.
+pub(super) fn cancelled_after(timeout: Duration, error: Error) -> Error {
+    if error.kind() == ErrorKind::Cancelled { timed_out(timeout) } else { error }
+}
+
 impl<M: Threading> Request<(), (), M> {
     #[inline(always)]
     pub(super) fn without_result(
@@ -212,11 +217,10 @@ impl<T, B: Send + 'static, M: Threading> Request<T, B, M> {
             return Ok(self.wait()?);
         }
         self.cancel();
-        match self.ends_within(Duration::ZERO).then(|| self.take()) {
-            Some(Ok(value)) => Ok(value),
-            Some(Err(failed)) if failed.error.kind() != ErrorKind::Cancelled => Err(failed.error),
-            _ => Err(timed_out(timeout)),
+        if !self.ends_within(Duration::ZERO) {
+            return Err(timed_out(timeout));
         }
+        self.take().map_err(|failed| cancelled_after(timeout, failed.error))
     }
 
     /// Fails its endpoint with `error`, if it is still pending.

@@ -2,7 +2,7 @@
 
 use super::buffers::{borrow, borrow_mut};
 use super::lending::Start;
-use super::request::{Conclude, timed_out};
+use super::request::{Conclude, cancelled_after, timed_out};
 use super::{rma, tags};
 use crate::raw::{Action, Buffer, Class};
 use crate::{
@@ -211,7 +211,7 @@ impl<'env, M: Threading> Scope<'env, M> {
         loan.0.cancel();
         let mut overdue = RefMut::map(self.overdue.borrow_mut(), Option::get_or_insert_default);
         if loan.0.ends_within(Duration::ZERO) {
-            return loan.wait().map_err(|_| timed_out(timeout));
+            return loan.wait().map_err(|error| cancelled_after(timeout, error));
         }
         overdue.push(loan);
         Err(timed_out(timeout))
