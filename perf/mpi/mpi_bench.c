@@ -8,7 +8,8 @@
 #include <string.h>
 
 enum { WINDOW = 64, MESSAGES_PER_BATCH = 8192, TAG_DATA = 1, TAG_ACK };
-enum { LONG_WORDS = 8192, LONG_PER_BATCH = 64, HUGE_WORDS = 4 << 20, HUGE_PER_BATCH = 2 };
+enum { MEDIUM_WORDS = 2048, MEDIUM_PER_BATCH = 512, LONG_WORDS = 8192, LONG_PER_BATCH = 64 };
+enum { HUGE_WORDS = 4 << 20, HUGE_PER_BATCH = 2 };
 
 static int rank;
 static uint64_t sequence;
@@ -16,6 +17,7 @@ static MPI_Datatype datatype;
 static MPI_Win memory;
 static int (*send_one)(const void *, int, MPI_Datatype, int, int, MPI_Comm);
 static int (*start_send)(const void *, int, MPI_Datatype, int, int, MPI_Comm, MPI_Request *);
+static int (*receive_one)(void *, int, MPI_Datatype, int, int, MPI_Comm, MPI_Status *);
 
 static void check(uint64_t received, uint64_t expected)
 {
@@ -25,45 +27,70 @@ static void check(uint64_t received, uint64_t expected)
     }
 }
 
+/* As mpi4py receives an object, whose length it cannot know. */
+static int probe_and_receive(void *buffer, int count, MPI_Datatype type, int source, int tag,
+                             MPI_Comm ranks, MPI_Status *status)
+{
+    MPI_Message message;
+    MPI_Mprobe(source, tag, ranks, &message, status);
+    return MPI_Mrecv(buffer, count, type, &message, status);
+}
+
 static void ping_pong(void)
 {
     for (int i = 0; i < MESSAGES_PER_BATCH / 2; i++) {
         uint64_t number = ++sequence, received;
         if (rank == 0)
             send_one(&number, 1, datatype, 1, TAG_DATA, MPI_COMM_WORLD);
-        MPI_Recv(&received, 1, datatype, !rank, TAG_DATA, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        receive_one(&received, 1, datatype, !rank, TAG_DATA, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
         check(received, number);
         if (rank == 1)
             send_one(&number, 1, datatype, 0, TAG_DATA, MPI_COMM_WORLD);
     }
 }
 
-/* So many words, each before a gap. */
-static void spaced_ping_pong(uint64_t *words, int count, int messages)
+/* In a derived type, each of the words comes before a gap. */
+static void ping_pong_of(uint64_t *words, int count, int messages)
 {
-    uint64_t *const last = &words[2 * (count - 1)];
+    uint64_t *const last = &words[(datatype == MPI_UINT64_T ? 1 : 2) * (count - 1)];
     for (int i = 0; i < messages; i++) {
         if (i % 2 == rank) {
             words[0] = *last = ++sequence;
             send_one(words, count, datatype, !rank, TAG_DATA, MPI_COMM_WORLD);
         } else {
-            MPI_Recv(words, count, datatype, !rank, TAG_DATA, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+            receive_one(words, count, datatype, !rank, TAG_DATA, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
             check(words[0], ++sequence);
             check(*last, sequence);
         }
     }
 }
 
+static void medium_ping_pong(void)
+{
+    static uint64_t words[2 * MEDIUM_WORDS];
+    ping_pong_of(words, MEDIUM_WORDS, MEDIUM_PER_BATCH);
+}
+
 static void long_ping_pong(void)
 {
     static uint64_t words[2 * LONG_WORDS];
-    spaced_ping_pong(words, LONG_WORDS, LONG_PER_BATCH);
+    ping_pong_of(words, LONG_WORDS, LONG_PER_BATCH);
 }
 
 static void huge_ping_pong(void)
 {
     static uint64_t words[2 * HUGE_WORDS];
-    spaced_ping_pong(words, HUGE_WORDS, HUGE_PER_BATCH);
+    ping_pong_of(words, HUGE_WORDS, HUGE_PER_BATCH);
+}
+
+static void to_self(void)
+{
+    for (int i = 0; i < MESSAGES_PER_BATCH; i++) {
+        uint64_t number = ++sequence, received;
+        MPI_Sendrecv(&number, 1, datatype, rank, TAG_DATA, &received, 1, datatype, rank, TAG_DATA,
+                     MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        check(received, number);
+    }
 }
 
 static void acknowledge(void)
@@ -141,7 +168,7 @@ static double time_batches(void (*batch)(void), double budget)
     return seconds_per_batch(batches);
 }
 
-enum { SYNCHRONOUS = 1, DERIVED = 2, THREADED = 4, ONE_SIDED = 8 };
+enum { SYNCHRONOUS = 1, DERIVED = 2, THREADED = 4, ONE_SIDED = 8, PROBED = 16 };
 
 static const struct benchmark {
     const char *name;
@@ -152,6 +179,10 @@ static const struct benchmark {
     {"tag_lat", ping_pong, MESSAGES_PER_BATCH, 0},
     {"tag_bw", windows, MESSAGES_PER_BATCH, 0},
     {"blocking_bw", blocking_windows, MESSAGES_PER_BATCH, 0},
+    {"medium_lat", medium_ping_pong, MEDIUM_PER_BATCH, 0},
+    {"probed_lat", ping_pong, MESSAGES_PER_BATCH, PROBED},
+    {"probed_medium", medium_ping_pong, MEDIUM_PER_BATCH, PROBED},
+    {"self_lat", to_self, MESSAGES_PER_BATCH, 0},
     {"sync_lat", ping_pong, MESSAGES_PER_BATCH, SYNCHRONOUS},
     {"sync_bw", windows, MESSAGES_PER_BATCH, SYNCHRONOUS},
     {"derived_lat", ping_pong, MESSAGES_PER_BATCH, DERIVED},
@@ -169,6 +200,7 @@ static void run(const struct benchmark *benchmark, double budget)
     static uint64_t exposed[WINDOW];
     send_one = benchmark->traits & SYNCHRONOUS ? MPI_Ssend : MPI_Send;
     start_send = benchmark->traits & SYNCHRONOUS ? MPI_Issend : MPI_Isend;
+    receive_one = benchmark->traits & PROBED ? probe_and_receive : MPI_Recv;
     datatype = MPI_UINT64_T;
     if (benchmark->traits & DERIVED) {
         MPI_Type_create_resized(MPI_UINT64_T, 0, 16, &datatype);

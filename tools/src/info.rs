@@ -45,6 +45,7 @@ const CAVEATS: [(&str, &str); 4] = [
 
 pub fn run(options: &Options) -> Result<ExitCode, Failure> {
     let settings = Settings::from_env().map_err(Failure::invalid)?;
+    uct::registry::check_names(settings.values()).map_err(Failure::invalid)?;
     let mut out = Vec::new();
     host(&mut out)?;
     if options.devices || !options.settings {

@@ -144,8 +144,8 @@ fn takes_exports(program: &OsStr, arguments: &[OsString]) -> bool {
         false => env::split_paths(&path).map(|each| each.join(program)).find(|file| file.is_file()),
     };
     let is_open_mpi = found.and_then(|file| file.canonicalize().ok()).is_some_and(|file| {
-        file.ends_with("orterun")
-            || file.ends_with("mpirun") && file.with_file_name("ompi_info").exists()
+        let is_mpirun = file.ends_with("mpirun") || file.ends_with("mpirun.openmpi");
+        file.ends_with("orterun") || is_mpirun && file.with_file_name("ompi_info").exists()
     });
     is_open_mpi
         && env::var_os("OMPI_MCA_mca_base_env_list").is_none()

@@ -160,6 +160,11 @@ pub struct Opened {
     pub domain: Result<Arc<dyn Domain>>,
 }
 
+/// Fails if the settings name a transport that there is none of.
+pub fn check_names(settings: &Values) -> Result<()> {
+    crate::spelling::reduce(&settings.transports).map(drop)
+}
+
 /// Tries every transport that the settings allow. The result lists all, best first.
 pub fn open(settings: &Values) -> Result<Vec<Opened>> {
     let transports = crate::spelling::reduce(&settings.transports)?;

@@ -52,7 +52,8 @@ pub fn run(options: &Options) -> Result<ExitCode, Failure> {
         let link = meet::other_rank(&job)?;
         if job.rank() == 0 {
             let plan = Plan::new(options, &mut side, 1 + usize::from(is_one_host));
-            let plan = plan.map_err(|error| Failure::invalid(link.abort(&error)))?;
+            // Launchers merge the ranks' statuses, so the other's must be zero.
+            let plan = plan.inspect_err(|_| link.send(&Note::Goodbye)).map_err(Failure::invalid)?;
             plan.run(&mut side, &link, Role::Initiator)?;
         } else {
             serve(&mut side, &link, |_| ())?;
@@ -104,7 +105,10 @@ fn join_job(settings: &Settings) -> Result<Option<Job<ucp::Multi>>, Failure> {
         return Ok(None);
     }
     let context = ucp::Context::with_settings(settings).map_err(Failure::invalid)?;
-    let job = Job::join_with(context.shared_worker()?)?;
+    let job = Job::join_with(context.shared_worker()?).map_err(|error| match error.kind() {
+        ucp::ErrorKind::InvalidInput => Failure::invalid(error),
+        _ => error.into(),
+    })?;
     match job.size() {
         1 => Ok(None),
         2 => Ok(Some(job)),

@@ -1,7 +1,7 @@
 //! `ferrule info`.
 
-use crate::ferrule;
-use ferrule_test::run;
+use crate::{assert_fails, ferrule};
+use ferrule_test::{Process, run};
 
 /// The paragraph about one transport.
 #[track_caller]
@@ -57,4 +57,9 @@ fn an_unknown_setting_gets_the_nearest_name_and_a_secret_stays_one() {
     let finished = run(ferrule("info -c").envs(variables));
     assert!(finished.stderr.contains("the nearest is FERRULE_RNDV_THRESH"), "{finished}");
     assert!(!finished.stdout.contains("hunter2") && !finished.stdout.contains("Transports"));
+    assert_eq!(
+        run(ferrule("info -c").envs(variables).env("FERRULE_LOG_LEVEL", "error")).stderr,
+        ""
+    );
+    assert_fails(Process::spawn(ferrule("info -c").env("UCX_TLS", "bogus")), 2, &["bogus"]);
 }

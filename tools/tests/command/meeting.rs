@@ -242,7 +242,8 @@ fn every_rank_ends_when_the_job_or_the_test_is_wrong() {
     for rank in start(3, "perftest -t tag_lat") {
         assert_fails(rank, 2, &["takes 2 ranks, and this job has 3"]);
     }
-    for (rank, status) in start(2, "perftest -t ucp_add -s 3").into_iter().zip([2, 1]) {
-        assert_fails(rank, status, &["takes 4 or 8 bytes"]);
-    }
+    let mut ranks = start(2, "perftest -t ucp_add -s 3");
+    assert_eq!(ranks.pop().unwrap().wait().succeeded().stderr, "");
+    assert_fails(ranks.pop().unwrap(), 2, &["takes 4 or 8 bytes"]);
+    assert_fails(Ranks::new(2).start(2, &mut ferrule("perftest")), 2, &["RANK"]);
 }

@@ -81,7 +81,7 @@ fn a_bad_setting_is_explained_by_each_command() {
 #[test]
 fn tasks_that_have_no_way_to_meet_do_not_each_measure_their_own_host() {
     let mut command = ferrule("perftest -s 8 -n 1");
-    assert_fails(Process::spawn(command.env("SLURM_STEP_NUM_TASKS", "2")), 1, &["--mpi=pmix"]);
+    assert_fails(Process::spawn(command.env("SLURM_STEP_NUM_TASKS", "2")), 2, &["--mpi=pmix"]);
 }
 
 #[test]

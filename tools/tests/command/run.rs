@@ -91,6 +91,19 @@ fn open_mpi_is_told_to_pass_the_libraries_to_other_hosts() {
 }
 
 #[test]
+fn a_launcher_is_open_mpis_if_ompi_info_stands_beside_it() {
+    for name in ["bin/mpirun", "bin/mpirun.openmpi"] {
+        let prefix = Prefix::new();
+        let launcher = prefix.path(name);
+        assert!(Command::new("cp").arg("/bin/echo").arg(&launcher).status().unwrap().success());
+        let launch = || prefix.run(&[], &[launcher.to_str().unwrap(), "./app"]).stdout;
+        assert_eq!(text(&launch()), "./app");
+        std::fs::write(prefix.path("bin/ompi_info"), "").unwrap();
+        assert_eq!(text(&launch()), "-x LD_PRELOAD ./app");
+    }
+}
+
+#[test]
 fn the_status_is_the_programs_or_says_what_was_missing() {
     let prefix = Prefix::new();
     assert_eq!(prefix.run(&[], &["sh", "-c", "exit 7"]).status.code(), Some(7));

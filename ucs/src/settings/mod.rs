@@ -82,7 +82,10 @@ impl Settings {
             }
         }
         for name in variables.keys().filter_map(|variable| variable.strip_prefix("FERRULE_")) {
-            if let Err(unknown) = find(name) {
+            // The process's level is set only when a context opens.
+            if let Err(unknown) = find(name)
+                && settings.values().log_level >= log::Level::Warn
+            {
                 log!(Warn, "{unknown}");
             }
         }

@@ -87,7 +87,7 @@ settings! {
     NIC_ATOMICS => nic_atomics: bool = "n";
     /// The entry of an RDMA port's GID table to use; `auto` prefers a routable RoCE v2 one.
     IB_GID_INDEX also UCX => ib_gid_index: Auto<u32> = "auto";
-    /// How many queue pairs, up to 8, share the long messages from an `rc` peer; `auto` is one for each link of a bond, and for each 280 Gb/s.
+    /// How many queue pairs share the long messages from an `rc` peer, where 0 counts as 1 and over 8 as 8; `auto` is one for each link of a bond, and for each 280 Gb/s.
     IB_NUM_PATHS also UCX => ib_paths: Auto<u32> = "auto";
     /// The key of the InfiniBand partition to use, such as `0x7fff`; `auto` is the first of which the port is a full member.
     IB_PKEY also UCX => ib_partition: Auto<Partition> = "auto";

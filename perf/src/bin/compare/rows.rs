@@ -228,11 +228,15 @@ fn overheads() -> Vec<Row> {
     ]
 }
 
-fn mpi() -> [Row; 12] {
-    const CASES: [(&str, &str, f64); 12] = [
+fn mpi() -> [Row; 16] {
+    const CASES: [(&str, &str, f64); 16] = [
         ("lat-8", "tag_lat", 1.05),
         ("rate-8", "tag_bw", 1.25),
         ("blocking-rate-8", "blocking_bw", 1.0),
+        ("lat-16k", "medium_lat", 1.0),
+        ("probed-lat-8", "probed_lat", 1.0),
+        ("probed-lat-16k", "probed_medium", 1.0),
+        ("self-lat-8", "self_lat", 1.0),
         ("sync-lat-8", "sync_lat", 1.0),
         ("sync-rate-8", "sync_bw", 1.0),
         ("derived-lat-8", "derived_lat", 1.0),
