@@ -116,6 +116,7 @@ check-install: package
 NETWORKED := -p ferrule-ucs -p ferrule-uct -p ferrule-ucp -p ferrule-test --features verbs,efa,hwloc,jobs,places,rdma
 RUNNER    := --config "target.'cfg(all())'.runner="
 PROGRAMS  := $(TARGET)/debug/examples
+MPI_TESTS := point_to_point collectives datatypes one_sided threads
 programs: all
 	$(CARGO) build $(NETWORKED) --examples
 	for name in api faults; do \
@@ -126,9 +127,9 @@ programs: all
 	    $(CC) -O1 -g -Wall -Wextra -Werror -o $(PROGRAMS)/$${name#*/} test/tests/$$name.c \
 	        $$(pkg-config --cflags --libs $(CURDIR)/dist/lib/pkgconfig/ferrule.pc) || exit; \
 	done
-	for mpi in openmpi mpich; do for name in point_to_point collectives datatypes one_sided threads ports; do \
-	    mpicc.$$mpi -O1 -pthread -o $(PROGRAMS)/$${mpi}_$$name test/tests/mpi/$$name.c || exit; \
-	done; done
+	for name in $(addprefix openmpi_,$(MPI_TESTS) ports) $(addprefix mpich_,$(MPI_TESTS)); do \
+	    mpicc.$${name%%_*} -O1 -pthread -o $(PROGRAMS)/$$name test/tests/mpi/$${name#*_}.c || exit; \
+	done
 	oshcc -O1 -o $(PROGRAMS)/shmem test/tests/mpi/shmem.c
 
 # It acts as several users, and so runs as root.

@@ -169,6 +169,12 @@ static void cancelled_receive(void)
     CHECK(cancelled);
 }
 
+/* Stands for computing. If it is too short for the async thread to act, a case only tests less. */
+static void be_away(int milliseconds)
+{
+    usleep(1000 * milliseconds);
+}
+
 /* The message comes while the rank is away. MPICH 5 takes the cancel for a success in any case. */
 static void a_cancel_that_meets_its_message_loses_nothing(void)
 {
@@ -177,9 +183,9 @@ static void a_cancel_that_meets_its_message_loses_nothing(void)
     MPI_Status status;
     MPI_Irecv(&value, 1, MPI_INT, MPI_ANY_SOURCE, 998, WORLD, &receive);
     MPI_Barrier(WORLD);
-    usleep(5000);
+    be_away(5);
     MPI_Isend(&rank, 1, MPI_INT, right, 998, WORLD, &send);
-    usleep(30000);
+    be_away(30);
     MPI_Cancel(&receive);
     MPI_Wait(&receive, &status);
     MPI_Test_cancelled(&status, &cancelled);
@@ -201,7 +207,7 @@ static void an_answer_frees_the_buffer_of_a_send(void)
     for (int round = 0; round < 3; round++) {
         if (rank == 0) {
             MPI_Bsend(data, SIZE, MPI_BYTE, 1, 997, WORLD);
-            usleep(30000);
+            be_away(30);
             MPI_Recv(NULL, 0, MPI_BYTE, 1, 997, WORLD, MPI_STATUS_IGNORE);
         } else if (rank == 1) {
             MPI_Recv(data, SIZE, MPI_BYTE, 0, 997, WORLD, MPI_STATUS_IGNORE);

@@ -97,8 +97,8 @@ impl Link {
 
     /// The same, or else it is so long that by message it would have to wait as well, for room.
     pub(super) fn should_attach(&self, action: Action, place @ (_, len): (u64, usize)) -> bool {
-        self.may_attach(action, place)
-            || (len >= WORTH_WAITING && self.reliance.attaches(action, len))
+        self.reliance.attaches(action, len)
+            && (len >= WORTH_WAITING || self.ordering.allows(action, Path::Attachment, place))
     }
 
     /// Has `copy` put or get `len` bytes here and now. If it cannot, the spell is over.
