@@ -1,8 +1,9 @@
 //! Surviving `fork`: a child must neither keep our sockets open nor use its parent's workers.
+//!
+//! The locks here are the standard library's. Those of `parking_lot` list their waiters in the
+//! process's memory, so a child could hand one to a thread that it lacks.
 
 use crate::{OsContext, Result};
-use parking_lot::lock_api::RawMutex as _;
-use parking_lot::{Mutex, MutexGuard};
 use std::cell::UnsafeCell;
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
@@ -10,11 +11,17 @@ use std::sync::atomic::{
     AtomicU32,
     Ordering::{Acquire, Relaxed, Release},
 };
-use std::{fmt::Display, io, sync::Once, time::Duration};
+use std::sync::{Mutex, MutexGuard, Once, PoisonError, TryLockError};
+use std::time::{Duration, Instant};
+use std::{fmt::Display, io, thread};
 
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 /// Locked across `fork`, so that the child sees a whole set.
 static OPEN: Mutex<Descriptors> = Mutex::new(Descriptors { used: 0, words: [0; _] });
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// A bit for each descriptor that the kernel allows by default. It is not on the heap, since a
 /// child may lack the pages there that a device has registered.
@@ -84,7 +91,7 @@ impl<T: Default> PerProcess<T> {
     pub fn lock(&'static self) -> MutexGuard<'static, T> {
         let Generation(current) = Generation::current();
         if !self.is_used_here() {
-            let (fresh, _no_rival_or_fork) = (Mutex::default(), OPEN.lock());
+            let (fresh, _no_rival_or_fork) = (Mutex::default(), lock(&OPEN));
             if !self.is_used_here() {
                 // SAFETY: no thread of this process refers to it before the store below.
                 unsafe { (*self.value.get()).write(fresh) };
@@ -92,14 +99,22 @@ impl<T: Default> PerProcess<T> {
             }
         }
         // SAFETY: it has been written, and is not written again in this process.
-        unsafe { (*self.value.get()).assume_init_ref() }.lock()
+        lock(unsafe { (*self.value.get()).assume_init_ref() })
     }
 
     /// Like [`lock`](Self::lock), unless that takes over `timeout` or this process has never locked it.
     pub fn lock_if_used(&'static self, timeout: Duration) -> Option<MutexGuard<'static, T>> {
         // SAFETY: as in `lock`.
         let mutex = self.is_used_here().then(|| unsafe { (*self.value.get()).assume_init_ref() });
-        mutex?.try_lock_for(timeout)
+        let start = Instant::now();
+        loop {
+            match mutex?.try_lock() {
+                Ok(guard) => return Some(guard),
+                Err(TryLockError::Poisoned(guard)) => return Some(guard.into_inner()),
+                Err(TryLockError::WouldBlock) if start.elapsed() < timeout => thread::yield_now(),
+                Err(TryLockError::WouldBlock) => return None,
+            }
+        }
     }
 
     fn is_used_here(&self) -> bool {
@@ -108,22 +123,24 @@ impl<T: Default> PerProcess<T> {
 }
 
 fn install_handlers() {
+    /// Only the thread that holds the lock touches it.
+    static mut HELD: Option<MutexGuard<'static, Descriptors>> = None;
     extern "C" fn before() {
-        std::mem::forget(OPEN.lock());
+        let guard = lock(&OPEN);
+        // SAFETY: this thread holds the lock.
+        unsafe { HELD = Some(guard) };
     }
     extern "C" fn in_parent() {
-        // SAFETY: `before` locked it on this thread.
-        unsafe { OPEN.force_unlock() };
+        // SAFETY: `before` took the lock on this thread.
+        drop(unsafe { (&raw mut HELD).replace(None) });
     }
     extern "C" fn in_child() {
         GENERATION.fetch_add(1, Relaxed);
-        // SAFETY: the child has one thread, and `before` kept the set whole. The lock is
-        // replaced, as unlocking could hand it to a waiter that exists only in the parent.
+        // SAFETY: as above. The descriptors' owners know by the generation that they are closed.
         unsafe {
-            for descriptor in (*OPEN.data_ptr()).drain() {
-                libc::close(descriptor);
+            if let Some(mut all) = (&raw mut HELD).replace(None) {
+                all.drain().for_each(|descriptor| _ = libc::close(descriptor));
             }
-            std::ptr::from_ref(OPEN.raw()).cast_mut().write(parking_lot::RawMutex::INIT);
         }
     }
     static INSTALL: Once = Once::new();
@@ -160,7 +177,7 @@ impl Fd {
         open: impl FnOnce() -> Result<[OwnedFd; N], E>,
     ) -> Result<[Self; N], E> {
         let generation = Generation::current();
-        let mut all = OPEN.lock();
+        let mut all = lock(&OPEN);
         let descriptors = open()?;
         descriptors.iter().for_each(|it| all.set(it.as_raw_fd(), true));
         Ok(descriptors.map(|it| Self { descriptor: ManuallyDrop::new(it), generation }))
@@ -184,7 +201,7 @@ impl AsFd for Fd {
 impl Drop for Fd {
     fn drop(&mut self) {
         if self.generation.is_current() {
-            let mut all = OPEN.lock();
+            let mut all = lock(&OPEN);
             all.set(self.descriptor.as_raw_fd(), false);
             // SAFETY: closed once, here, and no fork has closed it. The C library's `close` would be
             // a cancellation point under the lock.

@@ -270,9 +270,7 @@ impl Link {
             kind::STREAM_END => self.stream.end(hub, stream::ended()),
             kind::GOODBYE => {
                 self.closing.heard_goodbye = true;
-                if word != 0 {
-                    self.stream.end(hub, stream::cut_short());
-                }
+                self.stream.end(hub, if word == 0 { stream::ended() } else { stream::cut_short() });
             }
             _ => return Err(wire::malformed()),
         }

@@ -64,8 +64,7 @@ fn is_close(op: &Op) -> bool {
 impl Link {
     /// Why no more stream bytes will come, if none will.
     pub fn end_of_stream(&self) -> Option<Error> {
-        let goodbye = || self.closing.heard_goodbye.then(stream::ended);
-        self.stream.ending.clone().or_else(goodbye).or_else(|| self.closing.failure.clone())
+        self.stream.ending.clone().or_else(|| self.closing.failure.clone())
     }
 
     /// Refuses new operations with `error`, and has the connections closed.

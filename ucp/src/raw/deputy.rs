@@ -49,7 +49,7 @@ struct Vigil {
 enum Watch {
     #[default]
     Off,
-    /// Off, but cheap to turn on. That costs each arrival a little, so it lasts only one look.
+    /// Off, but cheap to turn on. That costs each arrival a little, so the next look that finds the owner at work ends it.
     Muted,
     On,
 }

@@ -32,7 +32,9 @@ struct Relay(Weak<Worker>);
 
 impl Wake for Relay {
     fn wake(self: Arc<Self>) {
-        self.0.upgrade().inspect(|worker| worker.hand_over());
+        if let Some(worker) = self.0.upgrade().filter(|it| it.generation.is_current()) {
+            worker.hand_over();
+        }
     }
 }
 

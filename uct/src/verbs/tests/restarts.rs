@@ -1,6 +1,7 @@
 //! Peers that come back at an address that has been used before.
 
 use super::*;
+use crate::Ending;
 use std::collections::BTreeSet;
 
 fn restart_peer(lab: &Lab, rig: &mut Rig, port: &Fixture) {
@@ -37,8 +38,13 @@ fn connections_start_at_packet_numbers_of_their_own() {
     let lab = Lab::new(Service::Rc, &[]);
     for _ in 0..4 {
         let mut rig = lab.rig(&[Model::RICH; 2]);
-        (0..4).for_each(|pairing| _ = rig.connect(pairing));
+        for _ in 0..8 {
+            let (near, _) = rig.connect(0);
+            rig.near().transport.close(near, Ending::Abort);
+            rig.until("both ends", |rig| rig.nodes.iter().all(|it| !it.sink.closed.is_empty()));
+            rig.nodes.iter_mut().for_each(|node| node.sink.closed.clear());
+        }
     }
-    // Two of the sixteen may be alike by chance.
-    assert!(BTreeSet::from_iter(lab.fabric.first_sequences()).len() >= 15);
+    // Two of the 32 may be alike by chance.
+    assert!(BTreeSet::from_iter(lab.fabric.first_sequences()).len() >= 31);
 }

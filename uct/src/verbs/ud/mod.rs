@@ -257,8 +257,10 @@ impl Datagrams {
     /// A number that both ends of a connection have, and whose high bits no other is likely to share.
     pub fn nonce(&self, conn: Conn) -> Option<u64> {
         let id = self.peers.id_at(conn.0 as usize)?;
-        let both = self.peers.get(id)?.remote.wrapping_add(id.0 ^ self.salt);
-        Some(both.wrapping_mul(0x9e37_79b9_7f4a_7c15))
+        // The two ids tend to change in step, which a plain sum would often cancel.
+        let mix =
+            |id: u64| (0..2).fold(id, |it, _| (it ^ it >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+        Some(mix(self.peers.get(id)?.remote).wrapping_add(mix(id.0 ^ self.salt)))
     }
 
     fn max_packet(&self) -> u16 {
