@@ -298,7 +298,7 @@ impl Link {
         taken
     }
 
-    /// Forgets the peers that have had no connection for some sweeps.
+    /// Forgets the peers that have had no connection for some sweeps, as far as the provider allows.
     pub fn sweep(&mut self) {
         self.names.retain(|_, &mut id| {
             let Some(peer) = self.peers.get_mut(id.0) else { return false };
@@ -306,9 +306,11 @@ impl Link {
             if peer.idle_sweeps < LINGER {
                 return true;
             }
-            peer.backlog.drain(..).for_each(|packet| self.buffers.put(packet.buffer));
-            self.backlogged.retain(|&other| other != id);
-            if peer.in_flight > 0 {
+            if !peer.backlog.is_empty() {
+                peer.backlog.drain(..).for_each(|packet| self.buffers.put(packet.buffer));
+                self.backlogged.retain(|&other| other != id);
+            }
+            if peer.in_flight > 0 || !self.limits.forgets {
                 return true;
             }
             self.port.remove(peer.address);

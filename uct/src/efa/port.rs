@@ -21,6 +21,8 @@ pub struct Limits {
     pub writes: bool,
     /// Whether local buffers must be registered. That pins pages, and is slow.
     pub pins: bool,
+    /// Whether an address may be [removed](Port::remove).
+    pub forgets: bool,
 }
 
 /// An entry of the address vector.

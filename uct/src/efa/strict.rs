@@ -37,6 +37,7 @@ impl<P: Port> Strict<P> {
             reads: own.reads && rdma,
             writes: own.writes && rdma,
             pins: true,
+            forgets: own.forgets,
         };
         Self {
             inner,

@@ -146,6 +146,20 @@ fn an_unused_address_leaves_the_vector_and_can_come_back() {
     pair.connect();
 }
 
+#[test]
+fn an_address_stays_where_the_provider_cannot_forget_it() {
+    let mut pair = Pair::new();
+    pair.ends[0].0.link.limits.forgets = false;
+    let conn = pair.connect();
+    pair.hang_up(conn);
+    pair.until(|pair| {
+        pair.skipped += Duration::from_secs(1);
+        pair.ends[1].0.link.peer_count() == 0 && pair.skipped > Duration::from_secs(30)
+    });
+    assert_eq!(pair.ends[0].0.link.peer_count(), 1);
+    pair.connect();
+}
+
 /// This is what a process meets when it is given a dead one's queue-pair number.
 #[test]
 fn packets_for_a_predecessor_are_dropped() {

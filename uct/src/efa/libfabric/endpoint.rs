@@ -1,5 +1,6 @@
 //! An `FI_EP_RDM` endpoint, with its completion queue and address vector.
 
+use super::library::Library;
 use super::{Device, Object, Region, call, check, failure, sys};
 use crate::efa::port::{Action, Address, Completion, Limits, Offer, Operation, Port, Tag};
 use std::cell::UnsafeCell;
@@ -180,6 +181,9 @@ fn limits(device: &Device, endpoint: &Object<sys::fid_ep>, receives: usize) -> L
         reads: native(OPT_EFA_EMULATED_READ),
         writes: native(OPT_EFA_EMULATED_WRITE),
         pins: attributes.demands(sys::FI_MR_LOCAL) || attributes.is_efa(),
+        // The `efa` fabric numbers each peer's packets, and aborts if only one end starts anew.
+        forgets: !attributes.is_efa()
+            || attributes.is_direct() && Library::get().is_ok_and(|it| it.removes_any_address),
     }
 }
 

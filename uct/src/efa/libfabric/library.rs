@@ -26,6 +26,8 @@ type OpenFabric =
 /// need not be the version whose headers were compiled.
 pub struct Library {
     api: u32,
+    /// Whether EFA can remove the older of two addresses that have one queue-pair number.
+    pub removes_any_address: bool,
     getinfo: GetInfo,
     dupinfo: unsafe extern "C" fn(*const sys::fi_info) -> *mut sys::fi_info,
     freeinfo: unsafe extern "C" fn(*mut sys::fi_info),
@@ -50,6 +52,7 @@ impl Library {
             }
             Ok(Self {
                 api: version.min(NEWEST_API),
+                removes_any_address: version >= 2 << 16 | 6,
                 getinfo: library.function(c"fi_getinfo")?,
                 dupinfo: library.function(c"fi_dupinfo")?,
                 freeinfo: library.function(c"fi_freeinfo")?,
