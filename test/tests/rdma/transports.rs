@@ -1,10 +1,11 @@
 //! The transports by themselves.
 
-use crate::DEVICE;
+use crate::{DEVICE, protocols::PATIENCE};
 use ferrule_test::run;
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 use std::process::Command;
 use std::task::Poll;
+use std::time::Instant;
 use ucs::{Settings, Span, SpanMut};
 use uct::conformance::{Fixture, Rig};
 use uct::{Conn, Message, Remote, conformance_tests};
@@ -121,6 +122,38 @@ fn a_port_that_is_up_without_an_address_gives_way_to_one_that_has_one() {
         Fixture::with("rc", &[("NET_DEVICES", &format!("bare,{DEVICE}"))]).domain.devices();
     shell("rdma link delete bare; ip link delete bare0");
     assert_eq!(chosen, [DEVICE]);
+}
+
+#[test]
+fn a_port_whose_address_is_put_back_takes_new_connections() {
+    let shell = |script| _ = run(Command::new("sh").args(["-ec", script]));
+    shell("ip link add flap0 up type dummy; rdma link add flap type rxe netdev flap0");
+    let has_address = || {
+        let entries = std::fs::read_dir("/sys/class/infiniband/flap/ports/1/gids").unwrap();
+        let mut gids = entries.flat_map(|entry| std::fs::read_to_string(entry?.path()));
+        gids.any(|gid| gid.trim().ends_with(":ffff:c633:6401"))
+    };
+    // The kernel changes the table a little later.
+    let change_address = |script, is_there| {
+        shell(script);
+        let start = Instant::now();
+        while has_address() != is_there {
+            assert!(start.elapsed() < PATIENCE, "`{script}` changed no GID");
+        }
+    };
+    change_address("ip address add 198.51.100.1/24 dev flap0", true);
+    let mut rigs = ["rc", "ud"]
+        .map(|transport| Rig::new(&Fixture::with(transport, &[("NET_DEVICES", "flap")])));
+    // Their routes and queue pairs keep the old entry's place.
+    rigs.iter_mut().for_each(|rig| _ = rig.connect(0));
+    change_address("ip address delete 198.51.100.1/24 dev flap0", false);
+    change_address("ip address add 198.51.100.1/24 dev flap0", true);
+    for mut rig in rigs {
+        let (near, _) = rig.connect(1);
+        rig.send(near, &Message::new(1, 7, &[], Span::EMPTY));
+        rig.until("the message", |rig| rig.far().sink.messages.len() == 1);
+    }
+    shell("rdma link delete flap; ip link delete flap0");
 }
 
 /// This kernel copies pinned pages at a fork, so they need not be kept from children.

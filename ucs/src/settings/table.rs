@@ -81,6 +81,8 @@ settings! {
     NUM_EPS also UCX => expected_peers: Auto<Count> = "auto";
     /// How many endpoints a worker connects over `rc` before it prefers `ud`, or `inf`.
     RC_MAX_PEERS => rc_max_peers: Count = "256";
+    /// How long an RDMA device waits for an acknowledgement over `rc` or `dc`, to the nearest power of two. It tries eight times, so raise this where links flap for longer.
+    RC_TIMEOUT also UCX => rc_timeout: Time = "1s";
     /// How many initiators a worker's `dc` peers share, from 1 to 4096.
     DC_INITIATORS => dc_initiators: Within<1, 4096> = "32";
     /// Whether the NIC, not the target's CPU, does atomics: then only 64-bit add and compare-and-swap work, and only over `rc` or `dc`. Set it alike everywhere.

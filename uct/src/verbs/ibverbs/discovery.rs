@@ -1,8 +1,8 @@
 //! Opening the port to use, and reading its address and limits.
 
+use super::gids::{Source, Table};
 use super::ports::{self, Candidate};
-use super::preference::{self, Gid};
-use super::{Nic, Owned, Plain, check, mlx5};
+use super::{Nic, Owned, Plain, check, mlx5, preference, queue_pair};
 use crate::verbs::device::{Address, Device, MAX_INLINE, Port};
 use rdma_sys::*;
 use std::collections::BTreeMap;
@@ -91,7 +91,8 @@ pub fn open(settings: &Values, needs_dc: bool) -> Result<Arc<dyn Device>> {
         match unsafe { open_port(devices[&port.device], &port, settings, needs_dc) } {
             Ok(mut nic) => {
                 nic.port.numa_node = topology.node_for_buffers(&port.locality());
-                nic.port.paths = port.paths(nic.gid_index, Path::new("/sys/class/net"));
+                let gid_index = nic.source.as_ref().map_or(0, Source::last_index);
+                nic.port.paths = port.paths(gid_index, Path::new("/sys/class/net"));
                 return Ok(Arc::new(Arc::new(nic)));
             }
             Err(why) => {
@@ -130,7 +131,7 @@ unsafe fn open_port(
     let mut limits = ibv_device_attr::zeroed();
     // SAFETY: the context is open.
     check(unsafe { ibv_query_device(context.raw(), &mut limits) }, "query it")?;
-    let (port, gids, partition_index) = describe(&context, candidate, &limits, settings)
+    let (port, sources, partition_index) = describe(&context, candidate, &limits, settings)
         .map_err(|why| error!(NoDevice, "port {number} {why}"))?;
     let gains_by_relaxing = limits.vendor_id == MELLANOX && Design::here().is_amd();
     let action = "allocate a protection domain";
@@ -141,7 +142,8 @@ unsafe fn open_port(
         context,
         port,
         number,
-        gid_index: 0,
+        source: None,
+        ack_timeout: queue_pair::ack_timeout(settings.rc_timeout.0),
         service_level: settings.ib_service_level.0.map_or(0, |level| level.0 as u8),
         traffic_class: 0,
         is_relaxed: settings.ib_relaxed_ordering.0.map_or(gains_by_relaxing, |wanted| wanted.0),
@@ -151,8 +153,9 @@ unsafe fn open_port(
     };
     // A container may see GIDs that it cannot use, and some devices have no datagrams at all.
     let mut refusal = None;
-    for gid in gids {
-        (nic.port.address.gid, nic.gid_index) = (Some(gid.bytes), gid.index);
+    for source in sources {
+        let gid = source.gid;
+        (nic.port.address.gid, nic.source) = (Some(gid.bytes), Some(source));
         let class = settings.ib_traffic_class.0.map(|class| class.0 as u8);
         nic.traffic_class = class.unwrap_or_else(|| candidate.traffic_class(gid));
         match nic.handle_for(nic.port.address).map(drop) {
@@ -177,7 +180,7 @@ fn describe(
     candidate: &Candidate,
     limits: &ibv_device_attr,
     settings: &Values,
-) -> Result<(Port, Vec<Gid>, u16)> {
+) -> Result<(Port, Vec<Source>, u16)> {
     let number = candidate.number;
     let mut port = ibv_port_attr::zeroed();
     // SAFETY: the context is open.
@@ -188,22 +191,15 @@ fn describe(
     } else if !is_ethernet && port.lid == 0 {
         bail!(NoDevice, "has no LID; is a subnet manager running?");
     }
-    let read_gid = |index: u8| {
-        let mut gid = ibv_gid { raw: [0; 16] };
-        // SAFETY: the context is open, and every GID is 16 bytes.
-        let bytes = unsafe {
-            (ibv_query_gid(context.raw(), number, index.into(), &mut gid) == 0).then_some(gid.raw)
-        };
-        Some(candidate.gid(index, bytes.filter(|bytes| bytes[8..] != [0; 8])?))
-    };
+    let table = Table { port: candidate.clone(), len: port.gid_tbl_len.max(0) as usize };
     let gids = match settings.ib_gid_index.0 {
         Some(index) => {
-            let found = u8::try_from(index).ok().and_then(read_gid);
+            let found = u8::try_from(index).ok().and_then(|index| table.get(context, index));
             vec![found.ok_or_else(|| error!(NoDevice, "has no GID {index} (UCX_IB_GID_INDEX)"))?]
         }
         None if is_ethernet || port.flags & GRH_REQUIRED != 0 => {
-            let table = (0..=u8::MAX).take(port.gid_tbl_len as usize).filter_map(read_gid);
-            let found = Some(preference::gids(table)).filter(|gids| !gids.is_empty());
+            let found =
+                Some(preference::gids(table.entries(context))).filter(|gids| !gids.is_empty());
             found.ok_or_else(|| error!(NoDevice, "has no GID; give its interface an address"))?
         }
         None => Vec::new(),
@@ -230,7 +226,7 @@ fn describe(
         paths: 1,
         numa_node: None,
     };
-    Ok((port, gids, partition))
+    Ok((port, gids.into_iter().map(|gid| Source::new(table.clone(), gid)).collect(), partition))
 }
 
 fn find_partition(

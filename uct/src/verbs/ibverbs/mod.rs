@@ -1,6 +1,7 @@
 //! Real devices, through libibverbs.
 
 mod discovery;
+mod gids;
 mod mlx5;
 mod ports;
 mod preference;
@@ -111,7 +112,10 @@ struct Nic {
     context: Owned<ibv_context>,
     port: Port,
     number: u8,
-    gid_index: u8,
+    /// Where the port's own GID stands, if it uses one.
+    source: Option<gids::Source>,
+    /// The exponent of how long to wait for an acknowledgement.
+    ack_timeout: u8,
     partition_index: u16,
     service_level: u8,
     traffic_class: u8,
@@ -124,16 +128,18 @@ struct Nic {
 }
 
 impl Nic {
-    fn path_to(&self, address: Address) -> ibv_ah_attr {
+    /// Slow, since it asks the kernel.
+    fn path_to(&self, address: Address) -> Result<ibv_ah_attr> {
         let mut path = ibv_ah_attr::zeroed();
         (path.dlid, path.sl, path.port_num) = (address.lid, self.service_level, self.number);
         if let Some(raw) = address.gid {
             path.is_global = 1;
             path.grh.dgid = ibv_gid { raw };
-            path.grh.sgid_index = self.gid_index;
+            path.grh.sgid_index =
+                self.source.as_ref().map_or(Ok(0), |it| it.index(&self.context))?;
             (path.grh.hop_limit, path.grh.traffic_class) = (u8::MAX, self.traffic_class);
         }
-        path
+        Ok(path)
     }
 }
 
@@ -218,11 +224,12 @@ impl Nic {
             std::net::Ipv6Addr::from(gid).to_canonical().to_string()
         });
         let action = format_args!("find a route from {} to {to}", self.port.name);
+        let mut path = self.path_to(address)?;
         // SAFETY: the path is read only during the call, and `errno` is this thread's.
         unsafe {
             // A device that has no datagrams may leave it as it was.
             *libc::__errno_location() = 0;
-            let handle = ibv_create_ah(self.domain.raw(), &mut self.path_to(address));
+            let handle = ibv_create_ah(self.domain.raw(), &mut path);
             let is_unsupported = matches!(*libc::__errno_location(), 0 | libc::EOPNOTSUPP);
             if handle.is_null() && is_unsupported && address == self.port.address {
                 bail!(Unsupported, "{} has no datagrams, which rc needs too", self.port.name);

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use ucs::settings::{NameList, Values};
 use ucs::topology::{Locality, Topology};
 
+#[derive(Clone)]
 pub struct Candidate {
     pub device: String,
     pub number: u8,

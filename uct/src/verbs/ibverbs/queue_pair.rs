@@ -12,18 +12,23 @@ use rdma_sys::*;
 use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::time::Duration;
 use ucs::{Result, Span};
 
 /// Datagram queue pairs with another key ignore ours.
 const QUEUE_KEY: u32 = 0x4665_7272;
-/// A send is retried 7 times, about a second apart, before the peer counts as gone.
-const ACK_TIMEOUT: u8 = 18;
+/// The most that the field can hold. After these, the peer counts as gone.
 const RETRIES: u8 = 7;
 /// A peer with no free receive is tried again every 0.64 ms, for ever.
 const NOT_READY_DELAY: u8 = 12;
 const NOT_READY_FOR_EVER: u8 = 7;
 /// Devices do not say how much they can send inline, so each size is tried.
 const INLINE_SIZES: [u32; 4] = [MAX_INLINE as u32, 128, 64, 0];
+
+/// The exponent for a device to wait about `time`, which it counts in 4,096 ns. Zero would be never to resend.
+pub(super) fn ack_timeout(time: Duration) -> u8 {
+    (time.as_nanos() as f64 / 4096.0).log2().round().clamp(1.0, 31.0) as u8
+}
 
 pub struct Pair {
     pair: Owned<ibv_qp>,
@@ -67,7 +72,9 @@ impl Pair {
         let mut attributes = self.attributes();
         (attributes.path_mtu, attributes.max_rd_atomic) =
             (mtu_code(nic.port.mtu), nic.port.max_reads);
-        attributes.ah_attr = nic.path_to(nic.port.address);
+        if matches!(self.role, Role::Initiator | Role::Target { .. }) {
+            attributes.ah_attr = nic.path_to(nic.port.address)?;
+        }
         let port = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT;
         let path = Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU;
         let steps: &[Mask] = match self.role {
@@ -90,7 +97,7 @@ impl Pair {
             qp_access_flags: self.station.nic.remote_access(),
             min_rnr_timer: NOT_READY_DELAY,
             rnr_retry: NOT_READY_FOR_EVER,
-            timeout: ACK_TIMEOUT,
+            timeout: self.station.nic.ack_timeout,
             retry_cnt: RETRIES,
             ..ibv_qp_attr::zeroed()
         }
@@ -297,7 +304,7 @@ impl QueuePair for Pair {
 
     fn connect(&self, partner: Partner) -> Result<()> {
         let mut attributes = ibv_qp_attr {
-            ah_attr: self.station.nic.path_to(partner.address),
+            ah_attr: self.station.nic.path_to(partner.address)?,
             path_mtu: mtu_code(partner.mtu),
             dest_qp_num: partner.queue,
             rq_psn: partner.sequence,
@@ -381,5 +388,17 @@ impl QueuePair for Pair {
     fn revive(&self) -> Result<()> {
         self.enter(IBV_QPS_RESET, &mut self.attributes(), Mask(0))?;
         self.start()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_timeout_becomes_the_nearest_exponent_that_still_resends() {
+        let exponents =
+            [0.0, 0.067, 1.0, 5.0, 3e9].map(|it| ack_timeout(Duration::from_secs_f64(it)));
+        assert_eq!(exponents, [1, 14, 18, 20, 31]);
     }
 }
