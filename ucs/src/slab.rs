@@ -162,7 +162,8 @@ impl<T> Slab<T> {
 
     /// The ids of the values that satisfy `wanted`, for a loop that changes the slab.
     pub fn ids_where(&self, wanted: impl Fn(&T) -> bool) -> Vec<Id> {
-        self.iter().filter(|(_, value)| wanted(value)).map(|(id, _)| id).collect()
+        // An empty one may still have very many slots.
+        self.iter().take(self.len()).filter(|(_, value)| wanted(value)).map(|(id, _)| id).collect()
     }
 }
 

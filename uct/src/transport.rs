@@ -302,8 +302,8 @@ pub trait Transport: Any + Send {
         false
     }
 
-    /// Says that a burst of sends is over, so that posted ones need not wait for progress.
-    fn flush(&mut self) {}
+    /// Says that a connection's burst of sends is over, so that posted ones need not wait for progress.
+    fn flush(&mut self, _conn: Conn) {}
 
     /// Ends a connection. No more messages arrive on it, and [`Sink::closed`] follows.
     fn close(&mut self, conn: Conn, ending: Ending);

@@ -4,6 +4,7 @@ use anyhow::Result;
 use clap::Parser;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 use ucs::Settings;
 use uct::conformance::{Node, Recorder, Rig};
 use uct::verbs::Service;
@@ -19,6 +20,9 @@ struct Options {
     /// How many ports they are spread over
     #[arg(long, default_value_t = 50, value_parser = clap::value_parser!(u16).range(1..))]
     ports: u16,
+    /// How many connections to each port are begun at once
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+    burst: u16,
 }
 
 const TARGET_BYTES: usize = 512;
@@ -45,8 +49,9 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-/// What goes when the worker does.
+/// What goes when the worker does, and how long connecting it took.
 struct Weight {
+    took: Duration,
     heap: usize,
     registered: usize,
     queue_pairs: usize,
@@ -76,23 +81,25 @@ fn greet(rig: &mut Rig, count: usize) {
     rig.nodes.iter_mut().for_each(|node| node.sink = Recorder::default());
 }
 
-fn weigh(service: Service, peers: usize, ports: usize) -> Result<Weight> {
+fn weigh(service: Service, peers: usize, (ports, burst): (usize, usize)) -> Result<Weight> {
     let (fabric, mut settings) = (Fabric::default(), Settings::default());
     settings.set("KEEPALIVE_TIMEOUT", "inf")?;
     let node = |_| Ok(Node::new(&*fabric.plug(service, Model::RICH, settings.values())?));
     let mut rig = Rig { nodes: (0..=ports).map(node).collect::<Result<_>>()? };
-    for first in (0..peers).step_by(ports) {
-        let count = ports.min(peers - first);
-        for port in 1..=count {
-            let (from, to) = if (first / ports).is_multiple_of(2) { (0, port) } else { (port, 0) };
+    let start = Instant::now();
+    for first in (0..peers).step_by(ports * burst) {
+        let count = (ports * burst).min(peers - first);
+        for (round, port) in (first..first + count).map(|peer| (peer / ports, 1 + peer % ports)) {
+            let (from, to) = if round.is_multiple_of(2) { (0, port) } else { (port, 0) };
             dial(&mut rig, from, to)?;
         }
         greet(&mut rig, 2 * count);
     }
-    let (heap, before) = (HEAP_BYTES.load(Relaxed), fabric.census());
+    let (took, heap, before) = (start.elapsed(), HEAP_BYTES.load(Relaxed), fabric.census());
     rig.nodes.swap_remove(0);
     let after = fabric.census();
     Ok(Weight {
+        took,
         heap: heap - HEAP_BYTES.load(Relaxed),
         registered: before.registered_bytes - after.registered_bytes,
         queue_pairs: before.queue_pairs - after.queue_pairs,
@@ -100,19 +107,26 @@ fn weigh(service: Service, peers: usize, ports: usize) -> Result<Weight> {
 }
 
 fn main() -> Result<()> {
-    let Options { peers, ports } = Options::parse();
+    let Options { peers, ports, burst } = Options::parse();
     println!(
         "{peers} peers on {ports} ports. The target for ud and dc is under {TARGET_BYTES} bytes a peer."
     );
     println!("The device's own memory for each queue pair is extra.\n");
-    println!("transport  bytes a peer  of which registered  queue pairs  bytes with no peers");
+    println!(
+        "transport  bytes a peer  of which registered  queue pairs  bytes with no peers  seconds"
+    );
     for (name, service) in [("rc", Service::Rc), ("ud", Service::Ud), ("dc", Service::Dc)] {
-        let (idle, busy) = (weigh(service, 0, 1)?, weigh(service, peers, ports.into())?);
+        let (idle, busy) =
+            (weigh(service, 0, (1, 1))?, weigh(service, peers, (ports.into(), burst.into()))?);
         let base = idle.heap + idle.registered;
         let each = (busy.heap + busy.registered).saturating_sub(base) / peers.max(1);
         let registered = (busy.registered - idle.registered) / peers.max(1);
+        let took = busy.took.as_secs_f64();
         let verdict = if service != Service::Rc && each >= TARGET_BYTES { "  missed" } else { "" };
-        println!("{name:<9}{each:>14}{registered:>21}{:>13}{base:>21}{verdict}", busy.queue_pairs);
+        println!(
+            "{name:<9}{each:>14}{registered:>21}{:>13}{base:>21}{took:>9.1}{verdict}",
+            busy.queue_pairs
+        );
     }
     Ok(())
 }

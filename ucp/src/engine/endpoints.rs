@@ -189,8 +189,11 @@ impl State {
         self.unpair(id);
         let (endpoints, hub) = (&mut self.endpoints, &mut self.hub);
         endpoints.remove(id).into_iter().for_each(|it| self.pairings.note_removed(it.peer));
-        if hub.unsettled.len().max(hub.readable.len()) > 2 * endpoints.len() + 16 {
+        if hub.unsettled.len().max(hub.set_aside.len()).max(hub.readable.len())
+            > 2 * endpoints.len() + 16
+        {
             hub.unsettled.retain(|&id| endpoints.get(id).is_some());
+            hub.set_aside.retain(|&id| endpoints.get(id).is_some());
             hub.readable.retain(|&id| endpoints.get(id).is_some());
         }
     }

@@ -8,7 +8,6 @@ use super::hub::Hub;
 use super::link::{Link, Push, Reply, Source};
 use super::wire::kind;
 use ucs::{Span, SpanMut, slab::Id};
-use uct::Transport;
 
 #[derive(Clone, Copy)]
 pub struct Errand {
@@ -65,7 +64,7 @@ impl Engine {
         link.sent += 1;
         // Or the application's next message would wait for company, as the second of a burst.
         if let Some(route) = route.filter(|_| !link.is_scheduled) {
-            self.transports.boxed(route.transport).into_iter().for_each(Transport::flush);
+            self.transports.boxed(route.transport).into_iter().for_each(|it| it.flush(route.conn));
         }
     }
 }

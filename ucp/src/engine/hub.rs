@@ -180,6 +180,8 @@ pub struct Hub {
     pub to_close: Vec<(Route, Ending)>,
     /// Endpoints that a worker's fence or flush must visit.
     pub unsettled: Vec<Id>,
+    /// Those that only a flush must, unless they are among the others again.
+    pub set_aside: Vec<Id>,
     /// Those whose [reliance](super::reliance) on their targets is to be reviewed.
     pub reliant: Vec<Id>,
     /// The first failure of an access whose endpoint has been dropped, for that flush.
@@ -223,6 +225,7 @@ impl Hub {
             errand: None,
             to_close: Vec::new(),
             unsettled: Vec::new(),
+            set_aside: Vec::new(),
             reliant: Vec::new(),
             unreported: None,
             readable: VecDeque::new(),

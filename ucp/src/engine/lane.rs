@@ -49,12 +49,18 @@ impl<'a> Lane<'a> {
     /// Stalls if the turn is over.
     #[inline(always)]
     pub fn go_on(&self) -> Step {
-        if self.done.1 < TURN { Ok(()) } else { Err(Stalled) }
+        if self.done.1 < TURN { Ok(()) } else { Err(Stalled::Blindly) }
     }
 }
 
-/// An operation cannot go on for now.
-pub struct Stalled;
+/// Why an operation cannot go on for now.
+#[derive(PartialEq)]
+pub enum Stalled {
+    /// Nothing will tell when it can, as when it waits for room. So it gets a turn in every poll.
+    Blindly,
+    /// It waits for an answer, credit or a completion, each of which has it [reconsidered](Link::reconsider).
+    ForNews,
+}
 
 pub type Step<T = ()> = Result<T, Stalled>;
 
@@ -72,7 +78,7 @@ impl Link {
     pub fn emit(&mut self, lane: &mut Lane<'_>, message: &Message<'_>) -> Step {
         lane.go_on()?;
         match lane.transport.send(lane.conn, message) {
-            Sent::Retry => return Err(Stalled),
+            Sent::Retry => return Err(Stalled::Blindly),
             Sent::Posted => self.posted.0 += 1,
             Sent::Done => {}
         }
@@ -140,7 +146,7 @@ impl Link {
         Ok(())
     }
 
-    /// Sends what can be sent. Returns whether anything is left that needs another turn.
+    /// Sends what can be sent. Returns whether anything is left that must ask for another turn.
     pub fn pump(&mut self, hub: &mut Hub, lane: &mut Lane<'_>) -> bool {
         if self.closing.is_silent {
             return self.send_replies(lane).is_err();
@@ -159,7 +165,7 @@ impl Link {
         }
         let ordered = self.run_backlog(hub, lane);
         let pushed = self.run_pushes(hub, lane);
-        ordered.is_err() || pushed.is_err() || !self.replies.is_empty()
+        ordered == Err(Stalled::Blindly) || pushed.is_err() || !self.replies.is_empty()
     }
 
     fn send_replies(&mut self, lane: &mut Lane<'_>) -> Step {
@@ -212,7 +218,7 @@ impl Link {
                 let (waiter, is_starved) = (push.waiter(), push.is_starved());
                 self.pushes.insert(starved, push);
                 if !is_starved {
-                    return Err(Stalled);
+                    return Err(Stalled::Blindly);
                 } else if starved == 0 && hub.wake_feeder(waiter, lane.carrier.kind.is_network()) {
                     lane.done.0 += 1;
                 }
@@ -223,7 +229,7 @@ impl Link {
                 self.send_replies(lane)?;
             }
         }
-        if starved == 0 { Ok(()) } else { Err(Stalled) }
+        if starved == 0 { Ok(()) } else { Err(Stalled::Blindly) }
     }
 
     fn push(&mut self, hub: &mut Hub, lane: &mut Lane<'_>, push: &mut Push) -> Step {

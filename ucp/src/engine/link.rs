@@ -182,6 +182,7 @@ pub struct Link {
     pub id: Id,
     pub is_scheduled: bool,
     pub is_unsettled: bool,
+    pub is_set_aside: bool,
     /// Whether the peer has had a message buffered since it last got credit.
     pub has_buffered: bool,
     pub is_held: bool,
@@ -227,6 +228,7 @@ impl Link {
             id,
             is_scheduled: false,
             is_unsettled: false,
+            is_set_aside: false,
             has_buffered: false,
             is_held: false,
             has_withheld: false,

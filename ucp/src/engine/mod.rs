@@ -15,6 +15,7 @@ mod dialling;
 mod endpoints;
 mod errands;
 mod feeding;
+mod flushes;
 mod hub;
 mod lane;
 mod link;
@@ -279,7 +280,7 @@ impl Engine {
                 Lane::new(route, &self.carriers, &mut self.transports, &mut self.scratch);
             let (had_replies, is_stalled) = (!link.replies.is_empty(), link.pump(hub, &mut lane));
             if lane.done.0 > 0 && (ends_burst || had_replies) {
-                lane.transport.flush();
+                lane.transport.flush(route.conn);
             }
             count += lane.done.0;
             if is_stalled {

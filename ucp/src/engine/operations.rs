@@ -1,13 +1,13 @@
-//! Starting, ordering and cancelling operations.
+//! Starting and cancelling operations.
 
 use super::Engine;
-use super::endpoints::{Endpoint, State, gone};
-use super::hub::{Group, Outcome, Purpose, Waiter};
+use super::endpoints::gone;
+use super::hub::{Outcome, Waiter};
 use super::lane::Lane;
 use super::link::{Link, Op};
 use super::send::{Outgoing, Stage};
 use super::wire::kind;
-use crate::raw::{Context, Request};
+use crate::raw::Request;
 use ucs::{Result, Span, error, slab::Id};
 
 impl Engine {
@@ -49,105 +49,10 @@ impl Engine {
         self.submit(id, Op::Send(send))
     }
 
-    pub fn flush(&mut self, id: Id, waiter: Waiter) -> Result<()> {
-        match self.state.link(id) {
-            // It fails behind the others, once the transport has let go of their buffers.
-            Some((link, hub)) if link.closing.failure.is_some() && !link.closing.is_over => {
-                link.enqueue(hub, Op::Flush(waiter));
-                Ok(())
-            }
-            _ => self.submit(id, Op::Flush(waiter)),
-        }
-    }
-
-    /// Notes a flush of the endpoint, and says whether it has nothing to wait for.
-    #[inline]
-    pub fn is_flushed(&mut self, id: Id) -> bool {
-        self.state.endpoints.get_mut(id).is_some_and(|endpoint| {
-            endpoint.link.as_mut().is_none_or(|link| {
-                link.ordering.note_wait(true);
-                link.lane.is_some() && link.is_settled()
-            })
-        })
-    }
-
-    /// Notes a flush or a fence of the worker. Drops the endpoints that have nothing outstanding
-    /// from the list, and says if any are left.
-    pub fn has_unsettled(&mut self, is_flush: bool) -> bool {
-        let endpoints = &mut self.state.endpoints;
-        self.state.hub.unsettled.retain(|&id| {
-            endpoints.get_mut(id).and_then(|endpoint| endpoint.link.as_mut()).is_some_and(|link| {
-                link.ordering.note_wait(is_flush);
-                link.is_unsettled = match link.closing.is_over {
-                    true => link.ordering.unreported.is_some(),
-                    false => !link.is_settled(),
-                };
-                link.is_unsettled
-            })
-        });
-        !self.state.hub.unsettled.is_empty() || self.state.hub.unreported.is_some()
-    }
-
-    pub fn flush_all(&mut self, request: Request) {
-        self.flush_for(Purpose::Flush, self.state.hub.unsettled.clone(), request);
-    }
-
-    pub fn flush_for(&mut self, purpose: Purpose, endpoints: Vec<Id>, request: Request) {
-        let group = self.state.hub.groups.insert(Group { purpose, ..Group::new(request, 1) });
-        for id in endpoints {
-            let is_queued = self.flush_by_waiting(id, Waiter::Group(group));
-            let Some((link, hub)) = self.state.link(id) else { continue };
-            hub.groups.get_mut(group).into_iter().for_each(|group| group.left += 1);
-            if link.closing.is_over {
-                hub.leave_group(
-                    group,
-                    link.ordering.unreported.take_if(|_| purpose == Purpose::Flush),
-                );
-            } else if !is_queued {
-                link.enqueue(hub, Op::Flush(Waiter::Group(group)));
-            }
-        }
-        self.state.hub.leave_group(group, None);
-    }
-
-    pub fn fence(&mut self) {
-        self.has_unsettled(false);
-        for index in 0..self.state.hub.unsettled.len() {
-            if let Some((link, hub)) = self.state.link(self.state.hub.unsettled[index])
-                && link.closing.failure.is_none()
-                && !(link.backlog.is_empty() && link.ordering.pass_fence().is_ok())
-            {
-                link.enqueue(hub, Op::Fence);
-            }
-        }
-    }
-
-    /// The unsettled endpoints to memory that this process can store to: its own context's, and if
-    /// it `has_pointers`, any on this host. Only the async thread could serve another worker of ours.
-    pub fn passable_by_stores(&self, has_pointers: bool) -> Vec<Id> {
-        let State { endpoints, hub, worker, .. } = &self.state;
-        let is_passable = |endpoint: &Endpoint| {
-            let (peer, lane) =
-                (endpoint.peer.worker, endpoint.link.as_ref().and_then(|it| it.lane));
-            match Context::number_of(peer) == Context::number_of(*worker) {
-                true => peer == *worker || self.settings.async_progress,
-                false => {
-                    has_pointers
-                        && lane.is_none_or(|it| !self.carriers[it.transport].kind.is_network())
-                }
-            }
-        };
-        hub.unsettled
-            .iter()
-            .copied()
-            .filter(|&id| endpoints.get(id).is_some_and(is_passable))
-            .collect()
-    }
-
     /// Has the endpoint's posted messages leave now, as far as they can.
     pub fn end_burst(&mut self, id: Id) {
         if let Some(route) = self.state.link(id).and_then(|(link, _)| link.lane) {
-            self.transports[route.transport].flush();
+            self.transports[route.transport].flush(route.conn);
         }
     }
 
@@ -163,6 +68,7 @@ impl Engine {
         };
         let queued = link.backlog.iter().position(|op| op.waiter() == waiter && is_untouched(op));
         if queued.and_then(|index| link.backlog.remove(index)).is_some() {
+            link.reconsider(hub);
             return hub.complete(waiter, error!(Cancelled, "the operation was cancelled").into());
         }
         if let Some(Op::Send(send)) = link.backlog.front_mut().filter(|op| op.waiter() == waiter)
@@ -198,14 +104,5 @@ impl Link {
     #[inline(always)]
     fn has_nothing_to_send(&self) -> bool {
         self.is_clear_for(Span::EMPTY) && !self.is_scheduled && !self.closing.is_released
-    }
-
-    fn is_settled(&self) -> bool {
-        self.backlog.is_empty() && self.has_nothing_outstanding()
-    }
-
-    #[inline(always)]
-    pub(super) fn has_nothing_outstanding(&self) -> bool {
-        self.ordering.is_settled() && !self.has_posted()
     }
 }

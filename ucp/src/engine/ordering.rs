@@ -120,7 +120,7 @@ impl Ordering {
     /// Later messages follow earlier ones anyway, so only other paths wait for the writes.
     pub fn pass_fence(&mut self) -> Step {
         self.last_before_fence = self.writes;
-        if self.reads + self.device_accesses > 0 { Err(Stalled) } else { Ok(()) }
+        if self.reads + self.device_accesses > 0 { Err(Stalled::ForNews) } else { Ok(()) }
     }
 
     /// The write that must be confirmed before an access to `len` bytes that does not go by message.

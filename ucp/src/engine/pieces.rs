@@ -120,7 +120,8 @@ impl Link {
         let Queue { pieces, start } = &mut *pieces.0.lock();
         let Capabilities { max_message, max_divisible, .. } = lane.carrier.capabilities;
         while *sent < len {
-            let rest = Span::from(&pieces.front().ok_or(Stalled)?[..]).skip(*sent - *start);
+            let rest =
+                Span::from(&pieces.front().ok_or(Stalled::Blindly)?[..]).skip(*sent - *start);
             let ends_piece = rest.len() <= max_message.min(len - *sent);
             let message = if ends_piece {
                 Message::new(kind::PIECE, id, &[], rest)

@@ -140,7 +140,7 @@ impl Link {
             self.emit_for(lane, id, &Message::new(kind::FLUSH, id, &[], Span::EMPTY))?;
             self.ordering.asked = self.ordering.writes;
         }
-        Err(Stalled)
+        Err(Stalled::ForNews)
     }
 
     /// Asks about the writes that no flush has. Returns whether there were any.
@@ -158,7 +158,7 @@ impl Link {
         self.ordering.ask_about_puts(lane.transport, lane.conn);
         self.await_confirmation(lane, self.ordering.writes)?;
         if self.ordering.reads + self.ordering.device_accesses > 0 || self.has_posted() {
-            return Err(Stalled);
+            return Err(Stalled::ForNews);
         }
         Ok(())
     }
@@ -222,7 +222,7 @@ impl Link {
         }
         if !self.ordering.is_turn_of(action, path) {
             self.ordering.ask_about_puts(lane.transport, lane.conn);
-            return Err(Stalled);
+            return Err(Stalled::ForNews);
         }
         match mapped {
             Ok(Some(mapped)) => {

@@ -104,7 +104,7 @@ impl Link {
     /// Sends the message that the peer matches. Returns false if it now waits for an answer.
     fn send_first(&mut self, lane: &mut Lane<'_>, send: &mut Outgoing) -> Step<bool> {
         if self.credit <= 0 {
-            return Err(Stalled);
+            return Err(Stalled::ForNews);
         }
         let (len, is_active) = (send.buffer.len(), send.class == Class::Active);
         let is_whole = 8 + send.header.len() + len <= lane.carrier.capabilities.max_message
@@ -197,7 +197,7 @@ impl Link {
         let Ok(exposure) = exposure else { return Ok(None) };
         send.stage = Stage::Exposing(exposure);
         match transport.exposure_key(lane.conn, exposure) {
-            Poll::Pending => return Err(Stalled),
+            Poll::Pending => return Err(Stalled::Blindly),
             Poll::Ready(Ok(key)) => {
                 offer.key_len = Span::from(key).copy_to((&mut offer.key[..]).into()) as u8;
                 offer.address.set(bytes.as_ptr() as u64);
@@ -211,7 +211,7 @@ impl Link {
         let mut sent = if let Stage::Flowing(sent) = send.stage { sent } else { 0 };
         while sent < send.buffer.len() {
             if self.credit <= 0 {
-                return Err(Stalled);
+                return Err(Stalled::ForNews);
             }
             let end = send.buffer.len().min(sent + lane.carrier.capabilities.max_message);
             let message = Message::new(kind::STREAM, 0, &[], Span::EMPTY);

@@ -7,6 +7,9 @@ use super::link::Link;
 use std::collections::VecDeque;
 use ucs::{Error, Result, Span, error, slab::Id};
 
+/// The most memory that a stream keeps once its bytes have been taken.
+const IDLE_ROOM: usize = 16 << 10;
+
 /// When a stream receive is complete.
 #[derive(Clone, Copy, Debug)]
 pub enum Fill {
@@ -86,8 +89,11 @@ impl Stream {
             self.bytes.drain(..taken);
             hub.budget.refund(taken);
             if !self.finish_front(hub) && taken == 0 {
-                return;
+                break;
             }
+        }
+        if self.bytes.is_empty() && self.bytes.capacity() > IDLE_ROOM {
+            self.bytes = VecDeque::new();
         }
     }
 
@@ -193,11 +199,9 @@ impl Engine {
         if link.stream.bytes.is_empty() {
             return link.end_of_stream().map_or(Ok(None), Err);
         }
-        let (front, back) = link.stream.bytes.as_slices();
-        let bytes = [&vec![0; headroom], front, back].concat();
-        hub.budget.refund(link.stream.bytes.len());
-        link.stream.bytes.clear();
-        Ok(Some(bytes))
+        let bytes = Vec::from(std::mem::take(&mut link.stream.bytes));
+        hub.budget.refund(bytes.len());
+        Ok(Some(if headroom == 0 { bytes } else { [vec![0; headroom], bytes].concat() }))
     }
 
     /// An endpoint whose stream has got bytes since it was last returned.

@@ -347,6 +347,45 @@ fn a_target_that_has_armed_once_is_woken_by_a_put_after_it_has_seen_another() {
     assert!(wait_for(&pair.bob, PollFlags::IN, Some(PATIENCE)));
 }
 
+#[test]
+fn a_workers_flush_covers_what_fences_have_passed_over() {
+    each_transport_with(&[("ASYNC_PROGRESS", "n")], |context| {
+        let far = Context::with_settings(context.settings()).unwrap();
+        let pair = Pair::of(context.worker().unwrap(), far.worker().unwrap());
+        let memory = far.register(vec![0; 2], Access::ReadWrite).unwrap();
+        let key = context.unpack_key(&memory.pack_key()).unwrap();
+        pair.finish(pair.to_bob.start_establish()).unwrap();
+        for round in 1..=3 {
+            for offset in 0..2 {
+                // Such a put goes by message even within a host.
+                drop(pair.to_bob.post_put(&key, 0, vec![round + offset; 2]));
+                (0..2).for_each(|_| pair.alice.fence().unwrap());
+            }
+            let flushing = pair.alice.start_flush();
+            assert!(!flushing.is_complete());
+            pair.finish(flushing).unwrap();
+            assert_eq!(memory.to_vec(), [round + 1; 2]);
+        }
+    });
+}
+
+#[test]
+fn what_waits_behind_an_access_goes_on_when_that_is_cancelled() {
+    each_transport_with(&[("ASYNC_PROGRESS", "n")], |context| {
+        let pair = pair(context);
+        let [(_mapped, first), (_own, second)] = regions(context, 8, Access::ReadWrite);
+        pair.finish(pair.to_bob.start_establish()).unwrap();
+        // Over shm, the second waits for the target to confirm the first.
+        drop(pair.to_bob.post_atomic(&second, 0, Atomic::Add(1u64)));
+        let mut waiting = pair.to_bob.start_atomic(&first, 0, Atomic::Add(1u64));
+        let sending = pair.to_bob.start_send(1, b"behind");
+        while pair.alice.progress() {}
+        waiting.cancel();
+        assert!(sending.completes_within(PATIENCE));
+        pair.finish(pair.alice.start_flush()).unwrap();
+    });
+}
+
 /// A program that computes between its polls would otherwise move a few pieces for each.
 #[test]
 fn one_poll_takes_all_the_pieces_that_have_arrived_of_a_put_or_a_get() {

@@ -215,6 +215,31 @@ fn an_endpoint_to_each_of_many_peers_is_small_at_every_count() {
 }
 
 #[test]
+fn a_connection_gives_back_what_a_burst_and_a_long_stream_took() {
+    Scene::over("tcp").run(|| {
+        let (bob, to_bob) = connected();
+        let (alice, mut kept) =
+            (to_bob.worker(), vec![bob.connect(to_bob.worker().address()).unwrap()]);
+        let mut use_another = || {
+            let [there, back] = [(alice, &bob), (&bob, alice)]
+                .map(|(from, to)| from.connect(to.address()).unwrap());
+            let burst = Vec::from_iter((0..16).map(|_| there.start_stream_send(vec![0; 8000])));
+            burst.into_iter().for_each(|sending| drop(sending.wait().unwrap()));
+            there.send(1, &[]).unwrap();
+            receive(&bob, 1);
+            back.stream_recv(&mut vec![0; 16 * 8000]).unwrap();
+            kept.extend([there, back]);
+        };
+        (0..50).for_each(|_| use_another());
+        let before = heap();
+        (0..100).for_each(|_| use_another());
+        let each = heap().saturating_sub(before) / 100;
+        say("connection", each);
+        assert!(each < 24 << 10);
+    });
+}
+
+#[test]
 fn the_longest_header_passes_and_one_byte_more_is_refused() {
     let worker = Scene::over("self").worker();
     let endpoint = worker.connect(worker.address()).unwrap();

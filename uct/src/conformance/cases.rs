@@ -82,14 +82,14 @@ pub fn a_posted_send_is_counted_before_its_answer_arrives(fixture: &Fixture) {
             }
             posted.push(rig.near().posted);
         }
-        rig.near().transport.flush();
+        rig.near().transport.flush(near);
         rig.until_by("the answers", |rig| {
             (0..20).for_each(|_| rig.far().step());
             let asked = words_on(rig.far(), far).len();
             while answered < asked && rig.far().try_send(far, &plain(answered, &[])) {
                 answered += 1;
             }
-            rig.far().transport.flush();
+            rig.far().transport.flush(far);
             rig.near().step();
             words_on(rig.near(), near).len() == posted.len()
         });
@@ -108,7 +108,7 @@ pub fn a_posted_send_that_arrives_is_counted_before_its_connection_ends(fixture:
         while posted.len() < 5 && rig.near().try_send(near, &plain(posted.len(), b"last")) {
             posted.push(rig.near().posted);
         }
-        rig.near().transport.flush();
+        rig.near().transport.flush(near);
         rig.near().transport.close(near, ending);
         let has_ended = |node: &Node, conn| node.sink.closed.iter().any(|end| end.0 == conn);
         rig.until("both ends", |rig| has_ended(rig.near(), near) && has_ended(rig.far(), far));
@@ -211,7 +211,7 @@ pub fn an_end_may_go_with_messages_unread(fixture: &Fixture) {
     (0..1000).for_each(|_| _ = rig.far().progress());
     if !fixture.one_worker {
         (0..8).for_each(|word| _ = rig.near().try_send(near, &plain(word, b"unread")));
-        rig.near().transport.flush();
+        rig.near().transport.flush(near);
         rig.nodes.pop();
     }
     rig.until("the loss", |rig| {

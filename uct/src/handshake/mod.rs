@@ -17,7 +17,7 @@ use dial::Dial;
 pub use dial::{Answer, Call};
 use rustix::io::Errno;
 use socket::Incoming;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -93,6 +93,8 @@ pub struct Lobby {
     unproven: BTreeMap<u64, Unproven>,
     callers_seen: u64,
     dials: BTreeMap<u64, Dial>,
+    /// When dials have a further attempt due. Some may no longer have.
+    starts: BTreeSet<(Instant, u64)>,
 }
 
 impl Lobby {
@@ -119,6 +121,7 @@ impl Lobby {
             unproven: BTreeMap::new(),
             callers_seen: 0,
             dials: BTreeMap::new(),
+            starts: BTreeSet::new(),
         })
     }
 
@@ -126,7 +129,10 @@ impl Lobby {
     pub fn dial(&mut self, token: u64, call: Call) -> Result<()> {
         let mut dial = Dial::new(call);
         dial.start_due(Instant::now(), &self.poller, token)?;
-        dial.next_start.into_iter().for_each(|start| self.services.service_by(start));
+        if let Some(start) = dial.next_start {
+            self.starts.insert((start, token));
+            self.services.service_by(start);
+        }
         self.dials.insert(token, dial);
         Ok(())
     }
@@ -148,14 +154,27 @@ impl Lobby {
                 self.poller.remove(&answer.socket);
                 self.dials.remove(&token);
                 events.push(Event::Dialled(token, Ok(answer)));
+            } else {
+                events.extend(self.race_on(token, now));
             }
         }
-        self.dials.retain(|&token, dial| {
-            let racing = dial.start_due(now, &self.poller, token);
-            racing.map_err(|error| events.push(Event::Dialled(token, Err(error)))).is_ok()
-        });
+        while let Some(&(_, token)) = self.starts.first().filter(|&&(start, _)| start <= now) {
+            self.starts.pop_first();
+            events.extend(self.race_on(token, now));
+        }
         self.run_timers(now);
         events
+    }
+
+    /// Starts a dial's attempts that are due, and gives its failure if it has none left.
+    fn race_on(&mut self, token: u64, now: Instant) -> Option<Event> {
+        let dial = self.dials.get_mut(&token)?;
+        let Err(error) = dial.start_due(now, &self.poller, token) else {
+            self.starts.extend(dial.next_start.map(|start| (start, token)));
+            return None;
+        };
+        self.dials.remove(&token);
+        Some(Event::Dialled(token, Err(error)))
     }
 
     fn run_timers(&mut self, now: Instant) {
@@ -166,8 +185,8 @@ impl Lobby {
             self.set_listening(Interest::IN);
         }
         let oldest = self.unproven.values().next().map(|caller| caller.deadline);
-        let starts = self.dials.values().filter_map(|dial| dial.next_start);
-        if let Some(next) = starts.chain(oldest).chain(self.paused_until).min() {
+        let start = self.starts.first().map(|&(start, _)| start);
+        if let Some(next) = [start, oldest, self.paused_until].into_iter().flatten().min() {
             self.services.service_by(next);
         }
     }

@@ -12,6 +12,7 @@ use zerocopy::IntoBytes;
 const MAX_COALESCED: usize = 16 << 10;
 /// A burst is written once it is this long.
 const MAX_BURST: usize = 60 << 10;
+const IDLE_ROOM: usize = 4 << 10;
 const PADDING: u8 = 128;
 
 /// The padding for a payload at `address` that has `ahead` bytes before it in its write.
@@ -59,6 +60,18 @@ impl Stream {
 
     pub fn is_flushed(&self) -> bool {
         self.outbox.is_empty()
+    }
+
+    /// Whether its outbox has more memory than an idle connection should keep.
+    pub fn is_roomy(&self) -> bool {
+        self.outbox.capacity() > IDLE_ROOM
+    }
+
+    pub fn shrink_if_flushed(&mut self) {
+        if self.is_flushed() {
+            self.outbox.shrink_to_fit();
+            self.posted.shrink_to_fit();
+        }
     }
 
     pub fn send(&mut self, message: &Message<'_>, splicer: &mut Splicer) -> Sent {

@@ -8,6 +8,7 @@ use crate::handshake::{Call, Event, Lobby};
 use crate::{
     Caller, Capabilities, Conn, Cost, Ending, Message, Sent, Services, Sink, Target, Transport,
 };
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use ucs::poller::{Interest, Poller};
@@ -20,6 +21,11 @@ const MAX_HOT: usize = 2;
 const READS_TO_HEAT: u32 = 16;
 /// It cools after this many empty reads in a row.
 const MISSES_TO_COOL: u32 = 4096;
+/// So many connections keep the memory that their longest output took.
+const MAX_ROOMY: usize = 32;
+/// How many sockets one service checks for a cut link, which takes a system call each.
+const SWEEP_STEP: usize = 256;
+const SWEEP_PAUSE: Duration = Duration::from_millis(2);
 const DRAIN_CHECK: Duration = Duration::from_millis(1);
 const PIPE_CHECK: Duration = Duration::from_millis(100);
 
@@ -30,6 +36,7 @@ struct Open {
     /// Reads while cool, misses while hot.
     streak: u32,
     is_sending: bool,
+    is_roomy: bool,
     is_cut: bool,
 }
 
@@ -54,13 +61,16 @@ impl Connection {
 pub struct Tcp {
     connections: Slab<Connection>,
     hot: Vec<Conn>,
-    /// Those that have sent since the last progress, or have output waiting.
+    /// Those that have sent since the last progress, or have output waiting. Some may have ended since.
     sending: Vec<Conn>,
+    /// Those whose outboxes have grown, oldest first.
+    roomy: VecDeque<Conn>,
     ending: Vec<Conn>,
     glances: Glances,
     reads_since_sleep: u32,
     /// When to look for cut links, while any may lead to another host.
     next_sweep: Option<Instant>,
+    sweep_from: usize,
     splicer: Splicer,
     /// When to see whether the splicer's pipe is idle, while it may have one.
     next_pipe_check: Option<Instant>,
@@ -100,10 +110,12 @@ impl Tcp {
             connections: Slab::default(),
             hot: Vec::new(),
             sending: Vec::new(),
+            roomy: VecDeque::new(),
             ending: Vec::new(),
             glances: Glances::new(Instant::now()),
             reads_since_sleep: 0,
             next_sweep: None,
+            sweep_from: 0,
             splicer: Splicer::default(),
             next_pipe_check: None,
             scratch: vec![0; SCRATCH],
@@ -133,6 +145,7 @@ impl Tcp {
             watched: None,
             streak: 0,
             is_sending: false,
+            is_roomy: false,
             is_cut: false,
         };
         open.watch(&self.poller, conn, Interest::IN)?;
@@ -168,10 +181,10 @@ impl Tcp {
     fn end(&mut self, conn: Conn, ending: Ending, result: Result<()>) {
         let Some(connection) = self.connections.at_mut(conn.0 as usize) else { return };
         self.lobby.hang_up(conn.0.into());
-        for list in [&mut self.hot, &mut self.sending, &mut self.ending] {
-            list.retain(|&other| other != conn);
+        self.hot.retain(|&other| other != conn);
+        if let Connection::Dialling | Connection::Open(_) = connection {
+            self.ending.push(conn);
         }
-        self.ending.push(conn);
         let ended = Connection::Ended(connection.unreported(), result);
         match (std::mem::replace(connection, ended), ending) {
             (
@@ -191,8 +204,10 @@ impl Tcp {
 
     /// Ends the connections whose link is cut. What has arrived on them is still read first.
     fn sweep(&mut self, now: Instant) {
-        let keepalive = self.config.keepalive;
-        for (_, connection) in self.connections.iter_mut() {
+        let (keepalive, slots) = (self.config.keepalive, self.connections.slots());
+        let end = slots.min(self.sweep_from + SWEEP_STEP);
+        for index in self.sweep_from..end {
+            let Some(connection) = self.connections.at_mut(index) else { continue };
             match connection {
                 Connection::Open(open) if socket::is_cut(&open.stream.socket, keepalive) => {
                     open.is_cut = true;
@@ -204,8 +219,12 @@ impl Tcp {
                 _ => {}
             }
         }
-        self.next_sweep =
-            (!self.connections.is_empty()).then(|| now + socket::probe_period(keepalive));
+        (self.sweep_from, self.next_sweep) = match end < slots {
+            true => (end, Some(now + SWEEP_PAUSE)),
+            false => {
+                (0, (!self.connections.is_empty()).then(|| now + socket::probe_period(keepalive)))
+            }
+        };
     }
 
     fn check_pipe(&mut self, now: Instant) {
@@ -256,9 +275,25 @@ impl Tcp {
                 // On failure we keep being told of room, which is harmless.
                 let _ = open.watch(&self.poller, conn, Interest::IN);
             }
+            if open.stream.is_roomy() && !std::mem::replace(&mut open.is_roomy, true) {
+                self.roomy.push_back(conn);
+            }
             open.is_sending
         });
+        if self.roomy.len() > MAX_ROOMY {
+            self.shrink_outboxes();
+        }
         count
+    }
+
+    #[cold]
+    fn shrink_outboxes(&mut self) {
+        for conn in self.roomy.drain(..self.roomy.len() - MAX_ROOMY) {
+            if let Some(open) = open(&mut self.connections, conn) {
+                open.is_roomy = false;
+                open.stream.shrink_if_flushed();
+            }
+        }
     }
 
     /// Reads a socket once, and lets it heat or cool.
@@ -363,14 +398,10 @@ impl Transport for Tcp {
                 .is_some_and(|round_trip| splice::pays(len, round_trip))
     }
 
-    fn flush(&mut self) {
-        for &conn in &self.sending {
-            if let Some(open) =
-                open(&mut self.connections, conn).filter(|open| !open.stream.blocked)
-            {
-                open.stream.flush();
-                open.stream.in_burst = false;
-            }
+    fn flush(&mut self, conn: Conn) {
+        if let Some(open) = open(&mut self.connections, conn).filter(|open| !open.stream.blocked) {
+            open.stream.flush();
+            open.stream.in_burst = false;
         }
     }
 
@@ -407,9 +438,10 @@ impl Transport for Tcp {
     }
 
     fn arm(&mut self) {
-        self.flush();
-        let unwatched: Vec<_> = self.hot.iter().chain(&self.sending).copied().collect();
-        unwatched.into_iter().for_each(|conn| self.cool(conn));
+        for conn in [&self.hot[..], &self.sending].concat() {
+            self.flush(conn);
+            self.cool(conn);
+        }
         self.glances.hurry();
         self.reads_since_sleep = 0;
     }

@@ -1,6 +1,6 @@
 //! The calls of [`Transport`], each handed to the part that does it.
 
-use super::{Connected, Exposed, Item, Operation, conn, not_open, pledging, posting};
+use super::{Connected, Exposed, Item, Operation, conn, not_open, open, pledging, posting};
 use crate::pin::Pinner;
 use crate::verbs::device::Rights;
 use crate::verbs::memory::unpin;
@@ -56,9 +56,12 @@ impl Transport for Connected {
         self.join_packet(conn, &Message::new(kind, word, &[], payload))
     }
 
-    fn flush(&mut self) {
-        (0..self.dirty.len()).for_each(|index| self.pump(self.dirty[index]));
-        self.round = self.round.wrapping_add(1);
+    fn flush(&mut self, conn: Conn) {
+        let Some((id, peer)) = open(&mut self.peers, conn) else { return };
+        peer.burst.end();
+        if peer.is_dirty {
+            self.pump(id);
+        }
     }
 
     fn close(&mut self, conn: Conn, ending: Ending) {

@@ -188,7 +188,7 @@ fn a_send_that_was_flushed_is_reported_though_the_peer_closes_first() {
         let mut rig = Lab::new(service, &[]).rig(&[Model::RICH; 2]);
         let (near, far) = rig.connect(0);
         (0..2).for_each(|word| assert!(rig.near().try_send(near, &numbered(word, b"x"))));
-        rig.near().transport.flush();
+        rig.near().transport.flush(near);
         while !has_in_order(rig.far(), 2) {
             assert!(rig.far().progress() > 0);
         }

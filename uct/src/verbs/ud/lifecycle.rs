@@ -35,6 +35,7 @@ impl Datagrams {
         peer.dial = Some(Box::new(Dial { address, key, pairing }));
         peer.route = self.route_to(address);
         let id = self.peers.insert(peer);
+        self.routes.await_first(address, id);
         self.enrol(id, now);
         self.chase(id, now);
         self.outbox.ring();
@@ -63,14 +64,19 @@ impl Datagrams {
         };
         peer.chase = now + peer.sender.timeout(peer.tries);
         // A full queue is no sign of a dead peer. A broken one must not keep it alive for ever.
-        if self.outbox.has_room_for_control() || self.outbox.failure.is_some() {
+        let has_room = self.outbox.has_room_for_control() || self.outbox.failure.is_some();
+        if has_room {
             peer.tries = peer.tries.saturating_add(1);
+        }
+        let callee = peer.dial.as_ref().map(|dial| dial.address).filter(|_| kind == Kind::Knock);
+        if let Some(route) = callee.and_then(|address| self.routes.get(address)) {
+            peer.route = Some(route.clone());
         }
         if let Some(to) = peer.destination() {
             self.outbox.stage_card(to, peer.remote, kind, card);
         }
         self.timers.watch(id, peer);
-        if let Some(&Dial { address, .. }) = peer.dial.as_deref().filter(|_| kind == Kind::Knock) {
+        if let Some(address) = callee.filter(|_| has_room) {
             self.doubt_route(address, now);
         }
     }
@@ -281,17 +287,15 @@ impl Datagrams {
     }
 
     fn take_route(&mut self, address: Address, found: Result<Route>, sink: &mut dyn Sink) {
-        let (now, route) = (self.timers.now(), self.keep_route(address, found));
-        let dials_it =
-            |peer: &&mut Peer| peer.dial.as_ref().is_some_and(|it| it.address == address);
-        for id in self.timers.timed() {
-            let Some(peer) = self.peers.get_mut(id).filter(dials_it) else { continue };
+        let (now, callers) = (self.timers.now(), self.routes.take_waiting(address));
+        let route = self.keep_route(address, found);
+        for id in callers {
+            let is_waiting = |peer: &&mut Peer| peer.state == State::Knocking;
+            let Some(peer) = self.peers.get_mut(id).filter(is_waiting) else { continue };
             match &route {
-                Ok(route) => {
-                    if peer.route.replace(route.clone()).is_none() {
-                        peer.tries = 0;
-                        self.chase(id, now);
-                    }
+                Ok(_) => {
+                    peer.tries = 0;
+                    self.chase(id, now);
                 }
                 Err(why) if why.kind() == ErrorKind::TimedOut => self.end(id, why.clone(), sink),
                 Err(why) => self.end(id, error!(Unreachable, "{why}"), sink),

@@ -362,10 +362,10 @@ impl Transport for Datagrams {
         self.join_packet(conn, &Message::new(kind, word, &[], payload))
     }
 
-    fn flush(&mut self) {
-        if !self.dirty.is_empty() {
+    fn flush(&mut self, conn: Conn) {
+        if let Some(id) = self.peers.id_at(conn.0 as usize).filter(|_| !self.dirty.is_empty()) {
             let now = self.timers.now();
-            (0..self.dirty.len()).for_each(|index| self.transmit(self.dirty[index], now));
+            self.transmit(id, now);
             self.outbox.ring();
             self.ask_for_service(now);
         }

@@ -8,7 +8,7 @@ use super::{Datagrams, Finished};
 use crate::verbs::device::{Address, Route};
 use foldhash::HashMap;
 use std::sync::Arc;
-use ucs::Result;
+use ucs::{Result, slab::Id};
 
 /// For how long handshakes may go unanswered before their route is doubted.
 const PATIENCE: Micros = 1_000_000;
@@ -17,6 +17,8 @@ const PATIENCE: Micros = 1_000_000;
 pub struct Routes {
     /// One for each port that was ever a peer.
     known: HashMap<Address, Entry>,
+    /// The dials to ports that have none yet.
+    waiting: HashMap<Address, Vec<Id>>,
     /// Replaced ones. Once no peer holds one, the last request that may use it stands beside it.
     retired: Vec<(Arc<Route>, Option<u64>)>,
 }
@@ -35,6 +37,17 @@ impl Routes {
 
     pub fn get(&self, address: Address) -> Option<&Arc<Route>> {
         self.known.get(&address)?.route.as_ref()
+    }
+
+    /// Notes a dial, if the first route to its port is yet to be found.
+    pub fn await_first(&mut self, address: Address, dial: Id) {
+        if self.get(address).is_none() {
+            self.waiting.entry(address).or_default().push(dial);
+        }
+    }
+
+    pub fn take_waiting(&mut self, address: Address) -> Vec<Id> {
+        self.waiting.remove(&address).unwrap_or_default()
     }
 
     /// The port has shown that it hears us.

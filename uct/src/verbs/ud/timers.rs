@@ -94,10 +94,6 @@ impl Timers {
         }
     }
 
-    pub fn timed(&self) -> Vec<Id> {
-        self.timed.clone()
-    }
-
     /// Each service takes the core and the lock from the owner, so they thin out while it polls.
     pub fn note_service(&mut self) {
         let is_driven =
