@@ -37,12 +37,13 @@ impl Table {
 pub struct Source {
     table: Table,
     pub gid: Gid,
+    traits: Option<[String; 2]>,
     last_index: AtomicU8,
 }
 
 impl Source {
     pub fn new(table: Table, gid: Gid) -> Self {
-        Self { table, gid, last_index: gid.index.into() }
+        Self { traits: table.port.gid_traits(gid.index), table, gid, last_index: gid.index.into() }
     }
 
     pub fn last_index(&self) -> u8 {
@@ -51,17 +52,21 @@ impl Source {
 
     /// Where it stands now.
     pub fn index(&self, context: &Owned<ibv_context>) -> Result<u8> {
-        let is_it = |gid: &Gid| (gid.bytes, gid.is_v2) == (self.gid.bytes, self.gid.is_v2);
-        let unmoved = self.table.get(context, self.last_index()).filter(is_it);
-        let found =
-            unmoved.or_else(|| self.table.entries(context).find(is_it)).ok_or_else(|| {
-                let (port, address) =
-                    (self.table.port.name(), Ipv6Addr::from(self.gid.bytes).to_canonical());
-                error!(
-                    Unreachable,
-                    "{port} no longer has the address {address}; restore it, or open a new context"
-                )
-            })?;
+        let is_alike = |gid: &Gid| gid.bytes == self.gid.bytes;
+        let traits = |gid: &Gid| self.table.port.gid_traits(gid.index);
+        let may_be_it =
+            |gid: &Gid| traits(gid).zip(self.traits.as_ref()).is_none_or(|(now, was)| now == *was);
+        let unmoved = self.table.get(context, self.last_index()).filter(is_alike).filter(may_be_it);
+        let moved =
+            || self.table.entries(context).filter(is_alike).find(|it| traits(it) == self.traits);
+        let found = unmoved.or_else(moved).ok_or_else(|| {
+            let (port, address) =
+                (self.table.port.name(), Ipv6Addr::from(self.gid.bytes).to_canonical());
+            error!(
+                Unreachable,
+                "{port} no longer has the address {address}; restore it, or open a new context"
+            )
+        })?;
         self.last_index.store(found.index, Relaxed);
         Ok(found.index)
     }

@@ -84,6 +84,14 @@ impl Candidate {
         Gid { index, bytes, is_v2 }
     }
 
+    /// What tells a GID's entry from others with its bytes: its type and its interface, unless those
+    /// cannot be read, as without a spare descriptor.
+    pub fn gid_traits(&self, index: u8) -> Option<[String; 2]> {
+        let traits =
+            ["types", "ndevs"].map(|name| self.attribute(&format!("gid_attrs/{name}/{index}")));
+        Some(traits).filter(|traits| traits.iter().all(|it| !it.is_empty()))
+    }
+
     /// What UCX would use, since sites have made that their switches' lossless class.
     pub fn traffic_class(&self, gid: Gid) -> u8 {
         const DSCP_26_WITH_ECN: u8 = 106;
