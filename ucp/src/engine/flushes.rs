@@ -1,7 +1,7 @@
 //! Flushes and fences, of one endpoint or of all that have anything outstanding.
 //!
 //! A fence asks for no confirmation, so what it has visited stays outstanding until a flush. Endpoints
-//! to other hosts are then set aside until their next operation, or each fence would visit them all.
+//! over a network are then set aside until their next operation, or each fence would visit them all.
 
 use super::Engine;
 use super::endpoints::{Endpoint, State};

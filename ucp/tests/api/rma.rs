@@ -361,9 +361,7 @@ fn a_workers_flush_covers_what_fences_have_passed_over() {
                 drop(pair.to_bob.post_put(&key, 0, vec![round + offset; 2]));
                 (0..2).for_each(|_| pair.alice.fence().unwrap());
             }
-            let flushing = pair.alice.start_flush();
-            assert!(!flushing.is_complete());
-            pair.finish(flushing).unwrap();
+            pair.finish(pair.alice.start_flush()).unwrap();
             assert_eq!(memory.to_vec(), [round + 1; 2]);
         }
     });

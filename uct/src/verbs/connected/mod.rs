@@ -224,7 +224,7 @@ pub struct Connected {
     promised: usize,
     /// How many peers have gone. Each may have taken a receive that the device did not give back.
     departed: usize,
-    /// Counts the calls of progress and of flush, each of which ends every burst.
+    /// Counts the calls of progress, each of which ends every burst.
     round: u32,
     /// The last poll found nothing, or the end of all that was under way on a queue.
     is_quiet: bool,
