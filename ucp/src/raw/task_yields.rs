@@ -5,7 +5,7 @@
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering::Relaxed};
 use std::task::Waker;
 
-/// How often a worker's only task yields to its executor before it sleeps. That outlasts a peer's
+/// How often the task that was served last yields to its executor before it sleeps. That outlasts a peer's
 /// waking, so that two that answer each other stay awake.
 const YIELDS: u32 = 256;
 /// Yielding only delays a peer that needs this very core. So after it has failed, it is left out

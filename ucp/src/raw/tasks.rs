@@ -66,7 +66,7 @@ impl Worker {
             spin.store((2 * patience + 1).min(MAX_SPIN), Relaxed);
         } else if value.is_none() {
             spin.store(patience / 4, Relaxed);
-            if !self.has_sleepers.load(Relaxed) && yields.take(waker) {
+            if yields.take(waker) {
                 waker.wake_by_ref();
                 return Poll::Pending;
             }

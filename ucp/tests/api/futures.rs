@@ -6,10 +6,10 @@ use std::pin::{Pin, pin};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll, Wake, Waker};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::runtime::Builder;
-use ucp::{Access, Multi};
+use ucp::{Access, Multi, Request};
 
 /// Is set by a wake-up.
 struct Flag(AtomicBool);
@@ -90,6 +90,33 @@ fn a_task_that_never_has_to_sleep_lets_others_run() {
         busy.as_mut().poll(task)
     }));
     assert!(turns > 5, "{turns}");
+}
+
+#[test]
+fn a_busy_task_stays_awake_beside_a_sleeper_and_does_not_strand_it() {
+    each_pair(|pair| {
+        let [busy, idle] = [(); 2].map(|()| Arc::new(Flag(true.into())));
+        let poll = |request: &mut Request<_, Vec<u8>>, task: &Arc<Flag>| {
+            task.0.store(false, SeqCst);
+            Pin::new(request).poll(&mut Context::from_waker(&task.clone().into())).is_ready()
+        };
+        let [mut served, mut abandoned, mut asleep] =
+            [1, 2, 3].map(|tag| pair.bob.start_recv(tag, vec![0]));
+        pair.to_bob.send(1, &[7]).unwrap();
+        pair.until(|| poll(&mut served, &busy));
+        while idle.0.load(SeqCst) {
+            assert!(!poll(&mut asleep, &idle));
+        }
+        for _ in 0..100 {
+            assert!(!poll(&mut abandoned, &busy) && busy.0.load(SeqCst));
+        }
+        pair.to_bob.send(3, &[7]).unwrap();
+        let deadline = Instant::now() + PATIENCE;
+        while !idle.0.load(SeqCst) {
+            assert!(Instant::now() < deadline, "a lost wake-up");
+            pair.alice.progress();
+        }
+    });
 }
 
 #[test]
