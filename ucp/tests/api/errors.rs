@@ -1,4 +1,5 @@
 use crate::rig::*;
+use std::time::Duration;
 use ucp::{Address, Context, Error, ErrorKind};
 
 #[track_caller]
@@ -91,4 +92,26 @@ fn a_scope_refuses_the_ticket_of_another() {
         });
         assert_says(refusal.unwrap_err(), ErrorKind::InvalidInput, &["another scope's"]);
     });
+}
+
+/// Over `self`, the wait's one poll matches the message, and the poll after the cancel ends it.
+#[test]
+fn a_receive_that_is_truncated_at_its_time_out_says_so() {
+    let settings = settings(&[("TLS", "self"), ("ASYNC_PROGRESS", "n")]);
+    let worker = Context::with_settings(&settings).unwrap().worker().unwrap();
+    let to_itself = worker.connect(worker.address()).unwrap();
+    to_itself.establish().unwrap();
+    let send = || drop(to_itself.start_send(1, vec![0; 1 << 20]));
+
+    let receiving = worker.start_recv(1, vec![0; 1 << 19]);
+    send();
+    assert_eq!(receiving.wait_timeout(Duration::ZERO).unwrap_err().kind(), ErrorKind::Truncated);
+
+    let mut buffer = vec![0; 1 << 19];
+    let scoped = worker.scope(|scope| {
+        let receiving = scope.recv(1, &mut buffer);
+        send();
+        scope.wait_timeout(receiving, Duration::ZERO)
+    });
+    assert_eq!(scoped.unwrap_err().kind(), ErrorKind::Truncated);
 }

@@ -37,6 +37,21 @@ fn a_stream_reads_to_its_end_once_the_peer_has_closed() {
 }
 
 #[test]
+fn a_stream_ends_cleanly_with_the_peers_worker() {
+    each_transport(|context| {
+        let (alice, bob) = (context.worker().unwrap(), context.worker().unwrap());
+        let to_alice = bob.connect(alice.address()).unwrap();
+        to_alice.establish().unwrap();
+        let pending = to_alice.start_stream_recv(vec![0]);
+        drop(alice);
+        let early = pending.wait_timeout(PATIENCE).unwrap_err();
+        let late = to_alice.start_stream_recv(vec![0]).wait_timeout(PATIENCE).unwrap_err();
+        assert_eq!(early, late);
+        assert_eq!(to_alice.into_stream().read(&mut [0]).unwrap(), 0);
+    });
+}
+
+#[test]
 fn a_message_that_waits_for_its_receive_does_not_hide_the_end() {
     each_transport(|context| {
         let Pair { alice: _alice, bob, to_bob, to_alice } = pair(context);
