@@ -54,6 +54,8 @@ struct Weight {
     took: Duration,
     heap: usize,
     registered: usize,
+    /// What it had given back before, in a rest.
+    trimmed: usize,
     queue_pairs: usize,
 }
 
@@ -81,6 +83,14 @@ fn greet(rig: &mut Rig, count: usize) {
     rig.nodes.iter_mut().for_each(|node| node.sink = Recorder::default());
 }
 
+/// Lets the last acknowledgements arrive, and tells the first node that an hour has passed.
+fn rest(rig: &mut Rig) {
+    let start = Instant::now();
+    rig.until("a second", |_| start.elapsed() > Duration::from_secs(1));
+    let Node { transport, sink, .. } = rig.near();
+    transport.service(start + Duration::from_secs(3600), sink);
+}
+
 fn weigh(service: Service, peers: usize, (ports, burst): (usize, usize)) -> Result<Weight> {
     let (fabric, mut settings) = (Fabric::default(), Settings::default());
     settings.set("KEEPALIVE_TIMEOUT", "inf")?;
@@ -95,13 +105,18 @@ fn weigh(service: Service, peers: usize, (ports, burst): (usize, usize)) -> Resu
         }
         greet(&mut rig, 2 * count);
     }
-    let (took, heap, before) = (start.elapsed(), HEAP_BYTES.load(Relaxed), fabric.census());
+    let in_use = || HEAP_BYTES.load(Relaxed) + fabric.census().registered_bytes;
+    let (took, peak) = (start.elapsed(), in_use());
+    rest(&mut rig);
+    let trimmed = peak.saturating_sub(in_use());
+    let (heap, before) = (HEAP_BYTES.load(Relaxed), fabric.census());
     rig.nodes.swap_remove(0);
     let after = fabric.census();
     Ok(Weight {
         took,
         heap: heap - HEAP_BYTES.load(Relaxed),
         registered: before.registered_bytes - after.registered_bytes,
+        trimmed,
         queue_pairs: before.queue_pairs - after.queue_pairs,
     })
 }
@@ -113,7 +128,7 @@ fn main() -> Result<()> {
     );
     println!("The device's own memory for each queue pair is extra.\n");
     println!(
-        "transport  bytes a peer  of which registered  queue pairs  bytes with no peers  seconds"
+        "transport  bytes a peer  of which registered  before a rest  queue pairs  bytes with no peers  seconds"
     );
     for (name, service) in [("rc", Service::Rc), ("ud", Service::Ud), ("dc", Service::Dc)] {
         let (idle, busy) =
@@ -121,10 +136,11 @@ fn main() -> Result<()> {
         let base = idle.heap + idle.registered;
         let each = (busy.heap + busy.registered).saturating_sub(base) / peers.max(1);
         let registered = (busy.registered - idle.registered) / peers.max(1);
+        let peak = each + busy.trimmed / peers.max(1);
         let took = busy.took.as_secs_f64();
         let verdict = if service != Service::Rc && each >= TARGET_BYTES { "  missed" } else { "" };
         println!(
-            "{name:<9}{each:>14}{registered:>21}{:>13}{base:>21}{took:>9.1}{verdict}",
+            "{name:<9}{each:>14}{registered:>21}{peak:>15}{:>13}{base:>21}{took:>9.1}{verdict}",
             busy.queue_pairs
         );
     }

@@ -16,7 +16,6 @@ mod memory;
 mod record;
 #[cfg(any(test, feature = "conformance"))]
 pub mod simulated;
-mod supply;
 #[cfg(all(test, not(loom)))]
 mod tests;
 mod ud;

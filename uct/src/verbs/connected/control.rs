@@ -11,6 +11,7 @@ use crate::verbs::device::{Destination, MAX_PATHS, Partner, Role};
 use crate::verbs::ud::{Datagrams, URGENT};
 use crate::{Caller, Conn, Ending, Message, Sent, Sink, Transport};
 use std::collections::VecDeque;
+use std::time::Instant;
 use ucs::slab::Id;
 use ucs::{Result, Span, bail, error};
 use zerocopy::little_endian::{U16, U32, U64};
@@ -137,8 +138,8 @@ impl Control {
         self.polls_to_skip = 0;
     }
 
-    pub fn serve(&mut self) -> bool {
-        self.link.serve(&mut self.events)
+    pub fn serve(&mut self, now: Instant) -> bool {
+        self.link.serve(now, &mut self.events)
     }
 
     #[inline]

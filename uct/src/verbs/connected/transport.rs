@@ -86,7 +86,9 @@ impl Transport for Connected {
         self.inbox.listen_again();
         self.take_alerts();
         let finished = self.jobs.take_finished();
-        let mut work = finished.len() + usize::from(self.control.serve() | self.buffers.restock());
+        let mut work =
+            finished.len() + usize::from(self.control.serve(now) | self.buffers.restock());
+        self.buffers.trim(now, &self.services);
         // This also delivers all that came over the queue pairs that have been halted.
         work += self.drain(sink);
         finished.into_iter().for_each(|finished| self.take_result(finished, sink));

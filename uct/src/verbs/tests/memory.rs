@@ -3,6 +3,7 @@
 use super::*;
 use crate::{Identity, Services};
 use std::task::Poll;
+use std::time::{Duration, Instant};
 use ucs::{ErrorKind, Span};
 
 #[test]
@@ -35,6 +36,40 @@ fn buffers_that_were_refused_are_ordered_again() {
         let (enough, (lab, mut rig)) = (spared.0.fabric.census().registered_bytes, refused);
         assert!(lab.fabric.census().registered_bytes < enough / 2);
         rig.until("the buffers", |_| lab.fabric.census().registered_bytes == enough);
+    }
+}
+
+#[test]
+fn buffers_of_a_burst_are_given_back_unless_they_are_in_use() {
+    const PEERS: usize = 600;
+    for service in SERVICES {
+        let lab = Lab::new(service, &[("KEEPALIVE_TIMEOUT", "inf")]);
+        let mut rig = lab.rig(&[Model::RICH; 2]);
+        let conns = Vec::from_iter((0..PEERS as u64).map(|pairing| rig.connect(pairing).0));
+        let (registered, mut later) = (|| lab.fabric.census().registered_bytes, Instant::now());
+        let mut let_an_hour_pass = |rig: &mut Rig| {
+            later += Duration::from_secs(3600);
+            let Node { transport, sink, .. } = rig.near();
+            transport.service(later, sink);
+        };
+        for burst in 0..2 {
+            let before = registered();
+            for (nth, &conn) in conns.iter().enumerate() {
+                rig.until_by("room to send", |rig| {
+                    rig.near().service_if_due();
+                    rig.near().try_send(conn, &numbered(nth, &[nth as u8; 3000]))
+                });
+            }
+            assert!(registered() > before, "burst {burst} over {service:?}");
+            let_an_hour_pass(&mut rig);
+            rig.until("every message", |rig| rig.far().sink.messages.len() == PEERS);
+            let messages = std::mem::take(&mut rig.far().sink.messages);
+            assert!(messages.iter().all(|got| got.body == [got.word as u8; 3000]));
+            rig.until("the trim", |rig| {
+                let_an_hour_pass(rig);
+                registered() <= before
+            });
+        }
     }
 }
 

@@ -285,12 +285,13 @@ impl Datagrams {
     }
 
     /// Like [`Transport::service`], and says whether the owner may have something new to do.
-    pub fn serve(&mut self, sink: &mut dyn Sink) -> bool {
+    pub fn serve(&mut self, now: Instant, sink: &mut dyn Sink) -> bool {
         self.timers.note_service();
         self.inbox.listen_again();
         // What a process sent before it exited is in the queue by now.
         let (exited, finished) = (self.neighbours.exited(), self.jobs.take_finished());
         let mut work = exited.len() + usize::from(self.buffers.restock() | self.outbox.restock());
+        self.buffers.trim(now, &self.services);
         for _ in 0..self.inbox.polls_to_drain {
             match self.poll(sink) {
                 0 => break,
@@ -388,8 +389,8 @@ impl Transport for Datagrams {
         }
     }
 
-    fn service(&mut self, _now: Instant, sink: &mut dyn Sink) {
-        self.serve(sink);
+    fn service(&mut self, now: Instant, sink: &mut dyn Sink) {
+        self.serve(now, sink);
     }
 
     fn arm(&mut self) {
