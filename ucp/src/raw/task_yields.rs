@@ -25,11 +25,16 @@ pub struct TaskYields {
 }
 
 impl TaskYields {
-    /// Counts a wait, and says whether the thread's other tasks are due.
+    /// Counts a wait that a spin has ended. Others give the thread up, and if they counted, a task
+    /// that polls many futures would wake itself in each pass.
+    pub fn note_spin(&self) {
+        self.waits.store(self.waits.load(Relaxed) + 1, Relaxed);
+    }
+
+    /// Whether the thread's other tasks are due. If so, the next turn begins.
     pub fn is_turn_over(&self) -> bool {
-        let waits = (self.waits.load(Relaxed) + 1) % WAITS_PER_TURN;
-        self.waits.store(waits, Relaxed);
-        waits == 0
+        let next_turn = |waits| (waits >= WAITS_PER_TURN).then_some(0);
+        self.waits.fetch_update(Relaxed, Relaxed, next_turn).is_ok()
     }
 
     /// Whether `task` may yield once more before it sleeps.

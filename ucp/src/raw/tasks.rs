@@ -64,6 +64,7 @@ impl Worker {
         }
         if value.is_some() && polls > 0 {
             spin.store((2 * patience + 1).min(MAX_SPIN), Relaxed);
+            yields.note_spin();
         } else if value.is_none() {
             spin.store(patience / 4, Relaxed);
             if yields.take(waker) {

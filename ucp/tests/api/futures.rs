@@ -93,6 +93,22 @@ fn a_task_that_never_has_to_sleep_lets_others_run() {
 }
 
 #[test]
+fn a_task_that_joins_many_receives_sleeps() {
+    each_pair(|pair| {
+        let mut receives = Vec::from_iter((0..40).map(|tag| pair.bob.start_recv(tag, vec![0])));
+        let woken = Arc::new(Flag(true.into()));
+        let waker = Waker::from(woken.clone());
+        pair.until(|| {
+            woken.0.store(false, SeqCst);
+            for receive in &mut receives {
+                assert!(Pin::new(receive).poll(&mut Context::from_waker(&waker)).is_pending());
+            }
+            !woken.0.load(SeqCst)
+        });
+    });
+}
+
+#[test]
 fn a_busy_task_stays_awake_beside_a_sleeper_and_does_not_strand_it() {
     each_pair(|pair| {
         let [busy, idle] = [(); 2].map(|()| Arc::new(Flag(true.into())));
