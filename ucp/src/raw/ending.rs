@@ -67,8 +67,9 @@ fn wind_up(workers: &[Arc<Worker>], parting: Parting) -> bool {
     let deadline = Instant::now().checked_add(timeout);
     let mut has_sent_all = true;
     if parting == Parting::Patient {
-        // A request for a payload may lie unread.
+        // A caller that is owed a goodbye, or a request for a payload, may be unheard so far.
         each(|engine| {
+            engine.service(Instant::now());
             engine.poll_unread(POLLS_FOR_A_RING);
             engine.poll();
         });

@@ -1,5 +1,6 @@
 use crate::rig::*;
 use std::io::{Read, Write};
+use ucp::{Context, Worker};
 
 #[test]
 fn bytes_keep_their_order_however_they_are_cut() {
@@ -36,19 +37,31 @@ fn a_stream_reads_to_its_end_once_the_peer_has_closed() {
     });
 }
 
+fn assert_stream_ends_cleanly(leaver: Worker, reader: Worker) {
+    let endpoint = reader.connect(leaver.address()).unwrap();
+    endpoint.establish().unwrap();
+    let pending = endpoint.start_stream_recv(vec![0]);
+    drop(leaver);
+    let early = pending.wait_timeout(PATIENCE).unwrap_err();
+    assert_eq!(endpoint.start_stream_recv(vec![0]).wait_timeout(PATIENCE).unwrap_err(), early);
+    assert_eq!(endpoint.into_stream().read(&mut [0]).unwrap(), 0);
+}
+
 #[test]
 fn a_stream_ends_cleanly_with_the_peers_worker() {
+    // The worker that is made first chooses the lane, and so knows of the connection.
     each_transport(|context| {
-        let (alice, bob) = (context.worker().unwrap(), context.worker().unwrap());
-        let to_alice = bob.connect(alice.address()).unwrap();
-        to_alice.establish().unwrap();
-        let pending = to_alice.start_stream_recv(vec![0]);
-        drop(alice);
-        let early = pending.wait_timeout(PATIENCE).unwrap_err();
-        let late = to_alice.start_stream_recv(vec![0]).wait_timeout(PATIENCE).unwrap_err();
-        assert_eq!(early, late);
-        assert_eq!(to_alice.into_stream().read(&mut [0]).unwrap(), 0);
+        assert_stream_ends_cleanly(context.worker().unwrap(), context.worker().unwrap());
     });
+}
+
+#[test]
+fn a_worker_that_ends_says_goodbye_to_a_caller_that_has_only_just_connected() {
+    let context = Context::with_settings(&settings(&[("TLS", "shm")])).unwrap();
+    for _ in 0..20 {
+        let reader = context.worker().unwrap();
+        assert_stream_ends_cleanly(context.worker().unwrap(), reader);
+    }
 }
 
 #[test]
