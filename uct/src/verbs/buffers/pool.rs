@@ -13,7 +13,7 @@ use ucs::{Error, Result};
 const PLENTY: usize = 16 << 20;
 /// Its first few buffers, and those that it gets with its first peer.
 const KEPT_CHUNKS: usize = 2;
-/// The pause before a trim doubles, so that traffic which recurs soon keeps its buffers.
+/// The pause before a trim doubles, so that traffic which recurs has to wait for buffers ever more rarely.
 const FIRST_PAUSE: Duration = Duration::from_secs(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(640);
 
@@ -160,12 +160,41 @@ impl Pool {
             let addresses = chunk.addresses();
             free_below(addresses.end) - free_below(addresses.start) == self.per_chunk
         };
-        let unused = Vec::from_iter(self.chunks.extract_if(KEPT_CHUNKS.., is_unused));
+        // What is left must not run low: silent sends hold their buffers until another follows.
+        let most = (2 * self.free.len()).saturating_sub(self.total) / self.per_chunk;
+        let unused = Vec::from_iter(self.chunks.extract_if(KEPT_CHUNKS.., is_unused).take(most));
         self.total -= unused.len() * self.per_chunk;
         self.free.retain(|buffer| {
             self.chunks.iter().any(|it| it.addresses().contains(&buffer.0.address))
         });
         self.free.shrink_to(self.total);
         self.growth.discard(unused);
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::Identity;
+    use crate::verbs::simulated::{Fabric, Model};
+
+    #[test]
+    fn a_trim_leaves_as_many_buffers_free_as_are_held() {
+        let services = Services::new(Identity::generate().unwrap(), None).unwrap();
+        let device = Fabric::default().add_device(Model::RICH);
+        for (held, total) in [(0, 20), (10, 20), (11, 30), (20, 40), (60, 100)] {
+            let mut pool = Pool::new(&device, &services, 64, [10, 10]).unwrap();
+            let mut taken = Vec::new();
+            while taken.len() < 100 {
+                taken.extend(pool.take());
+                pool.restock();
+            }
+            taken.drain(held..).for_each(|buffer| pool.put(buffer));
+            let start = Instant::now();
+            pool.trim(start, &services);
+            assert_eq!(pool.total, 100);
+            pool.trim(start + FIRST_PAUSE, &services);
+            assert_eq!((pool.total, pool.free.len()), (total, total - held));
+        }
     }
 }

@@ -93,6 +93,10 @@ impl Fabric {
         model: Model,
         settings: &Values,
     ) -> Result<Arc<dyn Domain>> {
+        super::domain(self.add_device(model), service, settings)
+    }
+
+    pub(super) fn add_device(&self, model: Model) -> Arc<dyn Device> {
         let lid = self.0.lock().add_port(model);
         let port = Port {
             name: format!("simulated_{lid}:1"),
@@ -108,7 +112,7 @@ impl Fabric {
             paths: model.paths,
             numa_node: None,
         };
-        super::domain(Arc::new(Nic { fabric: self.clone(), port }), service, settings)
+        Arc::new(Nic { fabric: self.clone(), port })
     }
 
     /// From now on one datagram in ten is late, and one in ten comes twice.
