@@ -13,6 +13,7 @@ pub struct Next<'a, T, M: Threading = Single> {
     worker: &'a Worker<M>,
     key: [u64; 2],
     take: fn(&Worker<M>, [u64; 2]) -> Option<T>,
+    was_polled: bool,
 }
 
 super::opaque_debug!(Next<'a, T, M: Threading>);
@@ -23,7 +24,7 @@ impl<'a, T, M: Threading> Next<'a, T, M> {
         key: [u64; 2],
         take: fn(&Worker<M>, [u64; 2]) -> Option<T>,
     ) -> Self {
-        Self { worker, key, take }
+        Self { worker, key, take, was_polled: false }
     }
 
     /// Takes it if it is there. This does not call [progress](Worker::progress).
@@ -53,7 +54,13 @@ impl<'a, T, M: Threading> Next<'a, T, M> {
 impl<T, M: Threading> Future for Next<'_, T, M> {
     type Output = Result<T>;
 
-    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
+        // What is there from the start, as a failure is each time, must not keep the task awake.
+        if !std::mem::replace(&mut self.was_polled, true)
+            && let Some(value) = self.now()
+        {
+            return Poll::Ready(Ok(value));
+        }
         self.worker.raw().poll_until(Interest::Anything, context.waker(), || self.now())
     }
 }

@@ -92,18 +92,43 @@ fn a_task_that_never_has_to_sleep_lets_others_run() {
     assert!(turns > 5, "{turns}");
 }
 
+/// Makes the `pass` of a task until one ends with no wake-up.
+fn assert_comes_to_rest(pair: &Pair, mut pass: impl FnMut(&mut Context<'_>)) {
+    let woken = Arc::new(Flag(true.into()));
+    let waker = Waker::from(woken.clone());
+    pair.until(|| {
+        woken.0.store(false, SeqCst);
+        pass(&mut Context::from_waker(&waker));
+        !woken.0.load(SeqCst)
+    });
+}
+
 #[test]
 fn a_task_that_joins_many_receives_sleeps() {
     each_pair(|pair| {
         let mut receives = Vec::from_iter((0..40).map(|tag| pair.bob.start_recv(tag, vec![0])));
-        let woken = Arc::new(Flag(true.into()));
-        let waker = Waker::from(woken.clone());
-        pair.until(|| {
-            woken.0.store(false, SeqCst);
-            for receive in &mut receives {
-                assert!(Pin::new(receive).poll(&mut Context::from_waker(&waker)).is_pending());
-            }
-            !woken.0.load(SeqCst)
+        assert_comes_to_rest(pair, |task| {
+            assert!(receives.iter_mut().all(|it| Pin::new(it).poll(task).is_pending()));
+        });
+    });
+}
+
+#[test]
+fn a_task_sleeps_though_each_pass_finds_what_is_always_there() {
+    each_pair(|pair| {
+        let mut ended = pin!(pair.bob.connect(pair.alice.address()).unwrap().into_stream());
+        let closing = pair.alice.connect(pair.bob.address()).unwrap();
+        closing.establish().and_then(|()| closing.close()).unwrap();
+        let mut read = |task: &mut Context<'_>| {
+            futures_io::AsyncRead::poll_read(ended.as_mut(), task, &mut [0]).map(Result::unwrap)
+        };
+        assert_eq!(block_on(poll_fn(&mut read)), 0);
+        pair.to_bob.send(1, &[7]).unwrap();
+        pair.bob.probe(1).wait_timeout(PATIENCE).unwrap();
+        let mut silent = pair.bob.start_recv(2, vec![0]);
+        assert_comes_to_rest(pair, |task| {
+            assert!(read(task).is_ready() && pin!(pair.bob.probe(1)).poll(task).is_ready());
+            assert!(Pin::new(&mut silent).poll(task).is_pending());
         });
     });
 }
