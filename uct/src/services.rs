@@ -2,8 +2,11 @@
 
 use parking_lot::Mutex;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use ucs::{Result, async_thread::Handle, poller::Poller};
+
+const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
 /// Who a worker is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,6 +65,13 @@ impl Services {
         }
     }
 
+    /// Asks for another look at what no event tells of. The longer that has been awaited `since`, the
+    /// later, as it may depend on a process that is stopped for hours.
+    pub(crate) fn look_again(&self, since: Instant) {
+        let now = Instant::now();
+        self.service_by(now + ((now - since) / 8).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
+    }
+
     /// Asks for a call of `service` at once.
     pub fn service_soon(&self) {
         self.service_by(Instant::now());
@@ -109,5 +119,23 @@ impl Services {
     /// The worker's seat on the async thread.
     pub fn thread(&self) -> Option<&Handle> {
         self.thread.as_ref()
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn looks_thin_out_with_the_wait_up_to_a_point() {
+        let services = Services::new(Identity::generate().unwrap(), None).unwrap();
+        for (waited, least) in [(0, 1), (80, 10), (5000, 100)] {
+            let start = Instant::now();
+            services.clear_timer();
+            services.look_again(start - Duration::from_millis(waited));
+            let due = services.service_due().unwrap();
+            assert!(start + Duration::from_millis(least) <= due);
+            assert!(due <= Instant::now() + LONGEST_PAUSE);
+        }
     }
 }

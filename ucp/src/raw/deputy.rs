@@ -174,11 +174,13 @@ impl Worker {
         core.has_news |= core.engine.poll_undelivered() > 0;
     }
 
-    fn act(&self, now: Instant, must_serve: bool, is_away: bool) {
+    /// Returns false if the worker has ended.
+    fn act(&self, now: Instant, must_serve: bool, is_away: bool) -> bool {
         let mut core = self.core.lock();
         if core.has_ended {
             self.deputy.vigil.lock().next_look = None;
-            return self.services.clear_timer();
+            self.services.clear_timer();
+            return false;
         }
         core.is_primed = false;
         let is_asleep = core.is_armed || !core.sleepers.is_empty();
@@ -216,6 +218,7 @@ impl Worker {
             self.alarm.raise();
         }
         drop(wakers);
+        true
     }
 }
 
@@ -224,8 +227,8 @@ impl Client for Worker {
         self.deputy.clock.advance(now);
         let must_serve = cause.control || self.services.service_due().is_some_and(|due| due <= now);
         let is_away = self.is_owner_away(now, cause);
-        if must_serve || is_away {
-            self.act(now, must_serve, is_away);
+        if (must_serve || is_away) && !self.act(now, must_serve, is_away) {
+            return None;
         }
         // The thread hears only of edges, and one service may not have consumed everything.
         if let Some(thread) = self.services.thread().filter(|_| cause.control) {

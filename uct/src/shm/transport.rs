@@ -55,7 +55,8 @@ pub struct Shm {
     doorbell: Arc<Segment>,
     polls: u32,
     next_patrolled: usize,
-    ending: Vec<Conn>,
+    /// Each with when it began to.
+    ending: Vec<(Conn, Instant)>,
     config: Config,
     allowance: ring::Allowance,
     services: Arc<Services>,
@@ -305,12 +306,12 @@ impl Shm {
             }
             ending => return *connection = ending,
         };
-        self.ending.push(conn);
+        self.ending.push((conn, Instant::now()));
     }
 
     #[cold]
     fn report_ended(&mut self, sink: &mut dyn Sink) -> usize {
-        let is_failed_dial = |conn: &Conn| {
+        let is_failed_dial = |(conn, _): &(Conn, _)| {
             matches!(
                 self.connections.at_mut(conn.0 as usize),
                 Some(Connection::Ending(None, Err(_)))
@@ -320,12 +321,12 @@ impl Shm {
             self.hear_confirmations(sink);
         }
         let before = self.ending.len();
-        self.ending.retain(|&conn| {
+        self.ending.retain(|&(conn, since)| {
             if let Some(Connection::Ending(Some(channel), _)) =
                 self.connections.at_mut(conn.0 as usize)
                 && !channel.shut()
             {
-                self.services.service_by(Instant::now() + Duration::from_millis(1));
+                self.services.look_again(since);
                 return true;
             }
             if let Some(Connection::Ending(_, result)) = self.connections.remove_at(conn.0 as usize)

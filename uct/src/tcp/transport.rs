@@ -26,7 +26,6 @@ const MAX_ROOMY: usize = 32;
 /// How many sockets one service checks for a cut link, which takes a system call each.
 const SWEEP_STEP: usize = 256;
 const SWEEP_PAUSE: Duration = Duration::from_millis(2);
-const DRAIN_CHECK: Duration = Duration::from_millis(1);
 const PIPE_CHECK: Duration = Duration::from_millis(100);
 
 struct Open {
@@ -65,7 +64,8 @@ pub struct Tcp {
     sending: Vec<Conn>,
     /// Those whose outboxes have grown, oldest first.
     roomy: VecDeque<Conn>,
-    ending: Vec<Conn>,
+    /// Each with when it began to.
+    ending: Vec<(Conn, Instant)>,
     glances: Glances,
     reads_since_sleep: u32,
     /// When to look for cut links, while any may lead to another host.
@@ -183,7 +183,7 @@ impl Tcp {
         self.lobby.hang_up(conn.0.into());
         self.hot.retain(|&other| other != conn);
         if let Connection::Dialling | Connection::Open(_) = connection {
-            self.ending.push(conn);
+            self.ending.push((conn, Instant::now()));
         }
         let ended = Connection::Ended(connection.unreported(), result);
         match (std::mem::replace(connection, ended), ending) {
@@ -238,12 +238,12 @@ impl Tcp {
     #[cold]
     fn report_ended(&mut self, sink: &mut dyn Sink) -> usize {
         let before = self.ending.len();
-        self.ending.retain(|&conn| {
+        self.ending.retain(|&(conn, since)| {
             if let Some(Connection::Draining(stream)) = self.connections.at_mut(conn.0 as usize)
                 && !stream.drain(&mut self.scratch)
             {
                 // No event tells of an acknowledgement.
-                self.services.service_by(Instant::now() + DRAIN_CHECK);
+                self.services.look_again(since);
                 return true;
             }
             let connection = self.connections.remove_at(conn.0 as usize);
