@@ -62,7 +62,7 @@ fn a_target_is_passive_only_if_something_else_can_serve_it() {
 #[test]
 fn a_bad_setting_is_explained_by_each_command() {
     let cases: [(_, _, &[&str]); 8] = [
-        ("FERRULE_SHM_RING_SIZE", "100k", &["FERRULE_SHM_RING_SIZE=100k", "from 64K to 16M"]),
+        ("FERRULE_SHM_RING_SIZE", "100k", &["FERRULE_SHM_RING_SIZE=100k", "from 64K to 4M"]),
         ("UCX_IB_SL", "16", &["UCX_IB_SL=16", "from 0 to 15"]),
         ("UCX_IB_TRAFFIC_CLASS", "416", &["UCX_IB_TRAFFIC_CLASS=416", "from 0 to 255"]),
         ("FERRULE_DC_INITIATORS", "0", &["FERRULE_DC_INITIATORS=0", "from 1 to"]),

@@ -66,7 +66,7 @@ impl Engine {
         let candidates = self.candidates(&address);
         let Some((link, hub)) = self.state.link(id) else { return Ok(()) };
         link.wireup.untried.get_or_insert(candidates);
-        let is_silent = self.silences.expects_none(identity.host, hub.clock.now());
+        let is_silent = self.silences.expects_none(identity.host, hub.clock.millis());
         while let Some(transport) = link.wireup.next(&self.carriers, is_silent) {
             let carrier = &self.carriers[transport];
             let contact = address
@@ -140,7 +140,7 @@ impl Engine {
         match host {
             Some(host) if is_fabric(kind) => self.silences.note_answer(host),
             Some(host) if has_fallen_back && failures.contains(&ErrorKind::TimedOut) => {
-                self.silences.note_silence(host, self.state.hub.clock.now());
+                self.silences.note_silence(host, self.state.hub.clock.millis());
             }
             _ => {}
         }

@@ -73,7 +73,7 @@ settings! {
     TCP_ZERO_COPY => tcp_zero_copy: bool = "y";
     /// A secret that clients must share with a listener, and ranks with `MASTER_ADDR`, in order to connect.
     LISTENER_SECRET => listener_secret: Secret = "";
-    /// The size of the shared-memory ring in each direction between two endpoints, a power of two from 64K to 16M; `auto` is 256K, from which a few rings grow on some processors.
+    /// The size of the shared-memory ring in each direction between two endpoints, a power of two from 64K to 4M; `auto` is 256K, from which a few rings grow on some processors.
     SHM_RING_SIZE => shm_ring_size: Auto<RingSize> = "auto";
     /// A directory through which processes in separate network namespaces find each other's shared memory.
     SHM_DIR => shm_directory: String = "";

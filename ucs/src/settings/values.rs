@@ -277,7 +277,7 @@ pub struct RingSize(usize);
 impl RingSize {
     /// Each power of two among these is one. The least leaves room for the longest header; the
     /// most keeps claim generations from wrapping.
-    pub const RANGE: RangeInclusive<usize> = 64 << 10..=16 << 20;
+    pub const RANGE: RangeInclusive<usize> = 64 << 10..=4 << 20;
 
     /// `None` unless a ring can have that many.
     pub fn new(bytes: usize) -> Option<Self> {

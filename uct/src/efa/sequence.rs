@@ -7,8 +7,9 @@ use ucs::{Result, Span, bail};
 
 /// How many packets of messages may be unacknowledged. It bounds what a receiver holds back.
 const WINDOW: u16 = 128;
-/// The packet that finishes a connection needs no room in the window.
-const HORIZON: u16 = WINDOW + 1;
+/// The packet that finishes a connection needs no room in the window. And a bare ack that is a whole
+/// period late passes for news, which opens the window a second time.
+const HORIZON: u16 = 2 * WINDOW + 1;
 /// After this many packets an ack is sent, if none has travelled with a message.
 const ACK_EVERY: u16 = WINDOW / 4;
 
@@ -178,7 +179,7 @@ mod tests {
     fn a_peer_cannot_make_us_hold_more_than_a_window() {
         let mut inbound = Inbound::default();
         let mut admit = |sequence| inbound.admit(&numbered(sequence), Span::EMPTY).ok();
-        assert_eq!([admit(WINDOW), admit(WINDOW), admit(HORIZON)], [Some(false), None, None]);
+        assert_eq!([2 * WINDOW, 2 * WINDOW, HORIZON].map(&mut admit), [Some(false), None, None]);
         assert_eq!([admit(0), admit(0)], [Some(true), None]);
     }
 

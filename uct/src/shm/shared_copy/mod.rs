@@ -16,9 +16,10 @@ pub use helper::Helper;
 pub use puller::{MAX_PIECE, Puller, Turn};
 
 use super::mapped::Mapped;
-use super::ring::control;
+use super::ring::{LINE, control};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use ucs::settings::RingSize;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// The kinds of the records.
@@ -38,6 +39,9 @@ struct Unclaimed {
     front: u32,
     back: u32,
 }
+
+// No invitation may lie unread until its generation has come round again.
+const _: () = assert!(*RingSize::RANGE.end() / LINE <= 1 << u16::BITS);
 
 impl Unclaimed {
     const MASK: u64 = (1 << 24) - 1;
