@@ -1,4 +1,4 @@
-//! Peers that come back at an address that has been used before.
+//! Peers that come back, at an address that has been used before or at a new one.
 
 use super::*;
 use crate::Ending;
@@ -31,6 +31,24 @@ fn a_port_that_has_moved_is_found_again_whoever_calls() {
     std::thread::scope(|threads| {
         SERVICES.map(|service| threads.spawn(move || test(service))).map(drop)
     });
+}
+
+#[test]
+fn routes_to_ports_that_have_left_do_not_pile_up() {
+    for service in [Service::Ud, Service::Dc] {
+        let lab = Lab::new(service, &[("DC_INITIATORS", "1")]);
+        let mut rig = lab.rig(&[Model::RICH; 2]);
+        let (steady, _) = rig.connect(0);
+        for _ in 0..400 {
+            rig.nodes.push(Node::new(&*lab.port(Model::RICH).domain));
+            rig.connect(0);
+            rig.nodes.pop();
+            rig.until("its end", |rig| rig.near().sink.closed.pop().is_some());
+        }
+        assert!(lab.fabric.census().routes < 300, "{service:?}: {:?}", lab.fabric.census());
+        rig.send(steady, &numbered(0, b"still there"));
+        rig.until("the message", |rig| has_in_order(rig.far(), 1));
+    }
 }
 
 #[test]

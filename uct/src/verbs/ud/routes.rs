@@ -12,14 +12,16 @@ use ucs::{Result, slab::Id};
 
 /// For how long handshakes may go unanswered before their route is doubted.
 const PATIENCE: Micros = 1_000_000;
+/// Those that no peer uses are given up once there are more than these, beyond two for each peer.
+const SPARE: usize = 256;
 
 #[derive(Default)]
 pub struct Routes {
-    /// One for each port that was ever a peer.
+    /// One for each port that is a peer, or lately was.
     known: HashMap<Address, Entry>,
     /// The dials to ports that have none yet.
     waiting: HashMap<Address, Vec<Id>>,
-    /// Replaced ones. Once no peer holds one, the last request that may use it stands beside it.
+    /// Replaced and unused ones. Once no peer holds one, the last request that may use it stands beside it.
     retired: Vec<(Arc<Route>, Option<u64>)>,
 }
 
@@ -53,6 +55,14 @@ impl Routes {
     /// The port has shown that it hears us.
     pub fn trust(&mut self, address: Address) {
         self.known.entry(address).and_modify(|entry| entry.unanswered_since = NEVER);
+    }
+
+    fn retire_unused(&mut self) {
+        let is_unused = |_: &Address, entry: &mut Entry| {
+            !entry.is_ordered && entry.route.as_ref().is_some_and(|it| Arc::strong_count(it) == 1)
+        };
+        let unused = self.known.extract_if(is_unused).filter_map(|(_, entry)| entry.route);
+        self.retired.extend(unused.map(|route| (route, None)));
     }
 }
 
@@ -92,6 +102,9 @@ impl Datagrams {
         address: Address,
         found: Result<Route>,
     ) -> Result<Arc<Route>> {
+        if self.routes.known.len() > 2 * self.peers.len() + SPARE {
+            self.routes.retire_unused();
+        }
         self.free_retired_routes();
         let old = self.routes.known.remove(&address).and_then(|entry| entry.route);
         let route = match found {
