@@ -20,6 +20,8 @@ const LONGEST_LOOK: Duration = Duration::from_millis(500);
 pub struct Scope<'env, M: Threading = Single> {
     worker: Worker<M>,
     operations: RefCell<Vec<Option<Loan<M>>>>,
+    /// The places there whose tickets have been redeemed, so that a long scope does not grow.
+    vacancies: RefCell<Vec<usize>>,
     /// Once a wait has timed out: the operations that were given up, and have yet to end.
     overdue: RefCell<Option<Vec<Loan<M>>>>,
     /// Invariant, so that no shorter borrow can pass for `'env`.
@@ -107,8 +109,9 @@ impl<M: Threading> Worker<M> {
     /// }
     /// ```
     pub fn scope<'env, T>(&self, start: impl FnOnce(&Scope<'env, M>) -> Result<T>) -> Result<T> {
-        let (operations, overdue) = Default::default();
-        let scope = Scope { worker: self.clone(), operations, overdue, borrows: PhantomData };
+        let (operations, vacancies, overdue) = Default::default();
+        let scope =
+            Scope { worker: self.clone(), operations, vacancies, overdue, borrows: PhantomData };
         let value = start(&scope)?;
         let mut operations = &mut scope.operations.borrow_mut()[..];
         while let [first, later @ ..] = operations {
@@ -131,8 +134,12 @@ impl<'env, M: Threading> Scope<'env, M> {
             #[inline(always)]
             |raw, ()| start(raw, buffer),
         );
-        operations.push(Some(Loan(request)));
-        Ticket { issuer: self.address(), place: operations.len() - 1, borrow: PhantomData }
+        let place = self.vacancies.borrow_mut().pop().unwrap_or(operations.len());
+        match operations.get_mut(place) {
+            Some(vacancy) => *vacancy = Some(Loan(request)),
+            None => operations.push(Some(Loan(request))),
+        }
+        Ticket { issuer: self.address(), place, borrow: PhantomData }
     }
 
     #[inline(always)]
@@ -224,7 +231,10 @@ impl<'env, M: Threading> Scope<'env, M> {
     fn redeem(&self, ticket: Ticket<'_>) -> Result<Loan<M>> {
         let is_ours = ticket.issuer == self.address();
         let loan = is_ours.then(|| self.operations.borrow_mut()[ticket.place].take()).flatten();
-        loan.ok_or_else(|| ucs::error!(InvalidInput, "the ticket is another scope's"))
+        let loan =
+            loan.ok_or_else(|| ucs::error!(InvalidInput, "the ticket is another scope's"))?;
+        self.vacancies.borrow_mut().push(ticket.place);
+        Ok(loan)
     }
 }
 

@@ -189,12 +189,14 @@ impl State {
         self.unpair(id);
         let (endpoints, hub) = (&mut self.endpoints, &mut self.hub);
         endpoints.remove(id).into_iter().for_each(|it| self.pairings.note_removed(it.peer));
-        if hub.unsettled.len().max(hub.set_aside.len()).max(hub.readable.len())
-            > 2 * endpoints.len() + 16
-        {
-            hub.unsettled.retain(|&id| endpoints.get(id).is_some());
-            hub.set_aside.retain(|&id| endpoints.get(id).is_some());
-            hub.readable.retain(|&id| endpoints.get(id).is_some());
+        let (most, exists) = (2 * endpoints.len() + 16, |&id: &Id| endpoints.get(id).is_some());
+        for list in [&mut hub.unsettled, &mut hub.set_aside, &mut hub.reliant] {
+            if list.len() > most {
+                list.retain(exists);
+            }
+        }
+        if hub.readable.len() > most {
+            hub.readable.retain(exists);
         }
     }
 

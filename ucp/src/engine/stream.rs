@@ -144,6 +144,13 @@ impl Link {
         hub.readable.push_back(self.id);
     }
 
+    /// An endpoint that is over may have been kept only for the bytes that are about to be read.
+    fn note_reading(&mut self, hub: &mut Hub) {
+        if self.closing.is_over && !self.stream.bytes.is_empty() {
+            self.schedule(hub);
+        }
+    }
+
     pub fn on_stream(&mut self, hub: &mut Hub, all: Span<'_>) -> Result<()> {
         let (stream, mut bytes) = (&mut self.stream, all);
         while let Some(read) = stream.reads.front_mut().filter(|_| !bytes.is_empty()) {
@@ -186,6 +193,7 @@ impl Engine {
             return Err(would_wait());
         }
         link.stream.reads.push_back(Read { buffer, fill, filled: 0, waiter });
+        link.note_reading(hub);
         link.stream.serve(hub);
         if let Some(error) = link.end_of_stream() {
             link.stream.fail_reads(hub, &error);
@@ -199,6 +207,7 @@ impl Engine {
         if link.stream.bytes.is_empty() {
             return link.end_of_stream().map_or(Ok(None), Err);
         }
+        link.note_reading(hub);
         let bytes = Vec::from(std::mem::take(&mut link.stream.bytes));
         hub.budget.refund(bytes.len());
         Ok(Some(if headroom == 0 { bytes } else { [vec![0; headroom], bytes].concat() }))

@@ -1,5 +1,6 @@
 use crate::rig::*;
 use std::io::{Read, Write};
+use std::time::Instant;
 use ucp::{Context, Worker};
 
 #[test]
@@ -107,5 +108,28 @@ fn an_endpoint_made_after_its_peer_has_ended_still_pairs_in_order() {
         let [unused, second] = [(); 2].map(|()| bob.connect(&address).unwrap());
         assert_eq!(read_all(second).as_deref(), Some("last words"));
         assert_eq!(read_all(unused), None);
+    });
+}
+
+#[test]
+fn a_caller_that_has_left_is_forgotten_once_its_stream_has_been_read() {
+    each_transport(|context| {
+        let (client, server) = (context.worker().unwrap(), context.worker().unwrap());
+        let to_server = client.connect(server.address()).unwrap();
+        to_server.send_active(1, &[], &[]).unwrap();
+        to_server.stream_send(b"ab").unwrap();
+        let message = server.next_active(1).wait_timeout(PATIENCE).unwrap();
+        drop((to_server, client));
+        message.sender().failure().wait_timeout(PATIENCE).unwrap();
+        for byte in [b"a", b"b"] {
+            assert!(server.dump().contains(": 1 endpoint"), "{}", server.dump());
+            let reading = message.sender().start_stream_recv(vec![0]);
+            assert_eq!(reading.wait_timeout(PATIENCE).unwrap().1, byte);
+        }
+        let deadline = Instant::now() + PATIENCE;
+        while !server.dump().contains(": 0 endpoints") {
+            assert!(Instant::now() < deadline, "{}", server.dump());
+            server.progress();
+        }
     });
 }

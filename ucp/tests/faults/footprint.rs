@@ -240,6 +240,24 @@ fn a_connection_gives_back_what_a_burst_and_a_long_stream_took() {
 }
 
 #[test]
+fn a_scope_does_not_grow_with_the_operations_that_it_has_waited_for() {
+    Scene::over("self").run(|| {
+        let worker = Context::new().unwrap().worker().unwrap();
+        let to_itself = worker.connect(worker.address()).unwrap();
+        let growth = worker.scope(|scope| {
+            let (mut earlier, mut before) = (scope.send(&to_itself, 1, b"x"), 0);
+            for round in 0..10_000 {
+                before = if round == 100 { heap() } else { before };
+                scope.wait(std::mem::replace(&mut earlier, scope.send(&to_itself, 1, b"x")))?;
+                worker.recv(1, &mut [0])?;
+            }
+            Ok(heap().saturating_sub(before))
+        });
+        assert!(growth.unwrap() < 8000);
+    });
+}
+
+#[test]
 fn the_longest_header_passes_and_one_byte_more_is_refused() {
     let worker = Scene::over("self").worker();
     let endpoint = worker.connect(worker.address()).unwrap();
