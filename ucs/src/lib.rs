@@ -23,6 +23,7 @@ pub mod segment;
 pub mod settings;
 pub mod slab;
 mod span;
+pub mod stopwatch;
 pub mod streaming;
 pub mod sync;
 pub mod topology;

@@ -11,6 +11,7 @@ use crate::{
 use std::cell::{RefCell, RefMut};
 use std::marker::PhantomData;
 use std::time::{Duration, Instant};
+use ucs::stopwatch::Stopwatch;
 
 /// How long a scope waits for one operation before it looks at the others.
 const FIRST_LOOK: Duration = Duration::from_millis(5);
@@ -243,9 +244,10 @@ impl<M: Threading> Drop for Scope<'_, M> {
         let operations = self.operations.get_mut();
         operations.iter_mut().flatten().for_each(|loan| loan.0.cancel());
         let Some(overdue) = self.overdue.get_mut() else { return };
-        let (start, limit) = (Instant::now(), self.worker.raw().close_timeout());
+        let (mut stopwatch, limit) =
+            (Stopwatch::start(Instant::now()), self.worker.raw().close_timeout());
         for Loan(request) in operations.iter().flatten().chain(&*overdue) {
-            if !request.completes_within(limit.saturating_sub(start.elapsed())) {
+            if !stopwatch.wait(limit, |slice| request.completes_within(slice)) {
                 request.abort(&ucs::error!(
                     TimedOut,
                     "the peer kept a borrowed buffer for {limit:?} (FERRULE_CLOSE_TIMEOUT)"

@@ -5,6 +5,7 @@ use super::hub::Hub;
 use super::lane::Carrier;
 use super::link::Link;
 use std::time::{Duration, Instant};
+use ucs::stopwatch::{LONGEST_STEP, Stopwatch};
 use ucs::{error, log, settings::Values, slab::Id};
 use uct::Ending;
 
@@ -17,8 +18,8 @@ const POLLS_FOR_AN_ANSWER: usize = 64;
 #[derive(Default)]
 pub struct Timer {
     is_listed: bool,
-    /// When the link was first seen with this much traffic.
-    last_seen: Option<(Instant, u64)>,
+    /// Since the link was first seen with this much traffic.
+    last_seen: Option<(Stopwatch, u64)>,
 }
 
 impl Timer {
@@ -26,10 +27,10 @@ impl Timer {
         self.last_seen = None;
     }
 
-    /// How long the count of `traffic` has stood still.
-    fn silence(&mut self, now: Instant, traffic: u64) -> Duration {
+    /// What measures how long the count of `traffic` has stood still.
+    fn silence(&mut self, now: Instant, traffic: u64) -> &mut Stopwatch {
         self.last_seen.take_if(|(_, before)| *before != traffic);
-        now.saturating_duration_since(self.last_seen.get_or_insert((now, traffic)).0)
+        &mut self.last_seen.get_or_insert((Stopwatch::start(now), traffic)).0
     }
 }
 
@@ -116,6 +117,8 @@ impl Engine {
 
     /// The links that have passed a limit. Those that no longer wait leave the list.
     fn overdue(&mut self, now: Instant) -> Vec<(Id, Wait, Duration)> {
+        // A simulation, which has no thread, skips time and is never suspended.
+        let longest_step = self.services.thread().map_or(Duration::MAX, |_| LONGEST_STEP);
         let mut overdue = Vec::new();
         for id in std::mem::take(&mut self.state.hub.timed) {
             let Some((link, hub)) = self.state.link(id) else { continue };
@@ -125,6 +128,7 @@ impl Engine {
             if timer.is_listed {
                 hub.timed.push(id);
                 let silence = timer.silence(now, link.sent + link.received + link.reports);
+                let silence = silence.step_to(now, longest_step);
                 let passed = waits.into_iter().flatten().find(|&(_, limit)| silence >= limit);
                 overdue.extend(passed.map(|(wait, limit)| (id, wait, limit)));
             }

@@ -4,9 +4,10 @@ use super::Worker;
 use crate::engine::{Engine, warn_of_close_timeout};
 use rustix::event::PollFlags;
 use std::os::fd::AsFd;
-use std::sync::{Arc, Weak, mpsc};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
-use ucs::{async_thread::Handle, fork::PerProcess, log, poller};
+use ucs::{async_thread::Handle, fork::PerProcess, log, poller, stopwatch::Stopwatch};
 use uct::Ending;
 
 /// How long to sleep between looks at connections that are closing.
@@ -64,7 +65,7 @@ fn wind_up(workers: &[Arc<Worker>], parting: Parting) -> bool {
         workers.iter().for_each(|worker| step(&mut worker.core.lock().engine))
     };
     let timeout = workers.iter().map(|worker| worker.close_timeout()).max().unwrap_or_default();
-    let deadline = Instant::now().checked_add(timeout);
+    let stopwatch = &mut Stopwatch::start(Instant::now());
     let mut has_sent_all = true;
     if parting == Parting::Patient {
         // A caller that is owed a goodbye, or a request for a payload, may be unheard so far.
@@ -73,28 +74,29 @@ fn wind_up(workers: &[Arc<Worker>], parting: Parting) -> bool {
             engine.poll_unread(POLLS_FOR_A_RING);
             engine.poll();
         });
-        has_sent_all = drive_while(workers, deadline, |engine| engine.has_unsent(true));
+        has_sent_all = drive_while(workers, stopwatch, timeout, |engine| engine.has_unsent(true));
     }
     each(Engine::say_goodbye);
-    drive_while(workers, deadline, |engine| engine.has_unsent(false));
+    drive_while(workers, stopwatch, timeout, |engine| engine.has_unsent(false));
     each(|engine| engine.shut_all(Ending::Drain));
-    let mut is_quiet = drive_while(workers, deadline, Engine::has_connections);
+    let mut is_quiet = drive_while(workers, stopwatch, timeout, Engine::has_connections);
     if !(is_quiet && has_sent_all) {
         warn_of_close_timeout(timeout);
     }
     if !is_quiet {
         each(|engine| engine.shut_all(Ending::Abort));
-        is_quiet =
-            drive_while(workers, Some(Instant::now() + ABORT_TIMEOUT), Engine::has_connections);
+        let stopwatch = &mut Stopwatch::start(Instant::now());
+        is_quiet = drive_while(workers, stopwatch, ABORT_TIMEOUT, Engine::has_connections);
     }
     workers.iter().for_each(|worker| retire(worker));
     is_quiet
 }
 
-/// Returns false if the deadline came first.
+/// Returns false if the stopwatch came to its limit first.
 fn drive_while(
     workers: &[Arc<Worker>],
-    deadline: Option<Instant>,
+    stopwatch: &mut Stopwatch,
+    limit: Duration,
     is_busy: fn(&Engine) -> bool,
 ) -> bool {
     loop {
@@ -109,7 +111,7 @@ fn drive_while(
         let Some(worker) = busy else { return true };
         // At exit this is the async thread, which is also what destroys queue pairs.
         worker.services.thread().into_iter().for_each(Handle::yield_to_jobs);
-        if deadline.is_some_and(|deadline| now >= deadline) {
+        if stopwatch.read(now) >= limit {
             return false;
         } else if work == 0 {
             poller::wait_for(&worker.services.control, PollFlags::IN, Some(NAP));
@@ -156,8 +158,10 @@ extern "C" fn drain_at_exit() {
     if let Some(thread) = first.services.thread() {
         thread.run(job);
     }
-    if reports.recv_timeout(ABORT_TIMEOUT).is_ok() {
-        // The job drops its sender when it is through.
-        let _ = reports.recv_timeout(first.close_timeout().saturating_add(2 * ABORT_TIMEOUT));
+    // The job drops its sender when it is through.
+    let has_news = |slice| reports.recv_timeout(slice) != Err(RecvTimeoutError::Timeout);
+    let waits_for_news = |limit| Stopwatch::start(Instant::now()).wait(limit, has_news);
+    if waits_for_news(ABORT_TIMEOUT) {
+        waits_for_news(first.close_timeout().saturating_add(2 * ABORT_TIMEOUT));
     }
 }

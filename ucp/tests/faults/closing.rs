@@ -3,6 +3,7 @@
 use crate::cast::*;
 use crate::{Scene, on_each_transport, scaled};
 use ferrule_test::{listen, say};
+use rustix::process::Signal;
 use std::io::Read;
 use std::time::Duration;
 use ucp::{Endpoint, ErrorKind, Filter};
@@ -74,6 +75,44 @@ fn close_and_drop_give_up_on_a_stopped_peer(scene: &Scene) {
     let error = closed.close().unwrap_err();
     assert!(error.to_string().contains("FERRULE_CLOSE_TIMEOUT"), "{error}");
     drop((dropped, worker));
+}
+
+#[test]
+fn a_close_and_a_drop_outlast_a_suspension_of_the_whole_job() {
+    fn send_and_leave() {
+        let peer = meet();
+        peer.establish().unwrap();
+        say("connected", "");
+        let closes = listen() == "close";
+        (0..200).for_each(|tag| drop(peer.start_send(tag, vec![0; 8000])));
+        say("leaving", "");
+        if closes {
+            peer.close().unwrap();
+        }
+    }
+    fn receive_all() {
+        let peer = meet();
+        (0..200).for_each(|tag| drop(receive(peer.worker(), tag)));
+    }
+    let scene = Scene::over("shm").with("CLOSE_TIMEOUT", "5s");
+    let jobs = ["close", "drop"].map(|how| {
+        let [sender, receiver] = [scene.spawn(send_and_leave), scene.spawn(receive_all)];
+        acquaint(&sender, &receiver);
+        sender.hear("connected");
+        receiver.stop();
+        sender.tell(how);
+        sender.hear("leaving");
+        // These pauses are the fault. The first lets the sender begin to count.
+        std::thread::sleep(Duration::from_millis(150));
+        sender.stop();
+        [sender, receiver]
+    });
+    std::thread::sleep(Duration::from_secs(5));
+    for turn in 0..2 {
+        jobs.iter().for_each(|job| job[turn].signal(Signal::CONT));
+        std::thread::sleep(Duration::from_millis(150));
+    }
+    jobs.into_iter().for_each(|job| drop(both_succeed(job)));
 }
 
 /// The peer may be writing to the buffer, so the receive need not end. The close must.

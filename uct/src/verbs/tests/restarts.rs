@@ -1,8 +1,9 @@
-//! Peers that come back, at an address that has been used before or at a new one.
+//! Peers that come back, from a suspension, at an address that has been used before, or at a new one.
 
 use super::*;
 use crate::Ending;
 use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
 
 fn restart_peer(lab: &Lab, rig: &mut Rig, port: &Fixture) {
     rig.nodes[1] = Node::new(&*port.domain);
@@ -33,19 +34,50 @@ fn a_port_that_has_moved_is_found_again_whoever_calls() {
     });
 }
 
+/// Neither end is stepped while it is suspended.
+#[test]
+fn connections_outlast_a_suspension_from_which_one_end_resumes_first() {
+    const KEEPALIVE: Duration = Duration::from_secs(3);
+    let test = |service, is_probing: bool| {
+        let lab = Lab::new(service, &[("KEEPALIVE_TIMEOUT", "3s")]);
+        let mut rig = lab.rig(&[Model::RICH; 2]);
+        let (near, _) = rig.connect(0);
+        let run_alone = |rig: &mut Rig, time| {
+            let start = Instant::now();
+            while start.elapsed() < time {
+                rig.near().step();
+                std::thread::sleep(Duration::from_millis(1));
+            }
+        };
+        run_alone(&mut rig, if is_probing { KEEPALIVE * 2 / 5 } else { Duration::ZERO });
+        std::thread::sleep(KEEPALIVE);
+        run_alone(&mut rig, KEEPALIVE / 10);
+        assert_eq!(rig.near().sink.closed, [], "{service:?}");
+        rig.send(near, &numbered(0, b"back"));
+        rig.until("the message", |rig| has_in_order(rig.far(), 1));
+    };
+    std::thread::scope(|threads| {
+        for (service, is_probing) in SERVICES.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+            threads.spawn(move || test(service, is_probing));
+        }
+    });
+}
+
 #[test]
 fn routes_to_ports_that_have_left_do_not_pile_up() {
     for service in [Service::Ud, Service::Dc] {
         let lab = Lab::new(service, &[("DC_INITIATORS", "1")]);
         let mut rig = lab.rig(&[Model::RICH; 2]);
         let (steady, _) = rig.connect(0);
-        for _ in 0..400 {
+        let mut most = 0;
+        rig.until_by("a hundred routes to go", |rig| {
             rig.nodes.push(Node::new(&*lab.port(Model::RICH).domain));
             rig.connect(0);
             rig.nodes.pop();
             rig.until("its end", |rig| rig.near().sink.closed.pop().is_some());
-        }
-        assert!(lab.fabric.census().routes < 300, "{service:?}: {:?}", lab.fabric.census());
+            most = most.max(lab.fabric.census().routes);
+            lab.fabric.census().routes + 100 < most
+        });
         rig.send(steady, &numbered(0, b"still there"));
         rig.until("the message", |rig| has_in_order(rig.far(), 1));
     }

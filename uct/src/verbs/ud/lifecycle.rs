@@ -203,7 +203,7 @@ impl Datagrams {
         peer.state = if drains { State::Draining } else { State::Aborted };
         if drains && peer.sender.queued() > 0 {
             // The probe wakes the peer, and has it acknowledge at once.
-            peer.chase = 0;
+            peer.chase = peer.chase.min(self.timers.now());
             self.timers.watch(id, peer);
         }
         self.mark_dirty(id);
@@ -288,7 +288,7 @@ impl Datagrams {
 
     fn take_route(&mut self, address: Address, found: Result<Route>, sink: &mut dyn Sink) {
         let (now, callers) = (self.timers.now(), self.routes.take_waiting(address));
-        let route = self.keep_route(address, found);
+        let route = self.keep_route(address, found, now);
         for id in callers {
             let is_waiting = |peer: &&mut Peer| peer.state == State::Knocking;
             let Some(peer) = self.peers.get_mut(id).filter(is_waiting) else { continue };

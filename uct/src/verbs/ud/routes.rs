@@ -23,6 +23,7 @@ pub struct Routes {
     waiting: HashMap<Address, Vec<Id>>,
     /// Replaced and unused ones. Once no peer holds one, the last request that may use it stands beside it.
     retired: Vec<(Arc<Route>, Option<u64>)>,
+    next_retirement: Micros,
 }
 
 struct Entry {
@@ -30,6 +31,8 @@ struct Entry {
     route: Option<Arc<Route>>,
     is_ordered: bool,
     unanswered_since: Micros,
+    /// When it was found, or a handshake last went over it. One that is under way may not hold it yet.
+    last_wanted: Micros,
 }
 
 impl Routes {
@@ -57,9 +60,12 @@ impl Routes {
         self.known.entry(address).and_modify(|entry| entry.unanswered_since = NEVER);
     }
 
-    fn retire_unused(&mut self) {
+    fn retire_unused(&mut self, now: Micros) {
+        self.next_retirement = now + PATIENCE;
         let is_unused = |_: &Address, entry: &mut Entry| {
-            !entry.is_ordered && entry.route.as_ref().is_some_and(|it| Arc::strong_count(it) == 1)
+            !entry.is_ordered
+                && entry.last_wanted + PATIENCE < now
+                && entry.route.as_ref().is_some_and(|it| Arc::strong_count(it) == 1)
         };
         let unused = self.known.extract_if(is_unused).filter_map(|(_, entry)| entry.route);
         self.retired.extend(unused.map(|route| (route, None)));
@@ -78,7 +84,7 @@ impl Datagrams {
     /// Precedes a knock or a greeting, which the port is to answer.
     pub(super) fn doubt_route(&mut self, address: Address, now: Micros) {
         if let Some(entry) = self.routes.known.get_mut(&address).filter(|it| !it.is_ordered) {
-            entry.unanswered_since = entry.unanswered_since.min(now);
+            (entry.unanswered_since, entry.last_wanted) = (entry.unanswered_since.min(now), now);
             if now - entry.unanswered_since > PATIENCE {
                 self.order_route(address);
             }
@@ -87,9 +93,10 @@ impl Datagrams {
 
     fn order_route(&mut self, address: Address) {
         let route = self.routes.get(address).cloned();
-        self.routes
-            .known
-            .insert(address, Entry { route, is_ordered: true, unanswered_since: NEVER });
+        self.routes.known.insert(
+            address,
+            Entry { route, is_ordered: true, unanswered_since: NEVER, last_wanted: 0 },
+        );
         let device = self.device.clone();
         let find = move || Finished::Route(address, device.route(address));
         // On Ethernet that takes a second if the neighbour does not answer.
@@ -101,9 +108,12 @@ impl Datagrams {
         &mut self,
         address: Address,
         found: Result<Route>,
+        now: Micros,
     ) -> Result<Arc<Route>> {
-        if self.routes.known.len() > 2 * self.peers.len() + SPARE {
-            self.routes.retire_unused();
+        if self.routes.known.len() > 2 * self.peers.len() + SPARE
+            && now >= self.routes.next_retirement
+        {
+            self.routes.retire_unused(now);
         }
         self.free_retired_routes();
         let old = self.routes.known.remove(&address).and_then(|entry| entry.route);
@@ -114,8 +124,12 @@ impl Datagrams {
             }
             Err(why) => old.ok_or(why)?,
         };
-        let entry =
-            Entry { route: Some(route.clone()), is_ordered: false, unanswered_since: NEVER };
+        let entry = Entry {
+            route: Some(route.clone()),
+            is_ordered: false,
+            unanswered_since: NEVER,
+            last_wanted: now,
+        };
         self.routes.known.insert(address, entry);
         Ok(route)
     }

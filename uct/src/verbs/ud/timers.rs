@@ -8,8 +8,8 @@ use super::{Datagrams, MAX_BYES, Peer, RECEIVES, State};
 use crate::{Sink, neighbours};
 use rustix::time::{ClockId, clock_gettime};
 use std::time::{Duration, Instant};
-use ucs::error;
 use ucs::slab::Id;
+use ucs::{error, stopwatch};
 
 /// The async thread is not asked to come sooner than this.
 const BACKSTOP: Micros = 4000;
@@ -130,6 +130,14 @@ impl Peer {
         if is_chance { 0 } else { Micros::from(self.unheeded) * self.sender.timeout(timeouts) }
     }
 
+    /// Precedes a probe. If this process has been suspended, the peer may be too, and may resume later.
+    fn excuse_own_absence(&mut self, now: Micros, keepalive: Micros) {
+        let absence =
+            (now - self.chase).saturating_sub(stopwatch::LONGEST_STEP.as_micros() as Micros);
+        let before_asking = if self.tries == 0 { now.saturating_sub(keepalive / 2) } else { 0 };
+        self.heard = (self.heard + absence).clamp(before_asking, now);
+    }
+
     #[inline]
     pub(super) fn note_life(&mut self, now: Micros) {
         (self.heard, self.chase, self.tries) = (now, NEVER, 0);
@@ -245,6 +253,9 @@ impl Datagrams {
             }
         }
         let (state, tries, is_due) = (peer.state, peer.tries, peer.chase <= now);
+        if is_due {
+            peer.excuse_own_absence(now, keepalive);
+        }
         if now.saturating_sub(peer.heard) >= keepalive / 2 && neighbours::is_stopped(peer.process) {
             peer.heard = now;
         }
