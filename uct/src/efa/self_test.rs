@@ -4,7 +4,7 @@ use super::link::Link;
 use super::port::Tag;
 use super::wire::Token;
 use std::time::{Duration, Instant};
-use ucs::{Result, Span, bail};
+use ucs::{Result, Span, bail, stopwatch::Stopwatch};
 
 /// Sends a packet of the greatest length from `link` to itself.
 pub fn run(mut link: Link, timeout: Duration) -> Result<()> {
@@ -12,7 +12,8 @@ pub fn run(mut link: Link, timeout: Duration) -> Result<()> {
     let name = link.port.name().to_vec();
     let itself = link.acquire(&name)?;
     link.send(itself, Token::NONE, [packet[..].into(), Span::EMPTY, Span::EMPTY]);
-    let (deadline, mut completions, mut arrived) = (Instant::now() + timeout, Vec::new(), false);
+    let (mut stopwatch, mut completions, mut arrived) =
+        (Stopwatch::start(Instant::now()), Vec::new(), false);
     while !(arrived && link.is_flushed()) {
         link.port.poll(&mut completions);
         for completion in completions.drain(..) {
@@ -26,7 +27,7 @@ pub fn run(mut link: Link, timeout: Duration) -> Result<()> {
         link.retry(true);
         if let Some((_, error)) = link.failures.pop() {
             return Err(error);
-        } else if Instant::now() >= deadline {
+        } else if stopwatch.read(Instant::now()) >= timeout {
             bail!(TimedOut, "it did not arrive intact within {timeout:?}");
         }
         std::thread::sleep(Duration::from_micros(100));

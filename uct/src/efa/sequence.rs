@@ -176,7 +176,7 @@ mod tests {
     }
 
     #[test]
-    fn a_peer_cannot_make_us_hold_more_than_a_window() {
+    fn a_peer_cannot_make_us_hold_more_than_two_windows() {
         let mut inbound = Inbound::default();
         let mut admit = |sequence| inbound.admit(&numbered(sequence), Span::EMPTY).ok();
         assert_eq!([2 * WINDOW, 2 * WINDOW, HORIZON].map(&mut admit), [Some(false), None, None]);

@@ -34,7 +34,15 @@ fn a_port_that_has_moved_is_found_again_whoever_calls() {
     });
 }
 
-/// Neither end is stepped while it is suspended.
+/// An end that is not stepped is as good as suspended.
+fn run_alone(rig: &mut Rig, time: Duration) {
+    let start = Instant::now();
+    while start.elapsed() < time {
+        rig.near().step();
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
 #[test]
 fn connections_outlast_a_suspension_from_which_one_end_resumes_first() {
     const KEEPALIVE: Duration = Duration::from_secs(3);
@@ -42,13 +50,6 @@ fn connections_outlast_a_suspension_from_which_one_end_resumes_first() {
         let lab = Lab::new(service, &[("KEEPALIVE_TIMEOUT", "3s")]);
         let mut rig = lab.rig(&[Model::RICH; 2]);
         let (near, _) = rig.connect(0);
-        let run_alone = |rig: &mut Rig, time| {
-            let start = Instant::now();
-            while start.elapsed() < time {
-                rig.near().step();
-                std::thread::sleep(Duration::from_millis(1));
-            }
-        };
         run_alone(&mut rig, if is_probing { KEEPALIVE * 2 / 5 } else { Duration::ZERO });
         std::thread::sleep(KEEPALIVE);
         run_alone(&mut rig, KEEPALIVE / 10);
@@ -61,6 +62,17 @@ fn connections_outlast_a_suspension_from_which_one_end_resumes_first() {
             threads.spawn(move || test(service, is_probing));
         }
     });
+}
+
+#[test]
+fn a_dial_outlasts_a_suspension_amid_the_search_for_its_route() {
+    let lab = Lab::new(Service::Ud, &[("KEEPALIVE_TIMEOUT", "2s")]);
+    let mut rig = lab.rig(&[Model::RICH; 2]);
+    let near = rig.dial(0, |_, _| ()).unwrap();
+    std::thread::sleep(Duration::from_secs(2));
+    run_alone(&mut rig, Duration::from_millis(300));
+    assert_eq!(rig.near().sink.closed, []);
+    rig.until("the connection", |rig| rig.near().sink.connected == [near]);
 }
 
 #[test]

@@ -294,7 +294,8 @@ impl Datagrams {
             let Some(peer) = self.peers.get_mut(id).filter(is_waiting) else { continue };
             match &route {
                 Ok(_) => {
-                    peer.tries = 0;
+                    // It could not be asked before, so its silence begins now.
+                    peer.note_life(now);
                     self.chase(id, now);
                 }
                 Err(why) if why.kind() == ErrorKind::TimedOut => self.end(id, why.clone(), sink),
