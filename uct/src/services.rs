@@ -67,7 +67,7 @@ impl Services {
 
     /// Asks for another look at what no event tells of. The longer that has been awaited `since`, the
     /// later, as it may depend on a process that is stopped for hours.
-    pub(crate) fn look_again(&self, since: Instant) {
+    pub(crate) fn service_with_backoff(&self, since: Instant) {
         let now = Instant::now();
         self.service_by(now + ((now - since) / 8).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
     }
@@ -132,7 +132,7 @@ mod tests {
         for (waited, least) in [(0, 1), (80, 10), (5000, 100)] {
             let start = Instant::now();
             services.clear_timer();
-            services.look_again(start - Duration::from_millis(waited));
+            services.service_with_backoff(start - Duration::from_millis(waited));
             let due = services.service_due().unwrap();
             assert!(start + Duration::from_millis(least) <= due);
             assert!(due <= Instant::now() + LONGEST_PAUSE);

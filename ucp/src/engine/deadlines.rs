@@ -27,10 +27,11 @@ impl Timer {
         self.last_seen = None;
     }
 
-    /// What measures how long the count of `traffic` has stood still.
-    fn silence(&mut self, now: Instant, traffic: u64) -> &mut Stopwatch {
+    /// How long the count of `traffic` has stood still.
+    fn silence(&mut self, now: Instant, traffic: u64, longest_step: Duration) -> Duration {
         self.last_seen.take_if(|(_, before)| *before != traffic);
-        &mut self.last_seen.get_or_insert((Stopwatch::start(now), traffic)).0
+        let (stopwatch, _) = self.last_seen.get_or_insert((Stopwatch::start(now), traffic));
+        stopwatch.step_to(now, longest_step)
     }
 }
 
@@ -127,8 +128,8 @@ impl Engine {
             timer.is_listed = waits.iter().any(Option::is_some);
             if timer.is_listed {
                 hub.timed.push(id);
-                let silence = timer.silence(now, link.sent + link.received + link.reports);
-                let silence = silence.step_to(now, longest_step);
+                let traffic = link.sent + link.received + link.reports;
+                let silence = timer.silence(now, traffic, longest_step);
                 let passed = waits.into_iter().flatten().find(|&(_, limit)| silence >= limit);
                 overdue.extend(passed.map(|(wait, limit)| (id, wait, limit)));
             }

@@ -5,10 +5,10 @@ use super::wire::Header;
 use std::collections::VecDeque;
 use ucs::{Result, Span, bail};
 
-/// How many packets of messages may be unacknowledged. It bounds what a receiver holds back.
+/// How many packets of messages may be unacknowledged.
 const WINDOW: u16 = 128;
-/// The packet that finishes a connection needs no room in the window. And a bare ack that is a whole
-/// period late passes for news, which opens the window a second time.
+/// It bounds what a receiver holds back. The packet that finishes a connection needs no room in the
+/// window. And a bare ack that is a whole period late passes for news, which opens it a second time.
 const HORIZON: u16 = 2 * WINDOW + 1;
 /// After this many packets an ack is sent, if none has travelled with a message.
 const ACK_EVERY: u16 = WINDOW / 4;

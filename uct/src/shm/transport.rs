@@ -326,7 +326,7 @@ impl Shm {
                 self.connections.at_mut(conn.0 as usize)
                 && !channel.shut()
             {
-                self.services.look_again(since);
+                self.services.service_with_backoff(since);
                 return true;
             }
             if let Some(Connection::Ending(_, result)) = self.connections.remove_at(conn.0 as usize)

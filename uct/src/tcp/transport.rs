@@ -243,7 +243,7 @@ impl Tcp {
                 && !stream.drain(&mut self.scratch)
             {
                 // No event tells of an acknowledgement.
-                self.services.look_again(since);
+                self.services.service_with_backoff(since);
                 return true;
             }
             let connection = self.connections.remove_at(conn.0 as usize);

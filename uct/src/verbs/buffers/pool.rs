@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use ucs::{Error, Result};
 
-/// Beyond this many bytes, a pool grows only for peers that hold none of it.
+/// Beyond this many bytes, a pool grows only for accesses and for peers that have nothing waiting.
 const PLENTY: usize = 16 << 20;
 /// Its first few buffers, and those that it gets with its first peer.
 const KEPT_CHUNKS: usize = 2;
