@@ -108,7 +108,7 @@ impl Tcp {
         services.data.add(&poller, 0, Interest::IN)?;
         Ok(Self {
             connections: Slab::default(),
-            hot: Vec::new(),
+            hot: Vec::with_capacity(MAX_HOT),
             sending: Vec::new(),
             roomy: VecDeque::new(),
             ending: Vec::new(),
