@@ -5,7 +5,7 @@
 
 use crate::fork::{Generation, PerProcess};
 use crate::slab::{Id, Slab};
-use crate::{OsContext, Result, log};
+use crate::{OsContext, Result, error, log, poller};
 use mio::{Events, Interest, Poll, Registry, Token, Waker, unix::SourceFd};
 use parking_lot::Mutex;
 use std::collections::VecDeque;
@@ -83,17 +83,18 @@ impl Thread {
         if let Some(thread) = running.upgrade() {
             return Ok(thread);
         }
-        let thread = Arc::new(Self::start().context("start the async thread")?);
+        let thread = Arc::new(Self::start()?);
         *running = Arc::downgrade(&thread);
         Ok(thread)
     }
 
-    fn start() -> std::io::Result<Self> {
-        let poll = Poll::new()?;
+    fn start() -> Result<Self> {
+        const ACTION: &str = "start the async thread";
+        let poll = Poll::new().context(ACTION)?;
         let shared = Arc::new(Shared {
             agenda: Mutex::default(),
-            registry: poll.registry().try_clone()?,
-            waker: Waker::new(poll.registry(), WAKER)?,
+            registry: poll.registry().try_clone().context(ACTION)?,
+            waker: Waker::new(poll.registry(), WAKER).context(ACTION)?,
         });
         let served = shared.clone();
         let thread = spawn_without_signals("ferrule-async", move || served.run(poll))?;
@@ -120,16 +121,18 @@ impl Drop for Thread {
 pub fn spawn_without_signals(
     name: &str,
     run: impl FnOnce() + Send + 'static,
-) -> std::io::Result<JoinHandle<()>> {
+) -> Result<JoinHandle<()>> {
     // SAFETY: the sets are plain data, and the caller's mask is restored before returning.
-    unsafe {
+    let thread = unsafe {
         let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
         libc::sigfillset(&mut all);
         libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
         let thread = thread::Builder::new().name(name.into()).spawn(run);
         libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
         thread
-    }
+    };
+    let remedy = "raise `ulimit -u`, or the container's limit on processes";
+    thread.map_err(|why| error!(LimitExceeded, "cannot start the thread {name}: {why}; {remedy}"))
 }
 
 /// One client's panic must not cost the others their thread.
@@ -286,10 +289,8 @@ impl Handle {
     pub fn watch(&self, source: BorrowedFd<'_>, channel: Channel) -> Result<()> {
         let token = Token(self.id.index() * 2 + channel as usize);
         let (registry, source) = (&self.thread.shared.registry, &mut SourceFd(&source.as_raw_fd()));
-        registry
-            .reregister(source, token, Interest::READABLE)
-            .or_else(|_| registry.register(source, token, Interest::READABLE))
-            .context("watch a descriptor from the async thread")
+        let again = registry.reregister(source, token, Interest::READABLE);
+        poller::watched(again.or_else(|_| registry.register(source, token, Interest::READABLE)))
     }
 
     /// Stops hearing of an epoll descriptor that may soon be [watched](Self::watch) again. To

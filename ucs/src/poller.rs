@@ -3,8 +3,9 @@
 //! Mio's are edge-triggered. A worker's descriptor must stay readable until it is served,
 //! since programs hand it to `poll` and to their own event loops.
 
-use crate::{OsContext, Result, fork::Fd};
+use crate::{OsContext, Result, bail, fork::Fd};
 use rustix::event::{self, EventfdFlags, PollFd, PollFlags, Timespec, epoll};
+use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
@@ -23,14 +24,12 @@ impl Poller {
 
     /// Watches `source` until it is removed or closed.
     pub fn add(&self, source: impl AsFd, token: u64, interest: Interest) -> Result<()> {
-        epoll::add(self, source, epoll::EventData::new_u64(token), interest)
-            .context("watch a descriptor")
+        watched(epoll::add(self, source, epoll::EventData::new_u64(token), interest))
     }
 
     /// Changes what is watched on `source`.
     pub fn modify(&self, source: impl AsFd, token: u64, interest: Interest) -> Result<()> {
-        epoll::modify(self, source, epoll::EventData::new_u64(token), interest)
-            .context("watch a descriptor")
+        watched(epoll::modify(self, source, epoll::EventData::new_u64(token), interest))
     }
 
     /// Stops watching `source`, if it was watched.
@@ -54,6 +53,16 @@ impl Poller {
 impl AsFd for Poller {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
+    }
+}
+
+/// Explains why an epoll set did not take a descriptor.
+pub(crate) fn watched(outcome: Result<(), impl Into<io::Error>>) -> Result<()> {
+    match outcome.map_err(Into::into) {
+        Err(why) if why.raw_os_error() == Some(libc::ENOSPC) => {
+            bail!(LimitExceeded, "cannot watch a descriptor; raise fs.epoll.max_user_watches")
+        }
+        outcome => outcome.context("watch a descriptor"),
     }
 }
 

@@ -3,6 +3,7 @@
 use memmap2::{MmapMut, MmapOptions, RemapOptions};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::mm::{UserfaultfdFlags, userfaultfd};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::fs::File;
 use ucs::rcache::Cache;
 
@@ -19,6 +20,11 @@ fn only_private_memory_is_cached_and_its_mapping_stays_whole() {
     };
 
     let mut private = MmapMut::map_anon(4 * MIB).unwrap();
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: Some(0), ..limit }).unwrap();
+    assert!(cache.lookup(acquire_middle(&private)).is_none(), "there is no descriptor, for now");
+    setrlimit(Resource::Nofile, limit).unwrap();
+
     let middle = acquire_middle(&private);
     // Other processors' kernels were much later to watch without faults.
     let is_cached = cache.lookup(middle).is_some();

@@ -5,8 +5,9 @@
 //! locked: the monitor's thread must never allocate, free or take a lock.
 
 use super::{mappings, report_unmap};
-use crate::fork::{Fd, Generation};
-use crate::{OsContext, Result, async_thread::spawn_without_signals, bail, log, poller};
+use crate::async_thread::spawn_without_signals;
+use crate::fork::{Fd, Generation, PerProcess};
+use crate::{Error, ErrorKind, OsContext, Result, bail, log, poller};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::mm::{UserfaultfdFlags, userfaultfd};
@@ -29,6 +30,11 @@ const WRITE_PROTECT: u32 = 0x06;
 
 static MONITOR: OnceLock<Option<Arc<Monitor>>> = OnceLock::new();
 
+fn explain(why: &Error) {
+    static EXPLAINED: Once = Once::new();
+    EXPLAINED.call_once(|| log!(Info, "memory is registered for each transfer: {why}"));
+}
+
 pub(super) struct Monitor {
     descriptor: Fd,
     generation: Generation,
@@ -37,13 +43,23 @@ pub(super) struct Monitor {
 }
 
 impl Monitor {
-    /// Starts the monitor on first use. A forked child has none.
+    /// Starts the monitor on first use, or on a later one after a shortage. A forked child has none.
     pub fn get() -> Option<&'static Self> {
-        let start = || {
-            let explain = |why: &_| log!(Info, "memory is registered for each transfer: {why}");
-            Self::start().inspect_err(explain).ok()
-        };
-        MONITOR.get_or_init(start).as_deref().filter(|monitor| monitor.generation.is_current())
+        static STARTING: PerProcess<()> = PerProcess::new();
+        if MONITOR.get().is_none() {
+            let _alone = STARTING.lock();
+            match MONITOR.get().is_none().then(Self::start) {
+                Some(Ok(monitor)) => _ = MONITOR.set(Some(monitor)),
+                Some(Err(why)) => {
+                    explain(&why);
+                    if !matches!(why.kind(), ErrorKind::LimitExceeded | ErrorKind::OutOfMemory) {
+                        _ = MONITOR.set(None);
+                    }
+                }
+                None => {}
+            }
+        }
+        MONITOR.get()?.as_deref().filter(|monitor| monitor.generation.is_current())
     }
 
     fn start() -> Result<Arc<Self>> {
@@ -67,8 +83,7 @@ impl Monitor {
             );
         }
         let served = monitor.clone();
-        spawn_without_signals("ferrule-unmaps", move || served.run())
-            .context("start the thread that hears of unmaps")?;
+        spawn_without_signals("ferrule-unmaps", move || served.run())?;
         // A thread allocates as it starts, so nothing may be watched until it has.
         while monitor.busy.load(SeqCst) {
             thread::yield_now();
@@ -95,16 +110,13 @@ impl Monitor {
     /// It watches whole mappings. Watching a part would split one for good: the program could no
     /// longer `mremap` it, and might run out of mappings.
     pub fn watch(&self, pages: &Range<usize>) -> bool {
-        static EXPLAINED: Once = Once::new();
-        let explain = |why: &_| {
-            EXPLAINED.call_once(|| {
-                log!(Info, "memory is registered for each transfer: userfaultfd: {why}")
-            });
-        };
         !mappings::are_many()
             && mappings::stable_around(pages).is_some_and(|whole| {
                 let request = [whole.start as u64, whole.len() as u64, MODE_WRITE_PROTECT, 0];
-                self.control(REGISTER, request).inspect_err(explain).is_ok()
+                self.control(REGISTER, request)
+                    .context("have userfaultfd watch it")
+                    .inspect_err(explain)
+                    .is_ok()
             })
     }
 
