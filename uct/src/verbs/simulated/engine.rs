@@ -22,6 +22,7 @@ pub struct Engine {
     pub pairs: HashMap<u32, Pair>,
     /// The port that each leads to, until that has moved.
     pub routes: HashMap<u32, Option<u16>>,
+    pub lost_lookups: usize,
     /// The first packet number of each queue pair that was ever connected.
     pub sequences: Vec<u32>,
     pub disorder: Option<Disorder>,

@@ -146,6 +146,11 @@ impl Fabric {
         self.0.lock().routes.values_mut().for_each(|to| _ = to.take_if(|to| *to == port));
     }
 
+    /// The next `count` searches for a route get no answer.
+    pub fn lose_lookups(&self, count: usize) {
+        self.0.lock().lost_lookups = count;
+    }
+
     /// The first packet number of each queue pair that was ever connected.
     pub fn first_sequences(&self) -> Vec<u32> {
         self.0.lock().sequences.clone()
@@ -277,6 +282,9 @@ impl Device for Nic {
         let mut engine = self.fabric.0.lock();
         if !engine.has_port(address.lid) {
             bail!(Unreachable, "there is no LID {}", address.lid);
+        } else if engine.lost_lookups > 0 {
+            engine.lost_lookups -= 1;
+            bail!(TimedOut, "LID {} does not answer", address.lid);
         }
         let number = engine.next_number();
         engine.routes.insert(number, Some(address.lid));

@@ -76,6 +76,19 @@ fn a_dial_outlasts_a_suspension_amid_the_search_for_its_route() {
 }
 
 #[test]
+fn a_route_is_sought_three_times() {
+    let lab = Lab::new(Service::Ud, &[]);
+    let mut rig = lab.rig(&[Model::RICH; 2]);
+    lab.fabric.lose_lookups(3);
+    rig.dial(0, |_, _| ()).unwrap();
+    rig.until("the dial's end", |rig| !rig.near().sink.closed.is_empty());
+    let (_, result) = rig.near().sink.closed.pop().unwrap();
+    assert_eq!(result.unwrap_err().kind(), ucs::ErrorKind::TimedOut);
+    lab.fabric.lose_lookups(2);
+    rig.connect(0);
+}
+
+#[test]
 fn routes_to_ports_that_have_left_do_not_pile_up() {
     for service in [Service::Ud, Service::Dc] {
         let lab = Lab::new(service, &[("DC_INITIATORS", "1")]);
