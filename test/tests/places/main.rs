@@ -5,7 +5,9 @@
 mod cast;
 mod containers;
 mod networks;
+mod saboteur;
 mod scale;
+mod shortages;
 
 use ferrule_test::{Host, Process, example, run};
 use std::process::Command;

@@ -15,7 +15,8 @@ use zerocopy::IntoBytes;
 /// The head start of each place over the next.
 const STAGGER: Duration = Duration::from_millis(80);
 const FULL_QUEUE_PAUSE: Duration = Duration::from_millis(5);
-/// A crowded listener drops its oldest unproven callers, so a hang-up is worth another try.
+/// A crowded listener drops its oldest unproven callers, so a hang-up is worth another try. So is
+/// a lack of the kernel's memory.
 const REDIALS: u8 = 3;
 /// How often to wait for room to pass descriptors. The pauses double up to 640 ms, and last 6 s in all.
 const PAUSES: u8 = 16;
@@ -173,7 +174,8 @@ impl Dial {
 
     fn abandon(&mut self, index: usize, error: Error) {
         let Attempt { place, .. } = self.attempts.remove(index);
-        if error.kind() == ErrorKind::Disconnected && self.redials < REDIALS {
+        let may_pass = matches!(error.kind(), ErrorKind::Disconnected | ErrorKind::OutOfMemory);
+        if may_pass && self.redials < REDIALS {
             self.redials += 1;
             self.untried.push_back(place);
         } else {

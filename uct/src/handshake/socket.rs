@@ -64,6 +64,10 @@ impl Place {
         match net::connect(&socket, &self.address()) {
             Ok(()) | Err(Errno::INPROGRESS) => Ok(Some(socket)),
             Err(Errno::AGAIN) => Ok(None),
+            Err(Errno::ADDRNOTAVAIL) => bail!(
+                Unreachable,
+                "this host has no address for it, or no free port in net.ipv4.ip_local_port_range"
+            ),
             Err(error) => Err(error).context("connect"),
         }
     }

@@ -10,11 +10,12 @@ use super::shared_copy::{Helper, INVITATION, Invitation, Key, PIECE, Puller, Tur
 use super::unmaps::{Admission, Standing, announce_put};
 use super::{Config, Lendable, LineSent};
 use crate::{Arrival, Attachment, Conn, Message, Remote, Sink, Witness};
+use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use ucs::slab::Id;
 use ucs::{Result, Span, SpanMut, bail, error, fork::Fd, log, segment::Segment, seldom};
 use zerocopy::{FromBytes, IntoBytes};
@@ -181,7 +182,12 @@ impl Channel {
 
     pub fn wake_peer(&self) {
         // If the socket is full the peer is woken already; if it is broken we will hear.
-        let _ = net::send(&self.socket, &[0], SendFlags::NOSIGNAL);
+        while let Err(Errno::NOBUFS | Errno::NOMEM) =
+            net::send(&self.socket, &[0], SendFlags::NOSIGNAL)
+        {
+            // Nothing else would wake the peer, so this waits for the kernel to find memory.
+            std::thread::sleep(Duration::from_millis(1));
+        }
     }
 
     /// Returns whether there were any.

@@ -67,13 +67,13 @@ fn message(vectors: &mut [libc::iovec]) -> libc::msghdr {
     message
 }
 
-/// `None` if the call would block.
+/// `None` if the call would block, or lacked memory for the moment.
 pub fn outcome(returned: libc::c_long) -> Result<Option<usize>, Errno> {
     if returned >= 0 {
         return Ok(Some(returned as usize));
     }
     match Errno::from_io_error(&std::io::Error::last_os_error()) {
-        Some(Errno::AGAIN | Errno::INTR) => Ok(None),
+        Some(Errno::AGAIN | Errno::INTR | Errno::NOBUFS | Errno::NOMEM) => Ok(None),
         other => Err(other.unwrap_or(Errno::IO)),
     }
 }
