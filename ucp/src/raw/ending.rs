@@ -52,6 +52,7 @@ impl Worker {
         } else {
             std::mem::forget(self.clone());
         }
+        log::flush();
     }
 
     pub(crate) fn close_timeout(&self) -> Duration {
@@ -138,9 +139,14 @@ fn retire(worker: &Worker) {
 /// Runs after the program's own exit handlers, which may still communicate.
 #[used]
 #[unsafe(link_section = ".fini_array")]
-static AT_EXIT: extern "C" fn() = drain_at_exit;
+static AT_EXIT: extern "C" fn() = at_exit;
 
-extern "C" fn drain_at_exit() {
+extern "C" fn at_exit() {
+    drain();
+    log::flush();
+}
+
+fn drain() {
     // The exiting thread may hold any lock, as when a signal handler calls `exit`. So the async
     // thread does the work, and this one gives up on it in the end.
     if LIVE.lock_if_used(Duration::from_millis(100)).is_none() {

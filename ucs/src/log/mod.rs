@@ -1,5 +1,8 @@
 //! Logs go through `tracing`. A program with no subscriber of its own gets them on standard error.
 
+mod relay;
+
+pub use relay::flush;
 use std::fmt::{self, Write as _};
 use std::io::Write as _;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
@@ -29,12 +32,7 @@ pub fn set_level(level: Level) {
 pub fn write(level: Level, message: fmt::Arguments<'_>) {
     // Installing a subscriber of our own would keep the program from installing one.
     if tracing::dispatcher::has_been_set() {
-        match level {
-            Level::Error => tracing::error!(target: "ferrule", "{message}"),
-            Level::Warn => tracing::warn!(target: "ferrule", "{message}"),
-            Level::Info => tracing::info!(target: "ferrule", "{message}"),
-            Level::Debug => tracing::debug!(target: "ferrule", "{message}"),
-        }
+        relay::post(level, message);
     } else if level as u8 <= LEVEL.load(Relaxed) {
         let level = ["error", "warning", "info", "debug"][level as usize];
         print_line(format_args!("{level} pid={}: {message}", std::process::id()));
