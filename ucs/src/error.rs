@@ -31,6 +31,8 @@ pub enum ErrorKind {
     Disconnected,
     /// A deadline passed.
     TimedOut,
+    /// A receive's deadline passed while its message was arriving, so that message is lost.
+    Discarded,
     /// The peer broke the wire protocol.
     Protocol,
     /// A device or transport that was asked for is absent.

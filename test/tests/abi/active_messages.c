@@ -1,7 +1,7 @@
 /* Active messages: the old API and the new, eager and rendezvous, kept data and replies. */
 #include "fixture.h"
 
-enum { OLD, NEW, ECHO, NUMBERED, ALIGNMENT = 256 };
+enum { OLD, NEW, ECHO, NUMBERED, UNHANDLED, ALIGNMENT = 256 };
 
 /* The last message, and what its handler is to do. */
 static struct {
@@ -138,6 +138,11 @@ static void declined_data_ends_the_send(const char *out, size_t size)
     CHECK(await(ucp_am_recv_data_nbx(receiver, last.data, in, size, &on_a_device)) == UCS_ERR_UNSUPPORTED);
     CHECK(await(send) == UCS_ERR_REJECTED);
     free(in);
+    send = deliver(out, size, UCP_AM_SEND_FLAG_RNDV);
+    OK(await(ucp_am_recv_data_nbx(receiver, last.data, NULL, 0, &plain)));
+    OK(await(send));
+    send = ucp_am_send_nbx(ep, UNHANDLED, NULL, 0, out, size, FLAGGED(UCP_AM_SEND_FLAG_RNDV));
+    CHECK(await(send) == UCS_ERR_REJECTED);
     last.keep = 0, last.answer = UCS_ERR_NO_MEMORY;
     CHECK(await(deliver(out, size, UCP_AM_SEND_FLAG_RNDV)) == UCS_ERR_REJECTED);
     last.answer = UCS_OK;
@@ -155,6 +160,37 @@ static void replies(void)
     OK(await(ucp_am_send_nbx(back, ECHO, "echo", 5, NULL, 0, FLAGGED(UCP_AM_SEND_FLAG_REPLY))));
     PROGRESS_UNTIL(last.count);
     CHECK(!strcmp(last.header, "echo") && last.reply_ep == ep);
+}
+
+static void on_failure(void *outcome, ucp_ep_h failed, ucs_status_t status)
+{
+    record(failed, status, outcome);
+}
+
+/* The sender's unread stream keeps the endpoint, whose failure was delivered while it was only for replies. */
+static void a_reply_endpoint_that_is_taken_over_fails_anew(void)
+{
+    ucp_worker_h mortal = make_worker(context, UCS_THREAD_MODE_SINGLE);
+    ucp_ep_h from = connect_workers(mortal, receiver), back;
+    ucp_worker_attr_t attr = {.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS};
+    OK(ucp_worker_query(mortal, &attr));
+    last.count = 0;
+    await_alone(mortal, ucp_stream_send_nbx(from, "abc", 3, &plain));
+    await_alone(mortal, ucp_am_send_nbx(from, NEW, NULL, 0, NULL, 0, FLAGGED(UCP_AM_SEND_FLAG_REPLY)));
+    PROGRESS_UNTIL(last.count);
+    await_alone(mortal, ucp_ep_close_nbx(from, FLAGGED(UCP_EP_CLOSE_FLAG_FORCE)));
+    PROGRESS_UNTIL(await(ucp_ep_flush_nbx(last.reply_ep, &plain)) != UCS_OK);
+    round_trip();
+
+    struct outcome failure = {0};
+    const ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLER,
+                                    .address = attr.address,
+                                    .err_handler = {on_failure, &failure}};
+    OK(ucp_ep_create(receiver, &params, &back));
+    PROGRESS_UNTIL(failure.calls);
+    ucp_ep_destroy(back);
+    ucp_worker_release_address(mortal, attr.address);
+    ucp_worker_destroy(mortal);
 }
 
 static ucs_status_t on_old_in_turn(void *count, void *data, size_t length, ucp_ep_h reply_ep,
@@ -451,6 +487,7 @@ int main(void)
         free(out);
     }
     replies();
+    a_reply_endpoint_that_is_taken_over_fails_anew();
     both_apis_share_one_order();
     a_keeper_amid_passing_messages_holds_its_place();
     messages_in_passing(0);

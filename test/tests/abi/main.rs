@@ -60,7 +60,7 @@ macro_rules! programs {
     )+};
 }
 
-programs! { tags requests datatypes memory active_messages streams threads absences process queries }
+programs! { tags requests datatypes memory active_messages streams threads overlaps absences process queries }
 
 #[test]
 fn the_library_can_be_unloaded_while_in_use() {

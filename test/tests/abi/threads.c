@@ -118,75 +118,6 @@ static void *share_workers(void *tag)
     return NULL;
 }
 
-/* A callback runs on another thread, and stays until it has seen the main one begin or end a call. */
-static _Atomic enum { WAITING, ENTERED, RACING, CALLED, LEFT } stage;
-
-static void *progress_until_left(void *unused)
-{
-    PROGRESS_UNTIL(stage == LEFT);
-    return unused;
-}
-
-static void enter_and_await(unsigned wanted)
-{
-    stage = ENTERED;
-    while (stage != wanted)
-        sched_yield();
-}
-
-static pthread_t begin_to_race(void)
-{
-    pthread_t thread;
-    stage = WAITING;
-    CHECK(pthread_create(&thread, NULL, progress_until_left, NULL) == 0);
-    while (stage != ENTERED)
-        sched_yield();
-    stage = RACING;
-    return thread;
-}
-
-static void linger(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info, void *unused)
-{
-    (void)request, (void)status, (void)info, (void)unused;
-    enter_and_await(RACING);
-    for (int turn = 0; turn < 1000; turn++)
-        sched_yield();
-    stage = LEFT;
-}
-
-static void freeing_a_request_waits_for_its_callback(void)
-{
-    void *receive = ucp_tag_recv_nbx(receiver, NULL, 0, 9, EXACT, CALLING(recv, linger, NULL, 0));
-    void *send = ucp_tag_send_nbx(ep, NULL, 0, 9, &plain);
-    const pthread_t thread = begin_to_race();
-    ucp_request_free(receive);
-    CHECK(stage == LEFT);
-    pthread_join(thread, NULL);
-    OK(await(send));
-}
-
-static ucs_status_t reply_late(void *unused, void *data, size_t length, ucp_ep_h back, unsigned flags)
-{
-    (void)unused, (void)data, (void)length, (void)flags;
-    enter_and_await(CALLED);
-    CHECK(UCS_PTR_IS_ERR(ucp_tag_send_nbx(back, NULL, 0, 9, &plain)));
-    stage = LEFT;
-    return UCS_OK;
-}
-
-static void a_handler_may_hold_an_endpoint_that_is_closed(void)
-{
-    ucp_ep_h back = connect_workers(receiver, sender);
-    OK(ucp_worker_set_am_handler(receiver, 0, reply_late, NULL, 0));
-    void *send = ucp_am_send_nbx(ep, 0, NULL, 0, NULL, 0, FLAGGED(UCP_AM_SEND_FLAG_REPLY));
-    const pthread_t thread = begin_to_race();
-    void *closing = ucp_ep_close_nbx(back, FLAGGED(UCP_EP_CLOSE_FLAG_FORCE));
-    stage = CALLED;
-    pthread_join(thread, NULL);
-    OK(await(send));
-    await(closing);
-}
-
 /* The worker's second thread comes amid a run of callbacks, and takes over once it is over. */
 enum { RUN = 32 };
 static pthread_t newcomer;
@@ -253,6 +184,8 @@ static void a_second_thread_does_not_overtake_the_first(void)
         ucp_worker_progress(receiver);
     pthread_join(newcomer, NULL);
 }
+
+static _Atomic enum { WAITING, ENTERED, CALLED } stage;
 
 /* It has armed the worker, and seen that a callback has yet to end. */
 static void *sleep_through_callback(void *unused)
@@ -332,7 +265,5 @@ int main(void)
         CHECK(pthread_create(&threads[i], NULL, share_workers, &tags[i]) == 0);
     for (int i = 0; i < THREADS; i++)
         pthread_join(threads[i], NULL);
-    freeing_a_request_waits_for_its_callback();
-    a_handler_may_hold_an_endpoint_that_is_closed();
     return tear_down();
 }

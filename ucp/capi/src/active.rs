@@ -9,7 +9,8 @@ use std::ffi::{c_uint, c_void};
 use std::ptr::{NonNull, null, null_mut};
 use std::sync::atomic::Ordering::Relaxed;
 use ucp::raw::{
-    ActiveMessage, ActiveSend, Delivery, Envelope, FrontEnd, Id, Label, Notify, Passer, Started,
+    ActiveMessage, ActiveSend, Delivery, Envelope, FrontEnd, Id, Label, Notify, Outcome, Passer,
+    Started,
 };
 use ucs::{Result, bail, error, log, seldom};
 
@@ -103,7 +104,7 @@ fn refuse(worker: ucp_worker_h, message: &mut ActiveMessage, status: ucs_status_
 }
 
 #[inline(never)]
-fn deliver_to_old(worker: ucp_worker_h, message: ActiveMessage) -> Option<ActiveMessage> {
+fn deliver_to_old(worker: ucp_worker_h, mut message: ActiveMessage) -> Option<ActiveMessage> {
     let (id, len) = (message.id(), message.data_len());
     let why = match worker.handler(id, |it| Some(*it)).unwrap_or_default() {
         Handler { old: Some(function), arg, .. } if message.is_eager() => {
@@ -119,6 +120,7 @@ fn deliver_to_old(worker: ucp_worker_h, message: ActiveMessage) -> Option<Active
         _ => "it has no handler",
     };
     log!(Warn, "an active message with id {id} is dropped: {why}");
+    refuse(worker, &mut message, UCS_ERR_INVALID_PARAM);
     Some(message)
 }
 
@@ -130,9 +132,14 @@ fn checked_id(id: c_uint) -> Result<u16> {
 
 fn set_handler(worker: ucp_worker_h, id: u16, handler: Handler) -> Result<()> {
     worker.raw.resume_passing();
-    let (handlers, index) = (&mut worker.audience().handlers, usize::from(id));
-    handlers.resize(handlers.len().max(index + 1), Handler::default());
-    handlers[index] = handler;
+    let former = {
+        let (handlers, index) = (&mut worker.audience().handlers, usize::from(id));
+        handlers.resize(handlers.len().max(index + 1), Handler::default());
+        std::mem::replace(&mut handlers[index], handler)
+    };
+    if former.new.is_some() || former.old.is_some() {
+        worker.raw.outlast_callback();
+    }
     Ok(())
 }
 
@@ -311,6 +318,10 @@ pub unsafe extern "C" fn ucp_am_recv_data_nbx(
             worker.descriptors.give_up(raw, descriptor, |message| refuse(worker, message, status));
         })?;
         let read = |message: &mut ActiveMessage| {
+            if count == 0 && !message.is_eager() {
+                // Asking for nothing is a way to release it.
+                return raw.complete_later(request, Outcome::default());
+            }
             match (message.is_eager(), raw.read_active(message, buffer, request)) {
                 // UCXX would report a rendezvous twice if its callback ran within the call.
                 (false, Started::Finished(request, outcome))

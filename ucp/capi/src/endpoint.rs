@@ -1,5 +1,6 @@
 //! Endpoints: creating, closing and describing them.
 
+use crate::endpoint_table::Table;
 use crate::handle::{ucp_ep_h, ucp_worker_h};
 use crate::operation::{Operation, Params, finish};
 use crate::status::{guard, pointer_to, report, status, status_ptr};
@@ -8,30 +9,25 @@ use crate::{abi::*, sockaddr, text};
 use libc::FILE;
 use std::ffi::c_uint;
 use std::sync::atomic::Ordering::Relaxed;
-use ucp::raw::{EndpointInfo, Id};
+use ucp::raw::{EndpointInfo, Id, Opening, Request, Started};
 use ucs::{Error, Result, bail, error};
-
-/// The handle of an endpoint that is now the caller's to close.
-pub fn hand_out(worker: ucp_worker_h, id: Id) -> ucp_ep_h {
-    worker.audience().endpoints.hand_out(worker, id)
-}
 
 /// The endpoint on which to answer an active message that came by `id`.
 #[inline]
 pub fn for_reply(worker: ucp_worker_h, id: Id) -> ucp_ep_h {
-    let known = worker.audience().endpoints.find(id);
-    known.unwrap_or_else(|| {
+    let endpoints = &mut worker.audience().endpoints;
+    endpoints.find(id).unwrap_or_else(|| {
         let _ = worker.raw.watch(id);
-        worker.audience().endpoints.lend(worker, id)
+        endpoints.lend(worker, id)
     })
 }
 
 pub fn deliver_failure(worker: ucp_worker_h, id: Id, error: &Error) {
     let to_tell = worker.audience().endpoints.fail(id);
     let status = report(error);
-    if let Some((handle, callback)) = to_tell {
+    if let Some((handle, callback, argument)) = to_tell {
         // SAFETY: the caller's handler, with no lock held.
-        unsafe { callback(handle.user_data.load(Relaxed), handle, status) };
+        unsafe { callback(argument, handle, status) };
     }
 }
 
@@ -50,16 +46,22 @@ unsafe fn open(worker: ucp_worker_h, params: *const ucp_ep_params_t) -> Result<I
             worker.raw.call(server, from, if shows_id { worker.client_id } else { 0 })
         } else {
             let address = require!(params.address if UCP_EP_PARAM_FIELD_REMOTE_ADDRESS);
-            match flags & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK {
-                0 => worker.raw.connect(&read_address(address)?),
-                _ => worker.raw.connect_without_loopback(&read_address(address)?),
-            }
+            let handler = get!(params.err_handler if UCP_EP_PARAM_FIELD_ERR_HANDLER);
+            let opening = Opening {
+                avoids_loopback: flags & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK != 0,
+                is_prompt: handler.is_some_and(|handler| handler.cb.is_some()),
+            };
+            worker.raw.connect_as(&read_address(address)?, opening)
         }
     }
 }
 
 /// Applies the parameters that can also be changed later.
-unsafe fn configure(ep: ucp_ep_h, params: *const ucp_ep_params_t) -> Result<()> {
+unsafe fn configure(
+    endpoints: &mut Table,
+    ep: ucp_ep_h,
+    params: *const ucp_ep_params_t,
+) -> Result<()> {
     // SAFETY: the mask names the fields that exist.
     let (user_data, handler, name) = unsafe {
         let name = get!(params.name if UCP_EP_PARAM_FIELD_NAME);
@@ -71,17 +73,17 @@ unsafe fn configure(ep: ucp_ep_h, params: *const ucp_ep_params_t) -> Result<()> 
     };
     // The handler's argument and the user data are one.
     let user_data = user_data.or(handler.map(|handler| handler.arg));
+    if handler.is_some_and(|handler| handler.cb.is_some()) {
+        // Only a connection can tell of the peer's death.
+        ep.worker.raw.activate(ep.id)?;
+        ep.worker.raw.watch(ep.id)?;
+    }
     user_data.into_iter().for_each(|data| ep.user_data.store(data, Relaxed));
     if (handler.is_some() || name.is_some())
-        && let Some(extras) = ep.worker.audience().endpoints.extras_for(ep.id)
+        && let Some(extras) = endpoints.extras_for(ep.id)
     {
         extras.on_failure = handler.map_or(extras.on_failure, |handler| handler.cb);
         extras.name = name.or(extras.name.take());
-    }
-    if handler.is_some_and(|handler| handler.cb.is_some()) {
-        // Only a connection can tell of the peer's death.
-        ep.worker.raw.watch(ep.id)?;
-        ep.worker.raw.activate(ep.id)?;
     }
     Ok(())
 }
@@ -100,8 +102,10 @@ pub unsafe extern "C" fn ucp_ep_create(
         if mode.is_some_and(|mode| mode != UCP_ERR_HANDLING_MODE_NONE) {
             worker.handles_errors.store(true, Relaxed);
         }
-        *ep_p = hand_out(worker, open(worker, params)?);
-        configure(*ep_p, params)
+        // Held meanwhile, or another thread's progress could meet half an endpoint.
+        let endpoints = &mut worker.audience().endpoints;
+        *ep_p = endpoints.hand_out(worker, open(worker, params)?);
+        configure(endpoints, *ep_p, params)
     })
 }
 
@@ -117,20 +121,38 @@ pub unsafe extern "C" fn ucp_ep_modify_nb(
         if has!(params, FIXED) {
             bail!(InvalidInput, "an endpoint's peer cannot be changed");
         }
-        configure(ep, params)
+        with_handler_at_rest(ep, |endpoints| configure(endpoints, ep, params))
     }))
 }
 
-/// Frees the handle, and returns what it stood for.
-fn give_up(ep: ucp_ep_h) -> (ucp_worker_h, Id) {
+/// Makes a `change`, after which the caller may free what it had given to its error handler.
+fn with_handler_at_rest<T>(ep: ucp_ep_h, change: impl FnOnce(&mut Table) -> T) -> T {
+    let worker = ep.worker;
+    let mut audience = worker.audience();
+    let (had_handler, value) =
+        (audience.endpoints.has_handler(ep.id), change(&mut audience.endpoints));
+    drop(audience);
+    if had_handler {
+        worker.raw.outlast_callback();
+    }
+    value
+}
+
+/// Gives up the handle and the endpoint in one step, so that no reply can lend it anew in between.
+fn close(ep: ucp_ep_h, force: bool, request: Request) -> Started {
     let (worker, id) = (ep.worker, ep.id);
-    let endpoints = &mut worker.audience().endpoints;
-    if worker.raw.is_shared() {
-        endpoints.retire(id)
-    } else {
-        endpoints.free(id)
-    };
-    (worker, id)
+    with_handler_at_rest(ep, |endpoints| {
+        let has_failed = endpoints.has_failed(id);
+        match worker.raw.is_shared() {
+            true => endpoints.retire(id),
+            false => endpoints.free(id),
+        }
+        match has_failed {
+            // Mercury cannot reconnect if this gives it a request.
+            true => worker.raw.close_out_of_turn(id, force, request),
+            false => worker.raw.close(id, force, request),
+        }
+    })
 }
 
 /// Closes an endpoint once what it has queued has left, or at once with `UCP_EP_CLOSE_FLAG_FORCE`.
@@ -145,14 +167,8 @@ pub unsafe extern "C" fn ucp_ep_close_nbx(
     status_ptr(|| {
         let worker = ep.worker;
         let operation = Operation::send(&worker.raw, params);
-        let (request, has_failed) =
-            (operation.request()?, worker.audience().endpoints.has_failed(ep.id));
-        let (id, force) = (give_up(ep).1, params.flags() & UCP_EP_CLOSE_FLAG_FORCE != 0);
-        operation.conclude(match has_failed {
-            // Mercury cannot reconnect if this gives it a request.
-            true => worker.raw.close_out_of_turn(id, force, request),
-            false => worker.raw.close(id, force, request),
-        })
+        let force = params.flags() & UCP_EP_CLOSE_FLAG_FORCE != 0;
+        operation.conclude(close(ep, force, operation.request()?))
     })
 }
 
@@ -175,8 +191,8 @@ pub unsafe extern "C" fn ucp_disconnect_nb(ep: ucp_ep_h) -> ucs_status_ptr_t {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_destroy(ep: ucp_ep_h) {
     status(|| {
-        let (worker, id) = give_up(ep);
-        finish(&worker.raw, Ok(worker.raw.close(id, false, worker.raw.request()?)))
+        let worker = ep.worker;
+        finish(&worker.raw, Ok(close(ep, false, worker.raw.request()?)))
     });
 }
 

@@ -8,7 +8,7 @@ use hashbrown::HashTable;
 use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::hash::BuildHasher;
-use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 use ucp::raw::Id;
 
 /// How many handles outlive their endpoints, so that a late use gets an error rather than freed
@@ -82,6 +82,11 @@ impl Table {
         self.extras.get(&id).is_some_and(|extras| extras.has_failed)
     }
 
+    /// Whether its error handler may be running, or yet run.
+    pub fn has_handler(&self, id: Id) -> bool {
+        self.extras.get(&id).is_some_and(|extras| extras.has_failed || extras.on_failure.is_some())
+    }
+
     pub fn name(&self, id: Id) -> Option<text::Name> {
         self.extras.get(&id)?.name.as_deref().copied()
     }
@@ -110,14 +115,14 @@ impl Table {
         }
     }
 
-    /// Notes that an endpoint has failed, and returns whom to tell.
-    pub fn fail(&mut self, id: Id) -> Option<(ucp_ep_h, OnFailure)> {
+    /// Notes that an endpoint has failed, and returns whom to tell, with what argument.
+    pub fn fail(&mut self, id: Id) -> Option<(ucp_ep_h, OnFailure, *mut c_void)> {
         let (handle, extras) = (self.find(id)?, self.extras.get_mut(&id)?);
         let handler = extras.on_failure.take();
         extras.has_failed = true;
         if extras.is_lent {
             self.retire(id);
         }
-        Some((handle, handler?))
+        Some((handle, handler?, handle.user_data.load(Relaxed)))
     }
 }

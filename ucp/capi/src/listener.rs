@@ -2,7 +2,7 @@
 
 use crate::handle::{Handle, ucp_conn_request_h, ucp_listener_h, ucp_worker_h};
 use crate::status::{guard, report, status};
-use crate::{abi::*, endpoint, sockaddr};
+use crate::{abi::*, sockaddr};
 use std::ffi::c_void;
 use std::net::SocketAddr;
 use ucp::raw::{ConnectionRequest, Id};
@@ -36,12 +36,16 @@ pub enum Welcome {
 pub fn deliver(worker: ucp_worker_h, request: ConnectionRequest) {
     let welcome = worker.audience().listeners.get(&request.listener).copied();
     let caller = Caller { recipient: worker, request };
+    let accept = |caller: Caller| {
+        let endpoints = &mut worker.audience().endpoints;
+        caller.accept(worker).map(|id| endpoints.hand_out(worker, id))
+    };
     match welcome {
         // SAFETY: the caller's handler, with no lock held.
         Some(Welcome::Ask(handler, arg)) => unsafe { handler(Handle::new(caller), arg) },
-        Some(Welcome::Accept(handler, arg)) => match caller.accept(worker) {
+        Some(Welcome::Accept(handler, arg)) => match accept(caller) {
             // SAFETY: as above.
-            Ok(id) => unsafe { handler(endpoint::hand_out(worker, id), arg) },
+            Ok(ep) => unsafe { handler(ep, arg) },
             Err(error) => _ = report(&error),
         },
         None => worker.raw.reject(&request),
@@ -82,6 +86,7 @@ pub unsafe extern "C" fn ucp_listener_destroy(listener: ucp_listener_h) {
         let Some(listener) = (unsafe { listener.take() }) else { return };
         listener.worker.audience().listeners.remove(&listener.id);
         listener.worker.raw.close_listener(listener.id);
+        listener.worker.raw.outlast_callback();
     });
 }
 

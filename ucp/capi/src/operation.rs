@@ -314,7 +314,7 @@ impl<'a> Operation<'a> {
             };
             if wants_request {
                 let handle = request.handle();
-                request.complete(outcome);
+                self.worker.complete_soon(request, outcome);
                 return Ok(handle.as_ptr().cast());
             }
             let outcome = request.discard(outcome);

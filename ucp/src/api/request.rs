@@ -2,6 +2,7 @@
 
 use crate::raw::{self, Interest, Outcome, Started};
 use crate::{Error, ErrorKind, Received, Result, Single, Threading, Worker};
+use maybe_dangling::MaybeDangling;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::{fmt, io, time::Duration};
@@ -13,8 +14,9 @@ use typewit::TypeEq;
 /// It goes on whether or not it is polled. Dropping or forgetting it frees nothing that is in use:
 ///
 /// - A dropped send, put, get, atomic, flush or close still takes place.
-/// - A dropped receive is cancelled. If it had matched a message, that message is discarded. To
-///   lose none, poll the request by reference, or [`cancel`](Self::cancel) it and then wait.
+/// - A dropped receive is cancelled. A message that it had matched is discarded, and so are the
+///   bytes that it had taken from a stream. To lose none, poll the request by reference, or
+///   [`cancel`](Self::cancel) it and then wait.
 ///
 /// A buffer cannot be touched meanwhile:
 ///
@@ -35,10 +37,13 @@ use typewit::TypeEq;
 #[must_use = "the outcome is lost unless it is waited for"]
 pub struct Request<T, B: Send + 'static = (), M: Threading = Single> {
     stage: Stage<M>,
-    buffer: Option<B>,
+    buffer: Option<Lent<B>>,
     conclude: Conclude<T, B>,
     is_receive: bool,
 }
+
+/// A buffer that an operation points into. To move a bare `Box` would assert that nothing does.
+type Lent<B> = MaybeDangling<B>;
 
 /// A send or a put, which hands its buffer back.
 pub type Sending<B, M = Single> = Request<B, B, M>;
@@ -74,7 +79,11 @@ impl<M: Threading> Stage<M> {
     }
 
     #[inline(always)]
-    fn finish<T, B>(self, buffer: Option<B>, conclude: Conclude<T, B>) -> Result<T, Failed<B>> {
+    fn finish<T, B>(
+        self,
+        buffer: Option<Lent<B>>,
+        conclude: Conclude<T, B>,
+    ) -> Result<T, Failed<B>> {
         let Outcome { error, word, len } = match self {
             // SAFETY: the request was the stage's, which is consumed.
             Self::Pending(request, worker) => unsafe {
@@ -83,7 +92,7 @@ impl<M: Threading> Stage<M> {
             Self::Ended(outcome) => outcome,
         };
         let buffer = buffer.expect("a request is not polled after it has completed");
-        let received = Received { tag: word, len };
+        let (buffer, received) = (Lent::into_inner(buffer), Received { tag: word, len });
         match conclude {
             Conclude::ByPairing(is_pair) => {
                 Failed::check(buffer, received, error).map(|it| is_pair.to_right((received, it)))
@@ -101,7 +110,7 @@ pub struct Failed<B = ()> {
     /// The buffer.
     pub buffer: B,
     /// For a [truncated](ErrorKind::Truncated) receive, the tag and the length of the whole message.
-    /// The buffer has as much of it as fits.
+    /// The buffer has as much of it as fits. For a stream's receive, how many bytes it had got, if any.
     pub received: Option<Received>,
 }
 
@@ -142,10 +151,11 @@ impl<T, B: Send + 'static, M: Threading> Request<T, B, M> {
     #[inline(always)]
     pub(super) fn start(
         worker: &Worker<M>,
-        mut buffer: B,
+        buffer: B,
         conclude: Conclude<T, B>,
         start: impl FnOnce(&raw::Worker, &mut B) -> Result<Started>,
     ) -> Self {
+        let mut buffer = Lent::new(buffer);
         let stage = match start(worker.raw(), &mut buffer) {
             Ok(Started::Pending(request)) => Stage::Pending(request, worker.clone()),
             // SAFETY: it was started here.
@@ -157,7 +167,18 @@ impl<T, B: Send + 'static, M: Threading> Request<T, B, M> {
 
     #[inline(always)]
     pub(super) fn cancelled_on_drop(mut self) -> Self {
+        self.note_receive();
+        self
+    }
+
+    #[inline(always)]
+    pub(super) fn note_receive(&mut self) {
         self.is_receive = true;
+    }
+
+    #[inline(always)]
+    pub(super) fn concluded_by(mut self, conclude: Function<T, B>) -> Self {
+        self.conclude = Conclude::By(conclude);
         self
     }
 
@@ -210,17 +231,35 @@ impl<T, B: Send + 'static, M: Threading> Request<T, B, M> {
     }
 
     /// Like [`wait`](Self::wait), but after `timeout` it cancels, gives up the buffer and fails
-    /// with [`TimedOut`](ErrorKind::TimedOut). A send may then still arrive. To know, use
-    /// [`completes_within`](Self::completes_within) and [`cancel`](Self::cancel).
+    /// with [`TimedOut`](ErrorKind::TimedOut). A send may then still arrive, and a receive whose
+    /// long message was arriving fails as [`Discarded`](ErrorKind::Discarded) instead. To avoid
+    /// both, use [`completes_within`](Self::completes_within) and [`cancel`](Self::cancel).
     pub fn wait_timeout(mut self, timeout: Duration) -> Result<T> {
         if self.ends_within(timeout) {
             return Ok(self.wait()?);
         }
-        self.cancel();
-        if !self.ends_within(Duration::ZERO) {
-            return Err(timed_out(timeout));
-        }
+        self.withdraw_after(timeout)?;
         self.take().map_err(|failed| cancelled_after(timeout, failed.error))
+    }
+
+    /// Cancels it, and fails unless that has ended it, in one way or another.
+    pub(super) fn withdraw_after(&mut self, timeout: Duration) -> Result<()> {
+        self.cancel();
+        if !self.ends_within(Duration::ZERO)
+            && let Stage::Pending(_, worker) = &self.stage
+        {
+            // Its end may be waiting for another thread to deliver it.
+            worker.raw().await_deliveries();
+        }
+        match (self.is_complete(), self.is_receive) {
+            (true, _) => Ok(()),
+            (false, false) => Err(timed_out(timeout)),
+            (false, true) => Err(ucs::error!(
+                Discarded,
+                "a message was still arriving after {timeout:?}, and is lost; `completes_within` \
+                 waits without cancelling"
+            )),
+        }
     }
 
     /// Fails its endpoint with `error`, if it is still pending.

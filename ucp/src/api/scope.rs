@@ -2,7 +2,7 @@
 
 use super::buffers::{borrow, borrow_mut};
 use super::lending::Start;
-use super::request::{Conclude, cancelled_after, timed_out};
+use super::request::{Conclude, cancelled_after};
 use super::{rma, tags};
 use crate::raw::{Action, Buffer, Class};
 use crate::{
@@ -172,7 +172,9 @@ impl<'env, M: Threading> Scope<'env, M> {
 
     /// Starts a [`Worker::recv`].
     pub fn recv(&self, filter: impl Into<Filter>, buffer: &'env mut [u8]) -> Ticket<'_> {
-        self.read_into(&self.worker, buffer, filter.into().receive())
+        let ticket = self.read_into(&self.worker, buffer, filter.into().receive());
+        self.operations.borrow_mut()[ticket.place].iter_mut().for_each(|it| it.0.note_receive());
+        ticket
     }
 
     /// Starts an [`Endpoint::put`].
@@ -207,7 +209,8 @@ impl<'env, M: Threading> Scope<'env, M> {
     }
 
     /// Like [`wait`](Self::wait), but after `timeout` it cancels and fails with
-    /// [`TimedOut`](crate::ErrorKind::TimedOut). A send may then still arrive.
+    /// [`TimedOut`](crate::ErrorKind::TimedOut). A send may then still arrive, and a receive whose
+    /// long message was arriving fails as [`Discarded`](crate::ErrorKind::Discarded) instead.
     ///
     /// The scope cannot return while a peer has any of its buffers. So after a time-out, a peer
     /// that keeps one for a further `FERRULE_CLOSE_TIMEOUT` has its endpoint failed.
@@ -216,13 +219,13 @@ impl<'env, M: Threading> Scope<'env, M> {
         if loan.0.ends_within(timeout) {
             return loan.wait();
         }
-        loan.0.cancel();
+        let withdrawal = loan.0.withdraw_after(timeout);
         let mut overdue = RefMut::map(self.overdue.borrow_mut(), Option::get_or_insert_default);
-        if loan.0.ends_within(Duration::ZERO) {
-            return loan.wait().map_err(|error| cancelled_after(timeout, error));
+        if let Err(error) = withdrawal {
+            overdue.push(loan);
+            return Err(error);
         }
-        overdue.push(loan);
-        Err(timed_out(timeout))
+        loan.wait().map_err(|error| cancelled_after(timeout, error))
     }
 
     fn address(&self) -> usize {

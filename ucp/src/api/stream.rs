@@ -3,7 +3,7 @@
 use super::lending::Start;
 use super::tags::send;
 use crate::raw::{Class, Fill, Id};
-use crate::{Buf, BufMut, Endpoint, Next, Receiving, Result, Sending, Threading};
+use crate::{Buf, BufMut, Endpoint, Failed, Next, Receiving, Result, Sending, Threading};
 
 pub(super) fn receive(endpoint: Id, fill: Fill) -> impl Start {
     move |raw, buffer| Ok(raw.receive_stream(endpoint, buffer, (fill, true), raw.request()?))
@@ -31,8 +31,16 @@ impl<M: Threading> Endpoint<M> {
 
     /// Starts a [`stream_recv`](Self::stream_recv). If it is cancelled or times out after
     /// taking some bytes, it succeeds with those, and [`Received::len`](crate::Received::len) counts them.
+    /// If the stream ends first, [`Failed::received`] does. If it is dropped they are lost, so in a
+    /// `select!` prefer [`stream_data`](Self::stream_data).
     pub fn start_stream_recv<B: BufMut>(&self, buffer: B) -> Receiving<B, M> {
-        self.worker().start_reading(buffer, receive(self.id, Fill::All))
+        let receiving = self.worker().start_reading(buffer, receive(self.id, Fill::All));
+        receiving.concluded_by(|buffer, received, error| match error {
+            None => Ok((received, buffer)),
+            Some(error) => {
+                Err(Failed { error, buffer, received: (received.len > 0).then_some(received) })
+            }
+        })
     }
 
     /// All the bytes that have arrived, once there are any. At the stream's end it gives an error.

@@ -60,6 +60,19 @@ pub struct State {
     pub logs_failures: bool,
 }
 
+/// How an endpoint is created.
+#[derive(Clone, Copy, Default)]
+pub struct Opening {
+    /// Endpoints to the worker itself are each other's peers, two by two, and not their own.
+    pub avoids_loopback: bool,
+    /// It starts to connect without waiting for its first use.
+    pub is_prompt: bool,
+}
+
+fn claim_link() -> Result<()> {
+    headroom::claim("another connection", 4 * size_of::<Link>(), 0)
+}
+
 #[cold]
 pub fn gone() -> Error {
     error!(Disconnected, "the endpoint is closed")
@@ -108,10 +121,13 @@ impl State {
         })
     }
 
-    /// Creates an endpoint, without any I/O. One to this worker is its own peer if it `loops_back`.
-    pub fn create(&mut self, address: &Address, loops_back: bool) -> Result<Id> {
+    /// Creates an endpoint, without any I/O. A failure takes no place in the order of pairing.
+    pub fn create(&mut self, address: &Address, opening: Opening) -> Result<Id> {
         headroom::claim("another endpoint", 256, self.endpoints.len())?;
-        let is_twin = address.worker_id() == self.worker && !loops_back;
+        if opening.is_prompt {
+            claim_link()?;
+        }
+        let is_twin = address.worker_id() == self.worker && opening.avoids_loopback;
         let peer = self.pairings.next(address.worker_id(), is_twin);
         let mut id = self.find_or_insert(peer);
         // A passive endpoint that is following its peer out is good only for its unread stream.
@@ -129,8 +145,13 @@ impl State {
                 link.inherit_stream(hub, unread);
             }
         }
+        if opening.is_prompt {
+            self.activate(id)?;
+        }
         if let Some(endpoint) = self.endpoints.get_mut(id) {
-            (endpoint.address, endpoint.is_created) = (Some(address.trimmed()), true);
+            endpoint.address = Some(address.trimmed());
+            // Whoever watched it as a passive one may have heard of its failure already.
+            (endpoint.is_created, endpoint.is_watched) = (true, false);
         }
         Ok(id)
     }
@@ -157,7 +178,7 @@ impl State {
         };
         let (endpoint, hub) = (self.endpoints.get_mut(id).ok_or_else(gone)?, &mut self.hub);
         if endpoint.link.is_none() && endpoint.is_created {
-            headroom::claim("another connection", 4 * size_of::<Link>(), 0)?;
+            claim_link()?;
         }
         let link = endpoint.link.get_or_insert_with(|| {
             let mut link = Box::new(Link::new(id, Wireup::new(chooses)));

@@ -61,7 +61,7 @@ impl Listeners {
     /// A request to tell the application of. One whose listener has closed is turned down.
     pub fn announce(&mut self, id: Id) -> Option<ConnectionRequest> {
         let &(listener, ref knock) = self.undecided.get(id)?;
-        if self.lobbies.get(listener).is_none() {
+        if !self.is_open(listener) {
             self.undecided.remove(id)?.1.refuse();
             return None;
         }
@@ -74,6 +74,10 @@ impl Listeners {
         let decided =
             || error!(InvalidInput, "the connection request has been accepted or rejected already");
         self.undecided.remove(id).map(|(_, knock)| knock).ok_or_else(decided)
+    }
+
+    pub fn is_open(&self, listener: Id) -> bool {
+        self.lobbies.get(listener).is_some()
     }
 
     /// Requests that the application has heard of stay open.

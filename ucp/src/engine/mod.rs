@@ -55,6 +55,7 @@ pub use active::ActiveMessage;
 pub use buffer::Buffer;
 pub use clock::Clock;
 pub use deadlines::warn_of_close_timeout;
+pub use endpoints::Opening;
 pub use feeding::{Feeder, MAX_BUFFERED};
 pub use hub::{Event, Outcome, Purpose, Waiter, would_wait};
 pub use link::Op;

@@ -38,10 +38,14 @@ impl Worker {
         let count = count + usize::from(std::mem::take(&mut core.has_news));
         core.is_primed = false;
         self.disarm(&mut core);
-        let events = if self.may_deliver() { core.engine.state.hub.events.len() } else { 0 };
+        let has_turn = self.may_deliver() && !self.must_give_way(&core);
+        let events = if has_turn { core.engine.state.hub.events.len() } else { 0 };
         // Before as well as after, in case a delivery panics.
         core.sleepers.take_curious(&mut wakers);
         for _ in 0..events {
+            if self.must_give_way(&core) {
+                break;
+            }
             let Some(event) = self.chain.next_event(&mut core.engine.state.hub.events) else {
                 break;
             };

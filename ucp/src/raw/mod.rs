@@ -22,12 +22,13 @@ mod sleep;
 mod sleepers;
 mod task_yields;
 mod tasks;
+mod turns;
 mod worker;
 
 pub use crate::engine::{
     Action, ActiveMessage, Buffer, Claimed, Class, ConnectionRequest, Delivery, EndpointInfo,
-    Envelope, Fill, Label, MAX_ACTIVE_HEADER, MAX_BUFFERED, Outcome, Packer, Parts, Passer,
-    Protocol, Short, TransportInfo, would_wait,
+    Envelope, Fill, Label, MAX_ACTIVE_HEADER, MAX_BUFFERED, Opening, Outcome, Packer, Parts,
+    Passer, Protocol, Short, TransportInfo, would_wait,
 };
 pub use crate::memory::Region;
 pub(crate) use chain::Chain;

@@ -340,7 +340,9 @@ impl Worker {
         let waker = core.sleepers.remove(request);
         drop(core);
         // SAFETY: the engine has just given it up.
-        unsafe { request.complete(error!(Cancelled, "the receive was cancelled").into()) };
+        unsafe {
+            self.complete_now(request, error!(Cancelled, "the receive was cancelled").into())
+        };
         waker.into_iter().for_each(std::task::Waker::wake);
         true
     }

@@ -9,8 +9,8 @@ use super::sleep::Alarm;
 use super::sleepers::Sleepers;
 use super::tasks::Tasks;
 use super::{
-    ClientArea, ConnectionRequest, Context, EndpointInfo, Handler, Id, Request, TransportInfo,
-    ending,
+    ClientArea, ConnectionRequest, Context, EndpointInfo, Handler, Id, Opening, Request,
+    TransportInfo, ending,
 };
 use crate::engine::{Engine, Traffic};
 use crate::{Address, memory::RegionCache};
@@ -56,6 +56,8 @@ pub(super) struct Core {
     pub is_primed: bool,
     pub has_ended: bool,
     pub sleepers: Sleepers,
+    /// How many calls wait for another thread's callback to return.
+    pub awaiting_turn: u32,
 }
 
 impl Core {
@@ -152,6 +154,7 @@ impl Worker {
             is_primed: false,
             has_ended: false,
             sleepers: Sleepers::default(),
+            awaiting_turn: 0,
         };
         let worker = Arc::new(Self {
             core: AdaptiveLock::biased(core),
@@ -289,12 +292,12 @@ impl Worker {
 
     /// Creates an endpoint, without any I/O. It may be one that active messages have come from.
     pub fn connect(&self, address: &Address) -> Result<Id> {
-        self.enter()?.engine.state.create(address, true)
+        self.enter()?.engine.state.create(address, Opening::default())
     }
 
-    /// The same, except that endpoints to this worker itself are each other's peers, two by two.
-    pub fn connect_without_loopback(&self, address: &Address) -> Result<Id> {
-        self.enter()?.engine.state.create(address, false)
+    /// The same, in another way.
+    pub fn connect_as(&self, address: &Address, opening: Opening) -> Result<Id> {
+        self.change(|engine| engine.state.create(address, opening))?
     }
 
     /// Starts to connect an endpoint that has not been used yet.
@@ -320,6 +323,11 @@ impl Worker {
     /// Closes a listener. Requests that the handler has been given stay open.
     pub fn close_listener(&self, listener: Id) {
         let _ = self.change(|engine| engine.listeners.close(listener));
+    }
+
+    /// Whether a listener is yet to be closed.
+    pub fn is_listening(&self, listener: Id) -> bool {
+        self.enter().is_ok_and(|core| core.engine.listeners.is_open(listener))
     }
 
     /// Creates an endpoint to a listener. A failure to connect fails the endpoint.

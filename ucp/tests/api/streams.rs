@@ -25,6 +25,19 @@ fn bytes_keep_their_order_however_they_are_cut() {
 }
 
 #[test]
+fn a_receive_that_meets_the_end_tells_what_it_has_got() {
+    each_transport(|context| {
+        let Pair { to_bob, to_alice, .. } = pair(context);
+        to_bob.stream_send(b"abc").unwrap();
+        to_bob.start_close().wait_timeout(PATIENCE).unwrap();
+        let got = || to_alice.start_stream_recv(vec![0; 4]).wait().unwrap_err();
+        let (first, second) = (got(), got());
+        assert_eq!((first.received.map(|it| it.len), &first.buffer[..]), (Some(3), &b"abc\0"[..]));
+        assert!(second.received.is_none());
+    });
+}
+
+#[test]
 fn a_stream_reads_to_its_end_once_the_peer_has_closed() {
     each_transport(|context| {
         let Pair { to_bob, to_alice, .. } = pair(context);

@@ -1,5 +1,7 @@
 use crate::rig::*;
-use std::thread;
+use bytes::Bytes;
+use std::sync::{Arc, Barrier};
+use std::{thread, time::Duration};
 use ucp::{Endpoint, Growing, Multi, Receiving, Serialized, Worker};
 
 const _: () = {
@@ -12,6 +14,37 @@ const _: () = {
     )>();
     crosses_threads::<(ucp::Context, ucp::Memory, ucp::RemoteKey, ucp::Signaller, Serialized)>();
 };
+
+#[test]
+fn a_receive_that_times_out_while_another_thread_delivers_keeps_its_bytes() {
+    /// Whoever delivers its send's end drops it, and is held up there.
+    struct Obstacle(Arc<Barrier>);
+    impl AsRef<[u8]> for Obstacle {
+        fn as_ref(&self) -> &[u8] {
+            &[]
+        }
+    }
+    impl Drop for Obstacle {
+        fn drop(&mut self) {
+            self.0.wait();
+            (0..10_000).for_each(|_| thread::yield_now());
+        }
+    }
+    each_transport(|context| {
+        let pair = &Pair::of(context.shared_worker().unwrap(), context.shared_worker().unwrap());
+        let (reading, met) = (pair.to_bob.start_stream_recv(vec![0; 8]), Arc::new(Barrier::new(2)));
+        drop(pair.to_bob.start_send_sync(1, Bytes::from_owner(Obstacle(met.clone()))));
+        pair.to_alice.stream_send(b"abcd").unwrap();
+        thread::scope(|threads| {
+            threads.spawn(|| {
+                pair.bob.recv(1, &mut []).unwrap();
+                pair.until(|| Arc::strong_count(&met) == 1);
+            });
+            met.wait();
+            assert_eq!(reading.wait_timeout(Duration::ZERO).unwrap().0.len, 4);
+        });
+    });
+}
 
 #[test]
 fn four_threads_share_each_worker() {

@@ -9,7 +9,8 @@ use ucp::ErrorKind;
 
 on_each_transport!(
     a_scope_times_out_and_gets_its_buffers_back,
-    a_stream_times_out_and_loses_no_byte
+    a_stream_times_out_and_loses_no_byte,
+    a_receive_that_gives_up_amid_its_message_says_so
 );
 
 const BRIEFLY: Duration = Duration::from_millis(20);
@@ -37,6 +38,22 @@ fn a_scope_times_out_and_gets_its_buffers_back(scene: &Scene) {
     assert_eq!(kept.unwrap_err().kind(), ErrorKind::TimedOut);
     let failure = endpoint.failure().now().unwrap();
     assert!(failure.to_string().contains("FERRULE_CLOSE_TIMEOUT"), "{failure}");
+}
+
+fn a_receive_that_gives_up_amid_its_message_says_so(scene: &Scene) {
+    let scene = scene.with("CLOSE_TIMEOUT", "200ms");
+    let worker = scene.worker();
+    let (peer, _endpoint) = scene.peer(&worker, || {
+        let peer = meet();
+        let sends = [1, 2].map(|tag| peer.start_send(tag, vec![vec![0u8; 64]; 50_000]));
+        sends.map(|send| send.wait()).into_iter().for_each(drop);
+    });
+    worker.probe(2).wait_timeout(PATIENCE).unwrap();
+    peer.stop();
+    let mut buffer = vec![0; 64 * 50_000];
+    let owned = worker.start_recv(1, buffer.clone()).wait_timeout(BRIEFLY).map(drop);
+    let borrowed = worker.scope(|it| it.wait_timeout(it.recv(2, &mut buffer), BRIEFLY)).map(drop);
+    assert_eq!([owned, borrowed].map(|it| it.unwrap_err().kind()), [ErrorKind::Discarded; 2]);
 }
 
 fn a_stream_times_out_and_loses_no_byte(scene: &Scene) {
