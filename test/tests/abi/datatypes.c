@@ -255,6 +255,22 @@ static void a_generic_receive_finishes_once_however_it_ends(void)
     CHECK(await(receive) == UCS_ERR_MESSAGE_TRUNCATED && finished == started);
 }
 
+static void a_stream_receive_that_fails_unpacks_what_it_has_taken(void)
+{
+    char in[4 * ELEMENT] = "";
+    size_t length;
+    struct outcome seen = {0};
+    ucp_ep_h own = connect_workers(receiver, receiver);
+    ucp_request_param_t all = *CALLING(recv_stream, record_length, &seen, UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_FLAGS);
+    all.datatype = generic, all.flags = UCP_STREAM_RECV_FLAG_WAITALL;
+    void *receive = ucp_stream_recv_nbx(own, in, 2 * ELEMENT, &length, &all);
+    OK(await(ucp_stream_send_nbx(own, "abcdefg", ELEMENT, &plain)));
+    OK(await(ucp_tag_send_nbx(own, NULL, 0, 3, &plain)));
+    OK(await(ucp_tag_recv_nbx(receiver, NULL, 0, 3, EXACT, &plain)));
+    OK(await(ucp_ep_close_nbx(own, &plain)));
+    CHECK(await(receive) == UCS_ERR_CANCELED && seen.info.length == ELEMENT && in[2 * (ELEMENT - 1)] == 'g');
+}
+
 /* Short receives that are posted ahead end by the shortest paths, alone or in a run. */
 static void receives_in_a_window_are_unpacked_whoever_hears_of_them(int window, ucs_status_t expected)
 {
@@ -313,6 +329,7 @@ int main(void)
     a_long_message_is_unpacked_while_it_is_packed(VERY_LONG);
     a_very_long_message_is_unpacked_in_parts_whatever_its_senders_type();
     a_generic_receive_finishes_once_however_it_ends();
+    a_stream_receive_that_fails_unpacks_what_it_has_taken();
     for (unpack_drives = 1; unpack_drives >= 0; unpack_drives--)
         for (int window = 1; window <= 40; window *= 40) {
             receives_in_a_window_are_unpacked_whoever_hears_of_them(window, UCS_OK);

@@ -222,6 +222,8 @@ static void keys(struct region r, int is_shared)
     OK(ucp_mem_advise(context, r.memh, &hint));
     hint.length *= 2;
     CHECK(ucp_mem_advise(context, r.memh, &hint) == UCS_ERR_INVALID_PARAM);
+    hint.address = NULL, hint.length = 0;
+    OK(ucp_mem_advise(context, r.memh, &hint));
 }
 
 static void a_bad_access_fails_alone_and_changes_nothing(struct region r)

@@ -169,6 +169,8 @@ pub struct Unpacking {
     parts: Option<Parts>,
     /// There was no memory to keep one in.
     has_lost_a_part: bool,
+    /// A stream's receive keeps the bytes that it has taken, even if it then fails.
+    pub is_of_stream: bool,
 }
 
 /// Those that have ended. Freeing a window's buffers would have malloc give their pages back.
@@ -221,6 +223,7 @@ impl Unpacking {
         let mut this = Self::spare(unpack, limit);
         (this.pass, this.unpack, this.limit) = (pass, unpack, limit);
         (this.done, this.takes_parts, this.has_lost_a_part) = (0, true, false);
+        this.is_of_stream = false;
         let packed = &mut this.packed;
         let is_early = limit <= RESERVED_EARLY.max(packed.capacity());
         // SAFETY: nothing else knows of the vector, which stays in place. Only what is received is read.
@@ -252,7 +255,18 @@ impl Unpacking {
     fn blank(unpack: Unpack) -> Box<Self> {
         let pass = Pass { state: std::ptr::null_mut(), finish: None };
         let (limit, done, takes_parts, packed, parts, has_lost_a_part) = Default::default();
-        Box::new(Self { pass, unpack, limit, done, takes_parts, packed, parts, has_lost_a_part })
+        let is_of_stream = false;
+        Box::new(Self {
+            pass,
+            unpack,
+            limit,
+            done,
+            takes_parts,
+            packed,
+            parts,
+            has_lost_a_part,
+            is_of_stream,
+        })
     }
 
     pub fn abandon(mut self) {
@@ -270,7 +284,9 @@ impl Unpacking {
     /// Unpacks the rest of what was received, and finishes.
     #[inline(always)]
     pub fn settle(mut self: Box<Self>, outcome: &mut Outcome) {
-        let has_data = outcome.error.as_ref().is_none_or(|it| it.kind() == ErrorKind::Truncated);
+        let is_fruitful =
+            |error: &ucs::Error| self.is_of_stream || error.kind() == ErrorKind::Truncated;
+        let has_data = outcome.error.as_ref().is_none_or(is_fruitful);
         let status = match self.parts_in_use() {
             _ if !has_data => UCS_OK,
             None => self.unpack_up_to(outcome.len.min(self.limit)),

@@ -106,7 +106,7 @@ pub unsafe extern "C" fn ucp_mem_advise(
         };
         let (start, size) = (memh.bytes().as_ptr(), memh.bytes().len());
         let rest = at.addr().checked_sub(start.addr()).and_then(|offset| size.checked_sub(offset));
-        if rest.is_none_or(|rest| rest < len) {
+        if len > 0 && rest.is_none_or(|rest| rest < len) {
             bail!(InvalidInput, "{len} bytes at {at:p} are outside the {size} bytes at {start:p}");
         }
         // It is only a hint, so the kernel's refusal does not matter.

@@ -42,7 +42,9 @@ pub unsafe extern "C" fn ucp_stream_recv_nbx(
             _ => Fill::All,
         };
         let operation = Operation::receive(worker, params);
-        let (buffer, request) = operation.landing(params.data(buffer, count)?)?;
+        let (buffer, mut unpacking) = params.data(buffer, count)?.incoming()?;
+        unpacking.iter_mut().for_each(|it| it.is_of_stream = true);
+        let request = operation.request_with(unpacking)?;
         let started = worker.receive_stream(ep.id, buffer, (fill, params.may_wait()), request);
         operation.conclude_with(started, |outcome| {
             if !length.is_null() {
