@@ -71,6 +71,10 @@ fn registrations_last_until_unmapped_evicted_or_unwatched() {
     assert!(holds(2..5));
     doubt_external_reports();
     assert!(!holds(2..5));
+    cache
+        .acquire(bytes(2..5), |pages| Ok(pages).inspect(|_| doubt_external_reports()), || true)
+        .unwrap();
+    assert!(!holds(2..5), "its check came before the doubt");
     acquire(2..5);
     IS_HOOKED.store(false, Relaxed);
     acquire(7..8);

@@ -90,7 +90,8 @@ impl Link {
         }
     }
 
-    /// Stops touching the application's buffers, and sends only answers and a goodbye.
+    /// Stops touching the application's buffers, but for the accesses that a device has been given,
+    /// and sends only answers and a goodbye.
     pub fn fall_silent(&mut self, hub: &mut Hub) {
         // A connection that is draining may still hold sends that have completed.
         if self.closing.failure.is_some() {

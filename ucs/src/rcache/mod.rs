@@ -77,13 +77,14 @@ impl<R> Cache<R> {
         self.collect();
         let page = rustix::param::page_size();
         let pages = range.start / page * page..range.end.next_multiple_of(page);
+        let doubts = program::doubts();
         let keep = pages.len() <= self.max_bytes && is_watched(&pages);
         let registration = Arc::new(register(pages.clone())?);
         if keep {
             let mut regions = self.regions.lock();
             // In this order, no report that is passed over can be about these pages.
             regions.forget_unmapped();
-            if is_wanted() {
+            if is_wanted() && program::doubts() == doubts {
                 regions.insert(pages, registration.clone(), self.max_bytes);
             }
             drop(regions);
