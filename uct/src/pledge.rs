@@ -6,18 +6,15 @@
 
 use crate::Conn;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
-use ucs::{Result, Span, error};
+use ucs::{Result, Span, error, segment::Pages};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// Connections that share a count only make each other's reads fall back to messages.
 const COUNTS: usize = 1024;
 
-/// It has its page to itself, since peers can read all of that.
-#[repr(C, align(4096))]
-struct Counts([AtomicU32; COUNTS]);
-
-/// The counts of one transport, which must be registered for peers to read.
-pub struct Pledges(Box<Counts>);
+/// The counts of one transport, which must be registered for peers to read. They have their page to
+/// themselves, since that pins all of it, and may keep it from a forked child.
+pub struct Pledges(Pages);
 
 /// What a count must still be.
 #[derive(Clone, Copy, PartialEq, FromBytes, IntoBytes, Immutable)]
@@ -25,13 +22,13 @@ pub struct Pledges(Box<Counts>);
 pub struct Pledge([u8; Pledge::LEN]);
 
 impl Pledges {
-    pub fn new() -> Self {
-        Self(Box::new(Counts([const { AtomicU32::new(0) }; COUNTS])))
+    pub fn new() -> Result<Self> {
+        // SAFETY: no address is asked for, so nothing is replaced.
+        unsafe { Pages::map(COUNTS * Pledge::LEN, None, None) }.map(Self)
     }
 
     pub fn bytes(&self) -> Span<'_> {
-        // SAFETY: they are ours, and a span allows that they change.
-        unsafe { Span::new(self.0.0.as_ptr().cast(), size_of::<Counts>()) }
+        self.0.bytes().as_span()
     }
 
     /// The address of the count for `conn`, and the pledge for what is exposed to it now.
@@ -46,7 +43,9 @@ impl Pledges {
     }
 
     fn count(&self, conn: Conn) -> &AtomicU32 {
-        &self.0.0[conn.0 as usize % COUNTS]
+        let first = self.0.bytes().as_ptr().cast::<u32>();
+        // SAFETY: it is aligned and within the page, which is accessed only so.
+        unsafe { AtomicU32::from_ptr(first.add(conn.0 as usize % COUNTS)) }
     }
 }
 

@@ -121,7 +121,7 @@ fn the_nic_does_atomics_while_nothing_drives_the_target() {
 fn an_idle_worker_with_every_default_transport_is_small() {
     fn resident() -> usize {
         let pages = std::fs::read_to_string("/proc/self/statm").unwrap();
-        pages.split(' ').nth(1).unwrap().parse::<usize>().unwrap() * 4096
+        pages.split(' ').nth(1).unwrap().parse::<usize>().unwrap() * rustix::param::page_size()
     }
     let weighing = Process::play(&mut Command::new(std::env::current_exe().unwrap()), || {
         let context = context("all", &[("NET_DEVICES", &format!("{DEVICE},lo"))]);

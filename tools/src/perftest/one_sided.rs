@@ -197,7 +197,6 @@ impl Operations for Arrivals<'_> {
         memory.read(memory.len() - if spec.verify { 1 } else { 2 }, &mut byte)?;
         let has_arrived = byte == [marker(number)];
         if has_arrived && spec.verify {
-            std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
             self.0.check(number + 1)?;
         }
         Ok(has_arrived)

@@ -4,7 +4,8 @@ use crate::raw::Region;
 use crate::{Access, Context, Result};
 use std::ops::{Bound, Deref, RangeBounds};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst, compiler_fence};
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::{AtomicU64, compiler_fence, fence};
 use ucs::{Span, SpanMut, bail, error};
 
 /// A region that peers who have its key can access, until it and its slices are dropped.
@@ -148,7 +149,8 @@ impl Slice {
         Ok(Self { bytes: self.span(offset, len)?, backing: self.backing.clone() })
     }
 
-    /// Fills `bytes` from `offset` on.
+    /// Fills `bytes` from `offset` on. Once it has seen a flag that was put behind a fence, later
+    /// reads see what was put before that.
     #[inline]
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
         let source = self.span(offset, bytes.len())?.as_span();
@@ -156,9 +158,10 @@ impl Slice {
         Ok(())
     }
 
-    /// Writes `bytes` from `offset` on.
+    /// Writes `bytes` from `offset` on. A peer that gets them also sees all earlier writes.
     #[inline]
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        fence(Release);
         Span::from(bytes).store_to(self.span(offset, bytes.len())?);
         Ok(())
     }
@@ -185,5 +188,6 @@ fn read_once<T>(copy: impl FnOnce() -> T) -> T {
     compiler_fence(SeqCst);
     let copied = copy();
     compiler_fence(SeqCst);
+    fence(Acquire);
     copied
 }

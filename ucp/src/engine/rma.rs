@@ -9,6 +9,8 @@ use super::ordering::Path;
 use super::rendezvous::{Origin, Transfer};
 use super::wire::{Atomic, Extent, kind};
 use crate::memory::{RemoteKey, atomic};
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::fence;
 use ucs::{Error, ErrorKind, Result, Span, SpanMut, error, slab::Id, streaming::copy_settled};
 use uct::Access::ReadWrite;
 use uct::{AtomicOp, Conn, Message, Remote, Transport};
@@ -68,6 +70,10 @@ pub fn access_directly(action: Action, mapped: SpanMut<'_>, buffer: &Buffer) -> 
         (Action::Atomic { op, .. }, bytes) => {
             return fetched(bytes.unwrap_or(SpanMut::EMPTY), atomic::apply(mapped, op));
         }
+    }
+    if matches!(action, Action::Get) {
+        // It is complete, so nothing that follows may pass it.
+        fence(Acquire);
     }
     Outcome { len: mapped.len(), ..Outcome::default() }
 }
@@ -226,7 +232,9 @@ impl Link {
         }
         match mapped {
             Ok(Some(mapped)) => {
-                hub.complete(access.waiter, access_directly(action, mapped, &access.buffer))
+                hub.complete(access.waiter, access_directly(action, mapped, &access.buffer));
+                // A fence or a flush behind it had its barrier when it was queued.
+                fence(AcqRel);
             }
             Err(stale) => self.fail_access(hub, access.waiter, stale),
             Ok(None) if by_device => self.access_by_device(hub, lane, access),

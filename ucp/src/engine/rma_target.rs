@@ -7,11 +7,14 @@ use super::link::{Inflow, Link, Reply, Source};
 use super::wire::{self, Atomic, Extent, kind};
 use crate::memory::atomic;
 use std::ops::Range;
+use std::sync::atomic::{Ordering::Release, fence};
 use ucs::{Result, Span};
 use uct::Access::{Read, ReadWrite};
 
 impl Link {
     pub fn on_put(&mut self, hub: &mut Hub, region: u64, body: Span<'_>) -> Result<()> {
+        // The origin sends nothing for a fence between two puts, and another core may be looking.
+        fence(Release);
         let (Extent { id, address, len }, bytes) = wire::split(body)?;
         let (id, address, left) = (id.get(), address.get(), len.get() as usize);
         self.preserve_gets(hub, address..address.saturating_add(len.get()))?;

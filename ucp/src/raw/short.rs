@@ -9,6 +9,7 @@ use crate::RemoteKey;
 use crate::engine::Waiter;
 use crate::memory::atomic;
 use std::ptr::NonNull;
+use std::sync::atomic::{Ordering::Acquire, fence};
 use ucs::{Result, Span, SpanMut, out_of_line, seldom, streaming::copy_settled};
 use uct::{Access, AtomicOp, LineSent};
 
@@ -163,6 +164,10 @@ impl Worker {
         drop(core);
         let (from, to) = if is_get { (mapped, bytes) } else { (bytes, mapped) };
         copy_settled(from.as_span(), to);
+        if is_get {
+            // It is complete, so nothing that follows may pass it.
+            fence(Acquire);
+        }
         true
     }
 

@@ -19,7 +19,7 @@ pub struct Pledging {
 
 impl Pledging {
     pub fn new(device: &Arc<Device>) -> Result<Self> {
-        let pledges = Pledges::new();
+        let pledges = Pledges::new()?;
         // SAFETY: the pledges outlive their region.
         let region = unsafe { device.register(pledges.bytes().detach(), Usage::RemoteRead) }?;
         Ok(Self { region, pledges, key: [0; _] })

@@ -37,7 +37,7 @@ pub struct Pledging {
 
 impl Pledging {
     pub fn new(device: &dyn Device) -> Result<Self> {
-        let pledges = Pledges::new();
+        let pledges = Pledges::new()?;
         let (start, len) = (pledges.bytes().as_ptr() as usize, pledges.bytes().len());
         let region = making_room(|| device.register(start..start + len, Rights::Source))?;
         Ok(Self { region, pledges })
