@@ -33,7 +33,13 @@ pub fn write(level: Level, message: fmt::Arguments<'_>) {
     // Installing a subscriber of our own would keep the program from installing one.
     if tracing::dispatcher::has_been_set() {
         relay::post(level, message);
-    } else if level as u8 <= LEVEL.load(Relaxed) {
+    } else {
+        print(level, message);
+    }
+}
+
+fn print(level: Level, message: fmt::Arguments<'_>) {
+    if level as u8 <= LEVEL.load(Relaxed) {
         let level = ["error", "warning", "info", "debug"][level as usize];
         print_line(format_args!("{level} pid={}: {message}", std::process::id()));
     }

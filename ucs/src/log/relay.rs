@@ -41,12 +41,12 @@ pub fn post(level: Level, message: std::fmt::Arguments<'_>) {
     }
     let (subscriber, text) = (dispatcher::get_default(Dispatch::clone), message.to_string());
     let mut queue = QUEUE.lock();
+    queue.has_thread = queue.has_thread || spawn_without_signals("ferrule-log", relay).is_ok();
     match queue.lines.len() {
+        _ if !queue.has_thread => super::print(level, format_args!("{text}")),
         MAX_WAITING => queue.dropped += 1,
         _ => queue.lines.push_back(Line { subscriber, level, text }),
     }
-    // Without a thread they wait for the next line's.
-    queue.has_thread = queue.has_thread || spawn_without_signals("ferrule-log", relay).is_ok();
 }
 
 fn relay() {

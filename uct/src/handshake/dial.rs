@@ -16,7 +16,7 @@ use zerocopy::IntoBytes;
 const STAGGER: Duration = Duration::from_millis(80);
 const FULL_QUEUE_PAUSE: Duration = Duration::from_millis(5);
 /// A crowded listener drops its oldest unproven callers, so a hang-up is worth another try. So is
-/// a lack of the kernel's memory.
+/// a hello that the kernel had no memory for.
 const REDIALS: u8 = 3;
 /// How often to wait for room to pass descriptors. The pauses double up to 640 ms, and last 6 s in all.
 const PAUSES: u8 = 16;

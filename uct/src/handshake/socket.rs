@@ -166,7 +166,7 @@ impl Incoming {
         let buffers = &mut [IoSliceMut::new(&mut rest)];
         let received = match net::recvmsg(socket, buffers, &mut ancillary, RecvFlags::CMSG_CLOEXEC)
         {
-            Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
+            Err(Errno::AGAIN | Errno::INTR | Errno::NOBUFS | Errno::NOMEM) => return Ok(None),
             other => other.context("connect")?,
         };
         if received.bytes == 0 {

@@ -9,7 +9,7 @@ use super::ring::{
 use super::shared_copy::{Helper, INVITATION, Invitation, Key, PIECE, Puller, Turn};
 use super::unmaps::{Admission, Standing, announce_put};
 use super::{Config, Lendable, LineSent};
-use crate::{Arrival, Attachment, Conn, Message, Remote, Sink, Witness};
+use crate::{Arrival, Attachment, Conn, Message, Remote, Services, Sink, Witness};
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags};
 use std::sync::Arc;
@@ -45,6 +45,7 @@ pub struct Channel {
     pub socket: Arc<Fd>,
     peer_doorbell: Segment,
     doorbell_bit: u64,
+    services: Arc<Services>,
     _admission: Admission,
 }
 
@@ -113,7 +114,12 @@ pub fn doorbell_bit(conn: u64) -> u64 {
 }
 
 impl Channel {
-    pub(super) fn new(parts: Parts, config: &Config, growth: Growth) -> Result<Self> {
+    pub(super) fn new(
+        parts: Parts,
+        config: &Config,
+        services: Arc<Services>,
+        growth: Growth,
+    ) -> Result<Self> {
         let Parts { socket, outbound, inbound, peer_doorbell, peer_conn, leads } = parts;
         if peer_doorbell.words().is_empty() {
             bail!(Protocol, "the peer's doorbell is empty");
@@ -139,6 +145,7 @@ impl Channel {
             socket,
             peer_doorbell,
             doorbell_bit: doorbell_bit(peer_conn),
+            services,
         })
     }
 
@@ -181,12 +188,16 @@ impl Channel {
     }
 
     pub fn wake_peer(&self) {
-        // If the socket is full the peer is woken already; if it is broken we will hear.
-        while let Err(Errno::NOBUFS | Errno::NOMEM) =
-            net::send(&self.socket, &[0], SendFlags::NOSIGNAL)
+        if !send_wakeup(&self.socket)
+            && let Some(thread) = self.services.thread()
         {
-            // Nothing else would wake the peer, so this waits for the kernel to find memory.
-            std::thread::sleep(Duration::from_millis(1));
+            // Nothing else would wake the peer.
+            let socket = Arc::downgrade(&self.socket);
+            thread.run_blocking(move || {
+                while socket.upgrade().is_some_and(|socket| !send_wakeup(&socket)) {
+                    std::thread::sleep(Duration::from_millis(1));
+                }
+            });
         }
     }
 
@@ -569,6 +580,12 @@ impl Copies {
             self.helper.accept(invitation, ring);
         }
     }
+}
+
+/// False if the kernel lacks memory. If the socket is full the peer is woken already; if it is
+/// broken we will hear.
+fn send_wakeup(socket: &Fd) -> bool {
+    !matches!(net::send(socket, &[0], SendFlags::NOSIGNAL), Err(Errno::NOBUFS | Errno::NOMEM))
 }
 
 fn probed<'a>(

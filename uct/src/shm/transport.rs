@@ -197,7 +197,12 @@ impl Shm {
     }
 
     fn channel(&self, parts: Parts) -> Result<Channel> {
-        Channel::new(parts, &self.config, ring::Growth::within(&self.allowance))
+        Channel::new(
+            parts,
+            &self.config,
+            self.services.clone(),
+            ring::Growth::within(&self.allowance),
+        )
     }
 
     /// Takes the caller's first byte, or its hang-up.
