@@ -3,6 +3,7 @@
 #include <netinet/in.h>
 #include <pthread.h>
 #include <sched.h>
+#include <unistd.h>
 
 /* A callback runs on another thread, and stays until it has seen the main one begin or end a call. */
 static _Atomic enum { WAITING, ENTERED, RACING, CALLED, LEFT } stage;
@@ -33,8 +34,8 @@ static void begin_to_race(void)
 static void linger(void)
 {
     enter_and_await(RACING);
-    for (int turn = 0; turn < 10000; turn++)
-        sched_yield();
+    /* Time for a call that does not wait to return. */
+    usleep(20000);
     stage = LEFT;
 }
 
@@ -89,11 +90,49 @@ static void callbacks_within_calls_do_not_overlap_it(void)
     ucp_ep_h own = connect_workers(receiver, receiver);
     OK(await(ucp_tag_send_nbx(own, NULL, 0, 7, &plain)));
     receive = receive_lingering();
-    begin_to_race();
-    void *send = ucp_tag_send_nbx(own, NULL, 0, 7, CALLING(send, follow, &sent, UCP_OP_ATTR_FLAG_NO_IMM_CMPL));
-    pthread_join(other, NULL);
-    CHECK(await(send) == UCS_OK && sent.calls == 1 && await(receive) == UCS_OK);
+    void *send;
+    OUTLASTS_THE_CALLBACK(send = ucp_tag_send_nbx(own, NULL, 0, 7, CALLING(send, follow, &sent, UCP_OP_ATTR_FLAG_NO_IMM_CMPL)));
+    CHECK(sent.calls == 1 && await(send) == UCS_OK && await(receive) == UCS_OK);
     OK(await(ucp_ep_close_nbx(own, &plain)));
+}
+
+static void cancel_late(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info, void *unmatched)
+{
+    linger_on_tag(request, status, info, NULL);
+    ucp_request_cancel(receiver, unmatched);
+    CHECK(ucp_request_is_completed(unmatched));
+}
+
+static void await_call(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info, void *unused)
+{
+    (void)request, (void)status, (void)info, (void)unused;
+    enter_and_await(CALLED);
+    stage = LEFT;
+}
+
+static void cancelling_a_send_does_not_wait(void)
+{
+    struct outcome sent = {0};
+    ucp_ep_h own = connect_workers(receiver, receiver);
+    void *send = ucp_tag_send_sync_nbx(own, NULL, 0, 6, CALLING(send, record, &sent, 0));
+    void *receive = ucp_tag_recv_nbx(receiver, NULL, 0, 9, EXACT, CALLING(recv, await_call, NULL, 0));
+    await_alone(sender, ucp_tag_send_nbx(ep, NULL, 0, 9, &plain));
+    begin_to_race();
+    ucp_request_cancel(receiver, send);
+    stage = CALLED;
+    pthread_join(other, NULL);
+    OK(await(ucp_tag_recv_nbx(receiver, NULL, 0, 6, EXACT, &plain)));
+    CHECK(await(send) == UCS_OK && await(receive) == UCS_OK && await(ucp_ep_close_nbx(own, &plain)) == UCS_OK);
+}
+
+static void a_cancel_that_waits_leaves_its_receive_to_the_callback(void)
+{
+    struct outcome cancelled = {0};
+    void *unmatched = ucp_tag_recv_nbx(receiver, NULL, 0, 8, EXACT, CALLING(recv, record_tag, &cancelled, 0));
+    void *receive = ucp_tag_recv_nbx(receiver, NULL, 0, 9, EXACT, CALLING(recv, cancel_late, unmatched, 0));
+    await_alone(sender, ucp_tag_send_nbx(ep, NULL, 0, 9, &plain));
+    OUTLASTS_THE_CALLBACK(ucp_request_cancel(receiver, unmatched));
+    CHECK(cancelled.calls == 1 && await(unmatched) == UCS_ERR_CANCELED && await(receive) == UCS_OK);
 }
 
 static ucs_status_t linger_on_message(void *unused, void *data, size_t length, ucp_ep_h back, unsigned flags)
@@ -194,6 +233,8 @@ int main(void)
     round_trip();
     freeing_a_request();
     callbacks_within_calls_do_not_overlap_it();
+    a_cancel_that_waits_leaves_its_receive_to_the_callback();
+    cancelling_a_send_does_not_wait();
     removing_a_handler();
     closing_an_endpoint_or_removing_its_handler();
     destroying_a_listener();

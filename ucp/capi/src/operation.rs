@@ -314,7 +314,7 @@ impl<'a> Operation<'a> {
             };
             if wants_request {
                 let handle = request.handle();
-                self.worker.complete_soon(request, outcome);
+                self.worker.in_turn_for(request, || request.complete(outcome));
                 return Ok(handle.as_ptr().cast());
             }
             let outcome = request.discard(outcome);

@@ -246,9 +246,10 @@ impl<T, B: Send + 'static, M: Threading> Request<T, B, M> {
     pub(super) fn withdraw_after(&mut self, timeout: Duration) -> Result<()> {
         self.cancel();
         if !self.ends_within(Duration::ZERO)
+            && self.is_receive
             && let Stage::Pending(_, worker) = &self.stage
         {
-            // Its end may be waiting for another thread to deliver it.
+            // Its bytes may have come, and its end be waiting for another thread to deliver it.
             worker.raw().await_deliveries();
         }
         match (self.is_complete(), self.is_receive) {

@@ -149,11 +149,13 @@ impl Receives {
         self.queue().mask_for(tag)
     }
 
+    pub fn holds(&mut self, request: Request) -> bool {
+        self.queue().get(request.place() as Node).is_some_and(|wanted| wanted.request == request)
+    }
+
     /// Withdraws the receive of `request`, and says whether it was there.
     pub fn cancel(&mut self, request: Request) -> bool {
-        let (queue, node) = (self.queue(), request.place() as Node);
-        queue.get(node).is_some_and(|wanted| wanted.request == request)
-            && queue.remove(node).is_some()
+        self.holds(request) && self.queue().remove(request.place() as Node).is_some()
     }
 
     /// The tag, mask, room and posting time of each, oldest first.

@@ -333,18 +333,26 @@ impl Worker {
     /// # Safety
     /// The request must have been started on this worker, and be the caller's.
     pub unsafe fn cancel_receive(&self, request: Request) -> bool {
-        let Ok(mut core) = self.enter() else { return false };
-        if !core.engine.cancel_receive(request) {
+        // UCX takes no lock to ignore any other request, so its caller may hold what callbacks take.
+        if self.is_shared()
+            && !self.enter().is_ok_and(|mut it| it.engine.state.hub.posted.holds(request))
+        {
             return false;
         }
-        let waker = core.sleepers.remove(request);
-        drop(core);
-        // SAFETY: the engine has just given it up.
-        unsafe {
-            self.complete_now(request, error!(Cancelled, "the receive was cancelled").into())
+        let cancel = || {
+            let Ok(mut core) = self.enter() else { return false };
+            if !core.engine.cancel_receive(request) {
+                return false;
+            }
+            let waker = core.sleepers.remove(request);
+            drop(core);
+            // SAFETY: the engine has just given it up.
+            unsafe { request.complete(error!(Cancelled, "the receive was cancelled").into()) };
+            waker.into_iter().for_each(std::task::Waker::wake);
+            true
         };
-        waker.into_iter().for_each(std::task::Waker::wake);
-        true
+        // SAFETY: the caller's promise.
+        unsafe { self.in_turn_for(request, cancel) }
     }
 
     /// Asks for any operation to be withdrawn. It then completes as cancelled, or as it would have.

@@ -7,6 +7,7 @@ use super::delivery::{Delivering, NOBODY};
 use super::hooks::as_callback;
 use super::worker::Core;
 use super::{Outcome, Request, Started, Worker};
+use ucs::out_of_line;
 
 impl Worker {
     /// Whether progress is to begin no further callback, since a call is waiting for its turn.
@@ -34,48 +35,19 @@ impl Worker {
         }
     }
 
-    /// Completes a request within this call, which may have to wait for another thread's callback.
+    /// Runs `call`, which may run the callback of `request`, while no other thread is in one.
     ///
     /// # Safety
-    /// As for [`Request::complete`].
-    pub(super) unsafe fn complete_now(&self, request: Request, outcome: Outcome) {
-        // SAFETY: the caller's promise.
-        let complete = || unsafe { request.complete(outcome) };
-        if self.is_shared() && request.has_callback() {
-            let _turn = self.await_turn();
-            as_callback(complete);
-        } else {
-            complete();
-        }
-    }
-
-    /// Completes a request within this call, or else by progress if another thread is in a callback.
-    ///
-    /// # Safety
-    /// As for [`Request::complete`].
+    /// The request must be the caller's.
     #[inline(always)]
-    pub unsafe fn complete_soon(&self, request: Request, outcome: Outcome) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match self.is_shared() && request.has_callback() {
-                true => self.complete_if_free(request, outcome),
-                false => request.complete(outcome),
-            }
+    pub unsafe fn in_turn_for<T>(&self, request: Request, call: impl FnOnce() -> T) -> T {
+        if !(self.is_shared() && request.has_callback()) {
+            return call();
         }
-    }
-
-    #[inline(never)]
-    unsafe fn complete_if_free(&self, request: Request, outcome: Outcome) {
-        let core = self.enter().ok().filter(|_| self.may_deliver());
-        let turn = core.map(|_held| Delivering::begin(self));
-        let started = match turn {
-            Some(_) => Started::Finished(request, outcome),
-            None => self.complete_later(request, outcome),
-        };
-        if let Started::Finished(request, outcome) = started {
-            // SAFETY: the caller's promise.
-            as_callback(|| unsafe { request.complete(outcome) });
-        }
+        out_of_line(|| {
+            let _turn = self.await_turn();
+            as_callback(call)
+        })
     }
 
     /// Blocks until every request that the engine has let go of reads as complete.

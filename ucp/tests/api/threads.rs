@@ -27,7 +27,8 @@ fn a_receive_that_times_out_while_another_thread_delivers_keeps_its_bytes() {
     impl Drop for Obstacle {
         fn drop(&mut self) {
             self.0.wait();
-            (0..10_000).for_each(|_| thread::yield_now());
+            // Time for a wait that gives up at once to do so.
+            thread::sleep(Duration::from_millis(20));
         }
     }
     each_transport(|context| {
