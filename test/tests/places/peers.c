@@ -359,18 +359,23 @@ static void unused_endpoints_are_small_and_leave_nothing(void)
     CHECK(most < 256);
 }
 
-/* The child has a little more memory than the library keeps in reserve. */
-static void exhaust_memory(void)
+/* Leaves a little more memory than the library keeps in reserve. */
+static void limit_memory(void)
 {
-    ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS};
-    size_t length, pages;
-    OK(ucp_worker_get_address(receiver, (ucp_address_t **)&params.address, &length));
+    size_t pages;
     FILE *statm = fopen("/proc/self/statm", "r");
     CHECK(statm && fscanf(statm, "%*u %*u %*u %*u %*u %zu", &pages) == 1);
     fclose(statm);
     const rlim_t most = pages * getpagesize() + (20 << 20);
     CHECK(setrlimit(RLIMIT_DATA, &(struct rlimit){most, most}) == 0);
+}
 
+static void exhaust_memory(void)
+{
+    ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS};
+    size_t length;
+    OK(ucp_worker_get_address(receiver, (ucp_address_t **)&params.address, &length));
+    limit_memory();
     void *request;
     while (UCS_PTR_IS_PTR(request = ucp_tag_recv_nbx(sender, NULL, 0, UNMATCHED, EXACT, &plain)))
         continue;
@@ -381,11 +386,38 @@ static void exhaust_memory(void)
     CHECK(status == UCS_ERR_NO_MEMORY);
 }
 
+static void ignore_failure(void *unused, ucp_ep_h failed, ucs_status_t status)
+{
+    (void)unused, (void)failed, (void)status;
+}
+
+/* One with an error handler connects at once, and it is that which is likely to be refused. */
+static void exhaust_memory_by_connecting(void)
+{
+    ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLER,
+                              .err_handler = {ignore_failure}};
+    size_t length;
+    ucp_ep_h made = NULL;
+    ucp_worker_h gone = make_worker(context, UCS_THREAD_MODE_SINGLE);
+    OK(ucp_worker_get_address(gone, (ucp_address_t **)&params.address, &length));
+    ucp_worker_destroy(gone);
+    limit_memory();
+    ucs_status_t status;
+    for (; (status = ucp_ep_create(sender, &params, &made)) == UCS_OK; made = NULL)
+        progress();
+    CHECK(status == UCS_ERR_NO_MEMORY && !made);
+}
+
 static void running_out_of_memory_is_an_error(void)
 {
     struct peer peer;
     start(&peer, exhaust_memory);
     bury(&peer, 0);
+    /* No transport has a part in this, and only shm refuses thousands of calls at once. */
+    if (!strcmp(getenv("UCX_TLS"), "shm")) {
+        start(&peer, exhaust_memory_by_connecting);
+        bury(&peer, 0);
+    }
 }
 
 static void running_out_of_descriptors_is_an_error(void)
