@@ -143,3 +143,22 @@ fn three_nodes_without_a_launcher() {
         true,
     );
 }
+
+#[test]
+fn rank_0_waits_for_its_own_name() {
+    let (host, name) = (Host::boot(), "late.invalid");
+    run(host.command("sh").args(["-ec", ": >hosts; mount --bind hosts /etc/hosts"]));
+    let start = |rank, timeout| {
+        let mut command = host.command("sh");
+        command.args(["-c", "exec \"$0\" 2>&1"]).arg(example("ring")).env("RANK", rank);
+        command.envs([("WORLD_SIZE", "2"), ("MASTER_ADDR", name), ("MASTER_PORT", "29500")]);
+        Process::spawn(command.env("FERRULE_JOIN_TIMEOUT", timeout))
+    };
+    let impatient = start("0", "100ms").wait();
+    assert!(impatient.stdout.contains("FERRULE_JOIN_TIMEOUT"), "{impatient}");
+
+    let ranks = ["0", "1"].map(|rank| start(rank, "100s"));
+    ranks[0].wait_for_line("cannot resolve MASTER_ADDR");
+    std::fs::write(host.directory().join("hosts"), format!("127.0.0.1 {name}\n")).unwrap();
+    ranks.into_iter().for_each(|rank| drop(rank.wait().succeeded()));
+}

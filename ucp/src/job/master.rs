@@ -16,7 +16,7 @@ use std::io::ErrorKind::{AddrNotAvailable, ConnectionAborted, WouldBlock};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::os::fd::AsFd;
 use std::time::Duration;
-use ucs::{ErrorKind, OsContext, Result, bail, error};
+use ucs::{ErrorKind, OsContext, Result, bail, error, log};
 
 const GREETING: &str = "ferrule-job";
 /// Rank 0 answers a greeting at once, so that its end can be told from its absence.
@@ -46,8 +46,21 @@ impl Master {
         Ok(found.context(format_args!("resolve MASTER_ADDR={}", self.host))?.collect())
     }
 
-    fn listen(&self) -> Result<TcpListener> {
-        let named = self.resolve()?;
+    /// A container's own name may be published only after it has started.
+    fn await_name(&self, deadline: Deadline) -> Result<Vec<SocketAddr>> {
+        let mut found = self.resolve().inspect_err(|why| log!(Warn, "{why}; trying again"));
+        while let Err(why) = found {
+            deadline
+                .left()
+                .ok_or_else(|| deadline.passed(format_args!("{why}; it did not appear")))?;
+            std::thread::sleep(RETRY);
+            found = self.resolve();
+        }
+        found
+    }
+
+    fn listen(&self, deadline: Deadline) -> Result<TcpListener> {
+        let named = self.await_name(deadline)?;
         let any: IpAddr = match named.iter().any(SocketAddr::is_ipv4) {
             true => Ipv4Addr::UNSPECIFIED.into(),
             false => Ipv6Addr::UNSPECIFIED.into(),
@@ -128,7 +141,7 @@ impl Master {
     }
 
     fn host(&self, card: &str, deadline: Deadline) -> Result<Vec<String>> {
-        let listener = self.listen()?;
+        let listener = self.listen(deadline)?;
         let (strangers, guests, departed) = Default::default();
         let mut lobby = Lobby { master: self, strangers, guests, departed };
         while lobby.guests.len() + 1 < self.seat.size {
