@@ -90,7 +90,8 @@ impl EfaDomain {
     fn link(&self) -> Result<Link> {
         // For the endpoint, and for the first connections of a provider that has its own.
         headroom::check_descriptors(20)?;
-        let endpoint = making_room(|| Endpoint::open(&self.device, self.waitable))?;
+        let is_strict = self.strictness != EfaStrictness::Off;
+        let endpoint = making_room(|| Endpoint::open(&self.device, self.waitable, is_strict))?;
         let port: Box<dyn Port> = match self.strictness {
             EfaStrictness::Off => Box::new(endpoint),
             EfaStrictness::WithoutRdma => Box::new(Strict::new(endpoint, false)),
@@ -98,7 +99,7 @@ impl EfaDomain {
         };
         let mut link = Link::new(port, &self.device)?;
         // Over sockets, a write that has begun would go on after its region was closed.
-        link.limits.writes &= !self.device.is_tcp() || self.strictness != EfaStrictness::Off;
+        link.limits.writes &= !self.device.is_tcp() || is_strict;
         Ok(link)
     }
 

@@ -71,7 +71,7 @@ fn the_strict_layer_fails_what_efa_would() {
         let buffer = SpanMut::from(&mut memory[..]).detach();
         (buffer, domain.device.register(buffer.as_span(), Usage::Local).unwrap())
     };
-    let mut port = Strict::new(Endpoint::open(&domain.device, false).unwrap(), false);
+    let mut port = Strict::new(Endpoint::open(&domain.device, false, true).unwrap(), false);
     let name = port.name().to_vec();
     let itself = port.insert(&name).unwrap();
     let mut post = |action, len, region| {

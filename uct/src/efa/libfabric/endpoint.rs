@@ -20,6 +20,9 @@ const OPT_EFA_EMULATED_WRITE: c_int = -(0xefa << 16) + 2;
 
 /// Up to this size, the providers that take longer messages still send them in one step.
 const MAX_PACKET: usize = 16 << 10;
+/// What EFA's device sends as one. Of a longer send, the `efa` fabric may report each part's failure,
+/// and the second would end whichever operation has its context by then.
+const MAX_EFA_PACKET: usize = 8 << 10;
 const MAX_RECEIVES: usize = 256;
 /// A socket holds what has no receive yet, and fewer buffers in rotation stay in the cache.
 const SOCKET_RECEIVES: usize = 8;
@@ -34,6 +37,8 @@ pub struct Endpoint {
     endpoint: Object<sys::fid_ep>,
     addresses: Object<sys::fid_av>,
     queue: Object<sys::fid_cq>,
+    /// Never read. Without one, EFA aborts the process when a packet of its own fails.
+    _events: Option<Object<sys::fid_eq>>,
     contexts: Contexts,
     device: Arc<Device>,
     descriptor: Option<RawFd>,
@@ -42,8 +47,9 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    /// With `waitable`, it has a descriptor if the provider offers one.
-    pub fn open(device: &Arc<Device>, waitable: bool) -> Result<Self> {
+    /// With `waitable`, it has a descriptor if the provider offers one. One that `mimics_efa` has
+    /// what only EFA needs.
+    pub fn open(device: &Arc<Device>, waitable: bool, mimics_efa: bool) -> Result<Self> {
         let attributes = &device.attributes;
         let receives = attributes.receives.min(if attributes.is_tcp() {
             SOCKET_RECEIVES
@@ -54,6 +60,8 @@ impl Endpoint {
         // EFA does not guard its queue against overruns, and injected packets pass through it too.
         let entries = if attributes.is_efa() { receives + attributes.sends } else { depth };
         let (queue, descriptor) = open_queue(device, entries, waitable)?;
+        let events =
+            (attributes.is_efa() || mimics_efa).then(|| open_events(device)).transpose()?;
         let (domain, none) = (device.domain.raw(), ptr::null_mut());
         // SAFETY: each call is on an open object, with arguments as its manual page describes.
         unsafe {
@@ -75,6 +83,9 @@ impl Endpoint {
             let both = (sys::FI_SEND | sys::FI_RECV).into();
             check("bind an address vector", call!(fid, ops => bind(fid, addresses.fid(), 0)))?;
             check("bind a completion queue", call!(fid, ops => bind(fid, queue.fid(), both)))?;
+            if let Some(events) = &events {
+                check("bind an event queue", call!(fid, ops => bind(fid, events.fid(), 0)))?;
+            }
             let enable = sys::FI_ENABLE as c_int;
             check("enable an endpoint", call!(fid, ops => control(fid, enable, none)))?;
 
@@ -85,7 +96,17 @@ impl Endpoint {
             name.truncate(len);
             let limits = limits(device, &endpoint, receives);
             let (contexts, device) = (Contexts::new(receives, depth - receives), device.clone());
-            Ok(Self { endpoint, addresses, queue, contexts, device, descriptor, name, limits })
+            Ok(Self {
+                endpoint,
+                addresses,
+                queue,
+                _events: events,
+                contexts,
+                device,
+                descriptor,
+                name,
+                limits,
+            })
         }
     }
 
@@ -115,6 +136,27 @@ impl Endpoint {
         };
         let error = failure(action, entry.err.abs(), &detail.unwrap_or_default());
         Some(Completion { tag, result: Err(error) })
+    }
+}
+
+impl Drop for Endpoint {
+    /// Before 2.5.1, closing `efa-direct` with an error unread uses freed memory.
+    fn drop(&mut self) {
+        if self.device.attributes.is_direct() && self.queue.1.is_current() {
+            self.read_error();
+        }
+    }
+}
+
+fn open_events(device: &Device) -> Result<Object<sys::fid_eq>> {
+    let fabric = device.fabric.raw();
+    let mut wanted = sys::fi_eq_attr { wait_obj: sys::FI_WAIT_NONE, ..Default::default() };
+    // SAFETY: the fabric is open.
+    unsafe {
+        Object::open(
+            "open an event queue",
+            |out| call!(fabric, ops => eq_open(fabric, &mut wanted, out, ptr::null_mut())),
+        )
     }
 }
 
@@ -173,8 +215,11 @@ fn limits(device: &Device, endpoint: &Object<sys::fid_ep>, receives: usize) -> L
         && attributes.protocol != sys::FI_PROTO_RXD;
     let native =
         |emulated| rma && (!attributes.is_efa() || option(endpoint, emulated) == Some(false));
+    // Only `efa-direct` tells the device's own limit.
+    let is_untold = attributes.is_efa() && !attributes.is_direct();
+    let longest_packet = if is_untold { MAX_EFA_PACKET } else { MAX_PACKET };
     Limits {
-        packet: size(OPT_MAX_MSG_SIZE).min(MAX_PACKET),
+        packet: size(OPT_MAX_MSG_SIZE).min(longest_packet),
         inject: attributes.inject_size,
         receives,
         transfer: size(OPT_MAX_RMA_SIZE),
