@@ -101,7 +101,7 @@ settings! {
     IB_PCI_RELAXED_ORDERING also UCX => ib_relaxed_ordering: Auto<Attempt> = "auto";
     /// Whether RDMA transports keep the program's memory registered between transfers, where unmaps are reported.
     RCACHE_ENABLE also UCX => rcache: Attempt = "try";
-    /// How much of the program's memory each RDMA transport keeps registered between transfers.
+    /// How much of the program's memory each RDMA transport keeps registered between transfers. A buffer of over half of it, or on `efa` a quarter, is registered each time.
     RCACHE_MAX_SIZE also UCX => rcache_max_size: Size = "8G";
     /// For tests: the percentage of arriving RDMA datagrams to drop.
     UD_LOSS_PERCENT => ud_loss_percent: Within<0, 100> = "0";

@@ -3,6 +3,7 @@
 
 use super::buffers::{Buffer, Buffers};
 use super::libfabric::Device;
+use super::pinning::Pin;
 use super::port::{Action, Address, Limits, Offer, Operation, Port, Tag};
 use super::wire::{self, Token};
 use foldhash::HashMap;
@@ -55,6 +56,8 @@ pub struct Link {
     unposted: Vec<Id>,
     /// The connections that have lost a packet or a write.
     pub failures: Vec<(Token, Error)>,
+    /// Those of transfers that have ended, to be released.
+    pub spent_pins: Vec<Pin>,
 }
 
 impl Link {
@@ -72,6 +75,7 @@ impl Link {
             receives: Slab::default(),
             unposted: Vec::new(),
             failures: Vec::new(),
+            spent_pins: Vec::new(),
         };
         link.provide_receives(IDLE_RECEIVES)?;
         link.post_receives()?;

@@ -93,8 +93,8 @@ impl Accesses {
         !self.exposures.is_empty()
     }
 
-    pub fn conceal(&mut self, exposure: Exposure) {
-        self.exposures.remove(Id(exposure.0));
+    pub fn conceal(&mut self, exposure: Exposure) -> Option<Pin> {
+        self.exposures.remove(Id(exposure.0))
     }
 
     pub fn push(&mut self, transfer: Transfer) {
@@ -198,7 +198,9 @@ impl Accesses {
             (transfer.remote, transfer.path) = (place, Path::Copied);
             self.waiting.push_front(id);
         } else if let Some(Progress { transfer, result, check, .. }) = self.transfers.remove(id) {
-            drop(transfer.path);
+            if let Path::Pinned(pin) = transfer.path {
+                link.spent_pins.push(pin);
+            }
             match (transfer.direction, &result) {
                 (Direction::Write, Ok(_)) => self.writes -= 1,
                 (Direction::Write, Err(why)) => link.failures.push((owner, why.clone())),

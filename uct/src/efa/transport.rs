@@ -223,6 +223,9 @@ impl Efa {
         if !self.transferring.is_empty() {
             work += self.post_transfers(sink);
         }
+        while let Some(pin) = self.link.spent_pins.pop() {
+            pin.release(&self.services);
+        }
         while let Some((owner, error)) = self.link.failures.pop() {
             self.with_token(owner, |connection, link| connection.fail(link, error));
             work += 1;
@@ -458,7 +461,11 @@ impl Transport for Efa {
     }
 
     fn conceal(&mut self, conn: Conn, exposure: Exposure) {
-        self.with(conn, |connection, _| connection.accesses.conceal(exposure));
+        let pin = self.with(conn, |connection, _| connection.accesses.conceal(exposure)).flatten();
+        // One that pins nothing ends here, and its key with it.
+        if let Some(pin) = pin.filter(|_| self.link.limits.pins) {
+            pin.release(&self.services);
+        }
     }
 
     unsafe fn get(

@@ -1,11 +1,9 @@
 //! The registrations of the user's buffers.
 
 use super::device::{Device, Region, Rights};
-use crate::Services;
 use crate::pin::{self, Pinner, making_room};
 use std::ops::Range;
 use std::sync::Arc;
-use std::task::Poll;
 use ucs::Result;
 use ucs::rcache::Cache;
 
@@ -38,12 +36,5 @@ impl Pinner for Memory {
 impl Memory {
     pub fn new(device: Arc<dyn Device>, max_cached: usize) -> Arc<Self> {
         pin::enrol(Self { device, caches: [max_cached / 2; 2].map(Cache::new) })
-    }
-}
-
-/// Drops a pin. Ending a registration is slow, so that happens outside the lock.
-pub fn unpin(pin: Pin, services: &Arc<Services>) {
-    if matches!(pin.region(), Poll::Ready(Ok(it)) if Arc::strong_count(it) == 1) {
-        services.run_unlocked(move || drop(pin));
     }
 }

@@ -5,7 +5,6 @@ use super::queue::{self, COPIED_PUT, Cargo, Flight};
 use super::{Connected, Finished, HEADER, Header, Operation, Peer, STREAM_WINDOW, State, conn};
 use crate::verbs::buffers::{Pool, RECEIVE};
 use crate::verbs::device::{Completion, Status};
-use crate::verbs::memory::unpin;
 use crate::verbs::record;
 use crate::{Conn, Services, Sink};
 use std::sync::Arc;
@@ -276,7 +275,7 @@ impl Flight {
         if let Cargo::Access(access) = &mut self.cargo
             && let Some(pin) = access.pin.take()
         {
-            unpin(pin, services);
+            pin.release(services);
         }
     }
 }

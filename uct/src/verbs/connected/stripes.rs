@@ -8,7 +8,7 @@ use super::queue::{self, Cargo, Flight};
 use super::{Access, Connected, Item, Operation, Peer, conn, not_open, open};
 use crate::pin::Pinner;
 use crate::verbs::device::{Rights, Status, Work};
-use crate::verbs::memory::{Pin, unpin};
+use crate::verbs::memory::Pin;
 use crate::{Conn, Remote, Sink};
 use std::collections::VecDeque;
 use std::task::Poll;
@@ -191,7 +191,7 @@ impl Connected {
         }
         while let Some(Access { token, pin, .. }) = paths.stripes.pop_finished() {
             sink.completed(conn(holder), token, Ok(0));
-            pin.into_iter().for_each(|pin| unpin(pin, &self.services));
+            pin.into_iter().for_each(|pin| pin.release(&self.services));
         }
         self.mark_dirty(holder);
         self.unstall();

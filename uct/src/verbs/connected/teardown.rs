@@ -6,7 +6,6 @@ use super::queue::{self, Queue};
 use super::run::Run;
 use super::{Connected, Finished, Item, State, conn};
 use crate::verbs::device::Alert;
-use crate::verbs::memory::unpin;
 use crate::{Ending, Sink};
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -176,7 +175,7 @@ impl Connected {
             dynamic.pledging.pledges.revoke(conn(id));
         }
         pins.extend(exposures.into_iter().filter_map(|id| Some(self.exposures.remove(id)?.pin)));
-        pins.into_iter().for_each(|pin| unpin(pin, &self.services));
+        pins.into_iter().for_each(|pin| pin.release(&self.services));
         // The sink has never heard of a caller whose wireup failed.
         if peer.caller.is_none() {
             sink.closed(conn(id), peer.failure.filter(|_| !peer.is_closed).map_or(Ok(()), Err));

@@ -3,7 +3,6 @@
 use super::{Connected, Exposed, Item, Operation, conn, not_open, open, pledging, posting};
 use crate::pin::Pinner;
 use crate::verbs::device::Rights;
-use crate::verbs::memory::unpin;
 use crate::{
     AtomicOp, Capabilities, Conn, Cost, Ending, Exposure, MIN_MESSAGE, Message, Put, Remote, Sent,
     Sink, Target, Transport,
@@ -127,7 +126,7 @@ impl Transport for Connected {
 
     fn conceal(&mut self, _conn: Conn, exposure: Exposure) {
         if let Some(exposed) = self.exposures.remove(Id(exposure.0)) {
-            unpin(exposed.pin, &self.services);
+            exposed.pin.release(&self.services);
         }
     }
 
