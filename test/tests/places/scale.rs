@@ -1,8 +1,9 @@
-//! Many jobs at once, and very long messages.
+//! Many jobs at once, very long messages, and very large regions.
 
 use crate::cast::*;
 use crate::{play, shell};
 use ferrule_test::Host;
+use ucp::{Access, Atomic};
 
 #[test]
 fn two_jobs_of_five_start_at_once_a_hundred_times_and_leave_no_file() {
@@ -55,4 +56,38 @@ fn a_message_beyond_4_gib() {
         sender.wait().succeeded();
     }
     receiver.wait().succeeded();
+}
+
+#[test]
+fn accesses_beyond_4_gib() {
+    const FAR: usize = (4 << 30) + 8;
+    for transport in ["UCX_TLS=shm", "UCX_TLS=tcp"] {
+        let host = Host::boot();
+        let owner = play(&host, &[transport], || {
+            let (peer, len) = (meet(), FAR + SIZES[4]);
+            let context = peer.worker().context();
+            let registered = context.register(vec![0; len], Access::ReadWrite).unwrap();
+            for memory in [registered, context.allocate(len, Access::ReadWrite).unwrap()] {
+                peer.send(1, &memory.pack_key()).unwrap();
+                receive(peer.worker(), 1);
+                assert!(memory.slice(FAR..).unwrap().to_vec() == bytes_of(1, SIZES[4]));
+                assert!(memory.slice(..SIZES[4]).unwrap().to_vec() == vec![0; SIZES[4]]);
+            }
+        });
+        let origin = play(&host, &[transport], || {
+            let (peer, bytes) = (meet(), bytes_of(1, SIZES[4]));
+            for _ in 0..2 {
+                let key = peer.worker().context().unpack_key(&receive(peer.worker(), 1).1).unwrap();
+                assert_eq!(
+                    [1, 1].map(|it: u64| peer.atomic(&key, FAR, Atomic::Add(it))),
+                    [Ok(0), Ok(1)]
+                );
+                peer.put(&key, FAR, &bytes).unwrap();
+                assert!(peer.start_get(&key, FAR, vec![0; SIZES[4]]).wait().unwrap() == bytes);
+                peer.send_sync(1, &[]).unwrap();
+            }
+        });
+        acquaint(&owner, &origin);
+        both_succeed([owner, origin]);
+    }
 }

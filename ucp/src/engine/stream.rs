@@ -207,10 +207,13 @@ impl Engine {
         if link.stream.bytes.is_empty() {
             return link.end_of_stream().map_or(Ok(None), Err);
         }
+        let exhausted = |_| error!(OutOfMemory, "cannot make room before a stream's bytes");
+        link.stream.bytes.try_reserve_exact(headroom).map_err(exhausted)?;
         link.note_reading(hub);
-        let bytes = Vec::from(std::mem::take(&mut link.stream.bytes));
+        let mut bytes = std::mem::take(&mut link.stream.bytes);
         hub.budget.refund(bytes.len());
-        Ok(Some(if headroom == 0 { bytes } else { [vec![0; headroom], bytes].concat() }))
+        (0..headroom).for_each(|_| bytes.push_front(0));
+        Ok(Some(bytes.into()))
     }
 
     /// An endpoint whose stream has got bytes since it was last returned.

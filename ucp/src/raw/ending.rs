@@ -89,6 +89,9 @@ fn wind_up(workers: &[Arc<Worker>], parting: Parting) -> bool {
         let stopwatch = &mut Stopwatch::start(Instant::now());
         is_quiet = drive_while(workers, stopwatch, ABORT_TIMEOUT, Engine::has_connections);
     }
+    if !is_quiet {
+        log!(Warn, "a stopped peer or a device has kept a buffer, and may write to it yet");
+    }
     workers.iter().for_each(|worker| retire(worker));
     is_quiet
 }
