@@ -8,14 +8,14 @@ use super::ring::{
 };
 use super::shared_copy::{Helper, INVITATION, Invitation, Key, PIECE, Puller, Turn};
 use super::unmaps::{Admission, Standing, announce_put};
+use super::wakeups::Wakeups;
 use super::{Config, Lendable, LineSent};
-use crate::{Arrival, Attachment, Conn, Message, Remote, Services, Sink, Witness};
-use rustix::io::Errno;
-use rustix::net::{self, RecvFlags, SendFlags};
+use crate::{Arrival, Attachment, Conn, Message, Remote, Sink, Witness};
+use rustix::net::{self, RecvFlags};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 use ucs::slab::Id;
 use ucs::{Result, Span, SpanMut, bail, error, fork::Fd, log, segment::Segment, seldom};
 use zerocopy::{FromBytes, IntoBytes};
@@ -45,7 +45,7 @@ pub struct Channel {
     pub socket: Arc<Fd>,
     peer_doorbell: Segment,
     doorbell_bit: u64,
-    services: Arc<Services>,
+    wakeups: Arc<Wakeups>,
     _admission: Admission,
 }
 
@@ -117,7 +117,7 @@ impl Channel {
     pub(super) fn new(
         parts: Parts,
         config: &Config,
-        services: Arc<Services>,
+        wakeups: Arc<Wakeups>,
         growth: Growth,
     ) -> Result<Self> {
         let Parts { socket, outbound, inbound, peer_doorbell, peer_conn, leads } = parts;
@@ -145,7 +145,7 @@ impl Channel {
             socket,
             peer_doorbell,
             doorbell_bit: doorbell_bit(peer_conn),
-            services,
+            wakeups,
         })
     }
 
@@ -188,17 +188,7 @@ impl Channel {
     }
 
     pub fn wake_peer(&self) {
-        if !send_wakeup(&self.socket)
-            && let Some(thread) = self.services.thread()
-        {
-            // Nothing else would wake the peer.
-            let socket = Arc::downgrade(&self.socket);
-            thread.run_blocking(move || {
-                while socket.upgrade().is_some_and(|socket| !send_wakeup(&socket)) {
-                    std::thread::sleep(Duration::from_millis(1));
-                }
-            });
-        }
+        self.wakeups.send(&self.socket);
     }
 
     /// Returns whether there were any.
@@ -580,12 +570,6 @@ impl Copies {
             self.helper.accept(invitation, ring);
         }
     }
-}
-
-/// False if the kernel lacks memory. If the socket is full the peer is woken already; if it is
-/// broken we will hear.
-fn send_wakeup(socket: &Fd) -> bool {
-    !matches!(net::send(socket, &[0], SendFlags::NOSIGNAL), Err(Errno::NOBUFS | Errno::NOMEM))
 }
 
 fn probed<'a>(

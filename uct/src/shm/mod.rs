@@ -20,6 +20,7 @@ mod ring_sizes;
 mod shared_copy;
 mod transport;
 mod unmaps;
+mod wakeups;
 
 pub use channel::Run;
 pub use loan::{Lendable, Loan};

@@ -5,6 +5,7 @@ use super::costs::{self, ATTACHING};
 use super::mapped::{self, Mapped};
 use super::ring_sizes::RingSizes;
 use super::shared_copy::Key;
+use super::wakeups::Wakeups;
 use super::{Config, LineSent, Sighting, places, ring};
 use crate::handshake::{Answer, Call, Event, Knock, Lobby};
 use crate::{
@@ -63,6 +64,7 @@ pub struct Shm {
     lobby: Lobby,
     hangups: Poller,
     wakeups: Poller,
+    outgoing_wakeups: Arc<Wakeups>,
     doorbell_file: Arc<Fd>,
     heavy_barrier_works: bool,
     second_look: Option<Instant>,
@@ -163,6 +165,7 @@ impl Shm {
             lobby: Lobby::new(services, me.worker, me.key, listeners)?,
             hangups,
             wakeups,
+            outgoing_wakeups: Wakeups::new(services),
             doorbell_file: Arc::new(doorbell_file),
             key: [0; _],
             _socket_file: socket_file,
@@ -200,7 +203,7 @@ impl Shm {
         Channel::new(
             parts,
             &self.config,
-            self.services.clone(),
+            self.outgoing_wakeups.clone(),
             ring::Growth::within(&self.allowance),
         )
     }
@@ -495,6 +498,7 @@ impl Transport for Shm {
             self.look_again(sink);
         }
         self.second_look.into_iter().for_each(|due| self.services.service_by(due));
+        self.outgoing_wakeups.retry();
         self.report_ended(sink);
     }
 
