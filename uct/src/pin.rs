@@ -24,9 +24,6 @@ impl<P: Pinner> Caches for P {
 /// Memory that the program has freed stays pinned, and counts against its cgroup, at most this long.
 const TIDY_PERIOD: Duration = Duration::from_secs(1);
 
-/// Pinning more than this would hold up the async thread, which serves every worker, for too long.
-const MAX_BRIEF: usize = 64 << 20;
-
 /// They all count against one limit, the process's on locked memory.
 static ALL: PerProcess<Vec<Weak<dyn Caches>>> = PerProcess::new();
 
@@ -74,17 +71,13 @@ pub trait Pinner: Send + Sync + 'static {
         }
         let (order, pinner) = (Arc::new(OnceLock::new()), self.clone());
         let pin = Pin::Ordered(order.clone());
-        let job = move || {
+        services.run_unlocked(move || {
             let register = |pages| pinner.register(pages, usage);
             let is_wanted = || Arc::strong_count(&order) > 1;
             if is_wanted() {
                 order.get_or_init(|| pinner.cache(usage).acquire(bytes, register, is_wanted));
             }
-        };
-        match buffer.len() > MAX_BRIEF {
-            true => services.run_blocking(job),
-            false => services.run_unlocked(job),
-        }
+        });
         pin
     }
 
@@ -125,47 +118,6 @@ impl<R> Pin<R> {
     {
         if matches!(self.region(), Poll::Ready(Ok(it)) if Arc::strong_count(it) == 1) {
             services.run_unlocked(move || drop(self));
-        }
-    }
-}
-
-#[cfg(all(test, not(loom)))]
-mod tests {
-    use super::*;
-    use crate::Identity;
-    use std::sync::mpsc::{Sender, channel};
-    use ucs::async_thread::Handle;
-
-    /// Tells on which thread it is asked to register.
-    struct Witness([Cache<()>; 1], Sender<Option<String>>);
-
-    impl Pinner for Witness {
-        type Region = ();
-        type Usage = ();
-
-        fn caches(&self) -> &[Cache<()>] {
-            &self.0
-        }
-
-        fn cache(&self, (): ()) -> &Cache<()> {
-            &self.0[0]
-        }
-
-        fn register(&self, _: Range<usize>, (): ()) -> Result<()> {
-            self.1.send(std::thread::current().name().map(String::from)).unwrap();
-            Ok(())
-        }
-    }
-
-    #[test]
-    fn only_a_brief_pinning_is_left_to_the_async_thread() {
-        let thread = Some(Handle::new().unwrap());
-        let services = Services::new(Identity::generate().unwrap(), thread).unwrap();
-        let ((report, reports), bytes) = (channel(), vec![0; MAX_BRIEF + 1]);
-        let pinner = Arc::new(Witness([Cache::new(0)], report));
-        for (len, thread) in [(MAX_BRIEF, "ferrule-async"), (MAX_BRIEF + 1, "ferrule-aide")] {
-            let _pin = pinner.pin(bytes[..len].into(), (), &services);
-            assert_eq!(reports.recv_timeout(Duration::from_secs(60)), Ok(Some(thread.into())));
         }
     }
 }
