@@ -2,7 +2,7 @@
 
 use super::libfabric::Region;
 use std::os::fd::BorrowedFd;
-use ucs::{Result, Span, SpanMut, slab::Id};
+use ucs::{Error, Result, Span, SpanMut, slab::Id};
 
 /// What an endpoint can do.
 #[derive(Clone, Copy, Debug)]
@@ -107,6 +107,9 @@ pub trait Port: Send {
 
     /// Lets the provider work, and appends a bounded number of completions.
     fn poll(&mut self, completions: &mut Vec<Completion>);
+
+    /// The next failure that belongs to no operation. They pile up until they are taken.
+    fn take_trouble(&mut self) -> Option<Error>;
 
     /// The wait object, if there is one.
     fn descriptor(&self) -> Option<BorrowedFd<'_>>;

@@ -36,6 +36,12 @@ impl Path {
     pub fn is_worth_copying(len: usize) -> bool {
         len <= MAX_COPIED
     }
+
+    fn end(self, link: &mut Link) {
+        if let Self::Pinned(pin) = self {
+            link.spent_pins.push(pin);
+        }
+    }
 }
 
 /// A get or a put.
@@ -195,12 +201,11 @@ impl Accesses {
             let (_, count) = check.insert((pledge, Box::default()));
             // SAFETY: the box lasts as long as the transfer, and is read only at its end.
             transfer.local = unsafe { SpanMut::from(&mut count[..]).detach() };
-            (transfer.remote, transfer.path) = (place, Path::Copied);
+            transfer.remote = place;
+            std::mem::replace(&mut transfer.path, Path::Copied).end(link);
             self.waiting.push_front(id);
         } else if let Some(Progress { transfer, result, check, .. }) = self.transfers.remove(id) {
-            if let Path::Pinned(pin) = transfer.path {
-                link.spent_pins.push(pin);
-            }
+            transfer.path.end(link);
             match (transfer.direction, &result) {
                 (Direction::Write, Ok(_)) => self.writes -= 1,
                 (Direction::Write, Err(why)) => link.failures.push((owner, why.clone())),

@@ -126,6 +126,10 @@ impl<P: Port> Port for Strict<P> {
         }
     }
 
+    fn take_trouble(&mut self) -> Option<ucs::Error> {
+        self.inner.take_trouble()
+    }
+
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         None
     }

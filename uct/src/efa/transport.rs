@@ -53,6 +53,7 @@ pub struct Efa {
     pace: Pace,
     /// For how many more busy polls the queue's descriptor stays among the worker's.
     watched_for: u32,
+    has_warned: bool,
 }
 
 impl Efa {
@@ -81,6 +82,7 @@ impl Efa {
             next_sweep: Instant::now() + patience.sweep,
             pace: Pace::default(),
             watched_for: 0,
+            has_warned: false,
         })
     }
 
@@ -431,6 +433,11 @@ impl Transport for Efa {
             self.next_sweep = now + patience.sweep;
             self.each(|connection, link| connection.sweep(link, patience));
             self.link.sweep();
+        }
+        while let Some(trouble) = self.link.port.take_trouble() {
+            if !std::mem::replace(&mut self.has_warned, true) {
+                log!(Warn, "efa may lose packets: {trouble}");
+            }
         }
         self.registrar.tidy(now, &self.services);
         // Under steady traffic the queue is never empty, so this does not wait for that.

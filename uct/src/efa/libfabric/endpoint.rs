@@ -9,7 +9,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr;
 use std::sync::Arc;
-use ucs::{Result, Span, bail, dynamic::text};
+use ucs::{Error, Result, Span, bail, dynamic::text};
 
 // Options that are newer than the oldest headers we build with. Older libraries refuse them.
 const OPT_SHARED_MEMORY_PERMITTED: c_int = 11;
@@ -37,8 +37,8 @@ pub struct Endpoint {
     endpoint: Object<sys::fid_ep>,
     addresses: Object<sys::fid_av>,
     queue: Object<sys::fid_cq>,
-    /// Never read. Without one, EFA aborts the process when a packet of its own fails.
-    _events: Option<Object<sys::fid_eq>>,
+    /// Without one, EFA aborts the process when work of its own fails.
+    events: Option<Object<sys::fid_eq>>,
     contexts: Contexts,
     device: Arc<Device>,
     descriptor: Option<RawFd>,
@@ -100,7 +100,7 @@ impl Endpoint {
                 endpoint,
                 addresses,
                 queue,
-                _events: events,
+                events,
                 contexts,
                 device,
                 descriptor,
@@ -336,6 +336,13 @@ impl Port for Endpoint {
             let tag = self.contexts.release(entry.op_context);
             completions.extend(tag.map(|tag| Completion { tag, result: Ok(entry.len) }));
         }
+    }
+
+    fn take_trouble(&mut self) -> Option<Error> {
+        let (events, mut entry) = (self.events.as_ref()?.raw(), sys::fi_eq_err_entry::default());
+        // SAFETY: the queue is open, and the provider's data is not used.
+        let is_there = unsafe { call!(events, ops => readerr(events, &mut entry, 0)) } > 0;
+        is_there.then(|| failure("keep the provider going", entry.err.abs(), ""))
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
