@@ -334,7 +334,7 @@ impl Worker {
     /// The request must have been started on this worker, and be the caller's.
     pub unsafe fn cancel_receive(&self, request: Request) -> bool {
         // UCX takes no lock to ignore any other request, so its caller may hold what callbacks take.
-        if self.is_shared()
+        if self.needs_turn_for(request)
             && !self.enter().is_ok_and(|mut it| it.engine.state.hub.posted.holds(request))
         {
             return false;

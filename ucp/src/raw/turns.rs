@@ -35,13 +35,19 @@ impl Worker {
         }
     }
 
+    /// Whether completing `request` could overlap another thread's callback with its own.
+    #[inline(always)]
+    pub(super) fn needs_turn_for(&self, request: Request) -> bool {
+        self.is_shared() && request.has_callback()
+    }
+
     /// Runs `call`, which may run the callback of `request`, while no other thread is in one.
     ///
     /// # Safety
     /// The request must be the caller's.
     #[inline(always)]
     pub unsafe fn in_turn_for<T>(&self, request: Request, call: impl FnOnce() -> T) -> T {
-        if !(self.is_shared() && request.has_callback()) {
+        if !self.needs_turn_for(request) {
             return call();
         }
         out_of_line(|| {
