@@ -102,11 +102,6 @@ static void the_descriptor_stays_armed_through_progress(void)
     OK(await(receive));
 }
 
-static void on_failure(void *outcome, ucp_ep_h failed, ucs_status_t status)
-{
-    record(failed, status, outcome);
-}
-
 /* Mercury could not reconnect otherwise. */
 static void a_failed_endpoint_closes_at_once_whatever_else_waits(void)
 {
@@ -116,7 +111,7 @@ static void a_failed_endpoint_closes_at_once_whatever_else_waits(void)
         .field_mask = UCP_EP_PARAM_FIELD_SOCK_ADDR | UCP_EP_PARAM_FIELD_FLAGS | UCP_EP_PARAM_FIELD_ERR_HANDLER,
         .flags = UCP_EP_PARAMS_FLAGS_CLIENT_SERVER,
         .sockaddr = {(struct sockaddr *)&nobody, sizeof nobody},
-        .err_handler = {on_failure, &failure}};
+        .err_handler = {record_failure, &failure}};
     ucp_ep_h refused;
     OK(ucp_ep_create(receiver, &params, &refused));
     PROGRESS_UNTIL(failure.calls);

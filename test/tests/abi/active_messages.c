@@ -162,11 +162,6 @@ static void replies(void)
     CHECK(!strcmp(last.header, "echo") && last.reply_ep == ep);
 }
 
-static void on_failure(void *outcome, ucp_ep_h failed, ucs_status_t status)
-{
-    record(failed, status, outcome);
-}
-
 /* The sender's unread stream keeps the endpoint, whose failure was delivered while it was only for replies. */
 static void a_reply_endpoint_that_is_taken_over_fails_anew(void)
 {
@@ -185,7 +180,7 @@ static void a_reply_endpoint_that_is_taken_over_fails_anew(void)
     struct outcome failure = {0};
     const ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLER,
                                     .address = attr.address,
-                                    .err_handler = {on_failure, &failure}};
+                                    .err_handler = {record_failure, &failure}};
     OK(ucp_ep_create(receiver, &params, &back));
     PROGRESS_UNTIL(failure.calls);
     ucp_ep_destroy(back);

@@ -62,6 +62,11 @@ static inline void record_tag(void *request, ucs_status_t status, const ucp_tag_
     ((struct outcome *)outcome)->info = *info;
 }
 
+static inline void record_failure(void *outcome, ucp_ep_h failed, ucs_status_t status)
+{
+    record(failed, status, outcome);
+}
+
 /* A callback for the old API, which has no user data. */
 static inline void record_in_request(void *request, ucs_status_t status)
 {

@@ -17,11 +17,6 @@ static void on_accept(ucp_ep_h made, void *arg)
     *(ucp_ep_h *)arg = made;
 }
 
-static void on_failure(void *outcome, ucp_ep_h failed, ucs_status_t status)
-{
-    record(failed, status, outcome);
-}
-
 static void record_length_in_request(void *request, ucs_status_t status, size_t length)
 {
     record_length(request, status, length, request);
@@ -72,7 +67,7 @@ static ucp_ep_h dial(ucp_worker_h worker, struct sockaddr_in *address, struct ou
         .sockaddr = {(struct sockaddr *)address, sizeof *address},
         .local_sockaddr = {(struct sockaddr *)&from, sizeof from},
         .err_mode = UCP_ERR_HANDLING_MODE_PEER,
-        .err_handler = {on_failure, failure}};
+        .err_handler = {record_failure, failure}};
     knocking = NULL;
     OK(ucp_ep_create(worker, &params, &made));
     return made;
@@ -135,7 +130,7 @@ static void accepted_connection(struct sockaddr_in *address)
         .conn_request = knocking,
         .err_mode = UCP_ERR_HANDLING_MODE_PEER,
         .user_data = &server_failure,
-        .err_handler = {on_failure, &accepted}};
+        .err_handler = {record_failure, &accepted}};
     OK(ucp_ep_create(receiver, &params, &server));
     /* The user data takes the place of the handler's argument. */
     params.field_mask = UCP_EP_PARAM_FIELD_USER_DATA | UCP_EP_PARAM_FIELD_ERR_HANDLER;
