@@ -162,22 +162,21 @@ impl Link {
 
     /// Lets a close end before the operations whose buffers the transport still has.
     pub(super) fn give_up_waiting(&mut self, hub: &mut Hub) {
-        let place = self.backlog.iter().rposition(is_close);
-        if let Some(close) = place.and_then(|place| self.backlog.remove(place)) {
+        if let Some(Op::Close(waiter)) = self.backlog.iter_mut().rfind(|op| is_close(op)) {
             let error = error!(
                 TimedOut,
                 "the peer is stopped amid a transfer, whose request ends when it goes on or dies"
             );
-            self.closing.is_heard |= hub.is_heard(close.waiter());
-            hub.complete(close.waiter(), error.into());
+            self.closing.is_heard |= hub.is_heard(*waiter);
+            hub.complete(std::mem::replace(waiter, Waiter::Nobody), error.into());
         }
-        // The worker's flushes cover no receive.
-        while self.has_nothing_outstanding()
-            && let Some(&Op::Flush(waiter @ Waiter::Group(_))) = self.backlog.front()
+        // If those are all receives, neither what is queued nor a flush need wait for them.
+        if let Some(error) = self.closing.failure.clone().filter(|_| self.has_nothing_outstanding())
         {
-            self.backlog.pop_front();
-            hub.complete(waiter, Ok(()).into());
+            self.fail_backlog(hub, &error, false);
+            self.ordering.unreported.take_if(|_| self.closing.is_accounted_for());
         }
+        self.backlog.retain(|op| !is_close(op));
     }
 
     fn has_operation(&self, waiter: Waiter) -> bool {

@@ -117,15 +117,18 @@ fn a_close_and_a_drop_outlast_a_suspension_of_the_whole_job() {
 
 /// The peer may be writing to the buffer, so the receive need not end. The close must.
 fn close_ends_though_a_stopped_peer_is_amid_a_transfer(scene: &Scene) {
-    stop_a_sender_amid_a_transfer(scene, |endpoint| {
+    fn queue_sends(endpoint: Endpoint) -> Endpoint {
         (0..200).for_each(|_| drop(endpoint.start_send(0, vec![0; 8000])));
-        endpoint.start_close()
-    });
-    stop_a_sender_amid_a_transfer(scene, |endpoint| {
+        endpoint
+    }
+    fn abort_and_flush(endpoint: Endpoint) -> ucp::Request<(), ()> {
         let worker = endpoint.worker().clone();
         endpoint.abort();
         worker.start_flush()
-    });
+    }
+    stop_a_sender_amid_a_transfer(scene, |endpoint| queue_sends(endpoint).start_close());
+    stop_a_sender_amid_a_transfer(scene, abort_and_flush);
+    stop_a_sender_amid_a_transfer(scene, |endpoint| abort_and_flush(queue_sends(endpoint)));
 }
 
 fn stop_a_sender_amid_a_transfer(scene: &Scene, end: fn(ucp::Endpoint) -> ucp::Request<(), ()>) {
