@@ -28,13 +28,23 @@ pub fn create(len: usize) -> Result<Fd> {
     Ok(file)
 }
 
-/// Takes the memory for a file of `len` bytes now, if the kernel does not overcommit. There, a
-/// first touch that it refuses would raise SIGBUS.
+/// Holds a file of `len` bytes to the kernel's rule for private memory. The kernel itself would
+/// refuse only a first touch, by SIGBUS or by killing a process.
 pub fn commit(file: &Fd, len: usize) -> Result<()> {
-    let is_strict = std::fs::read("/proc/sys/vm/overcommit_memory").is_ok_and(|it| it == b"2\n");
-    if !is_strict {
-        return Ok(());
+    match std::fs::read("/proc/sys/vm/overcommit_memory").as_deref() {
+        Ok(b"1\n") => Ok(()),
+        Ok(b"2\n") => take_pages(file, len),
+        _ if len as u128 <= memory_and_swap() => Ok(()),
+        _ => bail!(OutOfMemory, "{len} bytes are more than this host's memory and swap"),
     }
+}
+
+fn memory_and_swap() -> u128 {
+    let host = rustix::system::sysinfo();
+    (u128::from(host.totalram) + u128::from(host.totalswap)) * u128::from(host.mem_unit)
+}
+
+fn take_pages(file: &Fd, len: usize) -> Result<()> {
     // A signal undoes a whole call, so a long one might never end under a profiler.
     const PIECE: usize = 256 << 10;
     let take = |at: usize| {

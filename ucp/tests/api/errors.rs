@@ -21,6 +21,17 @@ fn a_misspelt_transport_or_a_missing_device_names_the_choices() {
     );
 }
 
+/// The kernel would grant such a file, and kill a process once too much of it had been touched.
+#[test]
+fn a_region_is_refused_where_private_memory_would_be() {
+    const LEN: usize = 1 << 44;
+    let has_room = Vec::<u8>::new().try_reserve_exact(LEN).is_ok();
+    each_transport_with(&[], |context| {
+        let refusal = context.allocate(LEN, ucp::Access::ReadWrite).err().map(|why| why.kind());
+        assert_eq!(refusal, (!has_room).then_some(ErrorKind::OutOfMemory));
+    });
+}
+
 #[test]
 fn a_damaged_address_is_refused() {
     assert_says(
