@@ -188,3 +188,18 @@ fn containers_with_separate_networks_meet_in_a_directory() {
         assert!(start.elapsed() < PATIENCE);
     }
 }
+
+#[test]
+fn a_relative_directory_stays_where_it_was_when_the_program_moves() {
+    let wander = || {
+        let context = ucp::Context::new().unwrap();
+        std::env::set_current_dir("/dev/shm").unwrap();
+        let sockets = || std::fs::read_dir(std::env::temp_dir()).unwrap().count();
+        let worker = context.worker().unwrap();
+        assert_eq!(sockets(), 1);
+        drop(worker);
+        assert_eq!(sockets(), 0);
+    };
+    let host = Host::boot();
+    play(&host, &["FERRULE_SHM_DIR=."], wander).wait().succeeded();
+}

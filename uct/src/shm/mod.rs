@@ -31,7 +31,7 @@ use crate::{Domain, Services, SharedMemory, Transport, spelling::ATTACH};
 use allocation::Allocation;
 use ring_sizes::RingSizes;
 use std::{path::PathBuf, sync::Arc};
-use ucs::{Result, barrier, log, processor::Design, settings::Values};
+use ucs::{OsContext, Result, barrier, log, processor::Design, settings::Values};
 use unmaps::Unmaps;
 
 /// What became of a message of one cache line.
@@ -85,8 +85,10 @@ pub(crate) fn open(settings: &Values) -> Result<Arc<dyn Domain>> {
     if !light_barrier {
         log!(Info, "membarrier is refused, so each shared-memory send pays for a fence");
     }
+    // The program may change its working directory.
+    let directory = Some(&settings.shm_directory).filter(|path| !path.is_empty());
     let directory =
-        Some(&settings.shm_directory).filter(|path| !path.is_empty()).map(PathBuf::from);
+        directory.map(std::path::absolute).transpose().context("find FERRULE_SHM_DIR")?;
     let (attaches, unmaps) = (settings.transports.allows(&[ATTACH]), Unmaps::default());
     let hindrance =
         attaches.then(|| yama::admit_peers(settings.shm_ptrace.0 == Some(true))).flatten();
