@@ -199,6 +199,9 @@ pub fn open(settings: &Values) -> Result<Vec<Opened>> {
             "{port} in UCX_NET_DEVICES is not usable ({reasons}); using tcp, which is slower"
         );
     }
+    if let Some(name) = unasked_alternative(settings, &all).map(Kind::name) {
+        log!(Warn, "{name} is used only when UCX_TLS names it; using tcp, which is slower");
+    }
     if all.iter().all(|opened| opened.domain.is_err()) {
         bail!(NoDevice, "no transport is available ({})", reasons(settings, &all, |_| true));
     }
@@ -228,10 +231,25 @@ fn check_devices(settings: &Values, all: &[Opened]) -> Result<()> {
 /// An RDMA port that the settings name, if nothing but TCP is left to reach other hosts.
 fn missed_port<'a>(settings: &'a Values, all: &[Opened]) -> Option<&'a String> {
     let NameList::Only(wanted) = &settings.net_devices else { return None };
-    let best = all.iter().find(|it| it.kind.is_network() && it.domain.is_ok())?;
-    let is_missed = best.kind.is_last_resort && settings.transports.allows(&["rc", "ib"]);
-    let interfaces = best.domain.as_ref().ok().filter(|_| is_missed)?.devices();
+    let is_wanted = settings.transports.allows(&["rc", "ib"]);
+    let interfaces = last_resort(all).filter(|_| is_wanted)?.devices();
     wanted.iter().find(|name| name.contains(':') && !interfaces.contains(name))
+}
+
+/// What UCX would use in place of TCP where `UCX_TLS` avoids the rest of RDMA, as `^rc,ud` does.
+fn unasked_alternative(settings: &Values, all: &[Opened]) -> Option<&'static Kind> {
+    let list = &settings.transports;
+    let avoids_only_some =
+        matches!(list, NameList::Except(_)) && list.allows(&["ib"]) && !list.allows(&["rc"]);
+    last_resort(all).filter(|_| avoids_only_some)?;
+    let mut kinds = all.iter().map(|opened| opened.kind);
+    kinds.find(|kind| kind.on_request && list.allows(kind.names) && (kind.open)(settings).is_ok())
+}
+
+/// TCP, if nothing better reaches other hosts.
+fn last_resort(all: &[Opened]) -> Option<&Arc<dyn Domain>> {
+    let best = all.iter().find(|it| it.kind.is_network() && it.domain.is_ok())?;
+    best.domain.as_ref().ok().filter(|_| best.kind.is_last_resort)
 }
 
 fn reasons(settings: &Values, all: &[Opened], relevant: fn(&Kind) -> bool) -> String {
@@ -260,6 +278,23 @@ mod tests {
         assert_eq!(best(&["rc", "ud"], most), "ud");
         assert_eq!(best(&["rc", "tcp"], most), "rc");
         assert_eq!([0, most].map(|peers| best(&["rc", "dc", "ud"], peers)), ["rc", "dc"]);
+    }
+
+    #[test]
+    fn dc_is_suggested_only_where_ucx_would_fall_back_on_it() {
+        static DC: Kind =
+            Kind { names: &["dc"], on_request: true, open: crate::loopback::open, ..NETWORK };
+        let all = [
+            Opened { kind: &DC, domain: Err(ucs::error!(NoDevice, "not named")) },
+            Opened { kind: KINDS.last().unwrap(), domain: (DC.open)(&Values::default()) },
+        ];
+        let is_suggested = |list| {
+            let mut settings = ucs::Settings::default();
+            settings.set("TLS", list).unwrap();
+            unasked_alternative(settings.values(), &all).is_some()
+        };
+        assert!(is_suggested("^rc,ud"));
+        assert_eq!(["all", "tcp", "^shm", "^ib", "^rc,ud,dc"].map(is_suggested), [false; 5]);
     }
 
     #[test]
