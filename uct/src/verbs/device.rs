@@ -342,7 +342,7 @@ pub trait QueuePair: Send + Sync {
     /// Stops it and flushes its requests. Slow.
     fn halt(&self);
 
-    /// Makes a datagram queue pair or an initiator as good as new, under the same number. Slow.
+    /// Makes a halted datagram queue pair or initiator as good as new, under the same number. Slow.
     fn revive(&self) -> Result<()>;
 }
 

@@ -34,6 +34,9 @@ impl Ground for Ports {
         if random.bool() {
             fabric.disorder(seed);
         }
+        if random.bool() {
+            fabric.lag(seed);
+        }
         Self { fabric, device, transports, of_worker: BTreeMap::new() }
     }
 

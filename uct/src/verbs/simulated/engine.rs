@@ -1,7 +1,8 @@
 //! The rules of the simulated fabric. A request runs as it is posted, unless it must wait for a
-//! receive.
+//! receive or the fabric [lags](super::lag).
 
 use super::disorder::{Disorder, Stray};
+use super::lag::{Chore, Lag};
 use super::{Model, PathState};
 use crate::verbs::device::{
     Alert, Completion, Far, MAX_PATHS, Notify, Partner, ROUTING_HEADER, Receive, Rights, Role,
@@ -26,6 +27,7 @@ pub struct Engine {
     /// The first packet number of each queue pair that was ever connected.
     pub sequences: Vec<u32>,
     pub disorder: Option<Disorder>,
+    pub lag: Option<Lag>,
     /// Longer datagrams are lost.
     pub path_mtu: Option<u32>,
     pub loses_receives: bool,
@@ -98,6 +100,8 @@ pub struct Pair {
     partner: Option<Partner>,
     /// With the bytes of inline ones.
     sends: VecDeque<(Work, Vec<u8>)>,
+    /// Send completions that are yet to be made, each with how many requests it frees.
+    unreported: VecDeque<(Completion, u64)>,
     receives: VecDeque<Receive>,
     max_sends: usize,
     max_receives: usize,
@@ -118,6 +122,7 @@ impl Pair {
             role,
             partner,
             sends,
+            unreported: VecDeque::new(),
             receives,
             max_sends,
             max_receives,
@@ -191,14 +196,19 @@ impl Engine {
         self.routes.remove(&number);
         self.stations.remove(&number);
         if self.pairs.contains_key(&number) {
-            self.revive(number);
+            self.reset(number);
             self.pairs.remove(&number);
             self.unblock();
         }
     }
 
-    /// Like mlx5, it discards the queue pair's completions, and with them any shared receives.
     pub fn revive(&mut self, number: u32) {
+        assert!(self.pair(number).has_failed, "hfi1 empties a receive queue only when it halts");
+        self.reset(number);
+    }
+
+    /// Like mlx5, it discards the queue pair's completions, and with them any shared receives.
+    fn reset(&mut self, number: u32) {
         let old = self.pair(number);
         *old = Pair::new(old.station, old.role, old.max_sends, old.max_receives);
         let station = old.station;
@@ -315,7 +325,27 @@ impl Engine {
         }
     }
 
+    /// Does some of what has been put off.
+    pub fn tick(&mut self) {
+        for (number, chore) in self.lag.as_mut().map(Lag::take_due).unwrap_or_default() {
+            match chore {
+                _ if !self.pairs.contains_key(&number) => {}
+                Chore::Run => self.run(number),
+                Chore::Report => self.report(number),
+            }
+        }
+    }
+
+    /// Makes the oldest send completion that is owed.
+    fn report(&mut self, number: u32) {
+        if let Some((completion, freed)) = self.pair(number).unreported.pop_front() {
+            self.complete(number, completion, Some(freed), completion.status != Status::Done);
+            self.lag.iter_mut().for_each(|lag| lag.put_off(number, Chore::Report));
+        }
+    }
+
     pub fn poll(&mut self, station: u32) -> Option<Completion> {
+        self.tick();
         let (completion, pair, freed) = self.station(station).completions.pop_front()?;
         freed.inspect(|&freed| self.pair(pair).freed = freed);
         Some(completion)
@@ -390,7 +420,10 @@ impl Engine {
                 .to_vec();
         }
         pair.sends.push_back((work, copy));
-        self.run(number);
+        match &mut self.lag {
+            Some(lag) => lag.put_off(number, Chore::Run),
+            None => self.run(number),
+        }
     }
 
     fn run(&mut self, number: u32) {
@@ -408,12 +441,11 @@ impl Engine {
             };
             let (freed, is_error) = (pair.posted - pair.sends.len() as u64, status != Status::Done);
             if work.signalled || is_error {
-                self.complete(
-                    number,
-                    Completion { id: work.id, status, len: 0 },
-                    Some(freed),
-                    is_error,
-                );
+                pair.unreported.push_back((Completion { id: work.id, status, len: 0 }, freed));
+                match &mut self.lag {
+                    Some(lag) => lag.put_off(number, Chore::Report),
+                    None => self.report(number),
+                }
             }
             if is_error && !has_failed {
                 self.halt(number);

@@ -5,6 +5,7 @@
 
 mod disorder;
 mod engine;
+mod lag;
 
 use super::Service;
 use super::device::{
@@ -118,6 +119,11 @@ impl Fabric {
     /// From now on one datagram in ten is late, and one in ten comes twice.
     pub fn disorder(&self, seed: u64) {
         self.0.lock().disorder = Some(disorder::Disorder::new(seed));
+    }
+
+    /// From now on requests run some time after they are posted, and complete later still.
+    pub fn lag(&self, seed: u64) {
+        lag::Lag::start(&self.0, seed);
     }
 
     /// From now on longer datagrams are lost, as at a switch with that MTU.

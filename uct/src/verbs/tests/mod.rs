@@ -30,6 +30,11 @@ impl Lab {
         Self { fabric: Fabric::default(), service, settings }
     }
 
+    fn lagging(self) -> Self {
+        self.fabric.lag(1);
+        self
+    }
+
     fn port(&self, model: Model) -> Fixture {
         Fixture::new(self.fabric.plug(self.service, model, self.settings.values()).unwrap())
     }
@@ -76,6 +81,21 @@ conformance! {
     ud_with_loss: Ud, Model::RICH, &[("UD_LOSS_PERCENT", "10")];
     dc: Dc, Model::RICH, &[];
     dc_with_one_initiator: Dc, Model { shared_receives: true, ..Model::POOR }, &[("DC_INITIATORS", "1")];
+}
+
+macro_rules! lagging {
+    ($($name:ident: $service:ident;)+) => {$(
+        mod $name {
+            use super::*;
+            crate::conformance_tests!(Lab::new(Service::$service, &[]).lagging().port(Model::RICH));
+        }
+    )+};
+}
+
+lagging! {
+    rc_on_a_lagging_device: Rc;
+    ud_on_a_lagging_device: Ud;
+    dc_on_a_lagging_device: Dc;
 }
 
 macro_rules! accesses {

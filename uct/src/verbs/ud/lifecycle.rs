@@ -325,7 +325,11 @@ impl Datagrams {
         {
             log!(Info, "resetting a datagram queue pair on {}: {why}", self.device.port().name);
             let queue = self.outbox.queue.clone();
-            self.jobs.run(move || Finished::Revival(queue.revive()));
+            self.jobs.run(move || {
+                // It may only have stood still, and a reset alone leaves hfi1's receives posted.
+                queue.halt();
+                Finished::Revival(queue.revive())
+            });
         }
     }
 
