@@ -173,7 +173,7 @@ impl Hub {
 
     #[inline(always)]
     fn recycle(&mut self, mut message: ActiveMessage) {
-        self.budget.refund(message.0.charge);
+        self.budget.refund_to(message.0.endpoint.into(), message.0.charge);
         if self.spare_messages.len() < MAX_SPARE && message.0.bytes.capacity() <= MAX_SPARE_CAPACITY
         {
             message.0.header.clear();
@@ -264,7 +264,7 @@ impl Engine {
             };
             data.append_to(&mut message.0.bytes);
             (message.0.len, message.0.charge) = (data.len(), charge(message.buffered_len()));
-            hub.budget.used += message.0.charge;
+            hub.budget.spend_for(endpoint.into(), message.0.charge);
             hub.events.insert(place.min(hub.events.len()), Event::Active(message));
         }
     }

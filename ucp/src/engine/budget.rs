@@ -1,9 +1,10 @@
 //! Back-pressure that never becomes deadlock.
 //!
 //! A sender spends credit on every message that the receiver might have to buffer. The receiver
-//! returns it on arrival, unless it is buffering more than its budget. Programs do rely on
-//! buffering, though, so a budget that holds senders while nothing is consumed grows. It does
-//! so ever more slowly while the owner computes, since that is no deadlock, and may last for hours.
+//! returns it on arrival, unless it is buffering more than its budget, and much of that sender's.
+//! Programs do rely on buffering, though, so a budget that holds senders while nothing is consumed
+//! grows. It does so ever more slowly while the owner computes, since that is no deadlock, and may
+//! last for hours.
 
 use std::time::{Duration, Instant};
 use ucs::{Result, error, headroom, log, slab::Id};
@@ -20,12 +21,27 @@ pub fn charge(len: usize) -> usize {
     len.saturating_add(96)
 }
 
+/// Whose a buffered message is. Endpoints share these, so that a message needs no lookup.
+#[derive(Clone, Copy, Default)]
+pub struct Account(u8);
+
+impl From<Id> for Account {
+    #[inline(always)]
+    fn from(endpoint: Id) -> Self {
+        Self(endpoint.index() as u8)
+    }
+}
+
 pub struct Budget {
     pub used: usize,
+    /// The part of that in each account. The rest is streams'.
+    shares: Box<[usize; 256]>,
     pub limit: usize,
     configured: usize,
     /// The endpoints whose credit is being withheld.
     pub held: Vec<Id>,
+    /// Whether some of their messages have been taken since the last look.
+    pub has_served_held: bool,
     /// The time and the use at the last look, while some are held.
     last_look: Option<(Instant, usize)>,
     /// The owner's count of calls, and since when that has stood still.
@@ -35,8 +51,19 @@ pub struct Budget {
 
 impl Budget {
     pub fn new(limit: usize) -> Self {
-        let (held, last_look, absence) = Default::default();
-        Self { used: 0, limit, configured: limit, held, last_look, absence, warned: false }
+        let (held, has_served_held, last_look, absence, warned) = Default::default();
+        let shares = Box::new([0; _]);
+        Self {
+            used: 0,
+            shares,
+            limit,
+            configured: limit,
+            held,
+            has_served_held,
+            last_look,
+            absence,
+            warned,
+        }
     }
 
     /// Notes the owner's count of `calls` of progress, or with `None` that it sleeps on the worker.
@@ -63,6 +90,22 @@ impl Budget {
         std::mem::take(&mut self.held)
     }
 
+    pub fn share_of(&self, sender: Account) -> usize {
+        self.shares[usize::from(sender.0)]
+    }
+
+    #[inline(always)]
+    pub fn spend_for(&mut self, sender: Account, charge: usize) {
+        self.shares[usize::from(sender.0)] += charge;
+        self.used += charge;
+    }
+
+    #[inline(always)]
+    pub fn refund_to(&mut self, sender: Account, charge: usize) {
+        self.shares[usize::from(sender.0)] -= charge;
+        self.refund(charge);
+    }
+
     #[inline(always)]
     pub fn refund(&mut self, charge: usize) {
         self.used -= charge;
@@ -83,15 +126,16 @@ impl Budget {
         ))
     }
 
-    /// Grows if senders have been held for a period in which the backlog did not shrink. Returns
-    /// whether a period has ended in which it did.
+    /// Grows if senders have been held for a period in which the backlog did not shrink, and none
+    /// of theirs was taken: they go on sending until their credit is spent. Returns whether a period
+    /// has ended otherwise.
     pub fn review(&mut self, now: Instant) -> bool {
         let away = self.absence.map(|(_, since)| now.saturating_duration_since(since));
         let period = GROWTH_PERIOD.max(away.unwrap_or_default() / 2);
         match self.last_look {
             _ if self.held.is_empty() => self.last_look = None,
             Some((then, _)) if now < then + period => {}
-            Some((_, used)) if self.used >= used => {
+            Some((_, used)) if self.used >= used && !self.has_served_held => {
                 self.limit = self.used.saturating_add((self.used / 4).max(WINDOW as usize));
                 self.last_look = Some((now, self.used));
                 if !std::mem::replace(&mut self.warned, true) {
@@ -103,7 +147,10 @@ impl Budget {
                     );
                 }
             }
-            _ => return self.last_look.replace((now, self.used)).is_some(),
+            _ => {
+                self.has_served_held = false;
+                return self.last_look.replace((now, self.used)).is_some();
+            }
         }
         false
     }

@@ -1,7 +1,7 @@
 //! The state of an endpoint that is in use: its lane, its queues and what it waits for.
 
 use super::active::ActiveMessage;
-use super::budget::{self, charge};
+use super::budget;
 use super::buffer::Buffer;
 use super::closing::Closing;
 use super::errands::Task;
@@ -186,7 +186,6 @@ pub struct Link {
     pub is_set_aside: bool,
     /// Whether the peer has had a message buffered since it last got credit.
     pub has_buffered: bool,
-    pub is_held: bool,
     /// Whether some of its messages are [withheld](super::withholding).
     pub has_withheld: bool,
     pub can_get: bool,
@@ -215,6 +214,8 @@ pub struct Link {
     pub closing: Closing,
     /// When the lane last had something new put in it while it was empty.
     pub busy_since: u32,
+    /// While the peer's credit is held, how far its messages had been taken at the last look.
+    pub held_at: Option<i64>,
 }
 
 impl Link {
@@ -234,7 +235,6 @@ impl Link {
             is_unsettled: false,
             is_set_aside: false,
             has_buffered: false,
-            is_held: false,
             has_withheld: false,
             can_get: true,
             peer_context: 0,
@@ -255,6 +255,7 @@ impl Link {
             wireup,
             closing: Closing::default(),
             busy_since: 0,
+            held_at: None,
         }
     }
 
@@ -328,46 +329,6 @@ impl Link {
     #[inline(always)]
     pub fn reconsider(&mut self, hub: &mut Hub) {
         if !self.backlog.is_empty() || self.closing.has_begun() {
-            self.schedule(hub);
-        }
-    }
-
-    /// Notes a message of `len` bytes that went straight to its receive.
-    #[inline(always)]
-    pub fn consumed(&mut self, hub: &mut Hub, len: usize) {
-        self.owe(hub, charge(len));
-    }
-
-    #[inline(always)]
-    pub fn owe(&mut self, hub: &mut Hub, credit: usize) {
-        self.owed = self.owed.saturating_add(credit as u64);
-        if self.owed >= budget::LUMP {
-            self.return_credit(hub);
-        }
-    }
-
-    /// Notes a message of `len` bytes that has to wait for the application.
-    #[inline]
-    pub fn buffered(&mut self, hub: &mut Hub, len: usize) {
-        hub.budget.used += charge(len);
-        self.has_buffered = true;
-        self.consumed(hub, len);
-    }
-
-    #[cold]
-    pub fn return_credit(&mut self, hub: &mut Hub) {
-        if self.has_buffered
-            && let Err(error) = hub.budget.check_headroom()
-        {
-            self.shut(hub, uct::Ending::Abort, error);
-        } else if !(self.has_buffered && hub.budget.is_exceeded()) {
-            let credit = std::mem::take(&mut self.owed);
-            self.reply(hub, kind::CREDIT, credit, &[]);
-            (self.has_buffered, self.is_held) = (false, false);
-        } else if !std::mem::replace(&mut self.is_held, true) {
-            hub.budget.held.push(self.id);
-            // The timer is set among the chores.
-            hub.wants_timer = true;
             self.schedule(hub);
         }
     }

@@ -10,6 +10,7 @@ mod buffer;
 mod cadence;
 mod clock;
 mod closing;
+mod credit;
 mod deadlines;
 mod dialling;
 mod endpoints;
@@ -245,13 +246,7 @@ impl Engine {
 
     #[inline(never)]
     fn take_turns(&mut self, ends_burst: bool) -> usize {
-        if self.state.hub.budget.can_release() {
-            for id in self.state.hub.budget.release() {
-                if let Some((link, hub)) = self.state.link(id).filter(|(link, _)| link.is_held) {
-                    link.return_credit(hub);
-                }
-            }
-        }
+        self.state.release_held();
         let mut turn = std::mem::take(&mut self.turn);
         std::mem::swap(&mut turn, &mut self.state.hub.scheduled);
         let mut count: usize = turn.drain(..).map(|id| self.advance(id, ends_burst)).sum();
@@ -314,9 +309,7 @@ impl Engine {
         self.serve_listeners(now);
         if self.next_tick.is_none_or(|tick| tick <= now) {
             count += self.check_deadlines(now);
-            if self.state.hub.budget.review(now) {
-                self.reassure_held();
-            }
+            self.state.review_held(now);
             self.next_tick = Some(now + TICK);
         }
         count += self.do_chores(true);
@@ -325,15 +318,6 @@ impl Engine {
             self.next_tick.filter(|_| !hub.timed.is_empty() || !hub.budget.held.is_empty());
         self.next_tick.into_iter().for_each(|tick| self.services.service_by(tick));
         count
-    }
-
-    /// Shows the held senders that their messages are being taken, so that a close waits on.
-    fn reassure_held(&mut self) {
-        for id in self.state.hub.budget.held.clone() {
-            if let Some((link, hub)) = self.state.link(id).filter(|(link, _)| link.lane.is_some()) {
-                link.reply(hub, kind::CREDIT, 0, &[]);
-            }
-        }
     }
 
     /// Prepares to sleep, and returns what the last look found to do.

@@ -52,12 +52,12 @@ impl Link {
         run: &mut Run<'_>,
         unwanted: impl Fn(u64) -> bool,
     ) -> usize {
-        let mut bytes = 0;
+        let (account, mut bytes) = (self.id.into(), 0);
         let count = run.take_lines(
             kind::TAG,
             #[inline(always)]
             |tag, body| {
-                let is_kept = unwanted(tag) && hub.keep_inline(tag, body);
+                let is_kept = unwanted(tag) && hub.keep_inline(account, tag, body);
                 if is_kept {
                     bytes += body.len();
                 }
@@ -73,11 +73,11 @@ impl Link {
     /// The same, for messages of more than a line.
     #[inline(never)]
     fn keep_small(&mut self, hub: &mut Hub, run: &mut Run<'_>) -> usize {
-        let mut bytes = 0;
+        let (account, mut bytes) = (self.id.into(), 0);
         let count = run.take(
             #[inline(always)]
             |Arrival { kind, word, body }| {
-                let is_kept = kind == kind::TAG && hub.keep_in_spare(word, body);
+                let is_kept = kind == kind::TAG && hub.keep_in_spare(account, word, body);
                 if is_kept {
                     bytes += body.len();
                 }
@@ -152,7 +152,7 @@ impl Link {
         if count == 0 {
             return self.take_small(hub, run, false);
         }
-        hub.budget.used += count * charge(0) + bytes;
+        hub.budget.spend_for(self.id.into(), count * charge(0) + bytes);
         self.has_buffered = true;
         self.count_arrivals(hub, count, bytes)
     }

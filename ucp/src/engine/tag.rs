@@ -60,7 +60,7 @@ impl Hub {
 impl Link {
     #[inline(never)]
     fn keep(&mut self, hub: &mut Hub, tag: u64, body: Body) {
-        let arrived = Arrived { body, since: hub.clock.now() };
+        let arrived = Arrived { body, since: hub.clock.now(), account: self.id.into() };
         self.buffered(hub, arrived.bytes().len());
         *hub.unexpected.push(tag) = arrived;
     }
@@ -71,7 +71,9 @@ impl Link {
             self.consumed(hub, bytes.len());
             return Ok(());
         }
-        if hub.keep_inline(tag, bytes) || hub.keep_in_spare(tag, bytes) {
+        if hub.keep_inline(self.id.into(), tag, bytes)
+            || hub.keep_in_spare(self.id.into(), tag, bytes)
+        {
             self.buffered(hub, bytes.len());
         } else {
             self.keep(hub, tag, Body::Long(copy_of(bytes)?));

@@ -1,6 +1,6 @@
 //! Tagged messages that have come before their receives, and where their bytes wait.
 
-use super::budget::charge;
+use super::budget::{Account, charge};
 use super::hub::Hub;
 use super::matching::Node;
 use super::wire::Offer;
@@ -15,6 +15,7 @@ const INLINE: usize = 46;
 pub struct Arrived {
     pub body: Body,
     pub since: u32,
+    pub account: Account,
 }
 
 pub enum Body {
@@ -75,12 +76,12 @@ impl Arrived {
 impl Hub {
     /// Keeps a message, if it is short enough to need no allocation.
     #[inline(always)]
-    pub fn keep_inline(&mut self, tag: u64, bytes: Span<'_>) -> bool {
+    pub fn keep_inline(&mut self, account: Account, tag: u64, bytes: Span<'_>) -> bool {
         if bytes.len() > INLINE {
             return false;
         }
         let kept = self.unexpected.push(tag);
-        kept.since = self.clock.now();
+        (kept.since, kept.account) = (self.clock.now(), account);
         if let Body::Short(len, inline) = &mut kept.body {
             *len = bytes.copy_to((&mut inline[..]).into()) as u8;
         }
@@ -89,10 +90,10 @@ impl Hub {
 
     /// Keeps a message, if a spare vector suits it.
     #[inline(always)]
-    pub fn keep_in_spare(&mut self, tag: u64, bytes: Span<'_>) -> bool {
+    pub fn keep_in_spare(&mut self, account: Account, tag: u64, bytes: Span<'_>) -> bool {
         let Some(vector) = self.spare_bodies.take(bytes.len()) else { return false };
         let kept = self.unexpected.push(tag);
-        kept.since = self.clock.now();
+        (kept.since, kept.account) = (self.clock.now(), account);
         // A vacant place has nothing to drop. The vector is filled where it lies, since moving one
         // just after a change to it stalls the processor.
         std::mem::forget(std::mem::replace(&mut kept.body, Body::Long(vector)));
@@ -112,7 +113,9 @@ impl Hub {
 
     #[inline(always)]
     pub fn take_at(&mut self, node: Node, target: SpanMut<'_>) -> Option<(u64, usize)> {
-        let taken = match self.unexpected.get(node)? {
+        let message = self.unexpected.get(node)?;
+        let account = message.1.account;
+        let taken = match message {
             (tag, Arrived { body: Body::Short(len, bytes), .. })
                 if usize::from(*len) <= target.len() =>
             {
@@ -122,7 +125,7 @@ impl Hub {
             }
             _ => self.take_long(node, target)?,
         };
-        self.budget.refund(charge(0) + taken.1);
+        self.budget.refund_to(account, charge(0) + taken.1);
         Some(taken)
     }
 
@@ -159,7 +162,7 @@ impl Hub {
     #[inline(always)]
     pub fn take_unexpected(&mut self, node: Node) -> (u64, Arrived) {
         let message = self.unexpected.remove(node);
-        self.budget.refund(charge(message.1.bytes().len()));
+        self.budget.refund_to(message.1.account, charge(message.1.bytes().len()));
         std::mem::take(message)
     }
 

@@ -58,7 +58,10 @@ impl State {
         };
         if kind == kind::TAG && hub.deliver_to_oldest(word, body, true) {
             link.consumed(hub, body.len());
-        } else if kind == kind::TAG && hub.posted.is_empty() && hub.keep_inline(word, body) {
+        } else if kind == kind::TAG
+            && hub.posted.is_empty()
+            && hub.keep_inline(owner.into(), word, body)
+        {
             link.buffered(hub, body.len());
         } else if let Some(passer) = passer
             && kind == kind::ACTIVE

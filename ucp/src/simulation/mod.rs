@@ -3,6 +3,7 @@
 mod absences;
 mod deadlines;
 mod fairness;
+mod floods;
 mod live;
 mod model;
 mod node;

@@ -1,0 +1,79 @@
+//! A receiver that is over its budget, and slow but not stuck.
+
+use super::turns;
+use crate::{Endpoint, Receiving, Request, Settings, Worker};
+use std::time::{Duration, Instant};
+use uct::sim::{Network, Weather};
+
+const LEN: usize = 4000;
+const FLOOD: u64 = 1;
+const OTHER: u64 = 2;
+
+/// The first worker receives. Each other one sends with its own index as the tag.
+struct Scene {
+    senders: [Endpoint; 2],
+    workers: [Worker; 3],
+    now: Instant,
+}
+
+impl Scene {
+    fn new() -> Self {
+        let (network, mut settings) = (Network::new(1, Weather::CALM), Settings::default());
+        settings.set("UNEXPECTED_BUDGET", "64K").unwrap();
+        let workers = [1, 2, 3].map(|id| Worker::simulated(&network, &settings, id));
+        let senders = [1, 2].map(|nth| workers[nth].connect(workers[0].address()).unwrap());
+        Self { senders, workers, now: Instant::now() }
+    }
+
+    fn send(&self, tag: u64, count: usize) {
+        let sender = &self.senders[tag as usize - 1];
+        (0..count).for_each(|_| drop(sender.start_send(tag, vec![0; LEN])));
+        turns(&self.workers, self.now);
+    }
+
+    fn receive(&self, tag: u64, count: usize) -> Vec<Receiving<Vec<u8>>> {
+        let start = |_| self.workers[0].start_recv(tag, vec![0; LEN]);
+        let receives = (0..count).map(start).collect();
+        turns(&self.workers, self.now);
+        receives
+    }
+
+    /// Takes one message of the flood in a period in which the budget would otherwise grow.
+    fn pass_a_period(&mut self) {
+        assert!(self.receive(FLOOD, 1)[0].is_complete());
+        self.now += Duration::from_millis(600);
+        turns(&self.workers, self.now);
+    }
+
+    fn end_the_flood(self, left: usize) {
+        let dump = self.workers[0].dump();
+        assert!(dump.contains(" of 65536 B") && dump.contains("credit is withheld"), "{dump}");
+        assert!(self.receive(FLOOD, left).iter().all(Request::is_complete));
+    }
+}
+
+#[test]
+fn a_sender_that_is_slow_to_spend_its_credit_does_not_make_the_budget_grow() {
+    let mut scene = Scene::new();
+    for _ in 0..20 {
+        scene.send(FLOOD, 30);
+        scene.pass_a_period();
+    }
+    scene.end_the_flood(20 * 29);
+}
+
+#[test]
+fn one_senders_backlog_holds_back_no_other() {
+    let mut scene = Scene::new();
+    scene.send(FLOOD, 500);
+    // Bursts that are too short to be held, and ones that wait until they have been taken.
+    for (burst, periods) in [(10, 0), (400, 1)] {
+        for _ in 0..1200 / burst {
+            scene.send(OTHER, burst);
+            let receives = scene.receive(OTHER, burst);
+            (0..periods).for_each(|_| scene.pass_a_period());
+            assert!(receives.iter().all(Request::is_complete), "{}", scene.workers[0].dump());
+        }
+    }
+    scene.end_the_flood(500 - 3);
+}
