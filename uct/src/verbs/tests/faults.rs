@@ -278,8 +278,7 @@ fn connections_that_end_at_any_moment_leave_nothing_behind() {
         rig.far().sink.messages.clear();
         (0..500).for_each(|word| rig.send(near, &numbered(word, &[0; 8000])));
         rig.until("a last connection's messages", |rig| has_in_order(rig.far(), 500));
-        drop(rig);
-        assert_eq!(lab.fabric.census(), Default::default(), "{service:?}");
+        lab.assert_nothing_outlives(rig, &format!("the release of all by {service:?}"));
     }
 }
 

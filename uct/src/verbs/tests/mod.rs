@@ -43,6 +43,12 @@ impl Lab {
     fn rig(&self, models: &[Model]) -> Rig {
         Rig { nodes: models.iter().map(|&model| Node::new(&*self.port(model).domain)).collect() }
     }
+
+    /// It waits, since another test that makes room holds every cache of the process for a moment.
+    fn assert_nothing_outlives(&self, mut rig: Rig, what: &str) {
+        rig.nodes.clear();
+        rig.until(what, |_| self.fabric.census() == Default::default());
+    }
 }
 
 /// Connects the first node to node `index`.

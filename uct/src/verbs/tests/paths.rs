@@ -275,7 +275,6 @@ fn reads_of_any_length_under_any_fault_end_and_leave_nothing_behind() {
             rig.nodes.iter().all(|node| node.sink.closed.len() == 1)
                 && lab.fabric.census().queue_pairs == idle
         });
-        drop(rig);
-        assert_eq!(lab.fabric.census(), Default::default(), "seed {seed}");
+        lab.assert_nothing_outlives(rig, &format!("the release of all with seed {seed}"));
     }
 }
