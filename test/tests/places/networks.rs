@@ -159,6 +159,62 @@ fn a_named_interface_is_called_from_and_may_have_a_link_local_address() {
 }
 
 #[test]
+fn a_worker_has_the_addresses_of_its_own_time_even_if_they_are_tentative() {
+    let [one, other] = joined(&["192.0.2."]);
+    shell(&other, "ip address add 2001:db8::2/64 dev eth0 nodad");
+    let server = play(&one, &["UCX_NET_DEVICES=eth0"], || {
+        let context = ucp::Context::new().unwrap();
+        say("opened", true);
+        listen();
+        let worker = context.worker().unwrap();
+        say("address", worker.address());
+        assert_eq!(receive(&worker, 1).1, b"found");
+    });
+    server.hear("opened");
+    shell(&one, "ip -4 address flush dev eth0; ip address add 2001:db8::1/64 dev eth0");
+    server.tell("");
+    let address = address_of(&server);
+    shell(&one, "while ip address show dev eth0 tentative | grep -q .; do sleep 0.05; done");
+    let client = play(&other, &[], || meet().send_sync(1, b"found").map(drop).unwrap());
+    client.tell(address);
+    both_succeed([server, client]);
+}
+
+#[test]
+fn keepalive_finds_that_a_connection_within_the_host_has_lost_its_address() {
+    let [host, _other] = joined(&["192.0.2."]);
+    let settings = ["UCX_TLS=tcp", "UCX_NET_DEVICES=eth0", "FERRULE_KEEPALIVE_TIMEOUT=1s"];
+    let server = play(&host, &settings, || echo(&meet()));
+    let client = play(&host, &settings, || {
+        let peer = meet();
+        peer.establish().unwrap();
+        say("connected", true);
+        assert_eq!(peer.failure().wait().unwrap().kind(), ErrorKind::Disconnected);
+    });
+    acquaint(&server, &client);
+    client.hear("connected");
+    shell(&host, "ip address flush dev eth0");
+    server.kill();
+    client.wait().succeeded();
+}
+
+#[test]
+fn rank_zero_is_found_over_either_family_though_its_own_name_leads_to_loopback() {
+    let hosts = joined(&["192.0.2.", "2001:db8::"]);
+    shell(&hosts[0], "echo 1 >/proc/sys/net/ipv6/bindv6only");
+    for address in ["192.0.2.1", "2001:db8::1"] {
+        let ranks = [(0, "127.0.1.1"), (1, address)].map(|(rank, master)| {
+            let name = format!("echo {master} master >hosts; mount --bind hosts /etc/hosts");
+            shell(&hosts[rank], &name);
+            let rank_variable = format!("RANK={rank}");
+            let seat = [&rank_variable, "WORLD_SIZE=2", "MASTER_ADDR=master", "MASTER_PORT=6300"];
+            play(&hosts[rank], &seat, || ucp::Job::join().unwrap().barrier().unwrap())
+        });
+        both_succeed(ranks);
+    }
+}
+
+#[test]
 fn a_host_that_has_only_ipv6_loopback() {
     let host = Host::boot();
     shell(&host, "ip address delete 127.0.0.1/8 dev lo");

@@ -1,12 +1,17 @@
 //! Choosing CPUs, and pinning threads to them.
 
 use anyhow::{Context, Result, bail};
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use rustix::thread::{CpuSet, sched_setaffinity};
 
-/// The CPUs that this process may use: whole cores before their second threads, package by package.
+/// The CPUs that this thread may use, and can be pinned to.
+fn allowed() -> Vec<usize> {
+    let all = ucs::topology::binding().into_iter().map(|cpu| cpu as usize);
+    all.filter(|&cpu| cpu < CpuSet::MAX_CPU).collect()
+}
+
+/// Those, with whole cores before their second threads, package by package.
 pub fn best_first() -> Vec<usize> {
-    let allowed = sched_getaffinity(None).unwrap_or_default();
-    let mut cpus = Vec::from_iter((0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)));
+    let mut cpus = allowed();
     cpus.sort_by_cached_key(|&cpu| {
         let is_second_thread = topology(cpu, "thread_siblings_list").is_some_and(|it| it != cpu);
         (is_second_thread, topology(cpu, "physical_package_id"))
@@ -37,9 +42,9 @@ pub fn pin(cpus: &[usize]) -> Result<()> {
 
 /// Tries each, since a launcher may have bound this process to fewer than it is allowed.
 pub fn check(cpus: &[usize]) -> Result<()> {
-    let before = sched_getaffinity(None)?;
-    let refused = cpus.iter().find(|&&cpu| !before.is_set(cpu) && pin(&[cpu]).is_err());
-    sched_setaffinity(None, &before)?;
+    let before = allowed();
+    let refused = cpus.iter().find(|&&cpu| !before.contains(&cpu) && pin(&[cpu]).is_err());
+    pin(&before)?;
     match refused {
         Some(cpu) => bail!("there is no CPU {cpu} to pin to; this process has {:?}", best_first()),
         None => Ok(()),

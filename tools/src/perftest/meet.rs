@@ -5,7 +5,7 @@ use super::options::Options;
 use anyhow::{Context, Result, bail, ensure};
 use rustix::net::{Shutdown, sockopt};
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command};
@@ -24,10 +24,9 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 /// Waits for a client. Whatever else connects, such as a health check, is turned away.
 pub fn accept(options: &Options, keepalive: Time) -> Result<Link> {
     let port = options.port.unwrap_or(DEFAULT_PORT);
-    let bind = |address: IpAddr| TcpListener::bind((address, port));
     let listener = match options.bind {
-        Some(address) => bind(address),
-        None => bind(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| bind(Ipv4Addr::UNSPECIFIED.into())),
+        Some(address) => TcpListener::bind((address, port)),
+        None => ucs::wildcard::listen(port),
     };
     let listener = listener.with_context(|| format!("cannot listen on port {port} (see -p)"))?;
     eprintln!(

@@ -104,7 +104,7 @@ impl Engine {
         let ours: Vec<_> = self.carriers.iter().map(|carrier| carrier.kind.name()).collect();
         let place = if peer.host == self.services.identity.host { "this" } else { "another" };
         format!(
-            "it is on {place} host and offers {}, and this worker has {}; give both a UCX_TLS that connects them",
+            "it is on {place} host and offers {}, and this worker has {}; give both a UCX_TLS that connects them, or ask `ferrule info` why one is missing",
             theirs.join(", "),
             ours.join(", "),
         )

@@ -13,7 +13,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::sockopt;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::ErrorKind::{AddrNotAvailable, ConnectionAborted, WouldBlock};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::os::fd::AsFd;
 use std::time::Duration;
 use ucs::{ErrorKind, OsContext, Result, bail, error, log};
@@ -68,19 +68,16 @@ impl Master {
 
     fn listen(&self, deadline: Deadline) -> Result<TcpListener> {
         let named = self.await_name(deadline)?;
-        let any: IpAddr = match named.iter().any(SocketAddr::is_ipv4) {
-            true => Ipv4Addr::UNSPECIFIED.into(),
-            false => Ipv6Addr::UNSPECIFIED.into(),
-        };
-        // Many hosts resolve their own name to loopback, where the others would not find them.
+        // Many hosts resolve their own name to loopback, where the others would not find them. And
+        // of several addresses, each rank may reach another.
         let is_literal = self.host == "localhost" || self.host.parse::<IpAddr>().is_ok();
-        let is_hidden = !is_literal && named.iter().any(|address| address.ip().is_loopback());
-        let listener = match (!is_hidden).then(|| TcpListener::bind(&named[..])) {
+        let is_plain = is_literal || matches!(named[..], [one] if !one.ip().is_loopback());
+        let listener = match is_plain.then(|| TcpListener::bind(&named[..])) {
             // An address that is not this host's may be translated to one that is.
             Some(bound) if !bound.as_ref().is_err_and(|why| why.kind() == AddrNotAvailable) => {
                 bound
             }
-            _ => TcpListener::bind((any, self.port)),
+            _ => ucs::wildcard::listen(self.port),
         };
         let listener = listener.context(format_args!("listen at MASTER_PORT={}", self.port))?;
         rustix::net::listen(&listener, i32::MAX).context("listen for the other ranks")?;

@@ -47,7 +47,18 @@ impl Place {
 
     /// Opens a listening socket here. The IPv6 wildcard takes IPv4 too.
     pub fn listen(&self) -> Result<Fd> {
+        self.listen_with(self.socket()?)
+    }
+
+    /// The same, at an address that may not be usable yet, as a new one of IPv6 is for a second.
+    pub(crate) fn listen_ahead(&self) -> Result<Fd> {
         let socket = self.socket()?;
+        // Sockets of IPv6 heed it too.
+        let _ = sockopt::set_ip_freebind(&socket, true);
+        self.listen_with(socket)
+    }
+
+    fn listen_with(&self, socket: Fd) -> Result<Fd> {
         if let Self::Network(address) = self {
             // A restarted server must not wait for its old connections to time out.
             let _ = sockopt::set_socket_reuseaddr(&socket, address.port() != 0);

@@ -21,6 +21,15 @@ struct Interface {
 }
 
 impl Interface {
+    /// Its name without a label, such as that of `eth0:1`.
+    fn device(&self) -> &str {
+        self.name.split(':').next().unwrap_or_default()
+    }
+
+    fn is_private(&self) -> bool {
+        self.device() == "lo" || PRIVATE_BRIDGES.iter().any(|prefix| self.name.starts_with(prefix))
+    }
+
     fn is_neighbour_of(&self, other: IpAddr) -> bool {
         let common = match (self.address, other) {
             (IpAddr::V4(ours), IpAddr::V4(theirs)) => {
@@ -61,22 +70,30 @@ impl Interfaces {
         let mut present =
             Self { allowed: usable.map(describe).collect(), narrowed: *wanted != NameList::All };
         let names = present.names();
-        present.allowed.retain(|one| wanted.allows(&[&one.name]));
+        present.allowed.retain(|one| wanted.allows(&[&one.name, one.device()]));
         if names.is_empty() {
             bail!(NoDevice, "no network interface is up; try `ip link set lo up`");
         } else if present.allowed.is_empty() {
-            bail!(NoDevice, "UCX_NET_DEVICES allows none of the interfaces {}", names.join(", "));
+            bail!(
+                NoDevice,
+                "UCX_NET_DEVICES allows none of the interfaces that are up and have a usable address: {}",
+                names.join(", ")
+            );
         }
-        let is_bridge = |name: &str| PRIVATE_BRIDGES.iter().any(|prefix| name.starts_with(prefix));
-        present.allowed.sort_by_cached_key(|one| {
-            let megabits = megabits(&Path::new("/sys/class/net").join(&one.name));
-            (
-                is_bridge(&one.name),
-                one.address.is_ipv6(),
-                Reverse(megabits.unwrap_or(USUAL_MEGABITS)),
-            )
-        });
+        present.sort(|device| megabits(&Path::new("/sys/class/net").join(device)));
         Ok(present)
+    }
+
+    /// A contact has room for few, so an interface's further addresses in a subnet come last.
+    fn sort(&mut self, megabits: impl Fn(&str) -> Option<u32>) {
+        let all = self.allowed.clone();
+        self.allowed.sort_by_cached_key(|one| {
+            let is_alike =
+                |it: &&Interface| it.device() == one.device() && it.is_neighbour_of(one.address);
+            let is_spare = all.iter().find(is_alike).is_some_and(|it| it.address != one.address);
+            let speed = megabits(one.device()).unwrap_or(USUAL_MEGABITS);
+            (is_spare, one.is_private(), one.address.is_ipv6(), Reverse(speed))
+        });
     }
 
     pub fn names(&self) -> Vec<String> {
@@ -155,7 +172,8 @@ impl Interfaces {
         };
         let v4 = v4.as_chunks::<4>().0.iter().map(|&octets| IpAddr::from(octets));
         let v6 = v6.as_chunks::<16>().0.iter().map(|&octets| IpAddr::from(octets));
-        let may_leave_host = self.allowed.iter().any(|one| !one.address.is_loopback());
+        let may_leave_host =
+            !self.narrowed || self.allowed.iter().any(|one| !one.address.is_loopback());
         let mut outside: Vec<_> = v4.chain(v6).filter(|_| may_leave_host).collect();
         outside.sort_by_key(|&address| {
             let is_ours_too = !same_host && self.allowed.iter().any(|one| one.address == address);
@@ -194,11 +212,11 @@ fn megabits(directory: &Path) -> Option<u32> {
     fs::read_to_string(directory.join("speed")).ok()?.trim().parse().ok()
 }
 
-/// Passes over addresses that cannot be bound yet, such as tentative IPv6 ones.
+/// Passes over addresses that cannot be bound, as in a family that the kernel lacks.
 fn listen_on(addresses: impl IntoIterator<Item = IpAddr>, mut port: u16) -> Result<(Vec<Fd>, u16)> {
     let (mut listeners, mut failure) = (Vec::new(), None);
     for address in addresses {
-        match Place::Network(SocketAddr::new(address, port)).listen() {
+        match Place::Network(SocketAddr::new(address, port)).listen_ahead() {
             Ok(listener) => {
                 port = local_address(&listener).map_or(0, |bound| bound.port());
                 listeners.push(listener);
@@ -233,7 +251,29 @@ mod tests {
         };
         let us = host(&["192.0.2.1", "198.51.100.1"]);
         assert_eq!(order(&us, false), ["198.51.100.2:9", "[2001:db8::1]:9", "192.0.2.1:9"]);
-        assert_eq!(order(&host(&["127.0.0.1"]), true), ["127.0.0.1:9"]);
+        let confined = Interfaces { narrowed: true, ..host(&["127.0.0.1"]) };
+        assert_eq!(order(&confined, true), ["127.0.0.1:9"]);
+    }
+
+    #[test]
+    fn service_addresses_and_old_ones_leave_room_for_one_of_each_subnet() {
+        let numbered = |name: &'static str, stem: &'static str, prefix, count| {
+            let address = move |nth| format!("{stem}{nth}").parse().unwrap();
+            (1..=count).map(move |nth| Interface {
+                name: name.into(),
+                address: address(nth),
+                prefix,
+            })
+        };
+        let allowed = numbered("lo", "203.0.113.", 32, 20)
+            .chain(numbered("eth0", "2001:db8:1::", 64, 5))
+            .chain(numbered("eth0", "2001:db8:2::", 64, 1))
+            .chain(numbered("eth0", "192.0.2.", 24, 1));
+        let mut crowded = Interfaces { allowed: allowed.collect(), narrowed: false };
+        crowded.sort(|_| None);
+        let places = host(&[]).places(&crowded.contact(9, 40).unwrap(), false, None);
+        let places = Vec::from_iter(places.iter().map(Place::to_string));
+        assert_eq!(places, ["192.0.2.1:9", "[2001:db8:1::1]:9", "[2001:db8:2::1]:9"]);
     }
 
     #[test]

@@ -14,10 +14,11 @@ use crate::{Domain, Services, Transport};
 use interfaces::Interfaces;
 use std::sync::Arc;
 use ucs::Result;
-use ucs::settings::{Ports, Time, Values};
+use ucs::settings::{NameList, Ports, Time, Values};
 
 #[derive(Clone)]
 struct Config {
+    wanted: NameList,
     interfaces: Interfaces,
     ports: Ports,
     keepalive: Time,
@@ -25,9 +26,10 @@ struct Config {
 }
 
 pub(crate) fn open(settings: &Values) -> Result<Arc<dyn Domain>> {
-    let interfaces = Interfaces::find(&settings.net_devices)?;
+    let (wanted, ports) = (settings.net_devices.clone(), settings.tcp_ports.clone());
+    let interfaces = Interfaces::find(&wanted)?;
     let (keepalive, zero_copy) = (settings.keepalive(), settings.tcp_zero_copy);
-    Ok(Arc::new(Config { interfaces, ports: settings.tcp_ports.clone(), keepalive, zero_copy }))
+    Ok(Arc::new(Config { wanted, interfaces, ports, keepalive, zero_copy }))
 }
 
 impl Domain for Config {
@@ -40,7 +42,10 @@ impl Domain for Config {
     }
 
     fn open(&self, services: &Arc<Services>) -> Result<Box<dyn Transport>> {
-        Ok(Box::new(transport::Tcp::new(self.clone(), services)?))
+        // Addresses come and go while a context lasts.
+        let interfaces = Interfaces::find(&self.wanted).unwrap_or_else(|_| self.interfaces.clone());
+        let config = Self { interfaces, ..self.clone() };
+        Ok(Box::new(transport::Tcp::new(config, services)?))
     }
 }
 

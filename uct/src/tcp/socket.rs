@@ -12,17 +12,21 @@ pub fn tune(socket: &Fd, keepalive: Time) -> bool {
     // Every option is an improvement that the connection can do without.
     let _ = sockopt::set_tcp_nodelay(socket, true);
     let ours = local_address(socket).map(|ours| ours.ip());
-    if peer_address(socket).is_some_and(|peer| peer.ip().is_loopback() || Some(peer.ip()) == ours) {
-        // Loopback cannot be cut or congested, and a pacing default such as BBR only slows it.
+    let theirs = peer_address(socket).map(|theirs| theirs.ip());
+    let is_loopback = theirs.is_some_and(|theirs| theirs.is_loopback());
+    if is_loopback || theirs == ours {
+        // Nothing congests it, and a pacing default such as BBR only slows it.
         let _ = sockopt::set_tcp_congestion(socket, "reno");
-    } else if keepalive != Time::FOREVER {
+    }
+    // Even a connection within the host is cut, if an interface loses the address.
+    let can_be_cut = !is_loopback && keepalive != Time::FOREVER;
+    if can_be_cut {
         let probe = probe_period(keepalive);
         let _ = sockopt::set_socket_keepalive(socket, true);
         let _ = sockopt::set_tcp_keepidle(socket, probe);
         let _ = sockopt::set_tcp_keepintvl(socket, probe);
-        return true;
     }
-    false
+    can_be_cut
 }
 
 pub fn probe_period(keepalive: Time) -> Duration {
