@@ -5,20 +5,25 @@ PROFILE ?= release
 PREFIX  ?= /usr/local
 CARGO   ?= cargo
 TARGET  := $(or $(CARGO_TARGET_DIR),target)
-BUILT   := $(TARGET)/$(PROFILE:dev=debug)
+BUILT   := $(TARGET)$(addprefix /,$(CARGO_BUILD_TARGET))/$(PROFILE:dev=debug)
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+ifneq ($(words $(TARGET)),1)
+$(error CARGO_TARGET_DIR has a space, which make cannot handle)
+endif
 
-# $(call feature,NAME,HEADERS) is NAME if the compiler finds all of HEADERS.
-feature = $(shell grep -q "^$(1) =" ucp/capi/Cargo.toml && $(CC) -E $(addprefix -include ,$(2)) -x c /dev/null >/dev/null 2>&1 && echo $(1))
+# $(call feature,NAME,HEADERS,PROGRAMS) is NAME if the compiler finds HEADERS, and the shell PROGRAMS.
+feature = $(shell { $(foreach program,$(3),command -v $(program) &&) \
+    $(CC) $(CPPFLAGS) -E $(addprefix -include ,$(2)) -x c /dev/null; } >/dev/null 2>&1 && echo $(1))
 OPTIONAL := verbs efa hwloc
-FEATURES ?= $(call feature,verbs,infiniband/verbs.h rdma/rdma_cma.h) \
-            $(call feature,efa,rdma/fabric.h) \
+FEATURES ?= $(call feature,verbs,infiniband/verbs.h rdma/rdma_cma.h,clang pkg-config) \
+            $(call feature,efa,rdma/fabric.h,clang) \
             $(call feature,hwloc,hwloc.h)
 
 LIBRARIES := dist/lib/ferrule
 HEADERS   := dist/include/ferrule
 # Headers that programs written for UCX include beside ucp.h, which holds everything.
-ALIASES   := ucp/api/ucp_def.h ucp/api/ucp_compat.h ucp/api/ucp_version.h ucs/type/status.h
+ALIASES   := ucp/api/ucp_def.h ucp/api/ucp_compat.h ucp/api/ucp_version.h ucs/type/status.h \
+             ucs/type/thread_mode.h ucs/memory/memory_type.h
 
 .PHONY: install uninstall package check-install
 .PHONY: all clean deps check check-loom check-abi check-mpi check-rdma check-conda
@@ -26,11 +31,13 @@ ALIASES   := ucp/api/ucp_def.h ucp/api/ucp_compat.h ucp/api/ucp_version.h ucs/ty
 # libucp holds all the code. The other three only take the place of UCX's, by their sonames.
 all:
 	@echo "Features on: $(or $(strip $(FEATURES)),none). Off: $(or $(filter-out $(FEATURES),$(OPTIONAL)),none)."
-	$(CARGO) build --profile $(PROFILE) -p ferrule -p ferrule-capi --features "$(strip $(FEATURES))"
+	$(if $(filter-out $(FEATURES),$(OPTIONAL)),@echo "docs/install.md lists what each needs.")
+	$(CARGO) build --locked --profile $(PROFILE) --target-dir $(TARGET) -p ferrule -p ferrule-capi \
+	    --features "$(strip $(FEATURES))"
 	@install -D $(BUILT)/ferrule dist/bin/ferrule
 	@install -D $(BUILT)/libferrule_capi.so $(LIBRARIES)/libucp.so.0
 	@for name in ucs uct ucm; do \
-	    $(CC) -shared -nostdlib -o $(LIBRARIES)/lib$$name.so.0 \
+	    $(CC) $(LDFLAGS) -shared -nostdlib -o $(LIBRARIES)/lib$$name.so.0 \
 	        -Wl,-soname,lib$$name.so.0,-z,nodelete,-z,noexecstack,-rpath,'$$ORIGIN',--no-as-needed \
 	        $(LIBRARIES)/libucp.so.0 || exit; \
 	done
@@ -41,6 +48,7 @@ all:
 	@sed 's/@VERSION@/$(VERSION)/' ucp/capi/ferrule.pc.in >dist/lib/pkgconfig/ferrule.pc
 	@install -D -m 644 -t dist/share/doc/ferrule/examples ucp/capi/examples/*.c
 	@install -D -m 644 -t dist/share/doc/ferrule LICENSE-*
+	@chmod -R u=rwX,go=rX dist
 	@echo "Ferrule $(VERSION) is in dist/."
 
 clean:
@@ -48,9 +56,12 @@ clean:
 	rm -rf dist
 
 # Copies what `make` built, so that `sudo make install` needs no Rust.
+# A folder of the prefix may be a link, as `lib` often is.
 install: | dist
-	mkdir -p "$(DESTDIR)$(PREFIX)"
-	cp -RP --remove-destination dist/bin dist/include dist/lib dist/share "$(DESTDIR)$(PREFIX)"
+	umask 022 && for folder in bin include lib share; do \
+	    mkdir -p "$(DESTDIR)$(PREFIX)/$$folder" \
+	    && cp -RP --remove-destination dist/$$folder/. "$(DESTDIR)$(PREFIX)/$$folder/" || exit; \
+	done
 
 INSTALLED := bin/ferrule include/ferrule lib/ferrule lib/pkgconfig/ferrule.pc share/doc/ferrule
 uninstall:
@@ -64,12 +75,12 @@ STAGE := $(TARGET)/deb/debian/ferrule
 package: all
 	rm -rf $(TARGET)/deb
 	$(MAKE) install DESTDIR=$(STAGE) PREFIX=/usr
-	mkdir $(STAGE)/DEBIAN
-	cat LICENSE-MIT LICENSE-APACHE >$(STAGE)/usr/share/doc/ferrule/copyright
+	mkdir -m 755 $(STAGE)/DEBIAN
+	umask 022 && cat LICENSE-MIT LICENSE-APACHE >$(STAGE)/usr/share/doc/ferrule/copyright
 	cp ucp/capi/debian.control $(TARGET)/deb/debian/control
 	printf 'ferrule ($(VERSION)) unstable; urgency=low\n\n  * Build.\n\n -- %s  %s\n' \
 	    'Ferrule <root@localhost>' "$$(date -R)" >$(TARGET)/deb/debian/changelog
-	cd $(TARGET)/deb \
+	umask 022 && cd $(TARGET)/deb \
 	    && dpkg-shlibdeps debian/ferrule/usr/bin/ferrule debian/ferrule/usr/lib/ferrule/libucp.so.0 \
 	    && dpkg-gencontrol -Pdebian/ferrule \
 	    && dpkg-deb --root-owner-group --build debian/ferrule .

@@ -11,6 +11,11 @@ mod stdout;
 use clap::{CommandFactory, Parser, Subcommand};
 use std::process::ExitCode;
 
+#[cfg(feature = "hwloc")]
+ucs::bind_hwloc_late!();
+#[cfg(feature = "verbs")]
+uct::bind_verbs_late!();
+
 /// Fast messaging and remote memory access between processes
 #[derive(Parser)]
 #[command(version)]

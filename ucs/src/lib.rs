@@ -11,6 +11,7 @@ mod error;
 pub mod fork;
 pub mod headroom;
 pub mod host;
+pub mod late_binding;
 pub mod lock;
 pub mod log;
 pub mod pacing;
@@ -28,6 +29,7 @@ pub mod stopwatch;
 pub mod streaming;
 pub mod sync;
 pub mod topology;
+pub mod wildcard;
 
 pub use error::{Error, ErrorKind, OsContext, Result};
 pub use settings::Settings;

@@ -8,8 +8,38 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::LazyLock;
 
+/// Has the binary that invokes it [load libhwloc on first use](crate::late_binding).
+#[macro_export]
+macro_rules! bind_hwloc_late {
+    () => {
+        $crate::stand_ins! {
+            c"libhwloc.so.15" from "libhwloc15":
+            fn hwloc_bitmap_free(bitmap: *mut ());
+            fn hwloc_bitmap_next(bitmap: *mut (), previous: i32) -> i32;
+            fn hwloc_get_nbobjs_by_depth(topology: *mut (), depth: i32) -> i32;
+            fn hwloc_get_obj_by_depth(topology: *mut (), depth: i32, index: u32) -> *mut ();
+            fn hwloc_topology_destroy(topology: *mut ());
+            fn hwloc_topology_get_depth(topology: *mut ()) -> i32;
+            fn hwloc_topology_get_support(topology: *mut ()) -> *mut ();
+            fn hwloc_topology_init(topology: *mut ()) -> i32;
+            fn hwloc_topology_load(topology: *mut ()) -> i32;
+            fn hwloc_topology_set_flags(topology: *mut (), flags: u64) -> i32;
+        }
+    };
+}
+
 /// Processors, by the kernel's numbers.
 pub type Cpus = BTreeSet<u32>;
+
+/// The processors that the calling thread may run on; none if the kernel does not tell.
+pub fn binding() -> Cpus {
+    // The kernel refuses a mask that is shorter than its own, and libc's has 1,024 bits.
+    const MOST: u32 = 8192;
+    let mut mask = [0u64; MOST as usize / 64];
+    // SAFETY: the mask is as long as is said.
+    unsafe { libc::sched_getaffinity(0, size_of_val(&mask), mask.as_mut_ptr().cast()) };
+    (0..MOST).filter(|cpu| mask[*cpu as usize / 64] >> (cpu % 64) & 1 == 1).collect()
+}
 
 /// Where a device is attached.
 #[derive(Clone, Debug, Default)]
@@ -47,9 +77,7 @@ pub struct Topology {
 impl Topology {
     /// From the processors that the calling thread may run on.
     pub fn of_this_thread() -> Self {
-        let allowed = rustix::thread::sched_getaffinity(None).unwrap_or_default();
-        let cpus = (0..rustix::thread::CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
-        Self::seen_from(cpus.map(|cpu| cpu as u32).collect())
+        Self::seen_from(binding())
     }
 
     /// From the processors in `binding`.

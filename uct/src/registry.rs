@@ -85,7 +85,7 @@ const LOCAL: Kind = Kind {
 const NETWORK: Kind = Kind { reach: Reach::Network, ..LOCAL };
 const RDMA: Kind = Kind {
     open: |_| {
-        let packages = "libibverbs-dev, librdmacm-dev and libclang-dev";
+        let packages = "libibverbs-dev, librdmacm-dev, libclang-dev, clang and pkg-config";
         bail!(Unsupported, "this build has no RDMA; install {packages}, and run `make`")
     },
     ..NETWORK

@@ -11,7 +11,7 @@ fn the_header_is_what_the_source_generates() {
     let files = folders.iter().flat_map(|folder| fs::read_dir(capi.join(folder)).unwrap());
     let mut sources: Vec<_> = files.map(|file| file.unwrap().path()).collect();
     // Roots would bring in the companion libraries, and the configuration declares the handles.
-    let left_out = ["lib.rs", "mod.rs", "handle.rs", "late_binding.rs"].map(OsStr::new);
+    let left_out = ["lib.rs", "mod.rs", "handle.rs"].map(OsStr::new);
     sources.retain(|path| path.is_file() && !left_out.contains(&path.file_name().unwrap()));
     sources.sort();
 

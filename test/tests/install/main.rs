@@ -22,10 +22,18 @@ fn assert_usable(prefix: &Path) {
     assert_eq!(run(&mut host.command(&hello)).stdout, "Hello from Ferrule\n");
 
     // The machine may have UCX too, which neither the compiler nor the loader may have used.
-    let used = run(cc().arg("-M")).stdout + &run(Command::new("ldd").arg(&hello)).stdout;
+    let elsewhere = TempDir::new().unwrap();
+    fs::copy(libraries.join("libucp.so.0"), elsewhere.path().join("libucp.so.0")).unwrap();
+    let loaded = run(Command::new("ldd").env("LD_LIBRARY_PATH", elsewhere.path()).arg(&hello));
+    let used = run(cc().arg("-M")).stdout + &loaded.stdout;
     let is_ucx_name = |path: &&str| ["/ucp/", "/ucs/", "/libuc"].iter().any(|it| path.contains(it));
     let paths: Vec<_> = used.split_whitespace().filter(is_ucx_name).collect();
     assert!(paths.len() >= 2 && paths.iter().all(|it| Path::new(it).starts_with(prefix)), "{used}");
+
+    for binary in [prefix.join("bin/ferrule"), libraries.join("libucp.so.0")] {
+        let needed = run(Command::new("ldd").arg(binary)).stdout;
+        assert!(!["verbs", "hwloc", "fabric"].iter().any(|it| needed.contains(it)), "{needed}");
+    }
 
     let mut ferrule = host.command(prefix.join("bin/ferrule"));
     let maps = run(ferrule.args(["run", "cat", "/proc/self/maps"])).stdout;
@@ -35,7 +43,8 @@ fn assert_usable(prefix: &Path) {
 }
 
 fn make(arguments: &[&str]) {
-    run(Command::new("make").current_dir(in_workspace("")).args(arguments));
+    let privately = ["-c", r#"umask 077 && exec make "$@""#, "sh"];
+    run(Command::new("sh").current_dir(in_workspace("")).args(privately).args(arguments));
 }
 
 fn files_under(root: &Path) -> Vec<String> {
@@ -50,10 +59,21 @@ fn make_install_fills_a_prefix_and_uninstall_empties_it() {
     // The second one is an upgrade.
     (0..2).for_each(|_| make(&["install", &prefix]));
     assert_usable(scratch.path());
+    let private = ["-mindepth", "1", "!", "-perm", "-o+r"];
+    assert_eq!(run(Command::new("find").arg(scratch.path()).args(private)).stdout, "");
 
     fs::write(scratch.path().join("bin/other"), "").unwrap();
     make(&["uninstall", &prefix]);
     assert_eq!(files_under(scratch.path()), ["bin/other"]);
+}
+
+#[test]
+fn a_folder_of_the_prefix_may_be_a_link() {
+    let scratch = TempDir::new().unwrap();
+    fs::create_dir(scratch.path().join("lib64")).unwrap();
+    std::os::unix::fs::symlink("lib64", scratch.path().join("lib")).unwrap();
+    make(&["install", &format!("PREFIX={}", scratch.path().display())]);
+    assert!(files_under(scratch.path()).contains(&"lib64/ferrule/libucp.so.0".into()));
 }
 
 #[test]

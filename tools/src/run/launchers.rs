@@ -5,14 +5,15 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::{ffi::OsStrExt, fs::MetadataExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use ucs::log;
 
 /// Open MPI's other way to name variables, beside which version 4 refuses `-x`.
 const LIST: &str = "mca_base_env_list";
 const DELIMITER: &str = "mca_base_env_list_delimiter";
 /// Commands that run the rest of their line.
-const WRAPPERS: [&str; 12] = [
-    "chrt", "env", "ionice", "nice", "nohup", "numactl", "perf", "salloc", "stdbuf", "taskset",
-    "time", "timeout",
+const WRAPPERS: [&str; 15] = [
+    "chrt", "env", "flock", "ionice", "nice", "nohup", "numactl", "perf", "prlimit", "salloc",
+    "setsid", "stdbuf", "taskset", "time", "timeout",
 ];
 
 /// Adds Ferrule's libraries to a list of the user's.
@@ -36,6 +37,12 @@ pub fn command(mut words: Vec<OsString>, preload: Preload<'_>) -> Command {
             None => {}
         }
         words.extend(arguments);
+    } else if let Some(launcher) = words[program..].iter().find(|word| is_open_mpi(word)) {
+        let (outer, launcher) = (words[program].display(), launcher.display());
+        log!(
+            Warn,
+            "if {outer} starts {launcher}, ranks on other hosts run on UCX; put `ferrule run` after {launcher}"
+        );
     }
     let mut command = Command::new(&words[0]);
     command.args(&words[1..]).envs(list);

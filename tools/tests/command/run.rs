@@ -103,7 +103,9 @@ fn open_mpi_is_told_to_pass_the_libraries_to_other_hosts() {
     }
     let words = format!("{} -mca mca_base_env_list A", launcher.display());
     let line = Vec::from_iter(["timeout", "60", "echo"].into_iter().chain(words.split(' ')));
-    assert_eq!(text(&prefix.run(&[], &line).stdout), words, "it is another program's argument");
+    let output = prefix.run(&[], &line);
+    assert_eq!(text(&output.stdout), words, "it is another program's argument");
+    assert!(text(&output.stderr).contains("if echo starts"), "{output:?}");
     let list = [("OMPI_MCA_mca_base_env_list", Path::new("A"))];
     assert_eq!(text(&prefix.run(&list, &[launcher.to_str().unwrap(), "./a"]).stdout), "./a");
     assert_eq!(text(&prefix.run(&list, &["printenv", list[0].0]).stdout), "A;LD_PRELOAD");

@@ -966,14 +966,14 @@ const char *ucp_get_version_string(void);
 // Reports the highest thread mode.
 ucs_status_t ucp_lib_query(ucp_lib_attr_t *attr);
 
-// Reads the settings from the environment. `filename` must be null.
+// Reads the settings from the environment. A `filename` is not read, and gets a warning.
 ucs_status_t ucp_config_read(const char *env_prefix, const char *filename, ucp_config_t **config_p);
 
 // Frees settings. A context that was made from them keeps its own copy.
 void ucp_config_release(ucp_config_t *config);
 
-// Changes one setting. A name that Ferrule does not have is ignored, since
-// clients tune UCX's transports this way and treat a refusal as fatal.
+// Changes one setting. A name that Ferrule does not have is ignored, since clients tune UCX's
+// transports this way and treat a refusal as fatal. One that begins with `FERRULE_` is refused.
 ucs_status_t ucp_config_modify(ucp_config_t *config, const char *name, const char *value);
 
 // Prints the settings as `NAME=value` lines, with UCX's names for those that UCX has.
@@ -1063,7 +1063,8 @@ ucs_status_t ucp_mem_map(ucp_context_h context,
                          const ucp_mem_map_params_t *params,
                          ucp_mem_h *memh_p);
 
-// Ends peers' access, and frees the memory if it was allocated. Later accesses fail.
+// Ends peers' access, and frees the memory if it was allocated. Later accesses fail, unless an RDMA
+// device has given the key out again.
 ucs_status_t ucp_mem_unmap(ucp_context_h _context, ucp_mem_h memh);
 
 // Reports where a region is.
@@ -1385,7 +1386,8 @@ ucs_status_t ucp_worker_create(ucp_context_h context,
 // Destroys a worker with its endpoints and requests, once its completed sends have left.
 void ucp_worker_destroy(ucp_worker_h worker);
 
-// Moves data and runs callbacks. Returns zero exactly if there was nothing to do.
+// Moves data and runs callbacks. Returns zero if it did nothing. Amid a run of puts or gets it
+// may not look for arrivals, so only `ucp_worker_arm` tells that there are none.
 unsigned int ucp_worker_progress(ucp_worker_h worker);
 
 // Reports a worker's attributes. An address must go to `ucp_worker_release_address`.

@@ -33,7 +33,7 @@ pub unsafe extern "C" fn ucp_lib_query(attr: *mut ucp_lib_attr_t) -> ucs_status_
     UCS_OK
 }
 
-/// Reads the settings from the environment. `filename` must be null.
+/// Reads the settings from the environment. A `filename` is not read, and gets a warning.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_config_read(
     env_prefix: *const c_char,
@@ -61,8 +61,8 @@ pub unsafe extern "C" fn ucp_config_release(config: *mut ucp_config_t) {
     }
 }
 
-/// Changes one setting. A name that Ferrule does not have is ignored, since
-/// clients tune UCX's transports this way and treat a refusal as fatal.
+/// Changes one setting. A name that Ferrule does not have is ignored, since clients tune UCX's
+/// transports this way and treat a refusal as fatal. One that begins with `FERRULE_` is refused.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_config_modify(
     config: *mut ucp_config_t,

@@ -25,8 +25,6 @@ mod endpoint_table;
 mod events;
 mod generic;
 mod handle;
-#[cfg(any(feature = "hwloc", feature = "verbs"))]
-mod late_binding;
 mod listener;
 mod memory;
 mod old_params;
@@ -40,3 +38,8 @@ mod tag;
 mod text;
 mod wakeup;
 mod worker;
+
+#[cfg(feature = "hwloc")]
+ucs::bind_hwloc_late!();
+#[cfg(feature = "verbs")]
+uct::bind_verbs_late!();

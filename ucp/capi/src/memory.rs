@@ -64,7 +64,8 @@ pub unsafe extern "C" fn ucp_mem_map(
     status(|| unsafe { map(context, params).map(|region| *memh_p = Handle::new(region)) })
 }
 
-/// Ends peers' access, and frees the memory if it was allocated. Later accesses fail.
+/// Ends peers' access, and frees the memory if it was allocated. Later accesses fail, unless an RDMA
+/// device has given the key out again.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_mem_unmap(_context: ucp_context_h, memh: ucp_mem_h) -> ucs_status_t {
     status(|| {

@@ -141,7 +141,8 @@ std::arch::global_asm!(
     ".popsection"
 );
 
-/// Moves data and runs callbacks. Returns zero exactly if there was nothing to do.
+/// Moves data and runs callbacks. Returns zero if it did nothing. Amid a run of puts or gets it
+/// may not look for arrivals, so only `ucp_worker_arm` tells that there are none.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_progress(worker: ucp_worker_h) -> c_uint {
     // Each poll does a bounded amount of work, so the count fits.

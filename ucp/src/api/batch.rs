@@ -17,7 +17,8 @@ pub struct Transfer {
     pub len: usize,
 }
 
-/// Transfers in progress. It gives a result for each, in their order: one that fails, fails alone.
+/// Transfers in progress. It gives a result for each, in their order, and one that is refused
+/// fails alone, unless it is a device that refuses it.
 /// [`wait`](Self::wait) for it or `.await` it; dropped, it goes on.
 #[must_use = "the results are lost unless it is waited for"]
 pub struct Batch<M: Threading = Single> {

@@ -91,9 +91,12 @@ pub(super) fn access(endpoint: Id, action: Action, key: &RemoteKey, offset: usiz
 }
 
 /// Each of these accesses the region of `key` from `offset` on, whatever its owner is doing.
-/// One that is out of range, writes a read-only region or has a stale key fails alone, and
-/// changes nothing. An atomic follows every earlier write, and keeps its order with every access
-/// to its word. For more order, see [`fence`](crate::Worker::fence).
+/// One that is out of range or writes a read-only region fails alone, and changes nothing. So does
+/// one with a stale key, unless an RDMA device serves it: that fails the endpoint, or, if the device
+/// has given the key out again, reaches the new region at that address.
+///
+/// An atomic follows every earlier write, and keeps its order with every access to its word. For
+/// more order, see [`fence`](crate::Worker::fence).
 impl<M: Threading> Endpoint<M> {
     /// Writes `bytes`, and returns once they are there.
     #[inline]

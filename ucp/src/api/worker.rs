@@ -74,8 +74,8 @@ impl<M: Threading> Worker<M> {
         Ok(Endpoint::owning(self, self.raw().connect(address)?))
     }
 
-    /// Moves data and completes requests, without waiting. Returns whether there was anything to
-    /// do. Blocking calls and futures do this by themselves.
+    /// Moves data and completes requests, without waiting. Blocking calls and futures do this by
+    /// themselves. Returns whether it did anything; amid a run of accesses it may not look for arrivals.
     #[inline]
     pub fn progress(&self) -> bool {
         self.raw().progress() > 0

@@ -57,7 +57,7 @@ settings! {
     YIELD => yield_when_idle: bool = "y";
     /// The size from which messages go by rendezvous. `intra:8k,inter:64k` sets it apart for `shm` and for networks.
     RNDV_THRESH ucx(RNDV_THRESH) => rendezvous_threshold: ByReach<Auto<Size>> = "auto";
-    /// While that is `auto`, the least such size for a send with `UCP_OP_ATTR_FLAG_FAST_CMPL`, as Open MPI's `MPI_Send` is, and within a host for the active messages of a C program that sets an error mode.
+    /// Unless `RNDV_THRESH` is set, the least size of a rendezvous for a send with `UCP_OP_ATTR_FLAG_FAST_CMPL`, as Open MPI's `MPI_Send` is, and within a host for the active messages of a C program that sets an error mode.
     RNDV_SEND_NBR_THRESH ucx(RNDV_SEND_NBR_THRESH) => prompt_threshold: Size = "256k";
     /// How rendezvous moves data: `get_zcopy` reads the sender's memory, `am` sends messages.
     RNDV_SCHEME ucx(RNDV_SCHEME) => rendezvous_scheme: RendezvousScheme = "auto";
@@ -77,7 +77,7 @@ settings! {
     TCP_ZERO_COPY => tcp_zero_copy: bool = "y";
     /// A secret that clients must share with a listener, and ranks with `MASTER_ADDR`, in order to connect.
     LISTENER_SECRET => listener_secret: Secret = "";
-    /// The size of the shared-memory ring in each direction between two endpoints, a power of two from 64K to 4M; `auto` is 256K, from which a few rings grow on some processors, and 64K once the worker that is called has 64 connections.
+    /// The size of the shared-memory ring in each direction between two endpoints, a power of two from 64K to 4M. `auto` is 256K, and on some processors a few busy rings grow from there. It is 64K once the worker that is called has 64 connections.
     SHM_RING_SIZE => shm_ring_size: Auto<RingSize> = "auto";
     /// Whether to let this user's other processes trace this one where Yama forbids that, as on Ubuntu, since cross-memory attach needs it. UCX does; `auto` does for C programs, `ferrule perftest` and `ferrule info`.
     SHM_PTRACE => shm_ptrace: Auto<bool> = "auto";

@@ -2,6 +2,7 @@
 
 mod discovery;
 mod gids;
+mod late_binding;
 mod mlx5;
 mod ports;
 mod preference;
