@@ -116,5 +116,5 @@ fn the_library_depends_only_on_the_c_runtime() {
     let mut needed: Vec<_> = section.lines().filter(|line| line.contains("(NEEDED)")).collect();
     assert!(!needed.is_empty(), "{section}");
     needed.retain(|line| !runtime.iter().any(|name| line.contains(name)));
-    assert!(needed.is_empty(), "ucp/capi/src/late_binding.rs lacks a function of {needed:?}");
+    assert!(needed.is_empty(), "no `stand_ins!` has some function of {needed:?}");
 }
