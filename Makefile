@@ -19,8 +19,9 @@ FEATURES ?= $(call feature,verbs,infiniband/verbs.h rdma/rdma_cma.h,clang pkg-co
             $(call feature,efa,rdma/fabric.h,clang) \
             $(call feature,hwloc,hwloc.h)
 
-LIBRARIES := dist/lib/ferrule
-HEADERS   := dist/include/ferrule
+DIST      := dist
+LIBRARIES := $(DIST)/lib/ferrule
+HEADERS   := $(DIST)/include/ferrule
 # Headers that programs written for UCX include beside ucp.h, which holds everything.
 ALIASES   := ucp/api/ucp_def.h ucp/api/ucp_compat.h ucp/api/ucp_version.h ucs/type/status.h \
              ucs/type/thread_mode.h ucs/memory/memory_type.h
@@ -34,7 +35,7 @@ all:
 	$(if $(filter-out $(FEATURES),$(OPTIONAL)),@echo "docs/install.md lists what each needs.")
 	$(CARGO) build --locked --profile $(PROFILE) --target-dir $(TARGET) -p ferrule -p ferrule-capi \
 	    --features "$(strip $(FEATURES))"
-	@install -D $(BUILT)/ferrule dist/bin/ferrule
+	@install -D $(BUILT)/ferrule $(DIST)/bin/ferrule
 	@install -D $(BUILT)/libferrule_capi.so $(LIBRARIES)/libucp.so.0
 	@for name in ucs uct ucm; do \
 	    $(CC) $(LDFLAGS) -shared -nostdlib -o $(LIBRARIES)/lib$$name.so.0 \
@@ -43,13 +44,13 @@ all:
 	done
 	@for name in ucp ucs uct ucm; do ln -sf lib$$name.so.0 $(LIBRARIES)/lib$$name.so; done
 	@install -D -m 644 ucp/capi/include/ucp.h $(HEADERS)/ucp/api/ucp.h
-	@mkdir -p dist/lib/pkgconfig $(sort $(dir $(addprefix $(HEADERS)/,$(ALIASES))))
+	@mkdir -p $(DIST)/lib/pkgconfig $(sort $(dir $(addprefix $(HEADERS)/,$(ALIASES))))
 	@for alias in $(ALIASES); do echo '#include <ucp/api/ucp.h>' >$(HEADERS)/$$alias; done
-	@sed 's/@VERSION@/$(VERSION)/' ucp/capi/ferrule.pc.in >dist/lib/pkgconfig/ferrule.pc
-	@install -D -m 644 -t dist/share/doc/ferrule/examples ucp/capi/examples/*.c
-	@install -D -m 644 -t dist/share/doc/ferrule LICENSE-*
-	@chmod -R u=rwX,go=rX dist
-	@echo "Ferrule $(VERSION) is in dist/."
+	@sed 's/@VERSION@/$(VERSION)/' ucp/capi/ferrule.pc.in >$(DIST)/lib/pkgconfig/ferrule.pc
+	@install -D -m 644 -t $(DIST)/share/doc/ferrule/examples ucp/capi/examples/*.c
+	@install -D -m 644 -t $(DIST)/share/doc/ferrule LICENSE-*
+	@chmod -R u=rwX,go=rX $(DIST)
+	@echo "Ferrule $(VERSION) is in $(DIST)/."
 
 clean:
 	$(CARGO) clean
@@ -200,6 +201,15 @@ $(CONDA_ENVS)/mpi4py: | $(CONDA_ENVS)/ompi5
 	    --dest $(CONDA_ENVS) mpi4py==$(MPI4PY)
 	tar -xzf $(CONDA_ENVS)/mpi4py-$(MPI4PY).tar.gz -C $(CONDA_ENVS)
 	mv $(CONDA_ENVS)/mpi4py-$(MPI4PY) $@
+
+# The tests on an emulated Arm machine, built by the oldest Rust that is supported.
+.PHONY: check-arm
+OLDEST_RUST := $(shell sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
+check-arm: | $(CONDA_ENVS)/rust-$(OLDEST_RUST)
+	RUSTC=$|/bin/rustc CARGO_TARGET_DIR=$(abspath $(TARGET))/arm test/on-arm
+
+$(CONDA_ENVS)/rust-%:
+	$(CONDA) create -y -p $@ -c conda-forge rust=$* rust-std-aarch64-unknown-linux-gnu=$*
 
 # The linters for what is not Rust.
 .PHONY: lint
