@@ -8,8 +8,12 @@ use rustix::process::{Resource, getrlimit};
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::AtomicU64;
 
-/// What its files are called in `/proc`.
-pub(crate) const NAME: &str = "ferrule";
+const NAME: &str = "ferrule";
+
+/// Whether a path that `/proc` shows is that of a file from [`create`].
+pub fn is_ours(path: &str) -> bool {
+    path.trim_end_matches(" (deleted)").strip_prefix("/memfd:") == Some(NAME)
+}
 
 /// Creates `len` zeroed bytes whose size nobody can change.
 pub fn create(len: usize) -> Result<Fd> {

@@ -133,7 +133,7 @@ pub struct Flags {
     #[arg(long)]
     pub verify: bool,
     /// Threads on each side [default: 1]
-    #[arg(short = 'T', long, value_name = "COUNT", value_parser = value_parser!(u16).range(1..=1024))]
+    #[arg(short = 'T', long, value_name = "COUNT", value_parser = value_parser!(u16).range(1..=super::spec::MAX_THREADS as i64))]
     pub threads: Option<u16>,
     /// The workers' thread mode [default: single]
     #[arg(short = 'M', long, value_name = "MODE", ignore_case = true)]

@@ -157,8 +157,7 @@ pub struct Spec {
 }
 
 const MAX_SLOTS: usize = 1 << 20;
-const MAX_THREADS: usize = 1024;
-const MAX_HEADER: usize = 8192;
+pub const MAX_THREADS: usize = 1024;
 /// About what an operation in flight takes beside its block: a request, and places in queues.
 const SLOT_OVERHEAD: usize = 400;
 
@@ -252,7 +251,7 @@ impl Spec {
         );
         let needs_bytes = matches!(test, Test::UcpPutLat | Test::StreamLat | Test::StreamBw);
         ensure!(size > 0 || !needs_bytes, "{test} needs a size of at least 1");
-        let (header, most) = (self.header_size, MAX_HEADER);
+        let (header, most) = (self.header_size, ucp::raw::MAX_ACTIVE_HEADER);
         ensure!(header <= most, "a header has at most {most} bytes, not {header}");
         ensure!(
             test != Test::UcpPutLat || self.wait_mode == WaitMode::Poll,

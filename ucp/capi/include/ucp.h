@@ -23,6 +23,7 @@ typedef struct ucp_recv_desc *ucp_tag_message_h;
 #define UCS_BIT(index) (1ul << (index))
 #define UCS_STATUS_IS_ERR(status) ((status) < 0)
 #define UCS_STATUS_PTR(status) ((ucs_status_ptr_t)(intptr_t)(status))
+#define UCS_PTR_BYTE_OFFSET(ptr, offset) ((void *)((intptr_t)(ptr) + (intptr_t)(offset)))
 #define UCS_PTR_IS_ERR(ptr) ((uintptr_t)(ptr) >= (uintptr_t)UCS_ERR_LAST)
 #define UCS_PTR_IS_PTR(ptr) ((uintptr_t)(ptr) - 1 < (uintptr_t)UCS_ERR_LAST - 1)
 #define UCS_PTR_RAW_STATUS(ptr) ((ucs_status_t)(intptr_t)(ptr))

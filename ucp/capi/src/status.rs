@@ -40,7 +40,8 @@ pub fn report(error: &Error) -> ucs_status_t {
 
 /// Runs the body of an exported function. If it panics, the caller gets `fallback`.
 ///
-/// The short paths, whose names end in `_now`, go without: they read no input that could fail them.
+/// The short paths go without, since they read no input that could fail them: `send_line`,
+/// `put_by_device`, and those whose names end in `_now`.
 #[inline(always)]
 pub fn guard<T>(fallback: T, body: impl FnOnce() -> T) -> T {
     catch_unwind(AssertUnwindSafe(body)).unwrap_or(fallback)

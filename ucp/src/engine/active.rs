@@ -263,7 +263,8 @@ impl Engine {
                 continue;
             };
             data.append_to(&mut message.0.bytes);
-            (message.0.len, message.0.charge) = (data.len(), charge(message.buffered_len()));
+            message.0.len = data.len();
+            message.0.charge = charge(message.buffered_len());
             hub.budget.spend_for(endpoint.into(), message.0.charge);
             hub.events.insert(place.min(hub.events.len()), Event::Active(message));
         }

@@ -1,7 +1,8 @@
 //! The protocols: everything that a worker does under its lock.
 //!
-//! The engine runs no user code, starts no thread and is handed the time. What it has to tell
-//! the application waits in a queue of events, which `raw` delivers with the lock released.
+//! The engine runs no user code, starts no thread and is handed the time, except to ask for a first
+//! tick. What it has to tell the application waits in a queue of events, which `raw` delivers with
+//! the lock released.
 
 mod active;
 mod arrivals;

@@ -15,7 +15,7 @@ pub mod kind {
     pub const TAG_START: u8 = 2;
     /// The tag. The body is an [`Offer`](super::Offer).
     pub const TAG_OFFER: u8 = 3;
-    /// An [`Envelope`](super::Envelope). The next three mirror the tags', with the user's header.
+    /// An [`Envelope`](super::Envelope). It and the next two mirror the tags', with the user's header.
     pub const ACTIVE: u8 = 4;
     pub const ACTIVE_START: u8 = 5;
     pub const ACTIVE_OFFER: u8 = 6;

@@ -110,7 +110,7 @@ impl Request {
 
     #[inline(always)]
     pub(crate) fn set_place(self, place: u64) {
-        // SAFETY: the engine holds only pending requests, and calls this under the worker's lock.
+        // SAFETY: it has not been started, or it is pending and the worker's lock is held.
         unsafe { (*self.0.as_ptr()).place = place };
     }
 

@@ -386,7 +386,7 @@ impl Worker {
     }
 }
 
-/// A network transport that fails to open is left out, unless the user has named it.
+/// One that fails to open is left out, unless the user has listed the transports or a limit is the cause.
 fn open_transports(
     context: &Context,
     services: &Arc<Services>,

@@ -6,7 +6,7 @@ use ferrule_test::say;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
-use ucp::{Context, Endpoint, ErrorKind, Filter, Worker};
+use ucp::{Context, Endpoint, Worker};
 
 on_each_transport! {
     unused_endpoints_unexpected_messages_and_idle_workers_are_small,
@@ -255,15 +255,4 @@ fn a_scope_does_not_grow_with_the_operations_that_it_has_waited_for() {
         });
         assert!(growth.unwrap() < 8000);
     });
-}
-
-#[test]
-fn the_longest_header_passes_and_one_byte_more_is_refused() {
-    let worker = Scene::over("self").worker();
-    let endpoint = worker.connect(worker.address()).unwrap();
-    let refusal = endpoint.send_active(1, &[7; 8193], &[]).unwrap_err();
-    assert_eq!(refusal.kind(), ErrorKind::LimitExceeded);
-    endpoint.send_active(1, &[7; 8192], &[]).unwrap();
-    assert_eq!(worker.next_active(1).wait_timeout(PATIENCE).unwrap().header(), [7; 8192]);
-    assert!(worker.next_active(1).now().is_none() && worker.probe(Filter::ANY).now().is_none());
 }

@@ -51,7 +51,7 @@ fn parse(line: &str) -> Option<(Range<usize>, bool)> {
     let (rights, inode, name) = (fields.next()?, fields.nth(2)?, fields.next());
     let is_anonymous = inode == "0" || name == Some("/anon_hugepage");
     let address = |digits| usize::from_str_radix(digits, 16).ok();
-    let is_ours = name.and_then(|name| name.strip_prefix("/memfd:")) == Some(segment::NAME);
+    let is_ours = name.is_some_and(segment::is_ours);
     Some((address(start)?..address(end)?, is_ours || (is_anonymous && rights.ends_with('p'))))
 }
 

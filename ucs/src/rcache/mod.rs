@@ -22,6 +22,8 @@ const MAX_REGIONS: usize = 1024;
 pub struct Cache<R> {
     max_bytes: usize,
     regions: Mutex<Regions<R>>,
+    /// Held while garbage is dropped, so that whoever makes room returns only once there is some.
+    collecting: Mutex<()>,
 }
 
 struct Regions<R> {
@@ -45,7 +47,7 @@ impl<R> Cache<R> {
     pub fn new(max_bytes: usize) -> Self {
         let (by_start, unmaps) = (BTreeMap::new(), unmaps::Reader::new());
         let regions = Regions { by_start, bytes: 0, uses: 0, unmaps, garbage: Vec::new() };
-        Self { max_bytes, regions: Mutex::new(regions) }
+        Self { max_bytes, regions: Mutex::new(regions), collecting: Mutex::new(()) }
     }
 
     /// A registration that covers `range`. Quick enough to call under a worker's lock.
@@ -108,6 +110,7 @@ impl<R> Cache<R> {
 
     /// Ends the registrations of memory that is gone. Slow.
     pub fn collect(&self) {
+        let _turn = self.collecting.lock();
         let garbage = std::mem::take(&mut self.regions.lock().garbage);
         drop(garbage);
     }

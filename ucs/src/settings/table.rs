@@ -121,6 +121,7 @@ settings! {
     EFA_WAIT_OBJECT => efa_wait_object: Auto<bool> = "auto";
     /// For tests: `y` holds the provider to the limits of an EFA device without RDMA, `rdma` of one with it.
     EFA_STRICT => efa_strictness: EfaStrictness = "n";
+    // The command reads the variable itself, as it must start a program whatever the others hold.
     /// Where `ferrule run` finds the libraries, if not beside the command.
     LIBRARY_DIR => library_directory: String = "";
 }

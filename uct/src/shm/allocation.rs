@@ -73,7 +73,7 @@ impl Allocation {
         let path = format!("/proc/{}/fd/{}", key.pid, key.descriptor);
         let name = fs::readlink(&path, Vec::new()).context(format_args!("read {path}"))?;
         // Opening a stranger's device or pipe could have effects.
-        if !name.as_bytes().starts_with(b"/memfd:ferrule") {
+        if !name.to_str().is_ok_and(segment::is_ours) {
             return Err(gone());
         }
         let flags = OFlags::RDWR | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;

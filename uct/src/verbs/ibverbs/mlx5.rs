@@ -6,10 +6,8 @@ use super::{Nic, Owned, Plain, check};
 use crate::verbs::device::{Role, Verb, Work};
 use parking_lot::Mutex;
 use rdma_sys::*;
-use std::ffi::{CStr, c_void};
-use std::mem::transmute;
 use std::sync::OnceLock;
-use ucs::{Result, bail, error};
+use ucs::{Result, bail, dynamic::SharedLibrary, error};
 
 const INIT_ATTR_MASK_DC: u64 = 1 << 1;
 const DCTYPE_DCT: u32 = 1;
@@ -50,17 +48,14 @@ pub struct Library {
 
 impl Library {
     fn load() -> Option<Self> {
-        // SAFETY: the library is never unloaded, and its functions have these types.
+        // SAFETY: the library may be loaded at any time, and its functions have these types.
         unsafe {
-            let library = libc::dlopen(c"libmlx5.so.1".as_ptr(), libc::RTLD_NOW);
-            let find = |name: &CStr| {
-                let found = (!library.is_null()).then(|| libc::dlsym(library, name.as_ptr()));
-                found.filter(|function| !function.is_null())
-            };
+            let library =
+                SharedLibrary::load(c"libmlx5.so.1", libc::RTLD_LOCAL, "ibverbs-providers").ok()?;
             Some(Self {
-                is_supported: transmute::<*mut c_void, IsSupported>(find(c"mlx5dv_is_supported")?),
-                create: transmute::<*mut c_void, Create>(find(c"mlx5dv_create_qp")?),
-                extend: transmute::<*mut c_void, Extend>(find(c"mlx5dv_qp_ex_from_ibv_qp_ex")?),
+                is_supported: library.function(c"mlx5dv_is_supported").ok()?,
+                create: library.function(c"mlx5dv_create_qp").ok()?,
+                extend: library.function(c"mlx5dv_qp_ex_from_ibv_qp_ex").ok()?,
             })
         }
     }
