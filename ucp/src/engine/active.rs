@@ -1,7 +1,7 @@
 //! Receiving active messages.
 
 use super::Engine;
-use super::budget::charge;
+use super::budget::{Account, charge};
 use super::buffer::{Buffer, reserve};
 use super::hub::{Event, Hub, Outcome, Waiter};
 use super::link::{Inflow, Link};
@@ -34,6 +34,7 @@ struct Contents {
     len: usize,
     /// What it counts for in the budget.
     charge: usize,
+    account: Account,
     offer: Option<Offer>,
 }
 
@@ -106,7 +107,7 @@ impl ActiveMessage {
     }
 
     #[cold]
-    fn empty() -> Self {
+    fn replacing(_unfit: Option<Self>) -> Self {
         let mut bytes = Vec::with_capacity(HEADROOM + LEAST_ROOM);
         bytes.resize(HEADROOM, 0);
         let (envelope, endpoint) = (Envelope::from_word(0), Id(0));
@@ -118,6 +119,7 @@ impl ActiveMessage {
             bytes,
             len: 0,
             charge: 0,
+            account: Account::default(),
             offer: None,
         }))
     }
@@ -133,11 +135,20 @@ impl ActiveMessage {
 }
 
 impl Hub {
+    /// A message to hold `len` bytes. The budget counts lengths, so its room must not be far more.
+    #[inline(always)]
+    fn blank_message(&mut self, len: usize) -> ActiveMessage {
+        match self.spare_messages.pop() {
+            Some(spare) if spare.0.bytes.capacity() / 4 <= len.max(LINE) => spare,
+            unfit => ActiveMessage::replacing(unfit),
+        }
+    }
+
     /// A message that is short and has no header. Its charge is for the caller to enter.
     #[inline(always)]
     pub fn short_message(
         &mut self,
-        endpoint: Id,
+        (endpoint, account): (Id, Account),
         word: u64,
         data: Span<'_>,
     ) -> Option<ActiveMessage> {
@@ -145,27 +156,28 @@ impl Hub {
         if envelope.header_len != 0 || data.len() > LEAST_ROOM {
             return None;
         }
-        let mut message = self.spare_messages.pop().unwrap_or_else(ActiveMessage::empty);
+        let mut message = self.blank_message(0);
         let contents = &mut *message.0;
-        (contents.envelope, contents.endpoint) = (envelope, endpoint);
+        (contents.envelope, contents.endpoint, contents.account) = (envelope, endpoint, account);
         (contents.len, contents.charge) = (data.len(), charge(data.len()));
         data.append_to(&mut contents.bytes);
         Some(message)
     }
 
-    /// A message with the header from `body`, and the rest of `body`.
+    /// A message with the header from `body`, and the rest of `body`, to which `more` will be added.
     #[inline]
     fn open_message<'a>(
         &mut self,
         endpoint: Id,
         word: u64,
         body: Span<'a>,
+        more: usize,
     ) -> Result<(ActiveMessage, Span<'a>)> {
         let envelope = Envelope::from_word(word);
         if envelope.header_len > body.len().min(MAX_ACTIVE_HEADER) {
             return Err(wire::malformed());
         }
-        let mut message = self.spare_messages.pop().unwrap_or_else(ActiveMessage::empty);
+        let mut message = self.blank_message(body.len().saturating_add(more));
         (message.0.envelope, message.0.endpoint) = (envelope, endpoint);
         body.take(envelope.header_len).append_to(&mut message.0.header);
         Ok((message, body.skip(envelope.header_len)))
@@ -173,7 +185,7 @@ impl Hub {
 
     #[inline(always)]
     fn recycle(&mut self, mut message: ActiveMessage) {
-        self.budget.refund_to(message.0.endpoint.into(), message.0.charge);
+        self.budget.refund(message.0.account, message.0.charge);
         if self.spare_messages.len() < MAX_SPARE && message.0.bytes.capacity() <= MAX_SPARE_CAPACITY
         {
             message.0.header.clear();
@@ -186,13 +198,13 @@ impl Hub {
 impl Link {
     #[inline]
     fn announce(&mut self, hub: &mut Hub, mut message: ActiveMessage) {
-        message.0.charge = charge(message.buffered_len());
+        (message.0.charge, message.0.account) = (charge(message.buffered_len()), self.account);
         self.buffered(hub, message.buffered_len());
         hub.events.push_back(Event::Active(message));
     }
 
     pub fn on_active(&mut self, hub: &mut Hub, word: u64, body: Span<'_>) -> Result<()> {
-        let (mut message, data) = hub.open_message(self.id, word, body)?;
+        let (mut message, data) = hub.open_message(self.id, word, body, 0)?;
         let Contents { bytes, len, .. } = &mut *message.0;
         let slack = if data.len() < ALIGNED_FROM { 0 } else { LINE - 1 };
         reserve(bytes, slack + data.len())?;
@@ -221,7 +233,7 @@ impl Link {
 
     pub fn on_active_start(&mut self, hub: &mut Hub, word: u64, body: Span<'_>) -> Result<()> {
         let (len, body) = wire::split::<U64>(body)?;
-        let (mut message, _) = hub.open_message(self.id, word, body)?;
+        let (mut message, _) = hub.open_message(self.id, word, body, len.get() as usize)?;
         message.0.len = len.get() as usize;
         reserve(&mut message.0.bytes, message.0.len)?;
         self.begin_inflow(|| Ok(Inflow::Active(message)))?;
@@ -245,7 +257,7 @@ impl Link {
 
     pub fn on_active_offer(&mut self, hub: &mut Hub, word: u64, body: Span<'_>) -> Result<()> {
         let (offer, body) = wire::split::<Offer>(body)?;
-        let (mut message, _) = hub.open_message(self.id, word, body)?;
+        let (mut message, _) = hub.open_message(self.id, word, body, 0)?;
         (message.0.len, message.0.offer) = (offer.len.get() as usize, Some(offer));
         self.announce(hub, message);
         Ok(())
@@ -255,17 +267,19 @@ impl Link {
 impl Engine {
     /// Turns passing messages into ones that can be kept, at the head of the events.
     pub fn detain<'a>(&mut self, passers: impl Iterator<Item = Passer<'a>>) {
-        let hub = &mut self.state.hub;
         for (place, Passer { endpoint, envelope, body }) in passers.enumerate() {
+            let account =
+                self.state.link(endpoint).map(|(link, _)| link.account).unwrap_or_default();
+            let hub = &mut self.state.hub;
             let Ok((mut message, data)) =
-                hub.open_message(endpoint, envelope.word(), body.as_span())
+                hub.open_message(endpoint, envelope.word(), body.as_span(), 0)
             else {
                 continue;
             };
             data.append_to(&mut message.0.bytes);
-            message.0.len = data.len();
+            (message.0.len, message.0.account) = (data.len(), account);
             message.0.charge = charge(message.buffered_len());
-            hub.budget.spend_for(endpoint.into(), message.0.charge);
+            hub.budget.spend(account, message.0.charge);
             hub.events.insert(place.min(hub.events.len()), Event::Active(message));
         }
     }

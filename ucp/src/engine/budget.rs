@@ -2,18 +2,17 @@
 //!
 //! A sender spends credit on every message that the receiver might have to buffer. The receiver
 //! returns it on arrival, unless it is buffering more than its budget, and much of that sender's.
-//! Programs do rely on buffering, though, so a budget that holds senders while nothing is consumed
-//! grows. It does so ever more slowly while the owner computes, since that is no deadlock, and may
-//! last for hours.
+//! Programs do rely on buffering, though, so the budget can [grow](super::growth).
 
-use std::time::{Duration, Instant};
-use ucs::{Result, error, headroom, log, slab::Id};
+use super::growth::Growth;
+use ucs::{Result, error, headroom, log, seldom, slab::Id};
 
 /// The credit with which each endpoint starts.
 pub const WINDOW: i64 = 1 << 20;
 /// Credit goes back in lumps of at least this much.
 pub const LUMP: u64 = WINDOW as u64 / 4;
-const GROWTH_PERIOD: Duration = Duration::from_millis(500);
+/// A sender that has less than this buffered is never held.
+pub const BURDEN: usize = LUMP as usize;
 
 /// What a message of `len` bytes costs, with the entry that would hold it.
 #[inline(always)]
@@ -21,16 +20,9 @@ pub fn charge(len: usize) -> usize {
     len.saturating_add(96)
 }
 
-/// Whose a buffered message is. Endpoints share these, so that a message needs no lookup.
+/// Whose a buffered message is. There are few, so that one needs no lookup, and endpoints may share them.
 #[derive(Clone, Copy, Default)]
 pub struct Account(u8);
-
-impl From<Id> for Account {
-    #[inline(always)]
-    fn from(endpoint: Id) -> Self {
-        Self(endpoint.index() as u8)
-    }
-}
 
 pub struct Budget {
     pub used: usize,
@@ -40,54 +32,24 @@ pub struct Budget {
     configured: usize,
     /// The endpoints whose credit is being withheld.
     pub held: Vec<Id>,
-    /// Whether some of their messages have been taken since the last look.
-    pub has_served_held: bool,
-    /// The time and the use at the last look, while some are held.
-    last_look: Option<(Instant, usize)>,
-    /// The owner's count of calls, and since when that has stood still.
-    absence: Option<(u32, Instant)>,
+    /// Whether a sender may have ceased to be a burden since they were last looked at.
+    is_relieved: bool,
+    pub growth: Growth,
     warned: bool,
 }
 
 impl Budget {
     pub fn new(limit: usize) -> Self {
-        let (held, has_served_held, last_look, absence, warned) = Default::default();
-        let shares = Box::new([0; _]);
-        Self {
-            used: 0,
-            shares,
-            limit,
-            configured: limit,
-            held,
-            has_served_held,
-            last_look,
-            absence,
-            warned,
-        }
+        let (shares, growth) = (Box::new([0; _]), Growth::new());
+        let (used, held, is_relieved, warned) = Default::default();
+        Self { used, shares, limit, configured: limit, held, is_relieved, growth, warned }
     }
 
-    /// Notes the owner's count of `calls` of progress, or with `None` that it sleeps on the worker.
-    pub fn see_owner(&mut self, calls: Option<u32>, now: Instant) {
-        if self.absence.map(|(before, _)| before) != calls {
-            self.absence = calls.map(|calls| (calls, now));
-        }
-    }
-
-    #[inline(always)]
-    pub fn is_exceeded(&self) -> bool {
-        self.used > self.limit
-    }
-
-    /// Whether the held endpoints can have their credit.
-    #[inline(always)]
-    pub fn can_release(&self) -> bool {
-        !self.held.is_empty() && !self.is_exceeded()
-    }
-
-    /// The held endpoints. What they send next must not count as the backlog standing still.
-    pub fn release(&mut self) -> Vec<Id> {
-        self.last_look = None;
-        std::mem::take(&mut self.held)
+    /// That of the endpoint's slot, unless an earlier tenant has left messages in it.
+    pub fn open_account(&self, endpoint: Id) -> Account {
+        let usual = endpoint.index() as u8;
+        let mut accounts = std::iter::once(usual).chain((0..=u8::MAX).rev()).map(Account);
+        accounts.find(|&account| self.share_of(account) == 0).unwrap_or(Account(usual))
     }
 
     pub fn share_of(&self, sender: Account) -> usize {
@@ -95,22 +57,44 @@ impl Budget {
     }
 
     #[inline(always)]
-    pub fn spend_for(&mut self, sender: Account, charge: usize) {
+    pub fn is_exceeded(&self) -> bool {
+        self.used > self.limit
+    }
+
+    /// Whether some of the held endpoints may be due their credit.
+    #[inline(always)]
+    pub fn can_release(&self) -> bool {
+        !self.held.is_empty() && (self.is_relieved || !self.is_exceeded())
+    }
+
+    pub fn take_held(&mut self) -> Vec<Id> {
+        self.is_relieved = false;
+        std::mem::take(&mut self.held)
+    }
+
+    #[inline(always)]
+    pub fn spend(&mut self, sender: Account, charge: usize) {
         self.shares[usize::from(sender.0)] += charge;
         self.used += charge;
     }
 
     #[inline(always)]
-    pub fn refund_to(&mut self, sender: Account, charge: usize) {
-        self.shares[usize::from(sender.0)] -= charge;
-        self.refund(charge);
+    pub fn refund(&mut self, sender: Account, charge: usize) {
+        let share = &mut self.shares[usize::from(sender.0)];
+        *share -= charge;
+        let left = *share;
+        self.refund_leaving(charge, left);
     }
 
+    /// Refunds a sender that has `left` bytes buffered afterwards, as a stream does by itself.
     #[inline(always)]
-    pub fn refund(&mut self, charge: usize) {
+    pub fn refund_leaving(&mut self, charge: usize, left: usize) {
         self.used -= charge;
-        if self.used == 0 {
+        if self.used <= self.configured {
             self.limit = self.configured;
+        } else {
+            seldom();
+            self.is_relieved |= left < BURDEN && left + charge >= BURDEN;
         }
     }
 
@@ -126,80 +110,19 @@ impl Budget {
         ))
     }
 
-    /// Grows if senders have been held for a period in which the backlog did not shrink, and none
-    /// of theirs was taken: they go on sending until their credit is spent. Returns whether a period
-    /// has ended otherwise.
-    pub fn review(&mut self, now: Instant) -> bool {
-        let away = self.absence.map(|(_, since)| now.saturating_duration_since(since));
-        let period = GROWTH_PERIOD.max(away.unwrap_or_default() / 2);
-        match self.last_look {
-            _ if self.held.is_empty() => self.last_look = None,
-            Some((then, _)) if now < then + period => {}
-            Some((_, used)) if self.used >= used && !self.has_served_held => {
-                self.limit = self.used.saturating_add((self.used / 4).max(WINDOW as usize));
-                self.last_look = Some((now, self.used));
-                if !std::mem::replace(&mut self.warned, true) {
-                    log!(
-                        Warn,
-                        "{} bytes of messages wait for receives, and their senders wait for room; \
-                         buffering more. Post receives sooner, or raise FERRULE_UNEXPECTED_BUDGET",
-                        self.used
-                    );
-                }
-            }
-            _ => {
-                self.has_served_held = false;
-                return self.last_look.replace((now, self.used)).is_some();
-            }
-        }
-        false
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_sender_that_refills_what_is_taken_does_not_make_it_grow() {
-        let (mut budget, start) = (Budget::new(8 << 20), Instant::now());
-        for period in 0..10 {
-            budget.used = 9 << 20;
-            budget.held.push(Id(1));
-            budget.review(start + period * GROWTH_PERIOD);
-            budget.refund(2 << 20);
-            assert_eq!((budget.limit, budget.release()), (8 << 20, vec![Id(1)]));
-        }
+    pub fn has_grown(&self) -> bool {
+        self.limit > self.configured
     }
 
-    #[test]
-    fn an_owner_that_computes_for_an_hour_is_not_buried() {
-        let mebibytes_after = |seconds: u32, calls: fn(u32) -> Option<u32>| {
-            let (mut budget, start) = (Budget::new(32 << 20), Instant::now());
-            for period in 0..2 * seconds {
-                (budget.used, budget.held) = (budget.limit + 1, vec![Id(1)]);
-                budget.see_owner(calls(period), start + period * GROWTH_PERIOD);
-                budget.review(start + period * GROWTH_PERIOD);
-            }
-            budget.limit >> 20
-        };
-        assert!((500..700).contains(&mebibytes_after(3600, |_| Some(7))));
-        assert!(mebibytes_after(10, Some) > 2000 && mebibytes_after(10, |_| None) > 2000);
-    }
-
-    #[test]
-    fn grows_for_a_stuck_receiver_but_not_for_a_slow_one() {
-        let (mut budget, start) = (Budget::new(8 << 20), Instant::now());
-        budget.used = 9 << 20;
-        budget.held.push(Id(1));
-        for period in 0..10 {
-            budget.refund(1000);
-            budget.review(start + period * GROWTH_PERIOD);
-            assert!(!budget.can_release());
+    pub fn grow(&mut self) {
+        self.limit = self.used.saturating_add((self.used / 4).max(WINDOW as usize));
+        if !std::mem::replace(&mut self.warned, true) {
+            log!(
+                Warn,
+                "{} bytes of messages wait for receives, and their senders wait for room; \
+                 buffering more. Post receives sooner, or raise FERRULE_UNEXPECTED_BUDGET",
+                self.used
+            );
         }
-        budget.review(start + 10 * GROWTH_PERIOD);
-        assert!(budget.can_release());
-        budget.refund(budget.used);
-        assert_eq!(budget.limit, 8 << 20);
     }
 }

@@ -181,7 +181,8 @@ impl State {
             claim_link()?;
         }
         let link = endpoint.link.get_or_insert_with(|| {
-            let mut link = Box::new(Link::new(id, Wireup::new(chooses)));
+            let mut link =
+                Box::new(Link::new(id, hub.budget.open_account(id), Wireup::new(chooses)));
             link.schedule(hub);
             link.start_timer(hub);
             link

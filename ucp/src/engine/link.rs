@@ -1,9 +1,10 @@
 //! The state of an endpoint that is in use: its lane, its queues and what it waits for.
 
 use super::active::ActiveMessage;
-use super::budget;
+use super::budget::{self, Account};
 use super::buffer::Buffer;
 use super::closing::Closing;
+use super::credit::Hold;
 use super::errands::Task;
 use super::fairness::Fairness;
 use super::hub::{Hub, Outcome, Route, Waiter};
@@ -186,6 +187,7 @@ pub struct Link {
     pub is_set_aside: bool,
     /// Whether the peer has had a message buffered since it last got credit.
     pub has_buffered: bool,
+    pub account: Account,
     /// Whether some of its messages are [withheld](super::withholding).
     pub has_withheld: bool,
     pub can_get: bool,
@@ -214,12 +216,11 @@ pub struct Link {
     pub closing: Closing,
     /// When the lane last had something new put in it while it was empty.
     pub busy_since: u32,
-    /// While the peer's credit is held, how far its messages had been taken at the last look.
-    pub held_at: Option<i64>,
+    pub hold: Option<Hold>,
 }
 
 impl Link {
-    pub fn new(id: Id, wireup: Wireup) -> Self {
+    pub fn new(id: Id, account: Account, wireup: Wireup) -> Self {
         Self {
             inbound: None,
             lane: None,
@@ -235,6 +236,7 @@ impl Link {
             is_unsettled: false,
             is_set_aside: false,
             has_buffered: false,
+            account,
             has_withheld: false,
             can_get: true,
             peer_context: 0,
@@ -255,7 +257,7 @@ impl Link {
             wireup,
             closing: Closing::default(),
             busy_since: 0,
-            held_at: None,
+            hold: None,
         }
     }
 

@@ -19,6 +19,7 @@ mod errands;
 mod fairness;
 mod feeding;
 mod flushes;
+mod growth;
 mod hub;
 mod lane;
 mod link;

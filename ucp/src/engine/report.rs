@@ -178,7 +178,7 @@ impl Engine {
             reasons => writeln!(out, "  chosen after {reasons}")?,
         }
         let (sent, received, credit) = (link.sent, link.received, link.credit);
-        let held = if link.held_at.is_some() { "; its credit is withheld" } else { "" };
+        let held = if link.hold.is_some() { "; its credit is withheld" } else { "" };
         writeln!(out, "  {sent} messages sent, {received} received; {credit} B of credit{held}")?;
         let queued = link.backlog.iter().map(|op| match op {
             Op::Send(send) => {

@@ -52,7 +52,7 @@ impl Link {
         run: &mut Run<'_>,
         unwanted: impl Fn(u64) -> bool,
     ) -> usize {
-        let (account, mut bytes) = (self.id.into(), 0);
+        let (account, mut bytes) = (self.account, 0);
         let count = run.take_lines(
             kind::TAG,
             #[inline(always)]
@@ -73,7 +73,7 @@ impl Link {
     /// The same, for messages of more than a line.
     #[inline(never)]
     fn keep_small(&mut self, hub: &mut Hub, run: &mut Run<'_>) -> usize {
-        let (account, mut bytes) = (self.id.into(), 0);
+        let (account, mut bytes) = (self.account, 0);
         let count = run.take(
             #[inline(always)]
             |Arrival { kind, word, body }| {
@@ -110,12 +110,12 @@ impl Link {
 
     #[inline(never)]
     fn take_active(&mut self, hub: &mut Hub, run: &mut Run<'_>) -> usize {
-        let (id, mut bytes) = (self.id, 0);
+        let (sender, mut bytes) = ((self.id, self.account), 0);
         let count = run.take_lines(
             kind::ACTIVE,
             #[inline(always)]
             |word, body| {
-                let Some(message) = hub.short_message(id, word, body) else { return false };
+                let Some(message) = hub.short_message(sender, word, body) else { return false };
                 hub.events.push_back(Event::Active(message));
                 bytes += body.len();
                 true
@@ -152,7 +152,7 @@ impl Link {
         if count == 0 {
             return self.take_small(hub, run, false);
         }
-        hub.budget.spend_for(self.id.into(), count * charge(0) + bytes);
+        hub.budget.spend(self.account, count * charge(0) + bytes);
         self.has_buffered = true;
         self.count_arrivals(hub, count, bytes)
     }

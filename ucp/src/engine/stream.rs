@@ -87,7 +87,7 @@ impl Stream {
             let (front, back) = self.bytes.as_slices();
             let taken = read.take(front.into(), back.into());
             self.bytes.drain(..taken);
-            hub.budget.refund(taken);
+            hub.budget.refund_leaving(taken, self.bytes.len());
             if !self.finish_front(hub) && taken == 0 {
                 break;
             }
@@ -120,7 +120,7 @@ impl Stream {
 
     pub fn discard(&mut self, hub: &mut Hub) {
         self.is_discarded = true;
-        hub.budget.refund(std::mem::take(&mut self.bytes).len());
+        hub.budget.refund_leaving(std::mem::take(&mut self.bytes).len(), 0);
     }
 }
 
@@ -211,7 +211,7 @@ impl Engine {
         link.stream.bytes.try_reserve_exact(headroom).map_err(exhausted)?;
         link.note_reading(hub);
         let mut bytes = std::mem::take(&mut link.stream.bytes);
-        hub.budget.refund(bytes.len());
+        hub.budget.refund_leaving(bytes.len(), 0);
         (0..headroom).for_each(|_| bytes.push_front(0));
         Ok(Some(bytes.into()))
     }

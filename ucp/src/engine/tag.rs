@@ -60,7 +60,7 @@ impl Hub {
 impl Link {
     #[inline(never)]
     fn keep(&mut self, hub: &mut Hub, tag: u64, body: Body) {
-        let arrived = Arrived { body, since: hub.clock.now(), account: self.id.into() };
+        let arrived = Arrived { body, since: hub.clock.now(), account: self.account };
         self.buffered(hub, arrived.bytes().len());
         *hub.unexpected.push(tag) = arrived;
     }
@@ -71,8 +71,7 @@ impl Link {
             self.consumed(hub, bytes.len());
             return Ok(());
         }
-        if hub.keep_inline(self.id.into(), tag, bytes)
-            || hub.keep_in_spare(self.id.into(), tag, bytes)
+        if hub.keep_inline(self.account, tag, bytes) || hub.keep_in_spare(self.account, tag, bytes)
         {
             self.buffered(hub, bytes.len());
         } else {

@@ -125,7 +125,7 @@ impl Hub {
             }
             _ => self.take_long(node, target)?,
         };
-        self.budget.refund_to(account, charge(0) + taken.1);
+        self.budget.refund(account, charge(0) + taken.1);
         Some(taken)
     }
 
@@ -162,7 +162,7 @@ impl Hub {
     #[inline(always)]
     pub fn take_unexpected(&mut self, node: Node) -> (u64, Arrived) {
         let message = self.unexpected.remove(node);
-        self.budget.refund_to(message.1.account, charge(message.1.bytes().len()));
+        self.budget.refund(message.1.account, charge(message.1.bytes().len()));
         std::mem::take(message)
     }
 

@@ -60,7 +60,7 @@ impl State {
             link.consumed(hub, body.len());
         } else if kind == kind::TAG
             && hub.posted.is_empty()
-            && hub.keep_inline(owner.into(), word, body)
+            && hub.keep_inline(link.account, word, body)
         {
             link.buffered(hub, body.len());
         } else if let Some(passer) = passer

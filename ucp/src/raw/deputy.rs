@@ -184,7 +184,8 @@ impl Worker {
         }
         core.is_primed = false;
         let is_asleep = core.is_armed || !core.sleepers.is_empty();
-        core.engine.state.hub.budget.see_owner((!is_asleep).then(|| self.deputy.activity()), now);
+        let calls = (!is_asleep).then(|| self.deputy.activity());
+        core.engine.state.hub.budget.growth.see_owner(calls, now);
         if must_serve && core.engine.service(now) > 0 {
             let are_polls_slow = core.engine.polls_the_kernel();
             core.pacer.set_slow_polls(are_polls_slow);

@@ -45,6 +45,12 @@ impl Scene {
         turns(&self.workers, self.now);
     }
 
+    fn take_a_burst(&self, count: usize) {
+        self.send(OTHER, count);
+        let receives = self.receive(OTHER, count);
+        assert!(receives.iter().all(Request::is_complete), "{}", self.workers[0].dump());
+    }
+
     fn end_the_flood(self, left: usize) {
         let dump = self.workers[0].dump();
         assert!(dump.contains(" of 65536 B") && dump.contains("credit is withheld"), "{dump}");
@@ -64,16 +70,37 @@ fn a_sender_that_is_slow_to_spend_its_credit_does_not_make_the_budget_grow() {
 
 #[test]
 fn one_senders_backlog_holds_back_no_other() {
-    let mut scene = Scene::new();
+    let scene = Scene::new();
     scene.send(FLOOD, 500);
     // Bursts that are too short to be held, and ones that wait until they have been taken.
-    for (burst, periods) in [(10, 0), (400, 1)] {
-        for _ in 0..1200 / burst {
-            scene.send(OTHER, burst);
-            let receives = scene.receive(OTHER, burst);
-            (0..periods).for_each(|_| scene.pass_a_period());
-            assert!(receives.iter().all(Request::is_complete), "{}", scene.workers[0].dump());
-        }
+    for burst in [10, 400] {
+        (0..1200 / burst).for_each(|_| scene.take_a_burst(burst));
     }
-    scene.end_the_flood(500 - 3);
+    scene.end_the_flood(500);
+}
+
+#[test]
+fn nor_does_what_an_endpoint_has_left_in_its_slot() {
+    let mut scene = Scene::new();
+    scene.send(FLOOD, 200);
+    let unused = scene.workers[1].connect(scene.workers[0].address()).unwrap();
+    drop(std::mem::replace(&mut scene.senders[0], unused));
+    turns(&scene.workers, scene.now);
+    assert!(scene.workers[0].dump().contains(": 0 endpoints"), "{}", scene.workers[0].dump());
+    (0..100).for_each(|_| scene.take_a_burst(10));
+}
+
+#[test]
+fn a_message_behind_a_backlog_comes_though_another_sender_is_always_served() {
+    let mut scene = Scene::new();
+    scene.send(FLOOD, 500);
+    drop(scene.senders[0].start_send(9, vec![0]));
+    let last = scene.workers[0].start_recv(9, vec![0]);
+    scene.send(OTHER, 500);
+    for _ in 0..10 {
+        assert!(scene.receive(OTHER, 1)[0].is_complete());
+        scene.now += Duration::from_millis(600);
+        turns(&scene.workers, scene.now);
+    }
+    assert!(last.is_complete(), "{}", scene.workers[0].dump());
 }
