@@ -170,12 +170,10 @@ impl Buffer {
         match &self.0 {
             Shape::Whole(bytes) => bytes.skip(offset),
             Shape::Other(other) => match &**other {
-                Other::Runs(runs) => {
-                    match runs.get(runs.partition_point(|&(end, _)| end <= offset)) {
-                        Some(&(end, run)) => run.skip(run.len() - (end - offset)),
-                        None => SpanMut::EMPTY,
-                    }
-                }
+                Other::Runs(runs) => match runs_beyond(runs, offset).first() {
+                    Some(&(end, run)) => run.skip(run.len() - (end - offset)),
+                    None => SpanMut::EMPTY,
+                },
                 Other::Owned(bytes) => {
                     // SAFETY: an owned buffer is only sent from, and outlives its operation's spans.
                     unsafe { SpanMut::new(bytes.as_ptr().cast_mut(), bytes.len()) }.skip(offset)
@@ -185,30 +183,54 @@ impl Buffer {
         }
     }
 
+    /// The runs from `offset` on, found by one search.
+    #[inline(always)]
+    fn runs(&self, offset: usize) -> impl Iterator<Item = SpanMut<'static>> {
+        let (first, rest) = match self.listed_runs().map(|runs| runs_beyond(runs, offset)) {
+            Some([(end, run), rest @ ..]) => (run.skip(run.len() - (end - offset)), rest),
+            _ => (self.run(offset), &[][..]),
+        };
+        std::iter::once(first).chain(rest.iter().map(|&(_, run)| run))
+    }
+
+    #[inline(always)]
+    fn listed_runs(&self) -> Option<&[(usize, SpanMut<'static>)]> {
+        let Shape::Other(other) = &self.0 else { return None };
+        let Other::Runs(runs) = &**other else { return None };
+        Some(runs)
+    }
+
     /// Copies in as much of `bytes` as fits from `offset` on.
-    pub(crate) fn write(&self, mut offset: usize, mut bytes: Span<'_>) {
-        while let copied @ 1.. = bytes.copy_to(self.run(offset)) {
-            (offset, bytes) = (offset + copied, bytes.skip(copied));
+    pub(crate) fn write(&self, offset: usize, mut bytes: Span<'_>) {
+        for run in self.runs(offset) {
+            bytes = bytes.skip(bytes.copy_to(run));
+            if bytes.is_empty() {
+                break;
+            }
         }
     }
 
     /// Copies out from the start, as far as `target` goes.
     pub(crate) fn read(&self, target: SpanMut<'_>) {
-        let mut offset = 0;
-        while let copied @ 1.. = self.run(offset).as_span().store_to(target.skip(offset)) {
-            offset += copied;
-        }
+        self.runs(0).fold(target, |rest, run| rest.skip(run.as_span().store_to(rest)));
     }
 
     /// Appends up to `len` bytes from `offset` on to `vector`.
-    pub(crate) fn gather(&self, mut offset: usize, len: usize, vector: &mut Vec<u8>) {
-        let end = self.len().min(offset + len);
-        while offset < end {
-            let run = self.run(offset).as_span().take(end - offset);
+    pub(crate) fn gather(&self, offset: usize, mut len: usize, vector: &mut Vec<u8>) {
+        for run in self.runs(offset) {
+            let run = run.as_span().take(len);
             run.append_to(vector);
-            offset += run.len();
+            len -= run.len();
+            if len == 0 {
+                break;
+            }
         }
     }
+}
+
+/// Those that end beyond `offset`. Each stands with its end.
+fn runs_beyond<T>(runs: &[(usize, T)], offset: usize) -> &[(usize, T)] {
+    &runs[runs.partition_point(|&(end, _)| end <= offset)..]
 }
 
 /// Reserves room whose size a peer has chosen.
