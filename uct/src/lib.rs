@@ -6,6 +6,7 @@
 //! **This crate is internal to Ferrule, and may change in any release.** Programs use
 //! `ferrule-ucp`.
 
+mod coalescing;
 #[cfg(any(test, feature = "conformance"))]
 pub mod conformance;
 mod domain;

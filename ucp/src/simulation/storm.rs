@@ -70,7 +70,8 @@ pub trait Ground {
 
 /// Draws the protocols' settings, and a ground's `own`.
 pub fn choose_settings(random: &mut Rng, settings: &mut Settings, own: &[(&str, &[&str])]) {
-    let common: [(&str, &[&str]); 4] = [
+    let common: [(&str, &[&str]); 5] = [
+        ("COALESCE", &["y", "y", "n", "auto"]),
         ("RNDV_THRESH", &["auto", "auto", "0", "100", "inf"]),
         ("RNDV_SCHEME", &["auto", "get_zcopy", "am"]),
         ("UNEXPECTED_BUDGET", &["1", "100K", "32M"]),

@@ -287,3 +287,15 @@ fn an_eager_send_in_two_parts_ends_in_its_call_if_the_kernel_takes_it() {
     let received = pair.bob.start_recv(2, vec![0; 33_000]);
     pair.until(|| received.is_complete());
 }
+
+#[test]
+fn a_few_sends_arrive_while_their_sender_computes() {
+    each_transport_with(&[("ASYNC_PROGRESS", "n")], |context| {
+        let pair = pair(context);
+        let first = pair.bob.start_recv(0, vec![0]);
+        pair.finish(pair.to_bob.start_send_sync(0, vec![0])).unwrap();
+        pair.finish(first).unwrap();
+        let _sends = [1, 2, 3].map(|tag| pair.to_bob.start_send(tag, vec![0]));
+        pair.bob.probe(3).wait_timeout(PATIENCE).unwrap();
+    });
+}

@@ -55,6 +55,8 @@ settings! {
     ASYNC_PROGRESS => async_progress: bool = "y";
     /// Whether progress yields the core after a run of empty polls.
     YIELD => yield_when_idle: bool = "y";
+    /// Whether short sends over `tcp`, `rc`, `ud` and `dc` that follow another wait for the next progress, and share a system call or a packet; `auto` does unless the program tends to compute first.
+    COALESCE => coalesce: Auto<bool> = "auto";
     /// The size from which messages go by rendezvous. `intra:8k,inter:64k` sets it apart for `shm` and for networks.
     RNDV_THRESH ucx(RNDV_THRESH) => rendezvous_threshold: ByReach<Auto<Size>> = "auto";
     /// Unless `RNDV_THRESH` is set, the least size of a rendezvous for a send with `UCP_OP_ATTR_FLAG_FAST_CMPL`, as Open MPI's `MPI_Send` is, and within a host for the active messages of a C program that sets an error mode.

@@ -27,14 +27,22 @@ impl Fixture {
         Self::with(transport, &[])
     }
 
-    /// A transport from the registry. Those that find a death by keepalive do so quickly.
+    /// A transport from the registry.
     pub fn with(transport: &str, overrides: &[(&str, &str)]) -> Self {
-        let mut settings = Settings::default();
-        for (name, value) in [("KEEPALIVE_TIMEOUT", "5s")].iter().chain(overrides) {
-            settings.set(name, value).unwrap();
-        }
+        let settings = Self::settings(overrides);
         let kind = registry::KINDS.iter().find(|kind| kind.name() == transport).unwrap();
         Self::new((kind.open)(settings.values()).unwrap())
+    }
+
+    /// Keepalive finds a death quickly, and whether a send waits does not depend on the clock.
+    pub fn settings(overrides: &[(&str, &str)]) -> Settings {
+        let mut settings = Settings::default();
+        for (name, value) in
+            [("KEEPALIVE_TIMEOUT", "5s"), ("COALESCE", "y")].iter().chain(overrides)
+        {
+            settings.set(name, value).unwrap();
+        }
+        settings
     }
 
     /// For a transport that connects a worker only to itself.

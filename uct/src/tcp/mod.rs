@@ -10,7 +10,7 @@ mod splice;
 mod stream;
 mod transport;
 
-use crate::{Domain, Services, Transport};
+use crate::{Domain, Services, Transport, coalescing::Coalescing};
 use interfaces::Interfaces;
 use std::sync::Arc;
 use ucs::Result;
@@ -23,13 +23,15 @@ struct Config {
     ports: Ports,
     keepalive: Time,
     zero_copy: bool,
+    coalescing: Coalescing,
 }
 
 pub(crate) fn open(settings: &Values) -> Result<Arc<dyn Domain>> {
     let (wanted, ports) = (settings.net_devices.clone(), settings.tcp_ports.clone());
     let interfaces = Interfaces::find(&wanted)?;
+    let coalescing = Coalescing::new(settings);
     let (keepalive, zero_copy) = (settings.keepalive(), settings.tcp_zero_copy);
-    Ok(Arc::new(Config { wanted, interfaces, ports, keepalive, zero_copy }))
+    Ok(Arc::new(Config { wanted, interfaces, ports, keepalive, zero_copy, coalescing }))
 }
 
 impl Domain for Config {
@@ -52,4 +54,9 @@ impl Domain for Config {
 #[cfg(test)]
 mod tests {
     crate::conformance_tests!(crate::conformance::Fixture::with("tcp", &[("NET_DEVICES", "lo")]));
+
+    mod without_coalescing {
+        const SETTINGS: &[(&str, &str)] = &[("NET_DEVICES", "lo"), ("COALESCE", "n")];
+        crate::conformance_tests!(crate::conformance::Fixture::with("tcp", SETTINGS));
+    }
 }

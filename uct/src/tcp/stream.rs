@@ -2,7 +2,7 @@
 
 use super::frames::{HEADER, Header, Parser};
 use super::{socket, splice::Splicer};
-use crate::{Conn, Message, Sent, Sink};
+use crate::{Conn, Message, Sent, Sink, coalescing::Coalescing};
 use rustix::event::PollFlags;
 use std::time::Duration;
 use ucs::{OsContext, Result, Span, SpanMut, bail, fork::Fd, poller::wait_for};
@@ -35,7 +35,7 @@ pub struct Stream {
     posted: Vec<usize>,
     /// The posted messages that have left it, and that the sink has not heard of.
     pub unreported: usize,
-    /// A message has gone out since the last progress, so the next ones wait for company.
+    /// A message has gone out since the last progress, so the next ones may wait for company.
     pub in_burst: bool,
     /// The kernel took less than it was offered.
     pub blocked: bool,
@@ -74,12 +74,19 @@ impl Stream {
         }
     }
 
-    pub fn send(&mut self, message: &Message<'_>, splicer: &mut Splicer) -> Sent {
+    pub fn send(
+        &mut self,
+        message: &Message<'_>,
+        splicer: &mut Splicer,
+        coalescing: &mut Coalescing,
+    ) -> Sent {
         if self.blocked || self.broken {
             return Sent::Retry;
         }
         let (mut header, mut uncopied) = (Header::of(message), message.payload);
-        let may_wait = std::mem::replace(&mut self.in_burst, true) || message.is_preamble;
+        let follows =
+            std::mem::replace(&mut self.in_burst, true) && uncopied.len() <= MAX_COALESCED;
+        let may_wait = message.is_preamble || (follows && coalescing.defers());
         let is_copied = uncopied.len() <= if may_wait { MAX_COALESCED } else { 1024 };
         if !is_copied {
             let ahead = self.outbox.len() + HEADER + message.header.len();
@@ -93,6 +100,7 @@ impl Stream {
         }
         if !(may_wait && uncopied.is_empty() && self.outbox.len() < MAX_BURST) {
             self.write(uncopied, (message.zero_copy && !is_copied).then_some(splicer));
+            coalescing.note_departure();
             if self.is_flushed() && !self.broken {
                 return Sent::Done;
             }
@@ -211,9 +219,12 @@ mod tests {
         rustix::net::sockopt::set_socket_send_buffer_size(&near, 8 << 10).unwrap();
         let mut stream = Stream::new(Fd::try_open(|| Ok::<_, ()>(near.into())).unwrap());
         let message = Message::new(1, 0, &[], [0; FRAME - HEADER][..].into());
+        let mut settings = ucs::Settings::default();
+        settings.set("COALESCE", "y").unwrap();
+        let coalescing = &mut Coalescing::new(settings.values());
         stream.in_burst = true;
         while !stream.blocked {
-            assert_eq!(stream.send(&message, &mut Splicer::default()), Sent::Posted);
+            assert_eq!(stream.send(&message, &mut Splicer::default(), coalescing), Sent::Posted);
         }
         assert!(stream.written > FRAME && !stream.posted.is_empty());
         assert_eq!(stream.unreported, stream.written / FRAME);

@@ -4,6 +4,7 @@ use super::glances::Glances;
 use super::splice::{self, Splicer};
 use super::stream::Stream;
 use super::{Config, frames, socket};
+use crate::coalescing::Coalescing;
 use crate::handshake::{Call, Event, Lobby};
 use crate::{
     Caller, Capabilities, Conn, Cost, Ending, Message, Sent, Services, Sink, Target, Transport,
@@ -66,6 +67,7 @@ pub struct Tcp {
     roomy: VecDeque<Conn>,
     /// Each with when it began to.
     ending: Vec<(Conn, Instant)>,
+    coalescing: Coalescing,
     glances: Glances,
     reads_since_sleep: u32,
     /// When to look for cut links, while any may lead to another host.
@@ -112,6 +114,7 @@ impl Tcp {
             sending: Vec::new(),
             roomy: VecDeque::new(),
             ending: Vec::new(),
+            coalescing: config.coalescing,
             glances: Glances::new(Instant::now()),
             reads_since_sleep: 0,
             next_sweep: None,
@@ -385,7 +388,7 @@ impl Transport for Tcp {
         if !std::mem::replace(&mut open.is_sending, true) {
             self.sending.push(conn);
         }
-        let sent = open.stream.send(message, &mut self.splicer);
+        let sent = open.stream.send(message, &mut self.splicer, &mut self.coalescing);
         if message.zero_copy && self.next_pipe_check.is_none() {
             self.check_pipe(Instant::now());
         }
@@ -393,8 +396,12 @@ impl Transport for Tcp {
     }
 
     fn append(&mut self, conn: Conn, kind: u8, word: u64, payload: Span<'_>) -> bool {
-        open(&mut self.connections, conn)
-            .is_some_and(|open| open.stream.append(&Message::new(kind, word, &[], payload)))
+        let has_joined = open(&mut self.connections, conn)
+            .is_some_and(|open| open.stream.append(&Message::new(kind, word, &[], payload)));
+        if has_joined {
+            self.coalescing.note_joining();
+        }
+        has_joined
     }
 
     fn prefers_zero_copy(&mut self, conn: Conn, len: usize) -> bool {
@@ -405,6 +412,7 @@ impl Transport for Tcp {
     }
 
     fn flush(&mut self, conn: Conn) {
+        self.coalescing.end_burst();
         if let Some(open) = open(&mut self.connections, conn).filter(|open| !open.stream.blocked) {
             open.stream.flush();
             open.stream.in_burst = false;
@@ -416,6 +424,7 @@ impl Transport for Tcp {
     }
 
     fn progress(&mut self, sink: &mut dyn Sink) -> usize {
+        self.coalescing.end_burst();
         let mut count = self.finish_bursts(sink);
         for index in (0..self.hot.len()).rev() {
             count += self.receive(self.hot[index], sink);

@@ -20,6 +20,7 @@ pub mod simulated;
 mod tests;
 mod ud;
 
+use crate::coalescing::Coalescing;
 use crate::pin::Pinner;
 use crate::{Access, Domain, Registration, Services, Transport};
 use connected::Connected;
@@ -60,6 +61,7 @@ fn domain(device: Arc<dyn Device>, service: Service, settings: &Values) -> Resul
         loss_percent: settings.ud_loss_percent.0,
         max_cached: settings.max_cached(),
         expected_peers: settings.expected_peers.0.map_or(4, |count| count.0 as usize),
+        coalescing: Coalescing::new(settings),
         stats: settings.stats,
     };
     let initiators = if service == Service::Dc { settings.dc_initiators.0 as usize } else { 0 };
@@ -76,6 +78,7 @@ struct Options {
     /// How many queue pairs may share a peer's long reads, once so much has been read from it.
     paths: u8,
     bytes_before_paths: usize,
+    coalescing: Coalescing,
     stats: bool,
 }
 

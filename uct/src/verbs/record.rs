@@ -1,6 +1,7 @@
 //! Messages inside packets. A burst of short ones shares a packet; a long one may take several.
 
 use crate::Message;
+use crate::coalescing::Coalescing;
 use ucs::{Span, SpanMut};
 
 /// The bytes ahead of each body: its length, kind and word.
@@ -92,9 +93,9 @@ impl Burst {
 
     /// Counts a send of `len` bytes, and says whether it should wait for progress.
     #[inline]
-    pub fn defers(&mut self, len: usize) -> bool {
+    pub fn defers(&mut self, len: usize, coalescing: &mut Coalescing) -> bool {
         self.sends = self.sends.saturating_add(1);
-        self.sends > 1 && len <= Self::LONGEST
+        self.sends > 1 && len <= Self::LONGEST && coalescing.defers()
     }
 
     /// How many sends there have been since the last progress.

@@ -36,7 +36,8 @@ fn on<const N: usize>(
     test: impl Fn(&Cluster<N>),
 ) {
     let mut settings = Settings::default();
-    for (name, value) in [("DC_INITIATORS", "1"), ("CLOSE_TIMEOUT", "1s")].iter().chain(changes) {
+    let usual = [("DC_INITIATORS", "1"), ("CLOSE_TIMEOUT", "1s"), ("COALESCE", "y")];
+    for (name, value) in usual.iter().chain(changes) {
         settings.set(name, value).unwrap();
     }
     for &transport in transports {

@@ -79,9 +79,10 @@ impl Connected {
         self.tally.messages += 1;
         let burst = peer.burst(self.round);
         // The device need not stand idle until the burst is over.
-        match burst.defers(len) && !burst.sends().is_multiple_of(BATCH as u32) {
+        match burst.defers(len, &mut self.coalescing) && !burst.sends().is_multiple_of(BATCH as u32)
+        {
             true => peer.mark_dirty(id, &mut self.dirty),
-            false => self.pump(id),
+            false => self.pump_amid_burst(id),
         }
         Some(is_new)
     }

@@ -30,6 +30,7 @@ use super::jobs::Jobs;
 use super::memory::{Memory, Pin};
 use super::record::{self, Burst};
 use super::ud::{Datagrams, Purpose};
+use crate::coalescing::Coalescing;
 use crate::{Caller, Conn, MIN_MESSAGE, Services, Sink};
 use berth::Berth;
 use credits::Credits;
@@ -224,6 +225,7 @@ pub struct Connected {
     promised: usize,
     /// How many peers have gone. Each may have taken a receive that the device did not give back.
     departed: usize,
+    coalescing: Coalescing,
     /// Counts the calls of progress, each of which ends every burst.
     round: u32,
     /// The last poll found nothing, or the end of all that was under way on a queue.
@@ -305,6 +307,7 @@ impl Connected {
             signal_every: SIGNAL_EVERY.min(depth / 2),
             promised: 0,
             departed: 0,
+            coalescing: options.coalescing,
             round: 0,
             is_quiet: false,
             jobs: Jobs::new(services),

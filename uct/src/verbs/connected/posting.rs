@@ -28,6 +28,7 @@ impl Connected {
             && let Some(deferred) = peer.fill_packet(message)
         {
             *deferred += 1;
+            self.coalescing.note_joining();
             self.tally.messages += 1;
             return true;
         }
@@ -58,11 +59,11 @@ impl Connected {
         }
         self.tally.messages += 1;
         // A full packet has nothing more to wait for.
-        if peer.burst(self.round).defers(message.body_len()) && is_first {
+        if peer.burst(self.round).defers(message.body_len(), &mut self.coalescing) && is_first {
             peer.mark_dirty(id, &mut self.dirty);
             return peer.account_for_last();
         }
-        self.pump(id);
+        self.pump_amid_burst(id);
         self.peers.get_mut(id).map_or(Sent::Done, Peer::account_for_last)
     }
 
@@ -113,11 +114,16 @@ impl Connected {
         let (id, peer) = open(&mut self.peers, conn).ok_or_else(not_open)?;
         peer.push(Item::Access(access), &mut self.spare_backlogs);
         self.tally.messages += 1;
-        match peer.burst(self.round).defers(len) {
+        match peer.burst(self.round).defers(len, &mut self.coalescing) {
             true => peer.mark_dirty(id, &mut self.dirty),
-            false => self.pump(id),
+            false => self.pump_amid_burst(id),
         }
         Ok(())
+    }
+
+    pub(super) fn pump_amid_burst(&mut self, id: Id) {
+        self.pump(id);
+        self.coalescing.note_departure();
     }
 
     pub(super) fn push(&mut self, id: Id, item: Item) {

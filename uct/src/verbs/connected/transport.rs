@@ -58,6 +58,7 @@ impl Transport for Connected {
     fn flush(&mut self, conn: Conn) {
         let Some((id, peer)) = open(&mut self.peers, conn) else { return };
         peer.burst.end();
+        self.coalescing.end_burst();
         if peer.is_dirty {
             self.pump(id);
         }
@@ -73,6 +74,7 @@ impl Transport for Connected {
     fn progress(&mut self, sink: &mut dyn Sink) -> usize {
         self.inbox.note_progress();
         self.round = self.round.wrapping_add(1);
+        self.coalescing.end_burst();
         let work = if self.is_quiet { self.poll_one(sink) } else { self.poll(sink) };
         match self.control.is_due() || !self.dirty.is_empty() {
             true => work + self.do_chores(sink),

@@ -23,11 +23,7 @@ struct Lab {
 
 impl Lab {
     fn new(service: Service, overrides: &[(&str, &str)]) -> Self {
-        let mut settings = Settings::default();
-        for (name, value) in [("KEEPALIVE_TIMEOUT", "5s")].iter().chain(overrides) {
-            settings.set(name, value).unwrap();
-        }
-        Self { fabric: Fabric::default(), service, settings }
+        Self { fabric: Fabric::default(), service, settings: Fixture::settings(overrides) }
     }
 
     fn lagging(self) -> Self {
@@ -81,9 +77,11 @@ conformance! {
     rc: Rc, Model::RICH, &[];
     rc_on_a_poor_device: Rc, Model::POOR, &[];
     rc_with_lossy_wireup: Rc, Model::RICH, &[("UD_LOSS_PERCENT", "30")];
+    rc_without_coalescing: Rc, Model::RICH, &[("COALESCE", "n")];
     rc_with_paths: Rc, Model::RICH, &[("IB_NUM_PATHS", "3")];
     ud: Ud, Model::RICH, &[];
     ud_on_a_poor_device: Ud, Model::POOR, &[];
+    ud_without_coalescing: Ud, Model::RICH, &[("COALESCE", "n")];
     ud_with_loss: Ud, Model::RICH, &[("UD_LOSS_PERCENT", "10")];
     dc: Dc, Model::RICH, &[];
     dc_with_one_initiator: Dc, Model { shared_receives: true, ..Model::POOR }, &[("DC_INITIATORS", "1")];

@@ -21,6 +21,7 @@ use super::handles::StationHandle;
 use super::inbox::Inbox;
 use super::jobs::Jobs;
 use super::record::Burst;
+use crate::coalescing::Coalescing;
 use crate::neighbours::Neighbours;
 use crate::{Capabilities, Conn, Cost, Ending, Message, Sent, Services, Sink, Target, Transport};
 use foldhash::HashMap;
@@ -175,6 +176,7 @@ pub struct Datagrams {
     unbooked: Option<(Id, Ack)>,
     timers: timers::Timers,
     burst: Burst,
+    coalescing: Coalescing,
     /// The last poll found nothing, and no loss is injected.
     is_quiet: bool,
     neighbours: Neighbours,
@@ -229,6 +231,7 @@ impl Datagrams {
             unbooked: None,
             timers: timers::Timers::new(),
             burst: Burst::default(),
+            coalescing: options.coalescing,
             is_quiet: false,
             neighbours,
             jobs: Jobs::new(services),
@@ -364,6 +367,7 @@ impl Transport for Datagrams {
     }
 
     fn flush(&mut self, conn: Conn) {
+        self.coalescing.end_burst();
         if let Some(id) = self.peers.id_at(conn.0 as usize).filter(|_| !self.dirty.is_empty()) {
             let now = self.timers.now();
             self.transmit(id, now);
@@ -382,6 +386,7 @@ impl Transport for Datagrams {
     fn progress(&mut self, sink: &mut dyn Sink) -> usize {
         self.inbox.note_progress();
         self.burst.end();
+        self.coalescing.end_burst();
         let work = if self.is_quiet { self.poll_one(sink) } else { self.poll(sink) };
         match !self.dirty.is_empty() || self.timers.has_come_due() {
             true => work + self.do_chores(sink),

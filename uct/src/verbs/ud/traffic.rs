@@ -36,6 +36,7 @@ impl Datagrams {
             && tail.fill(message, peer.mtu.into())
         {
             peer.posted += 1;
+            self.coalescing.note_joining();
             self.outbox.tally.messages += 1;
             return true;
         }
@@ -72,7 +73,10 @@ impl Datagrams {
             }
         }
         self.outbox.tally.messages += 1;
-        if self.purpose == Purpose::Data && self.burst.defers(len) && !fills_a_packet {
+        if self.purpose == Purpose::Data
+            && self.burst.defers(len, &mut self.coalescing)
+            && !fills_a_packet
+        {
             peer.posted += 1;
             self.mark_dirty(id);
             return Sent::Posted;
@@ -80,6 +84,7 @@ impl Datagrams {
         let now = self.timers.now();
         self.transmit(id, now);
         self.outbox.ring();
+        self.coalescing.note_departure();
         self.ask_for_service(now);
         Sent::Done
     }
