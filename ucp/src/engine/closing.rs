@@ -9,6 +9,7 @@ use super::deadlines::Timer;
 use super::endpoints::{CLIENT_SERVER, State};
 use super::hub::{Event, Hub, Route, Waiter};
 use super::link::{Awaited, Inflow, Link, Op};
+use super::passed_flushes::marks_of;
 use super::send::Class;
 use super::wire::kind;
 use ucs::{Error, ErrorKind, error, log, slab::Id};
@@ -225,6 +226,9 @@ impl Link {
     }
 
     fn fail_backlog(&mut self, hub: &mut Hub, error: &Error, had_posted: bool) {
+        for why in self.backlog.iter_mut().map_while(marks_of).filter_map(|it| it.failure.take()) {
+            self.ordering.fail_next_flush(&why);
+        }
         // Accesses that nobody waits for are reported by a flush: one that is queued, or the next.
         let mut is_unreported = !self.ordering.is_settled();
         let mut is_any_lost = is_unreported || had_posted;
@@ -237,10 +241,10 @@ impl Link {
             match op {
                 Op::Access(_) => (is_any_lost, is_unreported) = (true, true),
                 Op::Send(_) => is_any_lost = true,
-                Op::Flush(_) => {
+                Op::Flush(_) | Op::PassedFlush(..) => {
                     // A dead peer fails the worker's flush only if it has lost something.
                     succeeds = matches!(waiter, Waiter::Group(_)) && !is_any_lost;
-                    is_unreported &= !hub.is_heard(waiter);
+                    is_unreported &= !(hub.is_heard(waiter) && matches!(op, Op::Flush(_)));
                 }
                 // It has got what it wanted if it was forced, or the peer has left in good order.
                 Op::Close(_) => {

@@ -3,6 +3,7 @@
 use super::buffer::Buffer;
 use super::hub::{Hub, Route};
 use super::link::{Awaited, Link, Op, Push, Source};
+use super::passed_flushes::{MOST_PASSED, count_passed};
 use super::select::Thresholds;
 use super::transports::Transports;
 use super::wire::kind;
@@ -208,33 +209,56 @@ impl Link {
         }
         // Lifted out, so that an operation can be advanced in place. None of them enqueues.
         let mut backlog = std::mem::take(&mut self.backlog);
-        let mut step = Ok(());
-        while backlog.len() > spared
-            && let Some(op) = backlog.front_mut()
-        {
-            step = match op {
-                Op::Notice(kind) => self.emit(lane, &Message::new(*kind, 0, &[], Span::EMPTY)),
-                Op::Send(send) => self.advance_send(hub, lane, send),
-                Op::Access(access) => self.advance_access(hub, lane, access),
-                Op::Answers => Ok(()),
-                Op::Fence => {
-                    self.ordering.ask_about_puts(lane.transport, lane.conn);
-                    self.ordering.pass_fence()
-                }
-                Op::Flush(waiter) => {
-                    self.settle(lane).map(|()| self.ordering.report_to(hub, *waiter))
-                }
-                Op::Close(waiter) => self.settle(lane).map(|()| self.finish_close(hub, *waiter)),
-            };
-            if step.is_err() {
+        lane.done.0 += self.end_passed(hub, &mut backlog);
+        let (mut step, mut passed) = (Ok(()), count_passed(&backlog));
+        while backlog.len() > passed + spared {
+            let may_be_passed = backlog.len() > passed + 1 && passed < MOST_PASSED;
+            let op = &mut backlog[passed];
+            step = self.advance_op(hub, lane, op, passed == 0);
+            if step.is_ok() {
+                backlog.remove(passed);
+                self.flushed_up_to = None;
+                lane.done.0 += 1;
+            } else if let (&Op::Flush(waiter), Err(Stalled::ForNews)) = (&*op, &step)
+                && let Some(flush) = may_be_passed.then(|| self.let_pass(waiter)).flatten()
+            {
+                (*op, step) = (flush, Ok(()));
+                passed += 1;
+            } else {
                 break;
             }
-            backlog.pop_front();
-            self.flushed_up_to = None;
-            lane.done.0 += 1;
         }
         self.backlog = backlog;
         step
+    }
+
+    /// A flush or a close ends only if it `is_first`, with no passed flush ahead of it.
+    #[inline(always)]
+    fn advance_op(
+        &mut self,
+        hub: &mut Hub,
+        lane: &mut Lane<'_>,
+        op: &mut Op,
+        is_first: bool,
+    ) -> Step {
+        let in_turn = |()| if is_first { Ok(()) } else { Err(Stalled::ForNews) };
+        match op {
+            Op::Notice(kind) => self.emit(lane, &Message::new(*kind, 0, &[], Span::EMPTY)),
+            Op::Send(send) => self.advance_send(hub, lane, send),
+            Op::Access(access) => self.advance_access(hub, lane, access),
+            Op::Answers => Ok(()),
+            Op::Fence => {
+                self.ordering.ask_about_puts(lane.transport, lane.conn);
+                self.ordering.pass_fence()
+            }
+            Op::Flush(waiter) => {
+                self.settle(lane).and_then(in_turn).map(|()| self.ordering.report_to(hub, *waiter))
+            }
+            Op::PassedFlush(..) => Err(Stalled::ForNews),
+            Op::Close(waiter) => {
+                self.settle(lane).and_then(in_turn).map(|()| self.finish_close(hub, *waiter))
+            }
+        }
     }
 
     /// Those that wait for the application to pack are passed by, and only the first of them is fed.

@@ -9,6 +9,7 @@ use super::errands::Task;
 use super::fairness::Fairness;
 use super::hub::{Hub, Outcome, Route, Waiter};
 use super::ordering::Ordering;
+use super::passed_flushes::{Marks, Started};
 use super::pieces::Pieces;
 use super::reliance::Reliance;
 use super::rendezvous::{Offered, Transfer};
@@ -32,6 +33,7 @@ pub enum Op {
     Answers,
     Fence,
     Flush(Waiter),
+    PassedFlush(Waiter, Box<Marks>),
     Close(Waiter),
 }
 
@@ -41,7 +43,7 @@ impl Op {
             Self::Notice(_) | Self::Answers | Self::Fence => Waiter::Nobody,
             Self::Send(send) => send.waiter,
             Self::Access(access) => access.waiter,
-            Self::Flush(waiter) | Self::Close(waiter) => *waiter,
+            Self::Flush(waiter) | Self::PassedFlush(waiter, _) | Self::Close(waiter) => *waiter,
         }
     }
 }
@@ -201,7 +203,7 @@ pub struct Link {
     pub reports: u64,
     /// How many sends the transport has answered with "posted", and how many of those are done.
     pub posted: (u64, u64),
-    /// How many of those the flush or close at the head of the backlog waits for, once it has a turn.
+    /// How many of those the foremost flush or close waits for, once it has a turn.
     pub flushed_up_to: Option<u64>,
     pub waiting_for_posted: VecDeque<(u64, Waiter)>,
     pub replies: VecDeque<Reply>,
@@ -361,7 +363,7 @@ impl Link {
                         hub.succeed(waiter, (old, 0), in_place);
                     }
                     Err(refusal) if send.is_some() => hub.complete(waiter, refusal.into()),
-                    Err(refusal) => self.fail_access(hub, waiter, refusal),
+                    Err(refusal) => self.fail_started(hub, Started::Write(writes), waiter, refusal),
                 }
                 self.note_access_ended(hub, in_place);
                 return Ok(());
@@ -375,7 +377,11 @@ impl Link {
                     self.schedule(hub);
                 }
             }
-            None if id == 0 => result.map_or_else(|why| self.ordering.fail_next_flush(&why), drop),
+            None if id == 0 => {
+                // Replies keep their order, so each flush that is yet to be confirmed follows it.
+                let unconfirmed = Started::Write(self.ordering.confirmed + 1);
+                result.map_or_else(|why| self.fail_flush_after(unconfirmed, &why), drop);
+            }
             _ => return Err(wire::malformed()),
         }
         self.reconsider(hub);

@@ -29,6 +29,7 @@ mod operations;
 mod ordering;
 mod pairings;
 mod parts;
+mod passed_flushes;
 mod passing;
 mod pieces;
 mod probes;

@@ -5,6 +5,7 @@ use super::endpoints::gone;
 use super::hub::{Outcome, Waiter};
 use super::lane::Lane;
 use super::link::{Link, Op};
+use super::passed_flushes::count_passed;
 use super::send::{Outgoing, Stage};
 use super::wire::kind;
 use crate::raw::Request;
@@ -71,7 +72,9 @@ impl Engine {
             link.reconsider(hub);
             return hub.complete(waiter, error!(Cancelled, "the operation was cancelled").into());
         }
-        if let Some(Op::Send(send)) = link.backlog.front_mut().filter(|op| op.waiter() == waiter)
+        let foremost = count_passed(&link.backlog);
+        if let Some(Op::Send(send)) =
+            link.backlog.get_mut(foremost).filter(|op| op.waiter() == waiter)
             && let Stage::Exposing(exposure) = send.stage
         {
             send.stage = Stage::Withdrawn(exposure);

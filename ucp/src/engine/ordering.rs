@@ -40,6 +40,7 @@ pub struct Ordering {
     pub device_accesses: usize,
     /// Those of them that are puts from a copy, where all that share a report count as one.
     copied_puts: usize,
+    pub put_reports: u64,
     has_silent_puts: bool,
     /// Of the device's puts, which a flush or a fence waits for.
     pub cadence: Cadence,
@@ -94,6 +95,12 @@ impl Ordering {
     pub fn count_put_report(&mut self) {
         self.device_accesses -= 1;
         self.copied_puts -= 1;
+        self.put_reports += 1;
+    }
+
+    /// What the count of those will be once the puts so far have arrived.
+    pub fn put_reports_due(&self) -> u64 {
+        self.put_reports + self.copied_puts as u64
     }
 
     /// Whether an access that has started still uses its caller's buffer.

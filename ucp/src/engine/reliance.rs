@@ -115,7 +115,7 @@ impl Link {
     }
 
     fn waits_for_target(&self) -> bool {
-        self.ordering.awaits_answer() || matches!(self.backlog.front(), Some(Op::Access(_)))
+        self.ordering.awaits_answer() || matches!(self.foremost(), Some(Op::Access(_)))
     }
 }
 

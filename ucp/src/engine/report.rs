@@ -190,7 +190,7 @@ impl Engine {
             Op::Notice(_) => "wireup".into(),
             Op::Answers => "answers".into(),
             Op::Fence => "fence".into(),
-            Op::Flush(_) => "flush".into(),
+            Op::Flush(_) | Op::PassedFlush(..) => "flush".into(),
             Op::Close(_) => "close".into(),
         });
         list(out, &format!("queued {}", self.age(link.busy_since)), queued)?;

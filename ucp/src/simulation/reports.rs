@@ -178,3 +178,40 @@ fn a_death_fails_the_workers_flush_only_if_it_loses_something() {
         assert!(scene.failure_of(connecting).is_some());
     }
 }
+
+#[test]
+fn flushes_hold_up_nothing_and_each_reports_only_its_own_accesses() {
+    type Start = fn(&Endpoint, &RemoteKey);
+    let accesses: [Start; 3] = [
+        |endpoint, key| drop(endpoint.post_put(key, 0, vec![7; 8])),
+        |endpoint, key| drop(endpoint.start_put(key, 0, vec![7; 8])),
+        |endpoint, key| drop(endpoint.start_get(key, 0, vec![0; 8])),
+    ];
+    for (access, bad) in accesses.into_iter().flat_map(|it| (0..4).map(move |bad| (it, bad))) {
+        let (scene, endpoint) = Scene::new();
+        let unmapped = scene.workers[1].context().allocate(16, Access::ReadWrite).unwrap();
+        let stale = scene.workers[0].context().unpack_key(&unmapped.pack_key()).unwrap();
+        drop(unmapped);
+        let flushes = [0, 1, 2, 3].map(|nth| {
+            access(&endpoint, if nth == bad { &stale } else { &scene.key });
+            endpoint.start_flush()
+        });
+        let last = endpoint.start_send(1, vec![0]);
+        turns(&scene.workers[..1], Instant::now());
+        assert!(last.is_complete() && !flushes.iter().any(Request::is_complete));
+        let expected = [0, 1, 2, 3].map(|nth| (nth == bad).then_some(InvalidKey));
+        assert_eq!(flushes.map(|flush| scene.failure_of(flush)), expected);
+        assert_eq!(scene.flushes(), [None; 2]);
+    }
+}
+
+#[test]
+fn a_passed_flush_that_nobody_waits_for_leaves_its_failure_to_the_next() {
+    for failure in [InvalidKey, Disconnected] {
+        let (scene, endpoint) = Scene::doomed(failure);
+        drop(endpoint.start_flush());
+        let next = endpoint.start_flush();
+        drop(endpoint.start_send(1, vec![0]));
+        assert_eq!(scene.failure_of(next), Some(failure));
+    }
+}

@@ -316,3 +316,31 @@ fn a_flush_of_a_failing_endpoint_waits_until_the_device_has_let_go() {
         assert!(peer.flush().is_err() && get.is_complete() && get.wait().is_err());
     });
 }
+
+#[test]
+fn each_of_many_unfinished_flushes_vouches_for_the_access_before_it() {
+    const COUNT: usize = 100;
+    on_each::<2>(&[], |cluster| {
+        cluster.fabric.lag(1);
+        let (peer, (memory, key)) = (cluster.connect(0, 1), cluster.expose(1, COUNT * 9000));
+        for (round, len) in [8, 8, 600, 9000].into_iter().enumerate() {
+            let bytes = |slot| pattern(round as u64, slot, len);
+            let flushes = Vec::from_iter((0..COUNT).map(|slot| {
+                drop(peer.post_put(&key, slot * len, bytes(slot)));
+                peer.start_flush()
+            }));
+            for (slot, flush) in flushes.into_iter().enumerate() {
+                cluster.until(|| flush.is_complete());
+                assert!(
+                    flush.wait().is_ok() && memory.to_vec()[slot * len..][..len] == bytes(slot)
+                );
+            }
+            let get = |slot| (peer.start_get(&key, slot * len, vec![0; len]), peer.start_flush());
+            for (slot, (get, flush)) in Vec::from_iter((0..COUNT).map(get)).into_iter().enumerate()
+            {
+                cluster.until(|| flush.is_complete());
+                assert!(get.is_complete() && get.wait().unwrap() == bytes(slot));
+            }
+        }
+    });
+}
