@@ -332,7 +332,7 @@ fn each_of_many_unfinished_flushes_vouches_for_the_access_before_it() {
             for (slot, flush) in flushes.into_iter().enumerate() {
                 cluster.until(|| flush.is_complete());
                 assert!(
-                    flush.wait().is_ok() && memory.to_vec()[slot * len..][..len] == bytes(slot)
+                    flush.wait().is_ok() && memory.to_vec()[slot * len..][..len] == *bytes(slot)
                 );
             }
             let get = |slot| (peer.start_get(&key, slot * len, vec![0; len]), peer.start_flush());

@@ -1,6 +1,8 @@
 //! A worker's shared-memory connections: making them, polling them and ending them.
 
-use super::channel::{Channel, Parts, doorbell_bit};
+mod patrol;
+
+use super::channel::{Channel, Parts};
 use super::costs::{self, ATTACHING};
 use super::mapped::{self, Mapped};
 use super::ring_sizes::RingSizes;
@@ -12,10 +14,10 @@ use crate::{
     Arrival, Attachment, Caller, Capabilities, Conn, Ending, Exposure, Message, Remote, Sent,
     Services, Sink, Target, Transport, Witness,
 };
+use patrol::make_busy;
 use rustix::event::PollFlags;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 use ucs::poller::{Interest, Poller, wait_for};
@@ -24,10 +26,6 @@ use ucs::settings::RingSize;
 use ucs::slab::{Id, Slab};
 use ucs::{Error, ErrorKind, Result, Span, SpanMut, bail, error, fork::Fd, log, seldom};
 
-/// One quiet ring is looked at in every so many polls, in case its doorbell was missed.
-const PATROL_PERIOD: u32 = 1024;
-/// The looks that all the busy rings share before the silent ones are no longer polled.
-const SILENCE: u32 = 32 << 10;
 /// Linux's host-wide barrier can pass a processor by, as after a thread has exited there. So the
 /// rings get a second look, when any store that it should have waited for has long arrived.
 const SECOND_LOOK: Duration = Duration::from_millis(1);
@@ -56,6 +54,8 @@ pub struct Shm {
     doorbell: Arc<Segment>,
     polls: u32,
     next_patrolled: usize,
+    /// Those whose writers may have missed their turning quiet.
+    lately_quiet: Vec<Conn>,
     /// Each with when it began to.
     ending: Vec<(Conn, Instant)>,
     config: Config,
@@ -85,13 +85,6 @@ fn open_channels(connections: &mut Slab<Connection>) -> impl Iterator<Item = (Co
         Connection::Open(channel) => Some((Conn(id.index() as u32), channel)),
         _ => None,
     })
-}
-
-fn make_busy(busy: &mut Vec<Conn>, conn: Conn, channel: &mut Channel) {
-    if channel.reader.is_quiet() {
-        channel.reader.set_quiet(false);
-        busy.push(conn);
-    }
 }
 
 impl Shm {
@@ -134,13 +127,6 @@ impl Shm {
         Sighting::Nothing
     }
 
-    #[inline(always)]
-    fn must_patrol(&self, poll: u32) -> bool {
-        poll.is_multiple_of(PATROL_PERIOD)
-            || self.doorbell.words()[0].load(Relaxed) != 0
-            || !self.ending.is_empty()
-    }
-
     pub(super) fn new(config: Config, services: &Arc<Services>) -> Result<Self> {
         let me = services.identity;
         let (listeners, socket_file) = places::listen(me.worker, config.directory.as_deref())?;
@@ -156,6 +142,7 @@ impl Shm {
             doorbell,
             polls: 0,
             next_patrolled: 0,
+            lately_quiet: Vec::new(),
             ending: Vec::new(),
             heavy_barrier_works: config.light_barrier,
             second_look: None,
@@ -356,16 +343,6 @@ impl Shm {
         before - self.ending.len()
     }
 
-    /// Starts to poll the quiet rings that have records, among those that `bits` select.
-    #[cold]
-    fn find_news(&mut self, bits: u64) {
-        for (conn, channel) in open_channels(&mut self.connections) {
-            if bits & doorbell_bit(conn.0.into()) != 0 && channel.has_work() {
-                make_busy(&mut self.busy, conn, channel);
-            }
-        }
-    }
-
     /// Takes the [`SECOND_LOOK`]. It reports even a record that is no message, since nothing else
     /// may be left to wake a sleeper for that.
     fn look_again(&mut self, sink: &mut dyn Sink) {
@@ -379,39 +356,6 @@ impl Shm {
                 Err(ring::Corrupt) => _ = self.end_damaged(conn),
             }
         }
-    }
-
-    /// What progress does besides polling the busy rings.
-    #[inline(never)]
-    fn patrol(&mut self, sink: &mut dyn Sink) -> usize {
-        let doorbell = &self.doorbell.words()[0];
-        if doorbell.load(Relaxed) != 0 {
-            let bits = doorbell.swap(0, Acquire);
-            self.find_news(bits);
-        }
-        if self.busy.len() < self.connections.len() {
-            self.next_patrolled = (self.next_patrolled + 1) % self.connections.slots();
-            let conn = Conn(self.next_patrolled as u32);
-            if let Some(channel) =
-                open_channel(&mut self.connections, conn).filter(|one| one.has_work())
-            {
-                make_busy(&mut self.busy, conn, channel);
-            }
-        }
-        if self.polls.is_multiple_of(PATROL_PERIOD) && self.busy.len() > 1 {
-            let patience = (SILENCE / self.busy.len() as u32).max(PATROL_PERIOD / 2);
-            self.busy.retain(|&conn| {
-                open_channel(&mut self.connections, conn).is_some_and(|channel| {
-                    let silence = self.polls.wrapping_sub(channel.heard_at);
-                    let busy = silence <= patience || channel.has_work();
-                    if !busy {
-                        channel.reader.set_quiet(true);
-                    }
-                    busy
-                })
-            });
-        }
-        if self.ending.is_empty() { 0 } else { self.report_ended(sink) }
     }
 
     #[cold]
