@@ -12,6 +12,7 @@ mod deputy;
 mod ending;
 mod flushing;
 mod hooks;
+mod lingering;
 mod operations;
 mod outer;
 mod packing;

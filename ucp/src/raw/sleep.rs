@@ -46,6 +46,10 @@ impl Alarm {
         self.is_raised.store(true, Release);
     }
 
+    pub fn is_signalled(&self) -> bool {
+        self.is_signalled.load(Relaxed)
+    }
+
     fn lower(&self) {
         if self.is_raised.swap(false, Acquire) {
             self.signal.take();
@@ -134,6 +138,7 @@ impl Worker {
     /// Returns false only for the last.
     pub fn wait(&self, timeout: Option<Duration>) -> Result<bool> {
         let start = Instant::now();
+        self.linger(timeout)?;
         let is_woken = !self.arm()? || poller::wait_for(self.descriptor(), PollFlags::IN, timeout);
         // A plain store could land after the caller's next look at what a signal stands for.
         let is_woken = is_woken | self.alarm.is_signalled.swap(false, AcqRel);

@@ -3,6 +3,7 @@
 use super::alternation::Alternation;
 use super::chain::Cursor;
 use super::deputy::Deputy;
+use super::lingering::Lingering;
 use super::outer::Outer;
 use super::request_pool::RequestPool;
 use super::sleep::Alarm;
@@ -56,6 +57,7 @@ pub(super) struct Core {
     pub is_primed: bool,
     pub has_ended: bool,
     pub sleepers: Sleepers,
+    pub lingering: Lingering,
     /// How many calls wait for another thread's callback to return.
     pub awaiting_turn: u32,
 }
@@ -157,6 +159,7 @@ impl Worker {
             alternation: Alternation::default(),
             is_deputy_parked: false,
             has_news: false,
+            lingering: Lingering::default(),
             is_armed: false,
             is_owed_a_signal: false,
             is_primed: false,

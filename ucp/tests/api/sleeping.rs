@@ -13,7 +13,9 @@ const UNAIDED: &[(&str, &str)] = &[("ASYNC_PROGRESS", "n")];
 fn sleep_on<T, B: Send>(worker: &Worker, request: Request<T, B>) -> T {
     while !request.is_complete() {
         assert!(
-            worker.progress() || worker.wait(Some(PATIENCE)).unwrap(),
+            worker.progress()
+                || !worker.arm().unwrap()
+                || wait_for(worker, PollFlags::IN, Some(PATIENCE)),
             "lost a wake-up:\n{}",
             worker.dump()
         );
@@ -59,6 +61,25 @@ fn sleeping_ping_pongs_with_random_gaps_lose_no_wake_up() {
             });
         });
     }
+}
+
+/// The gaps fall on both sides of the time for which a wait polls first.
+#[test]
+fn a_wait_ends_whether_its_message_comes_before_or_after_it_sleeps() {
+    each_transport_with(UNAIDED, |context| {
+        duet(context, |side, worker, peer| {
+            let mut random = fastrand::Rng::with_seed(side as u64);
+            for _ in 0..scaled(500).max(50) {
+                let receiving = worker.start_recv(1, vec![0; 4]);
+                let gap = Instant::now() + Duration::from_micros(random.u64(..200));
+                while Instant::now() < gap {}
+                peer.send(1, b"ball").unwrap();
+                while !receiving.is_complete() {
+                    assert!(worker.progress() || worker.wait(Some(PATIENCE)).unwrap());
+                }
+            }
+        });
+    });
 }
 
 #[test]
