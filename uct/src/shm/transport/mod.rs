@@ -53,6 +53,7 @@ pub struct Shm {
     /// Any thread may reach it through [`Config::unmaps`].
     doorbell: Arc<Segment>,
     polls: u32,
+    most_busy: usize,
     next_patrolled: usize,
     /// Those whose writers may have missed their turning quiet.
     lately_quiet: Vec<Conn>,
@@ -141,6 +142,7 @@ impl Shm {
             busy: Vec::new(),
             doorbell,
             polls: 0,
+            most_busy: patrol::MOST_BUSY,
             next_patrolled: 0,
             lately_quiet: Vec::new(),
             ending: Vec::new(),

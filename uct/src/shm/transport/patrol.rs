@@ -10,7 +10,9 @@ const PATROL_PERIOD: u32 = 1024;
 /// The looks that all the busy rings share before the silent ones are no longer polled.
 const SILENCE: u32 = 32 << 10;
 /// To poll more would take longer than a doorbell does.
-const MOST_BUSY: usize = 256;
+pub const MOST_BUSY: usize = 256;
+/// Once there have been more, most messages need a doorbell anyway, and long polls only add to that.
+const MOST_BUSY_IN_A_CROWD: usize = 32;
 
 pub fn make_busy(busy: &mut Vec<Conn>, conn: Conn, channel: &mut Channel) {
     if channel.reader.is_quiet() {
@@ -40,6 +42,9 @@ impl Shm {
             self.look_at(Conn(self.next_patrolled as u32));
         }
         if self.polls.is_multiple_of(PATROL_PERIOD) {
+            if self.lately_quiet.is_empty() {
+                self.most_busy = MOST_BUSY;
+            }
             while let Some(conn) = self.lately_quiet.pop() {
                 self.look_at(conn);
             }
@@ -47,7 +52,7 @@ impl Shm {
                 self.quiet_beyond((SILENCE / self.busy.len() as u32).max(PATROL_PERIOD / 2));
             }
         }
-        if self.busy.len() > MOST_BUSY {
+        if self.busy.len() > self.most_busy {
             self.keep_the_latest();
         }
         if self.ending.is_empty() { 0 } else { self.report_ended(sink) }
@@ -73,12 +78,13 @@ impl Shm {
     /// Leaves about half as many busy as may be.
     #[cold]
     fn keep_the_latest(&mut self) {
+        self.most_busy = MOST_BUSY_IN_A_CROWD;
         let silence = |&conn: &Conn| {
             open_channel(&mut self.connections, conn)
                 .map_or(0, |it| self.polls.wrapping_sub(it.heard_at))
         };
         let mut silences = Vec::from_iter(self.busy.iter().map(silence));
-        self.quiet_beyond(*silences.select_nth_unstable(MOST_BUSY / 2).1);
+        self.quiet_beyond(*silences.select_nth_unstable(self.most_busy / 2).1);
     }
 
     /// Stops polling those that have been silent for more than so many polls.
