@@ -71,6 +71,9 @@ extern struct options options;
 extern struct board *board;
 extern struct process self;
 
+/* main.c */
+int by_value(const void *one, const void *other);
+
 /* process.c */
 _Noreturn void fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
 void require(ucs_status_t status, const char *call);
@@ -94,12 +97,13 @@ void send_signal(ucp_ep_h endpoint, ucp_tag_t tag);
 void await_signal(ucp_tag_t tag);
 void compute_in_turn(void);
 void tag_latency(size_t), tag_bandwidth(size_t), match_posted(size_t), match_unexpected(size_t);
+void waiting_latency(size_t), iov_latency(size_t);
 
 /* am.c, rma.c, floor.c, scenarios.c */
 void am_prepare(void), am_latency(size_t), am_bandwidth(size_t);
-void put_latency(size_t), put_bandwidth(size_t), get(size_t), fetch_add(size_t), add(size_t);
+void put_latency(size_t), put_bandwidth(size_t), flush_bandwidth(size_t), get(size_t), fetch_add(size_t), add(size_t);
 void open_sockets(void), line_latency(size_t), socket_latency(size_t), socket_bandwidth(size_t);
-void sleeping_sender(void), idle_cpu(void), many_senders(void), endpoints(void), short_path(void);
+void sleeping_sender(void), computing_sender(void), idle_cpu(void), many_senders(void), endpoints(void), short_path(void);
 
 static const ucp_request_param_t DEFAULTS = {.op_attr_mask = 0};
 static const ucp_tag_t EXACT = UINT64_MAX;

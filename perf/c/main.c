@@ -23,10 +23,13 @@
 static const struct benchmark BENCHMARKS[] = {
     {"tag_lat", "tagged ping-pong, one way", TAG, PING_PONG, .iterate = tag_latency},
     {"tag_bw", "windows of tagged messages", TAG, STREAM, .iterate = tag_bandwidth},
+    {"wait_lat", "the ping-pong, in ucp_worker_wait", TAG | UCP_FEATURE_WAKEUP, PING_PONG, .iterate = waiting_latency},
+    {"iov_lat", "the ping-pong, in runs of 8 bytes", TAG, PING_PONG, .iterate = iov_latency},
     {"am_lat", "active-message ping-pong", AM, PING_PONG, am_prepare, .iterate = am_latency},
     {"am_bw", "windows of active messages", AM, STREAM, am_prepare, .iterate = am_bandwidth},
     {"put_lat", "put ping-pong, polling memory", RMA, PING_PONG, .iterate = put_latency},
     {"put_bw", "windows of puts, each flushed", RMA, STREAM, .iterate = put_bandwidth},
+    {"flush_bw", "windows of puts that each have a flush", RMA, STREAM, .iterate = flush_bandwidth},
     {"get_lat", "one get at a time", RMA, FILLS_LEADER, .iterate = get},
     {"get_bw", "windows of gets", RMA, WINDOWED | FILLS_LEADER, .iterate = get},
     {"atomic_lat", "one fetch-and-add at a time", ATOMICS, 0, .iterate = fetch_add},
@@ -34,6 +37,7 @@ static const struct benchmark BENCHMARKS[] = {
     {"match_posted", "any-source receives, hit last first", TAG, DEEP, .iterate = match_posted},
     {"match_unexpected", "arrivals, received last first", TAG, DEEP, .iterate = match_unexpected},
     {"sleeping_sender", "until a sleeper's message arrives", TAG, 0, .run = sleeping_sender},
+    {"computing_sender", "until its last of three arrives", TAG, 0, .run = computing_sender},
     {"idle_cpu", "the part of a core that a sleeper uses", TAG, 0, .run = idle_cpu},
     {"senders", "many into one; the slowest's share", TAG, MANY_SENDERS, .run = many_senders},
     {"endpoints", "creating an endpoint", TAG, 0, .run = endpoints},
@@ -213,7 +217,7 @@ static double mean_batch(const struct benchmark *benchmark)
     return seconds_per_batch(batches);
 }
 
-static int by_value(const void *left, const void *right)
+int by_value(const void *left, const void *right)
 {
     const double difference = *(const double *)left - *(const double *)right;
     return (difference > 0) - (difference < 0);

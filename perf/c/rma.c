@@ -61,6 +61,24 @@ void put_bandwidth(size_t iterations)
     send_signal(self.peer, TAG_ACK);
 }
 
+/* As Open MPI makes a run of MPI_Rput. */
+void flush_bandwidth(size_t iterations)
+{
+    ucs_status_ptr_t requests[2 * MAX_WINDOW];
+    if (self.rank == FOLLOWER) {
+        put_bandwidth(iterations);
+        return;
+    }
+    while (iterations--) {
+        for (size_t slot = 0; slot < options.window; slot++) {
+            requests[2 * slot] = post_put(slot, ++self.sequence);
+            requests[2 * slot + 1] = ucp_ep_flush_nbx(self.peer, &DEFAULTS);
+        }
+        finish_all(requests, 2 * options.window);
+    }
+    send_signal(self.peer, TAG_ACK);
+}
+
 /* Computes at least once, and until the request has ended. */
 static void overlap(ucs_status_ptr_t request)
 {

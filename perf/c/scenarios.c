@@ -2,6 +2,7 @@
 #include "bench.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -33,6 +34,37 @@ void sleeping_sender(void)
     finish(request);
     barrier();
     printf("%.3f ms\n", (board->finished_at - start) * 1e3);
+}
+
+/* The sender overlaps its messages with 2 ms of work. Prints the median of the last one's delays. */
+void computing_sender(void)
+{
+    enum { STEPS = 25, MESSAGES = 3 };
+    double delays[STEPS];
+    ucs_status_ptr_t requests[MESSAGES];
+    tag_latency(100);
+    for (int step = 0; step < STEPS; step++) {
+        barrier();
+        const double start = now();
+        stamp(outgoing(0), ++self.sequence);
+        for (int nth = 0; nth < MESSAGES; nth++)
+            if (self.rank == LEADER) {
+                requests[nth] = ucp_tag_send_nbx(self.peer, outgoing(0), options.size, TAG_DATA, &DEFAULTS);
+            } else {
+                finish(ucp_tag_recv_nbx(self.worker, incoming(0), options.size, TAG_DATA, EXACT, &DEFAULTS));
+                check(incoming(0), self.sequence);
+                board->finished_at = now();
+            }
+        if (self.rank == LEADER) {
+            compute(2e-3);
+            finish_all(requests, MESSAGES);
+        }
+        barrier();
+        delays[step] = board->finished_at - start;
+    }
+    qsort(delays, STEPS, sizeof *delays, by_value);
+    if (self.rank == LEADER)
+        printf("%.1f ns\n", delays[STEPS / 2] * 1e9);
 }
 
 static double cpu_seconds(void)

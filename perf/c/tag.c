@@ -56,6 +56,53 @@ void tag_latency(size_t iterations)
     }
 }
 
+void waiting_latency(size_t iterations)
+{
+    while (iterations--) {
+        uint64_t number = ++self.sequence;
+        if (self.rank == LEADER)
+            finish(post_send(0, number));
+        ucs_status_ptr_t request = post_receive(0);
+        while (UCS_PTR_IS_PTR(request) && ucp_request_check_status(request) == UCS_INPROGRESS)
+            if (!ucp_worker_progress(self.worker))
+                require(ucp_worker_wait(self.worker), "a wait");
+        finish(request);
+        check(incoming(0), number);
+        if (self.rank == FOLLOWER)
+            finish(post_send(0, number));
+    }
+}
+
+enum { RUN = 8 };
+
+static ucp_dt_iov_t *runs_of(char *bytes)
+{
+    ucp_dt_iov_t *runs = calloc(options.size / RUN, sizeof *runs);
+    if (!runs || options.size % RUN)
+        fail("the size must be a multiple of %d, and its runs fit in memory", RUN);
+    for (size_t run = 0; run < options.size / RUN; run++)
+        runs[run] = (ucp_dt_iov_t){bytes + run * RUN, RUN};
+    return runs;
+}
+
+void iov_latency(size_t iterations)
+{
+    const ucp_request_param_t iov = {.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE, .datatype = ucp_dt_make_iov()};
+    ucp_dt_iov_t *source = runs_of(outgoing(0)), *target = runs_of(incoming(0));
+    const size_t count = options.size / RUN;
+    while (iterations--) {
+        stamp(outgoing(0), ++self.sequence);
+        if (self.rank == LEADER)
+            finish(ucp_tag_send_nbx(self.peer, source, count, TAG_DATA, &iov));
+        finish(ucp_tag_recv_nbx(self.worker, target, count, TAG_DATA, EXACT, &iov));
+        check(incoming(0), self.sequence);
+        if (self.rank == FOLLOWER)
+            finish(ucp_tag_send_nbx(self.peer, source, count, TAG_DATA, &iov));
+    }
+    free(source);
+    free(target);
+}
+
 void tag_bandwidth(size_t iterations)
 {
     ucs_status_ptr_t requests[MAX_WINDOW];

@@ -276,3 +276,22 @@ fn a_caller_that_cannot_take_the_rings_falls_back_and_loses_nothing() {
         orders[usize::from(worker.address().worker_id() < address_of(&child).worker_id())] = true;
     }
 }
+
+/// They are more than are polled, so most of their messages need the doorbell.
+#[test]
+fn each_of_a_crowd_that_takes_turns_is_heard() {
+    Scene::over("shm").with("ASYNC_PROGRESS", "n").run(|| {
+        let context = Context::new().unwrap();
+        let (alice, bob) = (context.worker().unwrap(), context.worker().unwrap());
+        let crowd = Vec::from_iter((0..300).map(|_| alice.connect(bob.address()).unwrap()));
+        for (tag, endpoint) in (0..scaled(6000)).zip(crowd.iter().cycle()) {
+            let (_sending, receiving) =
+                (endpoint.start_send(tag, b""), bob.start_recv(tag, vec![0]));
+            let start = std::time::Instant::now();
+            while !receiving.is_complete() {
+                _ = (alice.progress(), bob.progress());
+                assert!(start.elapsed() < PATIENCE, "{}", bob.dump());
+            }
+        }
+    });
+}

@@ -123,6 +123,7 @@ const TRANSPORTS: [&str; 2] = ["shm", "tcp"];
 pub fn all(sizes: &[usize], with_mpi: bool) -> Vec<Row> {
     let mut rows = tagged();
     rows.extend(one_sided_and_active());
+    rows.extend(habits());
     rows.extend(progress());
     rows.extend(scale());
     rows.extend(overheads());
@@ -170,6 +171,16 @@ fn one_sided_and_active() -> Vec<Row> {
         }
     }
     rows
+}
+
+/// What programs do besides ping-pongs and windows.
+fn habits() -> [Row; 4] {
+    [
+        row("habits/sends-before-computing", "computing_sender -x tcp", within(10.0)),
+        row("habits/a-flush-for-each-put", "flush_bw -x tcp", Target::Ratio(1.0)),
+        row("habits/waiting-lat-8", "wait_lat", Target::Ratio(1.0)),
+        row("habits/iov-lat-8k", "iov_lat -s 8k", Target::Ratio(1.0)),
+    ]
 }
 
 fn progress() -> Vec<Row> {
