@@ -203,6 +203,7 @@ impl Link {
 
     /// Ends every operation, and returns how many have failed.
     fn fail_all(&mut self, hub: &mut Hub, error: &Error) -> usize {
+        self.end_passed(hub);
         let before = hub.events.len();
         if let Inflow::Receive(transfer) = std::mem::take(&mut self.inflow) {
             transfer.finish(hub, Some(error.clone()));
@@ -230,13 +231,13 @@ impl Link {
             self.ordering.fail_next_flush(&why);
         }
         // Accesses that nobody waits for are reported by a flush: one that is queued, or the next.
-        let mut is_unreported = !self.ordering.is_settled();
-        let mut is_any_lost = is_unreported || had_posted;
+        let is_unsettled = !self.ordering.is_settled();
+        let (mut is_unreported, mut is_any_lost) = (is_unsettled, is_unsettled || had_posted);
         let refusal = self.ordering.unreported.take();
         self.closing.has_lost_access |= self.ordering.holds_buffers()
             || refusal.as_ref().is_some_and(|why| why.kind() != ErrorKind::Disconnected)
             || self.backlog.iter().any(|op| matches!(op, Op::Access(_)));
-        for op in std::mem::take(&mut self.backlog) {
+        for mut op in std::mem::take(&mut self.backlog) {
             let (waiter, mut succeeds, mut why) = (op.waiter(), false, error);
             match op {
                 Op::Access(_) => (is_any_lost, is_unreported) = (true, true),
@@ -244,7 +245,9 @@ impl Link {
                 Op::Flush(_) | Op::PassedFlush(..) => {
                     // A dead peer fails the worker's flush only if it has lost something.
                     succeeds = matches!(waiter, Waiter::Group(_)) && !is_any_lost;
-                    is_unreported &= !(hub.is_heard(waiter) && matches!(op, Op::Flush(_)));
+                    is_unreported &= !hub.is_heard(waiter);
+                    is_unreported |=
+                        is_unsettled && marks_of(&mut op).is_some_and(|it| it.is_overtaken);
                 }
                 // It has got what it wanted if it was forced, or the peer has left in good order.
                 Op::Close(_) => {

@@ -3,7 +3,7 @@
 use super::buffer::Buffer;
 use super::hub::{Hub, Route};
 use super::link::{Awaited, Link, Op, Push, Source};
-use super::passed_flushes::{MOST_PASSED, count_passed};
+use super::passed_flushes::{MOST_PASSED, count_passed, marks_of};
 use super::select::Thresholds;
 use super::transports::Transports;
 use super::wire::kind;
@@ -166,6 +166,7 @@ impl Link {
         } else if self.closing.has_begun() {
             self.ordering.ask_about_puts(lane.transport, lane.conn);
         }
+        lane.done.0 += self.end_passed(hub);
         while let Some(id) = self.to_fetch.pop_front() {
             self.act_on_offer(hub, lane.transport, lane.conn, id);
             lane.done.0 += 1;
@@ -209,10 +210,14 @@ impl Link {
         }
         // Lifted out, so that an operation can be advanced in place. None of them enqueues.
         let mut backlog = std::mem::take(&mut self.backlog);
-        lane.done.0 += self.end_passed(hub, &mut backlog);
         let (mut step, mut passed) = (Ok(()), count_passed(&backlog));
         while backlog.len() > passed + spared {
             let may_be_passed = backlog.len() > passed + 1 && passed < MOST_PASSED;
+            if passed > 0 && matches!(backlog[passed], Op::Access(_)) {
+                marks_of(&mut backlog[passed - 1])
+                    .into_iter()
+                    .for_each(|it| it.is_overtaken = true);
+            }
             let op = &mut backlog[passed];
             step = self.advance_op(hub, lane, op, passed == 0);
             if step.is_ok() {

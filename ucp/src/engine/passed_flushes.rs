@@ -23,6 +23,8 @@ pub struct Marks {
     accesses: Vec<Id>,
     /// The first failure of an access that is this flush's to report.
     pub failure: Option<Error>,
+    /// Whether an access has started behind it, and before the next.
+    pub is_overtaken: bool,
 }
 
 /// An access that has started.
@@ -64,12 +66,25 @@ impl Link {
             put_reports: self.ordering.put_reports_due(),
             accesses,
             failure: self.ordering.unreported.take(),
+            is_overtaken: false,
         };
         Some(Op::PassedFlush(waiter, Box::new(marks)))
     }
 
-    /// Ends those that have nothing left to wait for, and returns how many.
-    pub(super) fn end_passed(&mut self, hub: &mut Hub, backlog: &mut VecDeque<Op>) -> usize {
+    /// Ends those that have nothing left to wait for, and returns how many. That must not wait for
+    /// the lane's turn, since the lane may have no room, or have ended with the same poll.
+    #[inline(always)]
+    pub(super) fn end_passed(&mut self, hub: &mut Hub) -> usize {
+        if matches!(self.backlog.front(), Some(Op::PassedFlush(..))) {
+            self.end_reached(hub)
+        } else {
+            0
+        }
+    }
+
+    #[inline(never)]
+    fn end_reached(&mut self, hub: &mut Hub) -> usize {
+        let mut backlog = std::mem::take(&mut self.backlog);
         let before = backlog.len();
         while let Some(Op::PassedFlush(waiter, mut marks)) =
             backlog.pop_front_if(|op| marks_of(op).is_some_and(|marks| self.has_reached(marks)))
@@ -80,7 +95,8 @@ impl Link {
             }
             hub.complete(waiter, Outcome { error: marks.failure, ..Outcome::default() });
         }
-        before - backlog.len()
+        self.backlog = backlog;
+        before - self.backlog.len()
     }
 
     fn has_reached(&self, marks: &mut Marks) -> bool {

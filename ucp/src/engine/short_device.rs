@@ -108,9 +108,10 @@ impl Link {
         self.note_access_ended(hub, in_place);
     }
 
-    /// Ends a flush that waited for nothing else.
+    /// Ends the flushes that waited for nothing else.
     #[inline(always)]
     pub fn note_access_ended(&mut self, hub: &mut Hub, in_place: bool) {
+        self.end_passed(hub);
         if let Some(&Op::Flush(waiter)) = self.backlog.front()
             && self.has_nothing_outstanding()
         {

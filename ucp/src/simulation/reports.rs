@@ -215,3 +215,15 @@ fn a_passed_flush_that_nobody_waits_for_leaves_its_failure_to_the_next() {
         assert_eq!(scene.failure_of(next), Some(failure));
     }
 }
+
+#[test]
+fn a_death_fails_a_passed_flush_and_the_next_only_for_a_later_access() {
+    for has_later_put in [false, true] {
+        let (scene, endpoint) = Scene::doomed(Disconnected);
+        let passed = scene.workers[0].start_flush();
+        drop(endpoint.start_send(1, vec![0]));
+        has_later_put.then(|| drop(endpoint.post_put(&scene.key, 0, vec![7; 8])));
+        assert_eq!(scene.failure_of(passed), Some(Disconnected));
+        assert_eq!(scene.flushes(), [has_later_put.then_some(Disconnected), None]);
+    }
+}

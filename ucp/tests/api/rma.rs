@@ -472,3 +472,23 @@ fn a_worker_can_be_dropped_while_a_peer_goes_on_getting() {
         });
     });
 }
+
+/// The origin finds the answers and the end in one poll.
+#[test]
+fn confirmed_flushes_succeed_though_the_target_has_ended_since() {
+    each_transport_with(&[("ASYNC_PROGRESS", "n")], |context| {
+        let pair = pair(context);
+        let memory = context.register(vec![0; 8], Access::ReadWrite).unwrap();
+        let key = context.unpack_key(&memory.pack_key()).unwrap();
+        pair.finish(pair.to_bob.start_establish()).unwrap();
+        let flushes = [1, 2, 3].map(|byte| {
+            drop(pair.to_bob.post_put(&key, 0, vec![byte; 4]));
+            pair.to_bob.start_flush()
+        });
+        let done = pair.to_bob.start_send(1, b"done");
+        done.wait_timeout(PATIENCE).unwrap();
+        pair.bob.probe(1).wait_timeout(PATIENCE).unwrap();
+        drop((pair.to_alice, pair.bob));
+        flushes.into_iter().for_each(|flush| flush.wait_timeout(PATIENCE).unwrap());
+    });
+}
