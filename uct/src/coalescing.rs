@@ -9,27 +9,49 @@ use ucs::settings::Values;
 
 /// What a send saves by sharing. It must exceed what one takes to join a burst, even under emulation.
 const SAVING: Duration = Duration::from_micros(2);
+/// So many followers make a *short* burst.
+const FEW: u32 = 8;
+/// A burst counts for no more than so many, or one would pay for any delay of the others.
+const MANY: u32 = 128;
 /// The async thread ends a longer wait.
 const LONGEST_WAIT: Duration = Duration::from_millis(2);
-/// The bound of the balance, in nanoseconds. One preemption must not use it up.
-const MOST: i64 = 2 * LONGEST_WAIT.as_nanos() as i64;
+
+/// In nanoseconds.
+#[derive(Clone, Copy, Default)]
+struct Balance(i64);
+
+impl Balance {
+    /// One preemption must not use it up.
+    const MOST: i64 = 2 * LONGEST_WAIT.as_nanos() as i64;
+
+    fn enter(&mut self, saving_sends: u32, wait: Duration) {
+        let [saved, lost] =
+            [SAVING * saving_sends, wait.min(LONGEST_WAIT)].map(|it| it.as_nanos() as i64);
+        self.0 = (self.0 + saved - lost).clamp(-Self::MOST, Self::MOST);
+    }
+}
 
 #[derive(Clone, Copy)]
 pub struct Coalescing {
     /// The sends since the last progress that have waited, or could have.
     followers: u32,
-    pays: bool,
+    /// How many of those do not.
+    unbatched: u32,
     is_adaptive: bool,
-    balance: i64,
-    /// Since when they have, while there are any.
+    /// A program may have windows, and also send a few messages before it computes.
+    short_bursts: Balance,
+    long_bursts: Balance,
+    /// The program's own time since the first follower, up to `since`.
+    waited: Duration,
     since: Instant,
 }
 
 impl Coalescing {
     pub fn new(settings: &Values) -> Self {
-        let (pays, is_adaptive) =
-            (settings.coalesce.0 == Some(true), settings.coalesce.0.is_none());
-        Self { followers: 0, pays, is_adaptive, balance: 0, since: Instant::now() }
+        let (followers, short_bursts, long_bursts, waited) = Default::default();
+        let unbatched = if settings.coalesce.0 == Some(true) { 0 } else { u32::MAX };
+        let (is_adaptive, since) = (settings.coalesce.0.is_none(), Instant::now());
+        Self { followers, unbatched, is_adaptive, short_bursts, long_bursts, waited, since }
     }
 
     /// Counts a short send that follows another since the last progress, and says whether it is to wait.
@@ -39,7 +61,7 @@ impl Coalescing {
             self.since = Instant::now();
         }
         self.note_joining();
-        self.pays
+        self.followers > self.unbatched
     }
 
     /// Counts one that has joined others that wait.
@@ -48,9 +70,17 @@ impl Coalescing {
         self.followers = self.followers.wrapping_add(1);
     }
 
-    /// What had waited has left. The time that this took is not the program's.
+    /// Comes before a system call or a doorbell amid a burst, whose time is not the program's.
     #[inline]
-    pub fn note_departure(&mut self) {
+    pub fn pause(&mut self) {
+        if self.followers > 0 {
+            self.waited += self.since.elapsed();
+        }
+    }
+
+    /// Comes after that.
+    #[inline]
+    pub fn resume(&mut self) {
         if self.followers > 0 {
             self.since = Instant::now();
         }
@@ -60,18 +90,35 @@ impl Coalescing {
     #[inline(always)]
     pub fn end_burst(&mut self) {
         if self.followers > 0 {
-            self.settle(self.since.elapsed());
+            self.settle();
         }
     }
 
     #[cold]
-    fn settle(&mut self, wait: Duration) {
-        // The last of them still needs a call of its own.
-        let saved = SAVING * (std::mem::take(&mut self.followers) - 1);
-        let gain = saved.as_nanos() as i64 - wait.min(LONGEST_WAIT).as_nanos() as i64;
-        self.balance = (self.balance + gain).clamp(-MOST, MOST);
+    fn settle(&mut self) {
+        self.pause();
+        let (followers, wait) =
+            (std::mem::take(&mut self.followers), std::mem::take(&mut self.waited));
+        self.learn(followers, wait);
+    }
+
+    fn learn(&mut self, followers: u32, wait: Duration) {
+        if followers <= FEW {
+            self.short_bursts.enter(followers, wait);
+        } else {
+            // The time that so many take to join is no wait of the last ones'.
+            let wait = wait.saturating_sub(SAVING * followers.saturating_sub(MANY));
+            self.long_bursts.enter(followers.min(MANY), wait);
+            // Short ones may never come again.
+            self.short_bursts.enter(1, Duration::ZERO);
+        }
         if self.is_adaptive {
-            self.pays = self.balance > 0;
+            // Once one waits, the rest join it unasked.
+            self.unbatched = match (self.short_bursts.0, self.long_bursts.0) {
+                (1.., 0..) => 0,
+                (_, 1..) => FEW,
+                _ => u32::MAX,
+            };
         }
     }
 }
@@ -80,18 +127,21 @@ impl Coalescing {
 mod tests {
     use super::*;
 
-    const AT_ONCE: Duration = Duration::from_micros(5);
+    const AT_ONCE: Duration = Duration::from_micros(1);
     const AFTER_COMPUTING: Duration = Duration::from_millis(20);
 
-    /// Which of these bursts wait. Each has its followers, and the time until the next progress.
-    fn waiting(setting: &str, bursts: &[(u32, Duration)]) -> String {
-        let mut settings = ucs::Settings::default();
-        settings.set("COALESCE", setting).unwrap();
-        let mut coalescing = Coalescing::new(settings.values());
+    fn coalescing(setting: &str) -> Coalescing {
+        Coalescing::new(ucs::Settings::default().set("COALESCE", setting).unwrap().values())
+    }
+
+    /// How many sends of each burst wait. Each has its followers, and the time until the next progress.
+    fn waiting(setting: &str, bursts: &[(u32, Duration)]) -> Vec<usize> {
+        let mut coalescing = coalescing(setting);
         let play = |&(followers, wait): &(u32, Duration)| {
+            coalescing.followers = 0;
             let waited = (0..followers).filter(|_| coalescing.defers()).count();
-            coalescing.settle(wait);
-            if waited > 0 { 'y' } else { 'n' }
+            coalescing.learn(followers, wait);
+            waited
         };
         bursts.iter().map(play).collect()
     }
@@ -100,19 +150,36 @@ mod tests {
     fn windows_wait_from_the_second_on_and_outlast_a_preemption() {
         let mut windows = [(63, AT_ONCE); 50];
         windows[40].1 = AFTER_COMPUTING;
-        assert_eq!(waiting("auto", &windows), format!("n{}", "y".repeat(49)));
+        assert_eq!(waiting("auto", &windows), [vec![0], vec![63; 49]].concat());
     }
 
     #[test]
-    fn sends_before_computing_do_not_wait_even_among_short_exchanges() {
-        let steps = [(3, AFTER_COMPUTING), (7, AT_ONCE), (1, AT_ONCE)].repeat(20);
-        assert_eq!(waiting("auto", &steps), "n".repeat(60));
+    fn a_few_sends_before_computing_do_not_wait_even_among_windows() {
+        let step = [(2, Duration::from_micros(100)), (7, AT_ONCE), (5000, AT_ONCE)];
+        assert_eq!(waiting("auto", &step.repeat(20))[3..], [0, 0, 4992].repeat(19));
+    }
+
+    #[test]
+    fn nor_do_many() {
+        let step = [(20, AFTER_COMPUTING), (7, AT_ONCE), (5000, AT_ONCE)];
+        assert_eq!(waiting("auto", &step.repeat(20)), [0; 60]);
     }
 
     #[test]
     fn a_change_of_habit_is_followed_unless_the_setting_is_fixed() {
-        let phases = [[(5000, AT_ONCE); 3], [(63, AFTER_COMPUTING); 3]].repeat(2).concat();
-        let outcomes = ["auto", "y", "n"].map(|setting| waiting(setting, &phases));
-        assert_eq!(outcomes, ["nyyyyynyyyyy".into(), "y".repeat(12), "n".repeat(12)]);
+        let phases = [&[(63, AT_ONCE); 100][..], &[(63, AFTER_COMPUTING); 4]].concat();
+        let endings = ["auto", "y", "n"].map(|setting| waiting(setting, &phases).split_off(100));
+        assert_eq!(endings, [[63, 63, 63, 0], [63; 4], [0; 4]]);
+    }
+
+    #[test]
+    fn a_later_send_does_not_make_up_for_the_wait_before_it() {
+        let mut coalescing = coalescing("auto");
+        (0..3).for_each(|_| _ = coalescing.defers());
+        coalescing.since -= AFTER_COMPUTING;
+        coalescing.pause();
+        coalescing.resume();
+        coalescing.end_burst();
+        assert!(!coalescing.defers());
     }
 }

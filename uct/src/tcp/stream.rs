@@ -99,8 +99,9 @@ impl Stream {
             std::mem::replace(&mut uncopied, Span::EMPTY).append_to(&mut self.outbox);
         }
         if !(may_wait && uncopied.is_empty() && self.outbox.len() < MAX_BURST) {
+            coalescing.pause();
             self.write(uncopied, (message.zero_copy && !is_copied).then_some(splicer));
-            coalescing.note_departure();
+            coalescing.resume();
             if self.is_flushed() && !self.broken {
                 return Sent::Done;
             }

@@ -122,8 +122,9 @@ impl Connected {
     }
 
     pub(super) fn pump_amid_burst(&mut self, id: Id) {
+        self.coalescing.pause();
         self.pump(id);
-        self.coalescing.note_departure();
+        self.coalescing.resume();
     }
 
     pub(super) fn push(&mut self, id: Id, item: Item) {

@@ -82,9 +82,10 @@ impl Datagrams {
             return Sent::Posted;
         }
         let now = self.timers.now();
+        self.coalescing.pause();
         self.transmit(id, now);
         self.outbox.ring();
-        self.coalescing.note_departure();
+        self.coalescing.resume();
         self.ask_for_service(now);
         Sent::Done
     }
