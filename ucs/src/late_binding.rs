@@ -26,10 +26,10 @@ impl Failure for *mut () {
     const FAILURE: Self = std::ptr::null_mut();
 }
 
-/// Fails as a function that is not implemented does.
+/// Fails for want of the library.
 pub fn fail<T: Failure>() -> T {
     // SAFETY: it is this thread's own.
-    unsafe { *libc::__errno_location() = libc::ENOSYS };
+    unsafe { *libc::__errno_location() = libc::ELIBACC };
     T::FAILURE
 }
 

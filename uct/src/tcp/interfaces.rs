@@ -1,9 +1,10 @@
 //! The host's interfaces, and the contact that advertises them.
 
 use crate::handshake::socket::{Place, local_address};
+use std::collections::{BTreeMap, BTreeSet};
 use std::iter::repeat_n;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::{cmp::Reverse, collections::BTreeSet, fs, path::Path};
+use std::{cmp::Reverse, fs, path::Path};
 use ucs::settings::{NameList, Ports, Value};
 use ucs::{ErrorKind, OsContext, Result, bail, fork::Fd};
 
@@ -30,17 +31,21 @@ impl Interface {
         self.device() == "lo" || PRIVATE_BRIDGES.iter().any(|prefix| self.name.starts_with(prefix))
     }
 
+    fn subnet(&self) -> (bool, u128) {
+        self.subnet_of(self.address)
+    }
+
     fn is_neighbour_of(&self, other: IpAddr) -> bool {
-        let common = match (self.address, other) {
-            (IpAddr::V4(ours), IpAddr::V4(theirs)) => {
-                (ours.to_bits() ^ theirs.to_bits()).leading_zeros()
-            }
-            (IpAddr::V6(ours), IpAddr::V6(theirs)) => {
-                (ours.to_bits() ^ theirs.to_bits()).leading_zeros()
-            }
-            _ => 0,
+        self.subnet_of(other) == self.subnet()
+    }
+
+    /// The family of `address`, and as many of its first bits as our prefix has.
+    fn subnet_of(&self, address: IpAddr) -> (bool, u128) {
+        let (bits, width): (u128, u32) = match address {
+            IpAddr::V4(address) => (address.to_bits().into(), Ipv4Addr::BITS),
+            IpAddr::V6(address) => (address.to_bits(), Ipv6Addr::BITS),
         };
-        common >= u32::from(self.prefix)
+        (address.is_ipv6(), bits.unbounded_shr(width.saturating_sub(self.prefix.into())))
     }
 }
 
@@ -86,14 +91,16 @@ impl Interfaces {
 
     /// A contact has room for few, so an interface's further addresses in a subnet come last.
     fn sort(&mut self, megabits: impl Fn(&str) -> Option<u32>) {
-        let all = self.allowed.clone();
-        self.allowed.sort_by_cached_key(|one| {
-            let is_alike =
-                |it: &&Interface| it.device() == one.device() && it.is_neighbour_of(one.address);
-            let is_spare = all.iter().find(is_alike).is_some_and(|it| it.address != one.address);
-            let speed = megabits(one.device()).unwrap_or(USUAL_MEGABITS);
-            (is_spare, one.is_private(), one.address.is_ipv6(), Reverse(speed))
-        });
+        let (mut subnets, mut speeds) = (BTreeSet::new(), BTreeMap::new());
+        let rank = |one: Interface| {
+            let is_spare = !subnets.insert((one.device().to_owned(), one.subnet()));
+            let speed = speeds.entry(one.device().to_owned()).or_insert_with_key(|it| megabits(it));
+            let speed = Reverse(speed.unwrap_or(USUAL_MEGABITS));
+            ((is_spare, one.is_private(), one.address.is_ipv6(), speed), one)
+        };
+        let mut ranked = Vec::from_iter(self.allowed.drain(..).map(rank));
+        ranked.sort_by_key(|(rank, _)| *rank);
+        self.allowed.extend(ranked.into_iter().map(|(_, one)| one));
     }
 
     pub fn names(&self) -> Vec<String> {

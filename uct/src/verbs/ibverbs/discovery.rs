@@ -78,8 +78,14 @@ fn survive_forks() {
 /// Opens the best port that works. An error gives each one's reason.
 pub fn open(settings: &Values, needs_dc: bool) -> Result<Arc<dyn Device>> {
     let list = List::new();
+    let is_unloadable = std::io::Error::last_os_error().raw_os_error() == Some(libc::ELIBACC);
     let devices = list.named();
-    if devices.is_empty() {
+    if devices.is_empty() && is_unloadable {
+        bail!(
+            NoDevice,
+            "libibverbs.so.1 cannot be loaded; install libibverbs1, or set LD_LIBRARY_PATH"
+        );
+    } else if devices.is_empty() {
         bail!(NoDevice, "this host has no RDMA device that libibverbs knows; see `ibv_devinfo`");
     }
     static FORKS: Once = Once::new();
