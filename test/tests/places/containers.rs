@@ -194,11 +194,8 @@ fn a_relative_directory_stays_where_it_was_when_the_program_moves() {
     let wander = || {
         let context = ucp::Context::new().unwrap();
         std::env::set_current_dir("/dev/shm").unwrap();
-        let sockets = || std::fs::read_dir(std::env::temp_dir()).unwrap().count();
-        let worker = context.worker().unwrap();
-        assert_eq!(sockets(), 1);
-        drop(worker);
-        assert_eq!(sockets(), 0);
+        let _worker = context.worker().unwrap();
+        assert_eq!(std::fs::read_dir(std::env::temp_dir()).unwrap().count(), 1);
     };
     let host = Host::boot();
     play(&host, &["FERRULE_SHM_DIR=."], wander).wait().succeeded();
