@@ -3,7 +3,7 @@
 use super::buffer::Buffer;
 use super::hub::{Hub, Route};
 use super::link::{Awaited, Link, Op, Push, Source};
-use super::passed_flushes::{MOST_PASSED, count_passed, marks_of};
+use super::passed_flushes::{MOST_PASSED, count_passed, note_overtaking};
 use super::select::Thresholds;
 use super::transports::Transports;
 use super::wire::kind;
@@ -213,11 +213,7 @@ impl Link {
         let (mut step, mut passed) = (Ok(()), count_passed(&backlog));
         while backlog.len() > passed + spared {
             let may_be_passed = backlog.len() > passed + 1 && passed < MOST_PASSED;
-            if passed > 0 && matches!(backlog[passed], Op::Access(_)) {
-                marks_of(&mut backlog[passed - 1])
-                    .into_iter()
-                    .for_each(|it| it.is_overtaken = true);
-            }
+            note_overtaking(&mut backlog, passed);
             let op = &mut backlog[passed];
             step = self.advance_op(hub, lane, op, passed == 0);
             if step.is_ok() {

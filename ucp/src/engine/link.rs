@@ -9,7 +9,7 @@ use super::errands::Task;
 use super::fairness::Fairness;
 use super::hub::{Hub, Outcome, Route, Waiter};
 use super::ordering::Ordering;
-use super::passed_flushes::{Marks, Started};
+use super::passed_flushes::{Culprit, Marks};
 use super::pieces::Pieces;
 use super::reliance::Reliance;
 use super::rendezvous::{Offered, Transfer};
@@ -363,7 +363,7 @@ impl Link {
                         hub.succeed(waiter, (old, 0), in_place);
                     }
                     Err(refusal) if send.is_some() => hub.complete(waiter, refusal.into()),
-                    Err(refusal) => self.fail_started(hub, Started::Write(writes), waiter, refusal),
+                    Err(refusal) => self.fail_started(hub, Culprit::Write(writes), waiter, refusal),
                 }
                 self.note_access_ended(hub, in_place);
                 return Ok(());
@@ -379,7 +379,7 @@ impl Link {
             }
             None if id == 0 => {
                 // Replies keep their order, so each flush that is yet to be confirmed follows it.
-                let unconfirmed = Started::Write(self.ordering.confirmed + 1);
+                let unconfirmed = Culprit::Write(self.ordering.confirmed + 1);
                 result.map_or_else(|why| self.fail_flush_after(unconfirmed, &why), drop);
             }
             _ => return Err(wire::malformed()),

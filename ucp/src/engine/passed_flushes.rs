@@ -27,9 +27,9 @@ pub struct Marks {
     pub is_overtaken: bool,
 }
 
-/// An access that has started.
+/// An access that has started, and failed.
 #[derive(Clone, Copy)]
-pub enum Started {
+pub enum Culprit {
     /// By its number among the writes by message.
     Write(u64),
     Awaited(Id),
@@ -41,6 +41,16 @@ pub fn marks_of(op: &mut Op) -> Option<&mut Marks> {
 
 pub fn count_passed(backlog: &VecDeque<Op>) -> usize {
     backlog.iter().take_while(|op| matches!(op, Op::PassedFlush(..))).count()
+}
+
+/// Notes that the operation behind so many `passed` flushes is about to have its turn.
+pub fn note_overtaking(backlog: &mut VecDeque<Op>, passed: usize) {
+    if passed > 0
+        && let Op::Access(_) = backlog[passed]
+        && let Some(last) = marks_of(&mut backlog[passed - 1])
+    {
+        last.is_overtaken = true;
+    }
 }
 
 impl Link {
@@ -109,10 +119,10 @@ impl Link {
 
     /// Fails the first flush that follows `access`, whether or not that has been started yet.
     #[cold]
-    pub(super) fn fail_flush_after(&mut self, access: Started, why: &Error) {
+    pub(super) fn fail_flush_after(&mut self, access: Culprit, why: &Error) {
         let covers = |marks: &&mut Marks| match access {
-            Started::Write(number) => number <= marks.writes,
-            Started::Awaited(id) => marks.accesses.contains(&id),
+            Culprit::Write(number) => number <= marks.writes,
+            Culprit::Awaited(id) => marks.accesses.contains(&id),
         };
         match self.backlog.iter_mut().map_while(marks_of).find(covers) {
             Some(marks) => _ = marks.failure.get_or_insert_with(|| why.clone()),
@@ -120,12 +130,12 @@ impl Link {
         }
     }
 
-    /// Ends an access that has started and failed. If nobody hears of it, a flush does.
+    /// Ends such an access. If nobody hears of it, a flush does.
     #[cold]
     pub(super) fn fail_started(
         &mut self,
         hub: &mut Hub,
-        access: Started,
+        access: Culprit,
         waiter: Waiter,
         why: Error,
     ) {

@@ -7,7 +7,7 @@ use super::buffer::Buffer;
 use super::errands::Task;
 use super::hub::{Hub, Outcome, Waiter};
 use super::link::{Awaited, Inflow, Link, Push, Source};
-use super::passed_flushes::Started;
+use super::passed_flushes::Culprit;
 use super::wire::{self, Offer, Pull, kind};
 use ucs::{Error, ErrorKind, Result, Span, SpanMut, error, log, slab::Id};
 use uct::{Conn, Exposure, Remote, Transport};
@@ -278,7 +278,7 @@ impl Link {
             self.ordering.reads -= usize::from(transfer.is_get());
             match error {
                 Some(error) if transfer.is_get() => {
-                    self.fail_started(hub, Started::Awaited(id), transfer.waiter, error)
+                    self.fail_started(hub, Culprit::Awaited(id), transfer.waiter, error)
                 }
                 error => transfer.finish(hub, error),
             }

@@ -6,7 +6,7 @@ use super::hub::{Hub, Outcome, Waiter};
 use super::lane::{Lane, Stalled, Step};
 use super::link::{Awaited, Link};
 use super::ordering::Path;
-use super::passed_flushes::Started;
+use super::passed_flushes::Culprit;
 use super::rendezvous::{Origin, Transfer};
 use super::wire::{Atomic, Extent, kind};
 use crate::memory::{RemoteKey, atomic};
@@ -353,7 +353,7 @@ impl Link {
             }
             Err(error) => {
                 // Whoever hears of this, a flush must not get in before the connection's end.
-                self.fail_flush_after(Started::Awaited(id), &error);
+                self.fail_flush_after(Culprit::Awaited(id), &error);
                 self.ordering.fail_next_flush(&error);
                 self.closing.has_lost_access = true;
                 hub.complete(waiter, error.into());
