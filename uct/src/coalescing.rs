@@ -7,8 +7,9 @@
 use std::time::{Duration, Instant};
 use ucs::settings::Values;
 
-/// What a send saves by sharing. It must exceed what one takes to join a burst, even under emulation.
-const SAVING: Duration = Duration::from_micros(2);
+/// The bounds of what a send is taken to save by sharing. System calls are slow in some sandboxes.
+const LEAST_SAVING: Duration = Duration::from_micros(2);
+const MOST_SAVING: Duration = Duration::from_micros(20);
 /// So many followers make a *short* burst.
 const FEW: u32 = 8;
 /// A burst counts for no more than so many, or one would pay for any delay of the others.
@@ -24,9 +25,8 @@ impl Balance {
     /// One preemption must not use it up.
     const MOST: i64 = 2 * LONGEST_WAIT.as_nanos() as i64;
 
-    fn enter(&mut self, saving_sends: u32, wait: Duration) {
-        let [saved, lost] =
-            [SAVING * saving_sends, wait.min(LONGEST_WAIT)].map(|it| it.as_nanos() as i64);
+    fn enter(&mut self, saved: Duration, wait: Duration) {
+        let [saved, lost] = [saved, wait.min(LONGEST_WAIT)].map(|it| it.as_nanos() as i64);
         self.0 = (self.0 + saved - lost).clamp(-Self::MOST, Self::MOST);
     }
 }
@@ -38,6 +38,9 @@ pub struct Coalescing {
     /// How many of those do not.
     unbatched: u32,
     is_adaptive: bool,
+    /// The average time of a follower that does not wait, and whether the next departure is one's.
+    saving: Duration,
+    is_sample: bool,
     /// A program may have windows, and also send a few messages before it computes.
     short_bursts: Balance,
     long_bursts: Balance,
@@ -48,10 +51,21 @@ pub struct Coalescing {
 
 impl Coalescing {
     pub fn new(settings: &Values) -> Self {
-        let (followers, short_bursts, long_bursts, waited) = Default::default();
+        let (followers, is_sample, short_bursts, long_bursts, waited) = Default::default();
         let unbatched = if settings.coalesce.0 == Some(true) { 0 } else { u32::MAX };
-        let (is_adaptive, since) = (settings.coalesce.0.is_none(), Instant::now());
-        Self { followers, unbatched, is_adaptive, short_bursts, long_bursts, waited, since }
+        let (is_adaptive, saving, since) =
+            (settings.coalesce.0.is_none(), LEAST_SAVING, Instant::now());
+        Self {
+            followers,
+            unbatched,
+            is_adaptive,
+            saving,
+            is_sample,
+            short_bursts,
+            long_bursts,
+            waited,
+            since,
+        }
     }
 
     /// Counts a short send that follows another since the last progress, and says whether it is to wait.
@@ -61,7 +75,8 @@ impl Coalescing {
             self.since = Instant::now();
         }
         self.note_joining();
-        self.followers > self.unbatched
+        self.is_sample = self.followers <= self.unbatched;
+        !self.is_sample
     }
 
     /// Counts one that has joined others that wait.
@@ -74,7 +89,8 @@ impl Coalescing {
     #[inline]
     pub fn pause(&mut self) {
         if self.followers > 0 {
-            self.waited += self.since.elapsed();
+            let lap = self.lap();
+            self.waited += lap;
         }
     }
 
@@ -82,8 +98,16 @@ impl Coalescing {
     #[inline]
     pub fn resume(&mut self) {
         if self.followers > 0 {
-            self.since = Instant::now();
+            let took = self.lap().clamp(LEAST_SAVING, MOST_SAVING);
+            if std::mem::take(&mut self.is_sample) {
+                self.saving = (7 * self.saving + took) / 8;
+            }
         }
+    }
+
+    fn lap(&mut self) -> Duration {
+        let before = std::mem::replace(&mut self.since, Instant::now());
+        self.since - before
     }
 
     /// At a progress or a flush.
@@ -104,13 +128,13 @@ impl Coalescing {
 
     fn learn(&mut self, followers: u32, wait: Duration) {
         if followers <= FEW {
-            self.short_bursts.enter(followers, wait);
+            self.short_bursts.enter(self.saving * followers, wait);
         } else {
             // The time that so many take to join is no wait of the last ones'.
-            let wait = wait.saturating_sub(SAVING * followers.saturating_sub(MANY));
-            self.long_bursts.enter(followers.min(MANY), wait);
+            let wait = wait.saturating_sub(self.saving * followers.saturating_sub(MANY));
+            self.long_bursts.enter(self.saving * followers.min(MANY), wait);
             // Short ones may never come again.
-            self.short_bursts.enter(1, Duration::ZERO);
+            self.short_bursts.enter(LEAST_SAVING, Duration::ZERO);
         }
         if self.is_adaptive {
             // Once one waits, the rest join it unasked.
@@ -170,6 +194,18 @@ mod tests {
         let phases = [&[(63, AT_ONCE); 100][..], &[(63, AFTER_COMPUTING); 4]].concat();
         let endings = ["auto", "y", "n"].map(|setting| waiting(setting, &phases).split_off(100));
         assert_eq!(endings, [[63, 63, 63, 0], [63; 4], [0; 4]]);
+    }
+
+    #[test]
+    fn a_longer_wait_is_worth_it_where_sends_are_slow() {
+        let mut coalescing = coalescing("auto");
+        for _ in 0..63 {
+            assert!(!coalescing.defers());
+            coalescing.since -= MOST_SAVING;
+            coalescing.resume();
+        }
+        coalescing.learn(63, 63 * MOST_SAVING / 2);
+        assert!(coalescing.defers());
     }
 
     #[test]
