@@ -33,8 +33,9 @@ ALIASES   := ucp/api/ucp_def.h ucp/api/ucp_compat.h ucp/api/ucp_version.h ucs/ty
 all:
 	@echo "Features on: $(or $(strip $(FEATURES)),none). Off: $(or $(filter-out $(FEATURES),$(OPTIONAL)),none)."
 	$(if $(filter-out $(FEATURES),$(OPTIONAL)),@echo "docs/install.md lists what each needs.")
+	@mkdir -p $(TARGET)
 	$(CARGO) build --locked --profile $(PROFILE) --target-dir $(TARGET) -p ferrule -p ferrule-capi \
-	    --features "$(strip $(FEATURES))"
+	    --features "$(strip $(FEATURES))" --message-format json-render-diagnostics >$(TARGET)/built.json
 	@install -D $(BUILT)/ferrule $(DIST)/bin/ferrule
 	@install -D $(BUILT)/libferrule_capi.so $(LIBRARIES)/libucp.so.0
 	@for name in ucs uct ucm; do \
@@ -49,6 +50,7 @@ all:
 	@sed 's/@VERSION@/$(VERSION)/' ucp/capi/ferrule.pc.in >$(DIST)/lib/pkgconfig/ferrule.pc
 	@install -D -m 644 -t $(DIST)/share/doc/ferrule/examples ucp/capi/examples/*.c
 	@install -D -m 644 -t $(DIST)/share/doc/ferrule LICENSE-*
+	@ucp/capi/notices <$(TARGET)/built.json >$(DIST)/share/doc/ferrule/NOTICES
 	@chmod -R u=rwX,go=rX $(DIST)
 	@echo "Ferrule $(VERSION) is in $(DIST)/."
 

@@ -35,6 +35,10 @@ fn assert_usable(prefix: &Path) {
         assert!(!["verbs", "hwloc", "fabric"].iter().any(|it| needed.contains(it)), "{needed}");
     }
 
+    let notices = fs::read_to_string(prefix.join("share/doc/ferrule/NOTICES")).unwrap();
+    let mio = notices.split("\n==== ").find(|notice| notice.starts_with("mio"));
+    assert!(mio.unwrap().contains("Copyright") && !notices.contains("ferrule"));
+
     let mut ferrule = host.command(prefix.join("bin/ferrule"));
     let maps = run(ferrule.args(["run", "cat", "/proc/self/maps"])).stdout;
     for name in ["libucp.so.0", "libucs.so.0", "libuct.so.0", "libucm.so.0"] {
