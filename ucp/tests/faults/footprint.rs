@@ -216,7 +216,8 @@ fn an_endpoint_to_each_of_many_peers_is_small_at_every_count() {
 
 #[test]
 fn a_connection_gives_back_what_a_burst_and_a_long_stream_took() {
-    Scene::over("tcp").run(|| {
+    // Every burst is then buffered, and the few buffers that are kept exist before the count.
+    Scene::over("tcp").with("COALESCE", "y").run(|| {
         let (bob, to_bob) = connected();
         let (alice, mut kept) =
             (to_bob.worker(), vec![bob.connect(to_bob.worker().address()).unwrap()]);
