@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use ucs::rcache::{
-    Cache, doubt_external_reports, munmap_is_reported, report_unmap, set_external_reports,
+    Cache, Pool, doubt_external_reports, munmap_is_reported, report_unmap, set_external_reports,
 };
 use ucs::segment::Pages;
 
@@ -51,7 +51,13 @@ fn registrations_last_until_unmapped_evicted_or_unwatched() {
     assert!(holds(2..5) && !holds(10..14), "the least recently used makes room");
 
     (0..5000).for_each(|_| report_unmap(100 * page, page));
+    assert!(holds(2..5));
+    (0..20_000).for_each(|_| report_unmap(100 * page, page));
     assert!(!holds(2..5), "a cache that missed reports keeps nothing");
+
+    thousands_of_buffers_stay_cached();
+    a_miss_in_a_pool_registers_a_window();
+    a_window_gives_way_to_the_pages_alone();
 
     // SAFETY: nothing is replaced.
     let own = unsafe { Pages::map(page, None, None) }.unwrap();
@@ -79,4 +85,54 @@ fn registrations_last_until_unmapped_evicted_or_unwatched() {
     IS_HOOKED.store(false, Relaxed);
     acquire(7..8);
     assert!(!holds(7..8) && !holds(2..5), "a hook that is gone vouches for nothing");
+}
+
+const MIB: usize = 1 << 20;
+
+fn mib(range: Range<usize>) -> Range<usize> {
+    range.start * MIB..range.end * MIB
+}
+
+fn thousands_of_buffers_stay_cached() {
+    let cache = Cache::new(usize::MAX);
+    let holds = |nth: usize| cache.lookup(mib(nth..nth + 1)).is_some();
+    for nth in 0..20_000 {
+        cache.acquire(mib(nth..nth + 1), Ok, || true).unwrap();
+        assert!(holds(0), "one that is in use makes no room");
+    }
+    assert_eq!((0..20_000).filter(|&nth| holds(nth)).count(), 16 << 10);
+}
+
+fn a_miss_in_a_pool_registers_a_window() {
+    let cache = Cache::new(usize::MAX);
+    let registered = |range| (*cache.acquire(mib(range), Ok, || true).unwrap()).clone();
+    report_unmap(100 * MIB, 100 * MIB);
+    let (pool, _nested) = (Pool::new(mib(101..131)), Pool::new(mib(104..105)));
+    assert_eq!(registered(105..106), mib(104..108), "what was there before is no matter");
+    assert_eq!(registered(107..108), mib(104..108));
+    assert_eq!(registered(107..109), mib(104..112));
+    assert_eq!([registered(102..103), registered(129..130)], [mib(101..104), mib(128..131)]);
+    assert_eq!(registered(130..132), mib(130..132), "it is not within the pool");
+    drop(pool);
+    assert_eq!(registered(121..122), mib(121..122));
+}
+
+fn a_window_gives_way_to_the_pages_alone() {
+    let (cache, _pool) = (Cache::new(usize::MAX), Pool::new(mib(100..200)));
+    let registered = |range, register: fn(_) -> _| -> Range<usize> {
+        Arc::unwrap_or_clone(cache.acquire(mib(range), register, || true).unwrap())
+    };
+    report_unmap(103 * MIB, 1);
+    assert_eq!(registered(100..101, Ok), mib(100..101), "that unmap may be yet to happen");
+
+    let amid_an_unmap = |pages| Ok(pages).inspect(|_| report_unmap(107 * MIB, 1));
+    assert_eq!(registered(104..105, amid_an_unmap), mib(104..108));
+    assert!(cache.lookup(mib(104..105)).is_none());
+
+    let narrow_only = |pages: Range<usize>| match pages.len() {
+        ..=MIB => Ok(pages),
+        _ => Err(ucs::error!(LimitExceeded, "it is too long")),
+    };
+    assert_eq!(registered(108..109, narrow_only), mib(108..109));
+    assert_eq!(registered(112..113, Ok), mib(112..113), "a refusal is not asked for again");
 }

@@ -11,6 +11,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst, fence};
+use ucs::rcache::Pool;
 use ucs::segment::Pages;
 use ucs::{Result, SpanMut, error, log};
 use uct::{Access, Registration, SharedMemory};
@@ -90,6 +91,7 @@ pub struct Region {
     /// For peers to read: the id's complement, which nothing else holds, until the region ends.
     witness: Box<AtomicU64>,
     view: View,
+    _pool: Option<Pool>,
     // Dropped in this order: devices let go of the memory before it is freed.
     registrations: Vec<(u8, Box<dyn Registration>)>,
     shared: Option<(u8, Box<dyn SharedMemory>)>,
@@ -120,11 +122,12 @@ impl Region {
         let bounds = Bounds { address: bytes.as_ptr() as u64, len: bytes.len() as u64, access };
         let (id, view) = (ucs::random()?, View { bytes, bounds });
         context.regions.0.lock().insert(id, (view, false));
-        let witness = Box::new(AtomicU64::new(!id));
+        let (witness, start) = (Box::new(AtomicU64::new(!id)), bytes.as_ptr().addr());
         Ok(Self {
             id,
             witness,
             view,
+            _pool: (!registrations.is_empty()).then(|| Pool::new(start..start + bytes.len())),
             registrations,
             shared: None,
             _private: None,

@@ -2,12 +2,15 @@
 //! program, through [`report_unmap`], or else userfaultfd.
 
 mod mappings;
+mod pools;
 mod program;
 mod unmaps;
 mod userfault;
 
 use crate::Result;
 use parking_lot::Mutex;
+pub use pools::Pool;
+use pools::Window;
 pub use program::{Check, doubt_external_reports, munmap_is_reported, set_external_reports};
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -16,7 +19,9 @@ pub use unmaps::report_unmap;
 use userfault::Monitor;
 
 /// Devices have room for a limited number of regions.
-const MAX_REGIONS: usize = 1024;
+const MAX_REGIONS: usize = 16 << 10;
+/// The least recently used of so many makes room.
+const CANDIDATES: usize = 32;
 
 /// Registrations of type `R`, by address. One ends when its last `Arc` is dropped.
 pub struct Cache<R> {
@@ -31,6 +36,8 @@ struct Regions<R> {
     by_start: BTreeMap<usize, Region<R>>,
     bytes: usize,
     uses: u64,
+    /// The address from which the next candidates are taken.
+    hand: usize,
     unmaps: unmaps::Reader,
     /// Ending a registration is slow, so lookups leave it for [`Cache::collect`].
     garbage: Vec<Arc<R>>,
@@ -46,7 +53,7 @@ impl<R> Cache<R> {
     /// A cache that keeps up to `max_bytes` registered.
     pub fn new(max_bytes: usize) -> Self {
         let (by_start, unmaps) = (BTreeMap::new(), unmaps::Reader::new());
-        let regions = Regions { by_start, bytes: 0, uses: 0, unmaps, garbage: Vec::new() };
+        let regions = Regions { by_start, bytes: 0, uses: 0, hand: 0, unmaps, garbage: Vec::new() };
         Self { max_bytes, regions: Mutex::new(regions), collecting: Mutex::new(()) }
     }
 
@@ -66,33 +73,52 @@ impl<R> Cache<R> {
     }
 
     /// Like [`lookup`](Self::lookup), but on a miss calls `register` with the pages of `range`,
-    /// which must stay mapped for as long as `is_wanted` holds.
+    /// which must stay mapped for as long as `is_wanted` holds. Within a [`Pool`] it asks for more.
     pub fn acquire(
         &self,
         range: Range<usize>,
-        register: impl FnOnce(Range<usize>) -> Result<R>,
+        register: impl Fn(Range<usize>) -> Result<R>,
         is_wanted: impl FnOnce() -> bool,
     ) -> Result<Arc<R>> {
         if let Some(hit) = self.lookup(range.clone()) {
             return Ok(hit);
         }
         self.collect();
-        let page = rustix::param::page_size();
-        let pages = range.start / page * page..range.end.next_multiple_of(page);
-        let doubts = program::doubts();
-        let keep = pages.len() <= self.max_bytes && is_watched(&pages);
-        let registration = Arc::new(register(pages.clone())?);
-        if keep {
-            let mut regions = self.regions.lock();
-            // In this order, no report that is passed over can be about these pages.
-            regions.forget_unmapped();
-            if is_wanted() && program::doubts() == doubts {
-                regions.insert(pages, registration.clone(), self.max_bytes);
+        let (pages, doubts) = (pages_of(range), program::doubts());
+        let is_sound = || is_wanted() && program::doubts() == doubts;
+        if let Some(mut window) = Window::around(&pages)
+            && window.pages.len() <= self.max_bytes / 8
+            && !window.is_disturbed()
+            && is_watched(&window.pages)
+        {
+            match register(window.pages.clone()) {
+                Ok(wide) => {
+                    let pages = window.pages.clone();
+                    return Ok(self.keep(pages, wide, || is_sound() && !window.is_disturbed()));
+                }
+                Err(_) => window.give_up(),
             }
-            drop(regions);
-            self.collect();
         }
-        Ok(registration)
+        let may_keep = pages.len() <= self.max_bytes && is_watched(&pages);
+        let registration = register(pages.clone())?;
+        Ok(self.keep(pages, registration, || may_keep && is_sound()))
+    }
+
+    fn keep(
+        &self,
+        pages: Range<usize>,
+        registration: R,
+        is_sound: impl FnOnce() -> bool,
+    ) -> Arc<R> {
+        let (registration, mut regions) = (Arc::new(registration), self.regions.lock());
+        // In this order, no report that is passed over can be about these pages.
+        regions.forget_unmapped();
+        if is_sound() {
+            regions.insert(pages, registration.clone(), self.max_bytes);
+        }
+        drop(regions);
+        self.collect();
+        registration
     }
 
     /// Whether it keeps no memory registered.
@@ -122,6 +148,16 @@ impl<R> Cache<R> {
     }
 }
 
+/// Whether anything would report unmaps, as far as can be told without memory to watch.
+pub fn hears_of_unmaps() -> bool {
+    program::has_promised() || Monitor::is_possible()
+}
+
+fn pages_of(bytes: Range<usize>) -> Range<usize> {
+    let page = rustix::param::page_size();
+    bytes.start / page * page..bytes.end.next_multiple_of(page)
+}
+
 /// Whether whoever unmaps `pages` will be heard of.
 fn is_watched(pages: &Range<usize>) -> bool {
     program::reports_unmaps() || Monitor::get().is_some_and(|monitor| monitor.watch(pages))
@@ -139,14 +175,20 @@ impl<R> Regions<R> {
             self.remove(start);
         }
         while (self.by_start.len() >= MAX_REGIONS || self.bytes + pages.len() > max_bytes)
-            && let Some((&oldest, _)) = self.by_start.iter().min_by_key(|(_, one)| one.last_use)
+            && let Some(victim) = self.next_victim()
         {
-            self.remove(oldest);
+            self.remove(victim);
         }
         self.uses += 1;
         self.bytes += pages.len();
         let region = Region { end: pages.end, last_use: self.uses, registration };
         self.by_start.insert(pages.start, region);
+    }
+
+    fn next_victim(&mut self) -> Option<usize> {
+        let all = self.by_start.range(self.hand..).chain(self.by_start.range(..self.hand));
+        let candidates = all.take(CANDIDATES).inspect(|(start, _)| self.hand = *start + 1);
+        candidates.min_by_key(|(_, region)| region.last_use).map(|(&start, _)| start)
     }
 
     fn forget_unmapped(&mut self) {

@@ -22,7 +22,7 @@ pub fn set_external_reports(check: Option<Check>) {
 
 /// The reports may be about to stop, so nothing stays cached without a new check.
 pub fn doubt_external_reports() {
-    if PROMISE.load().is_some() {
+    if has_promised() {
         doubt();
     }
 }
@@ -42,7 +42,11 @@ pub fn munmap_is_reported() -> bool {
     let Ok(page) = memmap2::MmapMut::map_anon(1) else { return false };
     let (address, mut reports) = (page.as_ptr().addr(), Reader::new());
     drop(page);
-    std::iter::from_fn(|| reports.next()).any(|unmapped| unmapped.contains(&address))
+    reports.any(|unmapped| unmapped.contains(&address))
+}
+
+pub(super) fn has_promised() -> bool {
+    PROMISE.load().is_some()
 }
 
 pub(super) fn reports_unmaps() -> bool {

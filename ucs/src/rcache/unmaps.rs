@@ -6,7 +6,10 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-const CAPACITY: u64 = 1024;
+/// So many unmaps take about as long as registering a program's buffers again.
+const CAPACITY: u64 = 16 << 10;
+/// No thread is taken to be held up for longer than so many, between its report and its unmap.
+const LATEST: u64 = 1024;
 const PAGE_BITS: u32 = 12;
 /// Each word holds a page number and, above it, the lap in which it was written.
 const LAP_SHIFT: u32 = 57 - PAGE_BITS;
@@ -41,7 +44,16 @@ impl Reader {
         Self { position: HEAD.load(SeqCst) }
     }
 
-    pub fn next(&mut self) -> Option<Range<usize>> {
+    /// One that has only the latest of those which this one has yet to read.
+    pub fn latest(&self) -> Self {
+        Self { position: self.position.max(HEAD.load(SeqCst) - LATEST) }
+    }
+}
+
+impl Iterator for Reader {
+    type Item = Range<usize>;
+
+    fn next(&mut self) -> Option<Range<usize>> {
         let head = HEAD.load(SeqCst);
         if self.position == head {
             return None;

@@ -62,7 +62,12 @@ impl Monitor {
         MONITOR.get()?.as_deref().filter(|monitor| monitor.generation.is_current())
     }
 
-    fn start() -> Result<Arc<Self>> {
+    /// Whether [`get`](Self::get) would give one. It starts no thread.
+    pub fn is_possible() -> bool {
+        MONITOR.get().map_or_else(|| Self::open().inspect_err(explain).is_ok(), Option::is_some)
+    }
+
+    fn open() -> Result<Self> {
         let flags = UserfaultfdFlags::CLOEXEC | UserfaultfdFlags::NONBLOCK;
         // SAFETY: the descriptor is never used to change memory.
         let open = |more| unsafe { userfaultfd(flags | UserfaultfdFlags::from_bits_retain(more)) };
@@ -72,7 +77,7 @@ impl Monitor {
             opened => opened,
         })?;
         let (generation, busy) = (Generation::current(), AtomicBool::new(true));
-        let monitor = Arc::new(Self { descriptor, generation, busy });
+        let monitor = Self { descriptor, generation, busy };
         let [_, features, _] = monitor
             .control(API, [API_VERSION, FEATURES_REMAP_REMOVE_UNMAP, 0])
             .context("ask userfaultfd for unmap events")?;
@@ -82,6 +87,11 @@ impl Monitor {
                 "watching for unmaps takes Linux 5.7 on x86-64, and 6.10 on aarch64"
             );
         }
+        Ok(monitor)
+    }
+
+    fn start() -> Result<Arc<Self>> {
+        let monitor = Arc::new(Self::open()?);
         let served = monitor.clone();
         host::spawn("ferrule-unmaps", move || served.run())?;
         // A thread allocates as it starts, so nothing may be watched until it has.

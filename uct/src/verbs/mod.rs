@@ -49,23 +49,29 @@ pub enum Service {
 /// Opens `service` on the best port that the settings allow.
 #[cfg(feature = "verbs")]
 pub fn open(service: Service, settings: &Values) -> Result<Arc<dyn Domain>> {
-    domain(ibverbs::open(settings, service == Service::Dc)?, service, settings)
+    let device = ibverbs::open(settings, service == Service::Dc)?;
+    domain(device, service, settings, service != Service::Ud && ucs::rcache::hears_of_unmaps())
 }
 
-fn domain(device: Arc<dyn Device>, service: Service, settings: &Values) -> Result<Arc<dyn Domain>> {
+fn domain(
+    device: Arc<dyn Device>,
+    service: Service,
+    settings: &Values,
+    hears_of_unmaps: bool,
+) -> Result<Arc<dyn Domain>> {
     let paths = settings.ib_paths.0.unwrap_or(device.port().paths.into());
     let options = Options {
         paths: if service == Service::Rc { paths.clamp(1, MAX_PATHS as u32) as u8 } else { 1 },
         bytes_before_paths: if settings.ib_paths.0.is_some() { 0 } else { WORTH_PATHS },
         keepalive: settings.keepalive().0,
         loss_percent: settings.ud_loss_percent.0,
-        max_cached: settings.max_cached(),
+        is_caching: hears_of_unmaps && settings.max_cached() > 0,
         expected_peers: settings.expected_peers.0.map_or(4, |count| count.0 as usize),
         coalescing: Coalescing::new(settings),
         stats: settings.stats,
     };
     let initiators = if service == Service::Dc { settings.dc_initiators.0 as usize } else { 0 };
-    let memory = Memory::new(device.clone(), options.max_cached);
+    let memory = Memory::new(device.clone(), settings.max_cached());
     Ok(Arc::new(Rdma { service, initiators, options, memory, device }))
 }
 
@@ -73,7 +79,8 @@ fn domain(device: Arc<dyn Device>, service: Service, settings: &Values) -> Resul
 struct Options {
     keepalive: Duration,
     loss_percent: u32,
-    max_cached: usize,
+    /// Whether a buffer is likely to be registered already.
+    is_caching: bool,
     expected_peers: usize,
     /// How many queue pairs may share a peer's long reads, once so much has been read from it.
     paths: u8,

@@ -344,3 +344,24 @@ fn each_of_many_unfinished_flushes_vouches_for_the_access_before_it() {
         }
     });
 }
+
+#[test]
+fn the_slices_of_a_region_share_a_few_registrations() {
+    const SLICE: usize = 16 << 10;
+    const LEN: usize = 512 * SLICE;
+    on::<2>(&TRANSPORTS[..2], &[], |cluster| {
+        let (peer, (far, key)) = (cluster.connect(0, 1), cluster.expose(1, SLICE));
+        let (near, bytes) = (cluster.expose(0, LEN).0, pattern(1, 0, SLICE));
+        far.write(0, bytes).unwrap();
+        let get = |at| {
+            let getting = peer.start_get(&key, 0, near.slice(at..at + SLICE).unwrap());
+            cluster.until(|| getting.is_complete());
+            getting.wait().unwrap();
+        };
+        get(0);
+        let before = cluster.fabric.census().regions;
+        (0..LEN).step_by(SLICE).for_each(get);
+        assert!(near.to_vec() == bytes.repeat(LEN / SLICE));
+        assert!(cluster.fabric.census().regions < before + 10);
+    });
+}

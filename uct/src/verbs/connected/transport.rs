@@ -14,9 +14,9 @@ use ucs::{Result, Span, SpanMut, bail};
 
 impl Transport for Connected {
     fn capabilities(&self) -> Capabilities {
-        let get = match self.options.max_cached {
-            0 => Cost { fixed: 40_000.0, per_byte: 0.13 },
-            _ => Cost { fixed: 3000.0, per_byte: 0.08 },
+        let get = match self.options.is_caching {
+            true => Cost { fixed: 3000.0, per_byte: 0.08 },
+            false => Cost { fixed: 40_000.0, per_byte: 0.13 },
         };
         Capabilities {
             max_message: MIN_MESSAGE,

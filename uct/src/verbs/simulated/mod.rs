@@ -94,7 +94,7 @@ impl Fabric {
         model: Model,
         settings: &Values,
     ) -> Result<Arc<dyn Domain>> {
-        super::domain(self.add_device(model), service, settings)
+        super::domain(self.add_device(model), service, settings, true)
     }
 
     pub(super) fn add_device(&self, model: Model) -> Arc<dyn Device> {
@@ -230,6 +230,7 @@ impl Fabric {
         let shared_receives = engine.stations.values().map(Queues::posted_receives).sum();
         Census {
             registered_bytes,
+            regions: engine.regions.len(),
             queue_pairs: engine.pairs.len(),
             routes: engine.routes.len(),
             shared_receives,
@@ -242,6 +243,8 @@ impl Fabric {
 pub struct Census {
     /// The total length of the regions.
     pub registered_bytes: usize,
+    /// Their number.
+    pub regions: usize,
     /// Of every kind.
     pub queue_pairs: usize,
     /// With those that lead nowhere.
