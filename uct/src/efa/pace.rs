@@ -5,6 +5,7 @@
 
 use std::time::Duration;
 
+/// The async thread rounds a pause up to a millisecond, so the first three are that long.
 const SHORTEST: Duration = Duration::from_micros(250);
 /// The longest pause while something waits that no descriptor will announce.
 const ATTENTIVE: Duration = Duration::from_millis(8);

@@ -123,7 +123,35 @@ impl Accesses {
         self.in_flight == 0
     }
 
-    /// Posts what can be posted, and returns how many steps that took.
+    /// Posts what can be posted, up to a transfer that has failed. Returns how many steps that took.
+    pub fn post(
+        &mut self,
+        link: &mut Link,
+        pieces: &mut Slab<Piece>,
+        to: (Token, PeerId),
+    ) -> usize {
+        let mut steps = 0;
+        while self.in_flight < MAX_IN_FLIGHT
+            && let Some(&id) = self.waiting.front()
+            && let Some(progress) = self.transfers.get_mut(id).filter(|it| it.result.is_ok())
+        {
+            match progress.transfer.post_piece(link, pieces, to, id, self.in_flight == 0) {
+                Ok(Offer::Busy) => break,
+                Ok(Offer::Taken) => {
+                    progress.in_flight += 1;
+                    self.in_flight += 1;
+                    if progress.transfer.local.is_empty() {
+                        self.waiting.pop_front();
+                    }
+                }
+                Err(error) => progress.result = Err(error),
+            }
+            steps += 1;
+        }
+        steps
+    }
+
+    /// Like [`post`](Self::post), but it ends those that have failed, and goes on.
     pub fn advance(
         &mut self,
         link: &mut Link,
@@ -131,33 +159,14 @@ impl Accesses {
         (owner, peer): (Token, PeerId),
         mut report: impl FnMut(u64, Result<u64>),
     ) -> usize {
-        let mut steps = 0;
-        while self.in_flight < MAX_IN_FLIGHT
-            && let Some(&id) = self.waiting.front()
-            && let Some(progress) = self.transfers.get_mut(id)
+        let mut steps = self.post(link, pieces, (owner, peer));
+        while let Some(&id) = self.waiting.front()
+            && let Some(failed) = self.transfers.get_mut(id).filter(|it| it.result.is_err())
         {
-            if progress.result.is_ok() {
-                match progress.transfer.post_piece(
-                    link,
-                    pieces,
-                    (owner, peer),
-                    id,
-                    self.in_flight == 0,
-                ) {
-                    Ok(Offer::Busy) => break,
-                    Ok(Offer::Taken) => {
-                        progress.in_flight += 1;
-                        self.in_flight += 1;
-                    }
-                    Err(error) => progress.result = Err(error),
-                }
-            }
-            steps += 1;
-            if progress.result.is_err() || progress.transfer.local.is_empty() {
-                progress.transfer.local = SpanMut::EMPTY;
-                self.waiting.pop_front();
-                self.finish(link, (owner, id), &mut report);
-            }
+            failed.transfer.local = SpanMut::EMPTY;
+            self.waiting.pop_front();
+            self.finish(link, (owner, id), &mut report);
+            steps += 1 + self.post(link, pieces, (owner, peer));
         }
         steps
     }

@@ -101,7 +101,11 @@ struct Pair {
 
 impl Pair {
     fn new() -> Self {
-        let domain = EfaDomain::open(settings("y").values()).unwrap();
+        Self::with_strictness("y")
+    }
+
+    fn with_strictness(strict: &str) -> Self {
+        let domain = EfaDomain::open(settings(strict).values()).unwrap();
         let identities = [(); 2].map(|()| Identity::generate().unwrap());
         let end = |identity| {
             let services = Services::new(identity, None).unwrap();
@@ -194,6 +198,18 @@ fn a_read_that_the_peer_refuses_ends() {
             let sink = &rig.near().sink;
             sink.completed.iter().any(|(_, result)| result.is_err()) || !sink.closed.is_empty()
         }),
+        Err(error) => assert_eq!(error.kind(), ErrorKind::Unsupported),
+    }
+}
+
+#[test]
+fn a_write_is_posted_before_the_next_progress() {
+    let mut pair = Pair::with_strictness("n");
+    let (conn, nowhere) = (pair.connect(), Remote { address: 4096, base: 0, key: &[1; 16] });
+    let (origin, _) = &mut pair.ends[0];
+    // SAFETY: the source is static.
+    match unsafe { origin.put(conn, b"early"[..].into(), nowhere, 1) } {
+        Ok(()) => assert_eq!(origin.pieces.len(), 1),
         Err(error) => assert_eq!(error.kind(), ErrorKind::Unsupported),
     }
 }

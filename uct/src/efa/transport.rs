@@ -337,11 +337,17 @@ impl Efa {
             // SAFETY: the caller's promise.
             true => Path::Pinned(unsafe { self.pin(local.as_span(), usage) }),
         };
-        let accesses = &mut find(&mut self.connections, conn).ok_or_else(unknown)?.accesses;
-        if !accesses.has_waiting() {
+        let connection = find(&mut self.connections, conn).ok_or_else(unknown)?;
+        let (is_open, to) = (!connection.is_over(), (connection.token, connection.peer));
+        let (is_first, accesses) = (!connection.accesses.has_waiting(), &mut connection.accesses);
+        accesses.push(Transfer { direction, path, local, remote, token, pledged });
+        // The program may compute before its next progress.
+        if is_first && is_open {
+            accesses.post(&mut self.link, &mut self.pieces, to);
+        }
+        if is_first && accesses.has_waiting() {
             self.transferring.push(conn);
         }
-        accesses.push(Transfer { direction, path, local, remote, token, pledged });
         Ok(())
     }
 }
