@@ -5,7 +5,7 @@ use super::request::timed_out;
 use super::stream::receive;
 use crate::raw::{Buffer, Fill};
 use crate::{Endpoint, Error, ErrorKind, Request, Result, Sending, Single, Threading};
-use std::io::{self, Cursor, Read};
+use std::io::{self, BufRead, Cursor, Read};
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
@@ -38,7 +38,8 @@ impl<M: Threading> Endpoint<M> {
 /// `futures-io` as their `AsyncRead` and `AsyncWrite`.
 ///
 /// It reads as ended once the peer has closed, and fails if the peer has died. Shutting it down
-/// closes both directions, and discards what has yet to be read: a later read fails.
+/// closes both directions, and discards what has yet to be read: a later read fails. As on a socket,
+/// each write goes by itself, so put a `BufWriter` before many short ones.
 pub struct Stream<M: Threading = Single> {
     /// Ends when there are bytes, so that what happens on other endpoints wakes no reader. It is
     /// first, to be cancelled before the endpoint closes.
@@ -87,11 +88,14 @@ impl<M: Threading> Stream<M> {
     }
 
     /// A stream that has been shut down has not ended: what the peer sends is lost.
-    fn read_unread(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        match self.unread.read(buffer)? {
-            0 if !buffer.is_empty() => self.open_endpoint().map(|_| 0),
-            len => Ok(len),
+    fn take_unread(&mut self, most: usize) -> io::Result<&[u8]> {
+        let start = self.unread.position() as usize;
+        let len = most.min(self.unread.get_ref().len() - start);
+        if len == 0 && most > 0 {
+            self.open_endpoint()?;
         }
+        self.unread.consume(len);
+        Ok(&self.unread.get_ref()[start..][..len])
     }
 
     /// The endpoint, if it is there that the next bytes must come from.
@@ -103,18 +107,18 @@ impl<M: Threading> Stream<M> {
 /// What the asynchronous traits of tokio and of `futures` share.
 #[cfg_attr(not(any(feature = "tokio", feature = "futures-io")), allow(dead_code))]
 impl<M: Threading> Stream<M> {
-    /// Reads some bytes, or none at the end.
-    pub(super) fn poll_read(
+    /// Takes up to `most` bytes, or none at the end.
+    pub(super) fn poll_take(
         &mut self,
         context: &mut Context<'_>,
-        buffer: &mut [u8],
-    ) -> Poll<io::Result<usize>> {
-        if self.source().is_some() && !buffer.is_empty() {
+        most: usize,
+    ) -> Poll<io::Result<&[u8]>> {
+        if self.source().is_some() && most > 0 {
             let polled = self.poll_bytes(context);
             self.reader = polled.is_pending().then(|| context.waker().clone());
             self.unread = Cursor::new(ready!(polled).or_else(unless_at_end)?);
         }
-        Poll::Ready(self.read_unread(buffer))
+        Poll::Ready(self.take_unread(most))
     }
 
     fn poll_bytes(&mut self, context: &mut Context<'_>) -> Poll<Result<Vec<u8>>> {
@@ -172,7 +176,9 @@ fn poll_slot<T, B: Send, M: Threading>(
 
 impl<M: Threading> Read for Stream<M> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let Some(endpoint) = self.source() else { return self.read_unread(buffer) };
+        let Some(endpoint) = self.source() else {
+            return self.take_unread(buffer.len())?.read(buffer);
+        };
         if let Some(timeout) = self.timeout.filter(|_| !buffer.is_empty()) {
             let bytes = endpoint.stream_data().wait_timeout(timeout)?;
             self.unread = Cursor::new(bytes.or_else(unless_at_end)?);
@@ -213,7 +219,7 @@ impl<M: Threading> futures_io::AsyncRead for Stream<M> {
         context: &mut Context<'_>,
         buffer: &mut [u8],
     ) -> Poll<io::Result<usize>> {
-        Self::poll_read(self.get_mut(), context, buffer)
+        Poll::Ready(ready!(self.get_mut().poll_take(context, buffer.len()))?.read(buffer))
     }
 }
 

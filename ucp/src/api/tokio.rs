@@ -50,8 +50,7 @@ impl<M: Threading> AsyncRead for Stream<M> {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Self::poll_read(self.get_mut(), context, buffer.initialize_unfilled())
-            .map_ok(|len| buffer.advance(len))
+        self.get_mut().poll_take(context, buffer.remaining()).map_ok(|it| buffer.put_slice(it))
     }
 }
 

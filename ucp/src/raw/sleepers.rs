@@ -50,7 +50,14 @@ pub struct Sleepers {
     curious: Vec<Waker>,
     /// What tells those apart.
     curious_tasks: HashSet<(usize, usize)>,
+    /// The events in the long searches since a short one.
+    searched: usize,
 }
+
+/// A longer queue of events is piling up, as those of dropped requests do.
+const FEW_EVENTS: usize = 64;
+/// Waking a task costs about as much as searching so many events.
+const EVENTS_PER_WAKE: usize = 64;
 
 /// The same for two wakers exactly if one [will wake](Waker::will_wake) the other.
 fn task_of(waker: &Waker) -> (usize, usize) {
@@ -91,8 +98,14 @@ impl Sleepers {
         wakers
     }
 
-    /// Takes all who will find something once `events` are delivered.
+    /// Takes all who will find something once `events` are delivered. Rather than search the same
+    /// ones over and over, it takes everybody, and one of them delivers those.
     pub fn take_concerned(&mut self, events: &VecDeque<Event>) -> Wakers {
+        self.searched = if events.len() > FEW_EVENTS { self.searched + events.len() } else { 0 };
+        if self.searched > events.len() + EVENTS_PER_WAKE * self.by_request.len() {
+            self.searched = 0;
+            return self.take_all();
+        }
         let mut wakers = Wakers::default();
         self.take_curious(&mut wakers);
         if !self.by_request.is_empty() {

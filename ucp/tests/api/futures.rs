@@ -1,13 +1,14 @@
 use crate::rig::*;
 use bytes::{Bytes, BytesMut};
 use std::future::poll_fn;
+use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::{Pin, pin};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf};
 use tokio::runtime::Builder;
 use ucp::{Access, Multi, Request};
 
@@ -411,5 +412,36 @@ fn a_queue_that_is_never_empty_yields_and_still_wins_a_select() {
             })
             .0
         );
+    });
+}
+
+#[test]
+fn a_read_writes_no_more_of_a_buffer_than_it_fills() {
+    on_tokio(async |Pair { to_bob, to_alice, .. }| {
+        let (mut room, mut reader) = ([MaybeUninit::uninit(); 1000], to_alice.into_stream());
+        let mut buffer = ReadBuf::uninit(&mut room);
+        to_bob.start_stream_send(b"brief".to_vec()).await.unwrap();
+        poll_fn(|context| Pin::new(&mut reader).poll_read(context, &mut buffer)).await.unwrap();
+        assert_eq!(buffer.initialized(), b"brief");
+    });
+}
+
+#[test]
+fn a_task_is_woken_to_deliver_the_ends_of_dropped_requests_once_they_pile_up() {
+    each_pair(|pair| {
+        let (flag, mut idle) = (Arc::new(Flag(true.into())), pair.alice.start_recv(1, vec![0]));
+        let doomed = pair.alice.connect(pair.bob.address()).unwrap();
+        let sends = Vec::from_iter((0..1000).map(|_| doomed.start_send_sync(2, vec![0])));
+        while flag.0.swap(false, SeqCst) {
+            let waker = Waker::from(flag.clone());
+            assert!(Pin::new(&mut idle).poll(&mut Context::from_waker(&waker)).is_pending());
+        }
+        doomed.abort();
+        drop(sends);
+        let start = Instant::now();
+        while !flag.0.load(SeqCst) {
+            drop(pair.alice.start_recv(3, vec![0]));
+            assert!(start.elapsed() < PATIENCE);
+        }
     });
 }
