@@ -1,5 +1,6 @@
 /* Active messages: the old API and the new, eager and rendezvous, kept data and replies. */
 #include "fixture.h"
+#include <valgrind/valgrind.h>
 
 enum { OLD, NEW, ECHO, NUMBERED, UNHANDLED };
 
@@ -160,6 +161,22 @@ static void replies(void)
     OK(await(ucp_am_send_nbx(back, ECHO, "echo", 5, NULL, 0, FLAGGED(UCP_AM_SEND_FLAG_REPLY))));
     PROGRESS_UNTIL(last.count);
     CHECK(!strcmp(last.header, "echo") && last.reply_ep == ep);
+}
+
+/* Nothing tells the program that the endpoint has gone. */
+static void a_reply_endpoint_can_be_kept_for_good(void)
+{
+    ucp_ep_h first = NULL;
+    for (int client = 0; client < (RUNNING_ON_VALGRIND ? 10 : 5000); client++) {
+        ucp_ep_h from = connect_workers(sender, receiver);
+        last.count = 0;
+        OK(await(ucp_am_send_nbx(from, NEW, NULL, 0, NULL, 0, FLAGGED(UCP_AM_SEND_FLAG_REPLY))));
+        PROGRESS_UNTIL(last.count);
+        CHECK(last.reply_ep != first);
+        first = first ? first : last.reply_ep;
+        OK(await(ucp_ep_close_nbx(from, &plain)));
+    }
+    CHECK(await(ucp_am_send_nbx(first, ECHO, NULL, 0, NULL, 0, &plain)) < 0);
 }
 
 /* The sender's unread stream keeps the endpoint, whose failure was delivered while it was only for replies. */
@@ -511,6 +528,7 @@ int main(void)
     }
     replies();
     a_reply_endpoint_that_is_taken_over_fails_anew();
+    a_reply_endpoint_can_be_kept_for_good();
     both_apis_share_one_order();
     a_keeper_amid_passing_messages_holds_its_place();
     messages_in_passing(0);

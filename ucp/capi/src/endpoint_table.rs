@@ -11,9 +11,8 @@ use std::hash::BuildHasher;
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 use ucp::raw::Id;
 
-/// How many handles outlive their endpoints, so that a late use gets an error rather than freed
-/// memory. The caller is not told when a reply endpoint's peer ends, and a handler may still hold
-/// an endpoint that another thread closes.
+/// How many handles outlive their closes on a shared worker, where a handler may still hold one. A
+/// late use then gets an error rather than freed memory.
 const MAX_RETIRED: usize = 4096;
 
 type OnFailure = unsafe extern "C" fn(*mut c_void, ucp_ep_h, ucs_status_t);
@@ -50,6 +49,8 @@ pub struct Table {
     hasher: RandomState,
     extras: HashMap<Id, Extras>,
     retired: VecDeque<Owned>,
+    /// Lent handles whose peers have ended. The caller is not told, and may use them at any time.
+    orphans: Vec<Owned>,
 }
 
 impl Table {
@@ -72,7 +73,7 @@ impl Table {
         })
     }
 
-    /// `None` for a retired endpoint.
+    /// `None` for a retired endpoint, or an orphan.
     pub fn extras_for(&mut self, id: Id) -> Option<&mut Extras> {
         self.find(id).map(|_| self.extras.entry(id).or_default())
     }
@@ -121,7 +122,8 @@ impl Table {
         let handler = extras.on_failure.take();
         extras.has_failed = true;
         if extras.is_lent {
-            self.retire(id);
+            let orphan = self.take(id);
+            self.orphans.extend(orphan);
         }
         Some((handle, handler?, handle.user_data.load(Relaxed)))
     }
