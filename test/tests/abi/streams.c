@@ -121,10 +121,15 @@ static void accepted_connection(struct sockaddr_in *address)
 {
     struct outcome client_failure = {0}, server_failure = {0};
     ucp_ep_h client = dial(sender, address, &client_failure), server;
+    ucp_ep_attr_t attr = {.field_mask =
+                              UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR | UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR};
+    OK(ucp_ep_query(client, &attr));
     PROGRESS_UNTIL(knocking);
     ucp_conn_request_attr_t caller = {.field_mask = UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ADDR};
     OK(ucp_conn_request_query(knocking, &caller));
     CHECK(((struct sockaddr_in *)&caller.client_address)->sin_addr.s_addr == htonl(CALLER));
+    CHECK(port_of(&attr.local_sockaddr) == port_of(&caller.client_address));
+    CHECK(port_of(&attr.remote_sockaddr) == address->sin_port);
     ucp_ep_params_t params = {
         .field_mask = UCP_EP_PARAM_FIELD_CONN_REQUEST | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE,
         .conn_request = knocking,
@@ -142,8 +147,6 @@ static void accepted_connection(struct sockaddr_in *address)
     }
     a_receive_takes_whole_elements(client, server, &server_failure);
 
-    ucp_ep_attr_t attr = {.field_mask =
-                              UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR | UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR};
     OK(ucp_ep_query(server, &attr));
     CHECK(port_of(&attr.local_sockaddr) == address->sin_port);
     CHECK(port_of(&attr.remote_sockaddr) == port_of(&caller.client_address));
@@ -220,6 +223,9 @@ int main(void)
     CHECK(listen_on(&address, UCP_LISTENER_PARAM_FIELD_CONN_HANDLER, &second) == UCS_ERR_BUSY);
     accepted_connection(&address);
     rejected_connection(listener, &address);
+    ucp_listener_destroy(listener);
+    /* Its old connections linger in the kernel. */
+    OK(listen_on(&address, UCP_LISTENER_PARAM_FIELD_CONN_HANDLER, &listener));
     ucp_listener_destroy(listener);
 
     struct outcome failure = {0};

@@ -86,7 +86,7 @@ impl<M: Threading> Endpoint<M> {
         self.worker.raw().endpoint_info(self.id)?.transport
     }
 
-    /// The local and the peer's socket address, once it has connected through a listener.
+    /// The local and the peer's socket address, if it was made through a listener.
     pub fn socket_addresses(&self) -> Option<(SocketAddr, SocketAddr)> {
         self.worker.raw().endpoint_info(self.id)?.socket_addresses
     }

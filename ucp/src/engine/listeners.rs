@@ -118,7 +118,6 @@ impl Engine {
         };
         let id = self.state.insert(Caller { worker: ANY_WORKER, pairing });
         self.state.start_created(id)?;
-        self.state.activate(id)?.0.wireup.keeps_introduction = from.is_some();
         let caller = Caller { worker: self.state.worker, pairing };
         let call = Call {
             places: vec![Place::Network(address)],
@@ -129,9 +128,11 @@ impl Engine {
             client_id,
             file: None,
         };
-        if let Err(error) = dialler.dial(id.index() as u64, call) {
-            self.state.abort(id, error);
-        }
+        let dialled = dialler.dial(id.index() as u64, call);
+        let wireup = &mut self.state.activate(id)?.0.wireup;
+        wireup.keeps_introduction = from.is_some();
+        wireup.socket_addresses = dialler.calling_address(id.index() as u64).zip(Some(address));
+        dialled.unwrap_or_else(|error| self.state.abort(id, error));
         Ok(id)
     }
 

@@ -140,6 +140,10 @@ impl Dial {
         Ok(())
     }
 
+    pub fn calling_address(&self) -> Option<SocketAddr> {
+        self.attempts.iter().find_map(|attempt| socket::local_address(&attempt.socket))
+    }
+
     /// Reads what has come on any attempt.
     pub fn read(&mut self) -> Option<Answer> {
         let mut index = 0;

@@ -18,6 +18,7 @@ pub use dial::{Answer, Call};
 use rustix::io::Errno;
 use socket::Incoming;
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -146,6 +147,11 @@ impl Lobby {
     /// How the places of a call have fared so far.
     pub fn describe(&self, token: u64) -> Option<String> {
         self.dials.get(&token).map(Dial::describe)
+    }
+
+    /// Where a call's first connection over a network comes from.
+    pub fn calling_address(&self, token: u64) -> Option<SocketAddr> {
+        self.dials.get(&token)?.calling_address()
     }
 
     /// Gives up a call.

@@ -59,8 +59,9 @@ impl Place {
     }
 
     fn listen_with(&self, socket: Fd) -> Result<Fd> {
+        // A restarted server must not wait for its old connections to time out. But a port that
+        // the kernel chooses must be nobody else's.
         if let Self::Network(address) = self {
-            // A restarted server must not wait for its old connections to time out.
             let _ = sockopt::set_socket_reuseaddr(&socket, address.port() != 0);
             if self.address().address_family() == AddressFamily::INET6 {
                 let _ = sockopt::set_ipv6_v6only(&socket, false);
@@ -69,6 +70,7 @@ impl Place {
         net::bind(&socket, &self.address())
             .and_then(|()| net::listen(&socket, i32::MAX))
             .context(format_args!("listen on {self}"))?;
+        let _ = sockopt::set_socket_reuseaddr(&socket, true);
         Ok(socket)
     }
 
