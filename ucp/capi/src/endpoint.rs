@@ -148,8 +148,7 @@ fn close(ep: ucp_ep_h, force: bool, request: Request) -> Started {
             false => endpoints.free(id),
         }
         match has_failed {
-            // Mercury cannot reconnect if this gives it a request.
-            true => worker.raw.close_out_of_turn(id, force, request),
+            true => worker.raw.close_failed(id, force, request),
             false => worker.raw.close(id, force, request),
         }
     })

@@ -117,7 +117,16 @@ impl Event {
 
     /// Whether it may belong to an operation that was started on `endpoint`.
     pub fn may_concern(&self, endpoint: Id) -> bool {
-        matches!(self, Self::Feed(_)) || self.request().is_some_and(|it| it.place() == endpoint.0)
+        matches!(self, Self::Feed(_)) || self.is_of(endpoint)
+    }
+
+    /// Whether it is news for a request that was started on `endpoint`.
+    pub fn is_of(&self, endpoint: Id) -> bool {
+        self.request().is_some_and(|request| request.place() == endpoint.0)
+    }
+
+    pub fn brings_bytes(&self) -> bool {
+        matches!(self, Self::Received(.., 1..) | Self::Completed(_, Outcome { len: 1.., .. }))
     }
 
     /// The request that it may complete.

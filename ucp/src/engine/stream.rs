@@ -2,7 +2,7 @@
 
 use super::Engine;
 use super::buffer::Buffer;
-use super::hub::{Hub, Outcome, Waiter, would_wait};
+use super::hub::{Event, Hub, Outcome, Waiter, would_wait};
 use super::link::Link;
 use std::collections::VecDeque;
 use ucs::{Error, Result, Span, error, slab::Id};
@@ -37,6 +37,10 @@ pub struct Stream {
     /// Nobody will read it.
     is_discarded: bool,
     is_listed: bool,
+    /// A receive has had the chance to take bytes, and to end only in a later progress.
+    has_deferred_reads: bool,
+    /// The endpoint's failure has waited for a receive that had failed too.
+    has_let_failed_read_pass: bool,
 }
 
 impl Read {
@@ -144,6 +148,17 @@ impl Link {
         hub.readable.push_back(self.id);
     }
 
+    /// Whether a receive may have bytes that the program has not been told of. Later ones must wait.
+    fn has_untold_read(&self, hub: &Hub) -> bool {
+        self.stream.has_deferred_reads && hub.events.iter().any(|event| event.is_of(self.id))
+    }
+
+    fn list_as_readable(&mut self, hub: &mut Hub) {
+        if !std::mem::replace(&mut self.stream.is_listed, true) {
+            hub.readable.push_back(self.id);
+        }
+    }
+
     /// An endpoint that is over may have been kept only for the bytes that are about to be read.
     fn note_reading(&mut self, hub: &mut Hub) {
         if self.closing.is_over && !self.stream.bytes.is_empty() {
@@ -164,9 +179,7 @@ impl Link {
             stream.bytes.extend(&bytes.to_vec());
             hub.budget.used += bytes.len();
             self.has_buffered = true;
-            if !std::mem::replace(&mut stream.is_listed, true) {
-                hub.readable.push_back(self.id);
-            }
+            self.list_as_readable(hub);
         }
         self.consumed(hub, all.len());
         Ok(())
@@ -189,7 +202,9 @@ impl Engine {
             Fill::Readable => 1,
         };
         let has_enough = link.stream.reads.is_empty() && link.stream.bytes.len() >= needed;
-        if !(may_wait || has_enough || link.end_of_stream().is_some()) {
+        if may_wait {
+            link.stream.has_deferred_reads |= !matches!(fill, Fill::Readable);
+        } else if !(has_enough || link.end_of_stream().is_some()) || link.has_untold_read(hub) {
             return Err(would_wait());
         }
         link.stream.reads.push_back(Read { buffer, fill, filled: 0, waiter });
@@ -201,10 +216,14 @@ impl Engine {
         Ok(())
     }
 
-    /// Takes whatever has been buffered, behind `headroom` zeroes. `None` if nothing has.
+    /// Takes whatever has been buffered, behind `headroom` zeroes. `None` if nothing has, or if
+    /// the end of an earlier receive must be delivered first.
     pub fn take_stream(&mut self, endpoint: Id, headroom: usize) -> Result<Option<Vec<u8>>> {
         let (link, hub) = self.state.activate(endpoint)?;
-        if link.stream.bytes.is_empty() {
+        if link.has_untold_read(hub) {
+            link.list_as_readable(hub);
+            return Ok(None);
+        } else if link.stream.bytes.is_empty() {
             return link.end_of_stream().map_or(Ok(None), Err);
         }
         let exhausted = |_| error!(OutOfMemory, "cannot make room before a stream's bytes");
@@ -216,15 +235,29 @@ impl Engine {
         Ok(Some(bytes.into()))
     }
 
+    /// Puts the endpoint's failure back in the queue, if a receive has ended behind it. A reader
+    /// that posts each from the last then gets all that had arrived, and its own failure, first.
+    pub fn postpone_failure(&mut self, endpoint: Id) -> bool {
+        let Some((link, hub)) = self.state.link(endpoint) else { return false };
+        let brings_bytes = |event: &Event| event.is_of(endpoint) && event.brings_bytes();
+        let must_wait = link.has_untold_read(hub)
+            && (hub.events.iter().any(brings_bytes)
+                || !std::mem::replace(&mut link.stream.has_let_failed_read_pass, true));
+        hub.events.extend(must_wait.then_some(Event::EndpointFailed(endpoint)));
+        must_wait
+    }
+
     /// An endpoint whose stream has got bytes since it was last returned.
     pub fn next_readable(&mut self) -> Option<Id> {
-        // Endpoints that the application has yet to create wait at the back.
+        // Those that the application has yet to create, or cannot read yet, wait at the back.
         for _ in 0..self.state.hub.readable.len() {
             let id = self.state.hub.readable.pop_front()?;
             let is_created =
                 self.state.endpoints.get(id).is_some_and(|endpoint| endpoint.is_created);
             match self.state.link(id) {
-                Some((_, hub)) if !is_created => hub.readable.push_back(id),
+                Some((link, hub)) if !is_created || link.has_untold_read(hub) => {
+                    hub.readable.push_back(id);
+                }
                 Some((link, _)) => {
                     link.stream.is_listed = false;
                     if !link.stream.bytes.is_empty() {

@@ -386,6 +386,9 @@ impl Worker {
 
     #[cold]
     fn report_failure(&self, endpoint: Id) {
+        if self.enter().is_ok_and(|mut core| core.engine.postpone_failure(endpoint)) {
+            return;
+        }
         let failure = self.endpoint_info(endpoint).and_then(|info| info.failure);
         let error = failure.unwrap_or_else(|| error!(Disconnected, "the peer has gone"));
         self.handler.endpoint_failed(self, endpoint, error);

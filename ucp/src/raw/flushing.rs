@@ -6,7 +6,7 @@
 
 use super::worker::Core;
 use super::{Id, Outcome, Prepare, Request, Started, Worker};
-use crate::engine::{Engine, Event, Purpose, Waiter};
+use crate::engine::{Engine, Purpose, Waiter};
 use std::sync::atomic::{Ordering::SeqCst, fence};
 use ucs::{Result, lock::Guard};
 
@@ -68,21 +68,41 @@ impl Worker {
     /// A forced close waits only for what may concern its endpoint, since Mercury frees what it
     /// would need for a request.
     pub fn close(&self, endpoint: Id, force: bool, request: Request) -> Started {
-        let started = self.close_out_of_turn(endpoint, force, request);
-        let may_pass = |core: Guard<'_, Core>| {
-            let concerns_it = |event: &Event| event.may_concern(endpoint);
-            self.may_deliver() && !core.engine.state.hub.events.iter().any(concerns_it)
-        };
-        if force && self.enter().is_ok_and(may_pass) { started } else { self.in_turn(started) }
+        let started = self.start_close(endpoint, force, request);
+        self.after_own_events(endpoint, started, force && self.may_deliver())
     }
 
-    /// The same, but it waits for no event. None is left of an endpoint whose failure has been delivered.
-    pub fn close_out_of_turn(&self, endpoint: Id, force: bool, request: Request) -> Started {
+    /// The same, once the program has heard of the endpoint's failure. Mercury cannot reconnect if
+    /// that gives it a request.
+    pub fn close_failed(&self, endpoint: Id, force: bool, request: Request) -> Started {
+        self.after_own_events(endpoint, self.start_close(endpoint, force, request), true)
+    }
+
+    fn start_close(&self, endpoint: Id, force: bool, request: Request) -> Started {
         self.start(endpoint, request, |engine, waiter| {
             engine.end_burst(endpoint);
             engine.state.release(endpoint, force, waiter);
             Ok(())
         })
+    }
+
+    /// A program frees what the endpoint's callbacks use once the close has ended. So it follows
+    /// those even in a callback, unless that is nested already.
+    fn after_own_events(&self, endpoint: Id, started: Started, passes_others: bool) -> Started {
+        let has_own = |core: Guard<'_, Core>| {
+            core.engine.state.hub.events.iter().any(|event| event.may_concern(endpoint))
+        };
+        let is_in_callback = self.is_in_outermost_callback();
+        match started {
+            Started::Finished(request, outcome) if is_in_callback || passes_others => {
+                match self.enter().is_ok_and(has_own) {
+                    true if is_in_callback => self.complete_later(request, outcome),
+                    true => self.in_turn(Started::Finished(request, outcome)),
+                    false => Started::Finished(request, outcome),
+                }
+            }
+            _ => self.in_turn(started),
+        }
     }
 
     /// Closes an endpoint in the background.

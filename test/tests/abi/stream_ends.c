@@ -1,0 +1,112 @@
+/* A stream's receives beside its endpoint's failure and close, and beside the other ways to read. */
+#include "fixture.h"
+#include <sched.h>
+
+enum { RECORDS = 100 };
+
+/* A reader that posts each receive from the last one's callback, and closes in its error handler. */
+static struct reader {
+    ucp_ep_h ep;
+    int record, records, failed_receives, failures;
+    /* It posts again after a failure, or posts once more in its error handler. */
+    int is_stubborn, reads_in_handler;
+    int is_receiving, is_closing;
+    void *close;
+} reader;
+
+static void read_on(void);
+
+static void on_record(void *request, ucs_status_t status, size_t length, void *unused)
+{
+    (void)unused;
+    CHECK(!reader.is_closing || (reader.close && ucp_request_check_status(reader.close) == UCS_INPROGRESS));
+    reader.is_receiving = 0;
+    if (status == UCS_OK)
+        CHECK(length == sizeof(int) && reader.record == reader.records++);
+    else
+        reader.failed_receives++;
+    ucp_request_free(request);
+    if (!reader.is_closing && (status == UCS_OK || reader.is_stubborn))
+        read_on();
+}
+
+static void read_on(void)
+{
+    size_t length;
+    ucp_request_param_t param =
+        *CALLING(recv_stream, on_record, NULL, UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
+    param.flags = UCP_STREAM_RECV_FLAG_WAITALL;
+    reader.is_receiving = 1;
+    if (!UCS_PTR_IS_PTR(ucp_stream_recv_nbx(reader.ep, &reader.record, sizeof(int), &length, &param)))
+        reader.is_receiving = 0;
+}
+
+static void on_failure(void *unused, ucp_ep_h failed, ucs_status_t status)
+{
+    (void)unused, (void)status;
+    reader.failures++;
+    CHECK(reader.is_stubborn || !reader.is_receiving);
+    if (reader.reads_in_handler)
+        read_on();
+    reader.close = ucp_ep_close_nbx(failed, FLAGGED(UCP_EP_CLOSE_FLAG_FORCE));
+    reader.is_closing = 1;
+}
+
+/* Returns once the reader's worker has all of a stream and its end, and has delivered nothing. */
+static void send_all_and_end(void)
+{
+    const ucp_worker_h writer = make_worker(context, UCS_THREAD_MODE_SINGLE);
+    const ucp_ep_h out = connect_workers(writer, receiver);
+    const ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_ERR_HANDLER,
+                                    .err_handler = {on_failure, NULL}};
+    reader.ep = connect_workers(receiver, writer);
+    OK(await(ucp_ep_modify_nb(reader.ep, &params)));
+    read_on();
+    for (int record = 0; record < RECORDS; record++)
+        await_alone(writer, ucp_stream_send_nbx(out, &record, sizeof record, &plain));
+    await_alone(writer, ucp_ep_close_nbx(out, &plain));
+    ucp_worker_destroy(writer);
+}
+
+static void a_reader_gets_all_before_the_failure(struct reader habits)
+{
+    reader = habits;
+    send_all_and_end();
+    PROGRESS_UNTIL(reader.failures);
+    await(reader.close);
+    CHECK(reader.records == RECORDS && reader.failed_receives && !reader.is_receiving);
+    CHECK(reader.failures == 1);
+}
+
+static void no_bytes_overtake_a_receive_that_has_not_been_seen_to_end(void)
+{
+    const ucp_request_param_t now = {.op_attr_mask = UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL};
+    const ucp_ep_h back = connect_workers(receiver, sender);
+    char first[4], second[4];
+    size_t length;
+    ucp_stream_poll_ep_t ready;
+    void *receive = ucp_stream_recv_nbx(back, first, 4, &length, FLAGGED(UCP_STREAM_RECV_FLAG_WAITALL));
+    await_alone(sender, ucp_stream_send_nbx(ep, "AAAABBBB", 8, &plain));
+    await_alone(sender, ucp_tag_send_nbx(ep, NULL, 0, 1, &plain));
+    /* The async thread takes the stream's bytes, and then the tag. */
+    for (ucp_tag_recv_info_t info; !ucp_tag_probe_nb(receiver, 1, EXACT, 0, &info);)
+        sched_yield();
+
+    CHECK(ucp_request_check_status(receive) == UCS_INPROGRESS);
+    CHECK(!ucp_stream_recv_data_nb(back, &length) && !ucp_stream_worker_poll(receiver, &ready, 1, 0));
+    CHECK(UCS_PTR_STATUS(ucp_stream_recv_nbx(back, second, 4, &length, &now)) == UCS_ERR_NO_RESOURCE);
+    OK(await(receive));
+    CHECK(ucp_stream_worker_poll(receiver, &ready, 1, 0) == 1 && ready.ep == back);
+    CHECK(!ucp_stream_recv_nbx(back, second, 4, &length, &now));
+    CHECK(!memcmp(first, "AAAA", 4) && !memcmp(second, "BBBB", 4));
+}
+
+int main(void)
+{
+    set_up(UCS_THREAD_MODE_SINGLE);
+    no_bytes_overtake_a_receive_that_has_not_been_seen_to_end();
+    a_reader_gets_all_before_the_failure((struct reader){0});
+    a_reader_gets_all_before_the_failure((struct reader){.is_stubborn = 1});
+    a_reader_gets_all_before_the_failure((struct reader){.reads_in_handler = 1});
+    return tear_down();
+}
