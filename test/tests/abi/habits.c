@@ -103,6 +103,22 @@ static void tracking_writes_by_faults(void)
     CHECK(await(receive) == UCS_OK && !strcmp(in, "tracked"));
 }
 
+/* The kernel refuses such pages, where a copy of the library's own would fault. */
+static void tracking_long_buffers(void)
+{
+    communicate();
+    sigaction(SIGSEGV, &(struct sigaction){.sa_sigaction = allow_the_write, .sa_flags = SA_SIGINFO}, NULL);
+    for (size_t i = 1; i < COUNT(sizes); i++) {
+        char *out = mmap(NULL, sizes[i], PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        char *in = mmap(NULL, sizes[i], PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        fill(out, sizes[i], i);
+        CHECK(mprotect(out, sizes[i], PROT_NONE) == 0);
+        void *receive = ucp_tag_recv_nbx(receiver, in, sizes[i], 1, EXACT, &plain);
+        OK(await(ucp_tag_send_nbx(ep, out, sizes[i], 1, &plain)));
+        CHECK(await(receive) == UCS_OK && matches(in, sizes[i], i));
+    }
+}
+
 static long resident_peak_in_kib(void)
 {
     struct rusage usage;
@@ -173,7 +189,8 @@ int main(void)
 {
     return BEAR(trapping_floating_point_exceptions) + BEAR(closing_the_standard_streams) +
            BEAR(logging_into_a_broken_pipe) + BEAR(calling_from_a_small_stack) +
-           BEAR(tracking_writes_by_faults) + BEAR(locking_all_future_memory) +
+           BEAR(tracking_writes_by_faults) + BEAR(tracking_long_buffers) +
+           BEAR(locking_all_future_memory) +
            BEAR(allocating_more_regions_than_it_has_descriptors) +
            BEAR(unpacking_more_keys_than_it_has_mappings);
 }

@@ -3,9 +3,9 @@
 use super::frames::{HEADER, Header, Parser};
 use super::{socket, splice::Splicer};
 use crate::{Conn, Message, Sent, Sink, coalescing::Coalescing};
-use rustix::event::PollFlags;
+use rustix::{event::PollFlags, io::Errno};
 use std::time::Duration;
-use ucs::{OsContext, Result, Span, SpanMut, bail, fork::Fd, poller::wait_for};
+use ucs::{OsContext, Result, Span, SpanMut, bail, fork::Fd, log, poller::wait_for};
 use zerocopy::IntoBytes;
 
 /// Longer messages are written from the user's buffer, as a copy would cost more than a call.
@@ -136,11 +136,11 @@ impl Stream {
             Some(splicer) => splicer.write(&self.socket, waiting.into(), more),
             None => socket::write(&self.socket, waiting.into(), more),
         };
-        let Ok(taken) = outcome else {
-            // The fault may be ours alone, and then only the peer's hanging up ends the reading.
-            let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Write);
-            (self.broken, self.blocked, self.written) = (true, false, 0);
-            return self.outbox.clear();
+        let taken = match outcome {
+            Ok(taken) => taken,
+            // Our own copy raises the signal, which the program may handle.
+            Err(Errno::FAULT) if !more.is_empty() => 0,
+            Err(why) => return self.stop_writing(why),
         };
         let gone = self.posted.partition_point(|&end| end <= self.written + taken);
         self.unreported += self.posted.drain(..gone).len();
@@ -153,6 +153,15 @@ impl Stream {
             more.append_to(&mut self.outbox);
         }
         self.blocked = !self.is_flushed();
+    }
+
+    #[cold]
+    fn stop_writing(&mut self, why: Errno) {
+        log!(Debug, "cannot send to a peer: {why}");
+        // The fault may be ours alone, and then only the peer's hanging up ends the reading.
+        let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Write);
+        (self.broken, self.blocked, self.written) = (true, false, 0);
+        self.outbox.clear();
     }
 
     /// Writes what is waiting, and says whether it could.
@@ -173,14 +182,18 @@ impl Stream {
             let landing = sink.landing(conn, header.kind, header.word.get())?.take(left);
             (!landing.is_empty()).then_some((landing, header.word.get(), left))
         });
-        let (received, landed) = match landing {
-            None => (socket::read(&self.socket, scratch.into(), SpanMut::EMPTY), None),
-            Some((landing, word, left)) => {
-                // Taking only the next header lets its frame land in place too.
-                let header = HEADER + usize::from(PADDING);
-                let next = &mut scratch[..if landing.len() == left { header } else { 0 }];
-                (socket::read(&self.socket, landing, next.into()), Some((word, landing.len())))
+        let in_place = landing.map(|(landing, word, left)| {
+            // Taking only the next header lets its frame land in place too.
+            let header = HEADER + usize::from(PADDING);
+            let next = &mut scratch[..if landing.len() == left { header } else { 0 }];
+            (socket::read(&self.socket, landing, next.into()), Some((word, landing.len())))
+        });
+        let (received, landed) = match in_place {
+            // Where the kernel may not write, our own copy raises the signal.
+            None | Some((Err(Errno::FAULT), _)) => {
+                (socket::read(&self.socket, scratch.into(), SpanMut::EMPTY), None)
             }
+            Some(read) => read,
         };
         let Some(mut len) = received.context("receive from the peer")? else { return Ok(false) };
         if len == 0 {
