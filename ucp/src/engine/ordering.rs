@@ -11,6 +11,12 @@ use std::ops::Range;
 use ucs::Error;
 use uct::{Conn, Put, Transport};
 
+/// How many gets by message, or accesses by a device, may be under way. The rest wait in the backlog.
+const WINDOW: usize = 1024;
+/// A target copies what its unanswered gets would read before it lets a write change that. So
+/// a write waits for gets that are longer together.
+const MAX_PRESERVED: usize = 1 << 20;
+
 /// Who does an access.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Path {
@@ -37,6 +43,8 @@ pub struct Ordering {
     atomic_words: Range<u64>,
     /// Gets by message.
     pub reads: usize,
+    /// It covers all those since there was last none, which are this long together.
+    read: (Range<u64>, usize),
     pub device_accesses: usize,
     /// Those of them that are puts from a copy, where all that share a report count as one.
     copied_puts: usize,
@@ -80,6 +88,16 @@ impl Ordering {
         } else {
             self.last_put = self.writes;
         }
+    }
+
+    #[inline(always)]
+    pub fn count_read(&mut self, (address, len): (u64, usize)) {
+        let ((cover, total), end) = (&self.read, address.saturating_add(len as u64));
+        self.read = match self.reads {
+            0 => (address..end, len),
+            _ => (cover.start.min(address)..cover.end.max(end), total.saturating_add(len)),
+        };
+        self.reads += 1;
     }
 
     #[inline(always)]
@@ -130,15 +148,14 @@ impl Ordering {
         if self.reads + self.device_accesses > 0 { Err(Stalled::ForNews) } else { Ok(()) }
     }
 
-    /// The write that must be confirmed before an access to `len` bytes that does not go by message.
+    /// The write that must be confirmed before an access that does not go by message.
     #[inline(always)]
-    pub fn precondition(&self, action: Action, path: Path, (address, len): (u64, usize)) -> u64 {
-        let Range { start, end } = self.atomic_words;
+    pub fn precondition(&self, action: Action, path: Path, place: (u64, usize)) -> u64 {
         // Nobody can tell when attaching begins, so it follows the puts before it as a message would.
         let last_put = if path == Path::Attachment { self.last_put } else { 0 };
         last_put.max(match action {
             Action::Atomic { .. } => self.writes,
-            _ if address < end && start < address.saturating_add(len as u64) => {
+            _ if overlaps(&self.atomic_words, place) => {
                 self.last_atomic.max(self.last_before_fence)
             }
             _ => self.last_before_fence,
@@ -160,13 +177,27 @@ impl Ordering {
         }
     }
 
+    /// Whether it would keep within bounds what the target and the transport hold for us.
+    #[inline(always)]
+    pub fn has_room_for(&self, action: Action, path: Path, place: (u64, usize)) -> bool {
+        let (cover, total) = &self.read;
+        match (path, action) {
+            (Path::Mapping | Path::Attachment, _) => true,
+            (Path::Device, _) => self.device_accesses < WINDOW,
+            (Path::Message, Action::Get) => self.reads < WINDOW,
+            (Path::Message, _) => {
+                self.reads == 0 || *total <= MAX_PRESERVED || !overlaps(cover, place)
+            }
+        }
+    }
+
     /// Whether an access may start now.
     #[inline(always)]
     pub fn allows(&self, action: Action, path: Path, place: (u64, usize)) -> bool {
         let follows_writes = path == Path::Message
             || self.confirmed == self.writes
             || self.precondition(action, path, place) <= self.confirmed;
-        follows_writes && self.is_turn_of(action, path)
+        follows_writes && self.is_turn_of(action, path) && self.has_room_for(action, path, place)
     }
 
     /// Whether accesses are yet to end, and no write by message needs asking about.
@@ -185,4 +216,9 @@ impl Ordering {
             && self.reads + self.device_accesses == 0
             && self.unreported.is_none()
     }
+}
+
+#[inline(always)]
+fn overlaps(range: &Range<u64>, (address, len): (u64, usize)) -> bool {
+    address < range.end && range.start < address.saturating_add(len as u64)
 }

@@ -229,7 +229,9 @@ impl Link {
             let write = self.ordering.precondition(action, path, place);
             self.await_confirmation(lane, write)?;
         }
-        if !self.ordering.is_turn_of(action, path) {
+        if !(self.ordering.is_turn_of(action, path)
+            && self.ordering.has_room_for(action, path, place))
+        {
             self.ordering.ask_about_puts(lane.transport, lane.conn);
             return Err(Stalled::ForNews);
         }
@@ -400,7 +402,7 @@ impl Link {
                     let buffer = std::mem::replace(&mut access.buffer, Buffer::EMPTY);
                     *transfer = Transfer::new(hub, buffer, access.waiter, 0, len, Origin::Get);
                 }
-                self.ordering.reads += 1;
+                self.ordering.count_read((address, len));
                 self.rely_on_target(hub, len);
                 true
             }

@@ -181,7 +181,7 @@ impl Engine {
                         since: hub.clock.now(),
                     })
                 });
-                link.ordering.reads += 1;
+                link.ordering.count_read((address, bytes.len()));
                 link.rely_on_target(hub, bytes.len());
             }
             (Action::Atomic { op, width, fetch: true }, None) => {

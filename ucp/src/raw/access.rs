@@ -192,6 +192,8 @@ impl Worker {
         at: (&RemoteKey, u64),
         buffer: Buffer,
     ) -> Result<()> {
+        // Only polls can shorten the queue.
+        self.enter()?.alternation.note_wait();
         self.change(|engine| engine.submit(endpoint, queued(action, at, buffer, Waiter::Nobody)))?
     }
 }

@@ -259,7 +259,7 @@ fn a_write_by_message_does_not_change_what_an_earlier_get_reads() {
     let (pair, [_, (memory, key)]) =
         (pair(context), regions(context, 3_000_008, Access::ReadWrite));
     pair.to_bob.put(&key, 0, &payload(0, 3_000_008)).unwrap();
-    for len in [8, 1000, 3_000_000] {
+    for len in [8, 1000, 300_000, 3_000_000] {
         let before = memory.to_vec();
         let gets = [0, 0, 8].map(|at| (at, pair.to_bob.start_get(&key, at, vec![0; len])));
         let add = pair.to_bob.start_atomic(&key, 0, Atomic::Add(1u64));

@@ -6,7 +6,7 @@ use ferrule_test::say;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
-use ucp::{Context, Endpoint, Worker};
+use ucp::{Access, Context, Endpoint, Worker};
 
 on_each_transport! {
     unused_endpoints_unexpected_messages_and_idle_workers_are_small,
@@ -237,6 +237,34 @@ fn a_connection_gives_back_what_a_burst_and_a_long_stream_took() {
         let each = heap().saturating_sub(before) / 100;
         say("connection", each);
         assert!(each < 24 << 10);
+    });
+}
+
+/// Each get is followed by a put into what it reads.
+#[test]
+fn a_target_holds_little_for_any_number_of_gets() {
+    Scene::over("tcp").with("ASYNC_PROGRESS", "n").run(|| {
+        let context = Context::new().unwrap();
+        let (alice, bob) = (context.worker().unwrap(), context.worker().unwrap());
+        let to_bob = alice.connect(bob.address()).unwrap();
+        let [far, near] = [(); 2].map(|()| context.allocate(1 << 20, Access::ReadWrite).unwrap());
+        let key = context.unpack_key(&far.pack_key()).unwrap();
+        for (gets, len, has_puts) in [(100, 1 << 20, true), (100_000, 2000, false)] {
+            for _ in 0..gets {
+                drop(to_bob.start_get(&key, 0, near.slice(..len).unwrap()));
+                drop(has_puts.then(|| to_bob.post_put(&key, len - 1, b"x")));
+            }
+            let (flush, before, mut most) = (to_bob.start_flush(), heap(), 0);
+            until(&alice, || {
+                most = most.max(heap().saturating_sub(before));
+                while bob.progress() {
+                    most = most.max(heap().saturating_sub(before));
+                }
+                flush.is_complete()
+            });
+            flush.wait().unwrap();
+            assert!(most < 4 << 20, "{most} bytes for gets of {len}");
+        }
     });
 }
 

@@ -365,3 +365,22 @@ fn the_slices_of_a_region_share_a_few_registrations() {
         assert!(cluster.fabric.census().regions < before + 10);
     });
 }
+
+#[test]
+fn more_accesses_than_may_be_under_way_all_end() {
+    const COUNT: usize = 3000;
+    on_each::<2>(&[], |cluster| {
+        let (peer, (memory, key)) = (cluster.connect(0, 1), cluster.expose(1, 8 + COUNT));
+        for at in 0..COUNT {
+            drop(peer.post_put(&key, 8 + at, vec![at as u8]));
+        }
+        cluster.workers[0].fence().unwrap();
+        let gets = Vec::from_iter((0..COUNT).map(|at| peer.start_get(&key, 8 + at, vec![0])));
+        (0..COUNT).for_each(|_| drop(peer.post_atomic(&key, 0, Atomic::Add(1u64))));
+        let flush = peer.start_flush();
+        cluster.until(|| flush.is_complete());
+        flush.wait().unwrap();
+        assert!(gets.into_iter().enumerate().all(|(at, get)| get.wait().unwrap() == [at as u8]));
+        assert_eq!(memory.to_vec()[..8], (COUNT as u64).to_le_bytes());
+    });
+}
