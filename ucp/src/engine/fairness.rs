@@ -10,6 +10,29 @@ use super::link::Link;
 /// For how many turns a push that finds no room may be passed over.
 const MAX_OVERTAKEN: u8 = 4;
 
+/// How many stalled endpoints a poll visits. In a large all-to-all, thousands would crowd out
+/// the completions that they wait for.
+const MOST_STALLED: usize = 64;
+
+impl Hub {
+    /// Follows the turns. Those that are back may wait for what they all share, such as a
+    /// transport's buffers, so another is first each time.
+    #[inline(always)]
+    pub(super) fn line_up_stalled(&mut self) {
+        if self.scheduled.len() > 1 || !self.lined_up.is_empty() {
+            let line = &mut self.lined_up;
+            line.extend(self.scheduled.drain(..));
+            self.scheduled.extend(line.drain(..line.len().min(MOST_STALLED)));
+            self.scheduled.rotate_left(1);
+        }
+    }
+
+    /// Comes before a poll that must miss nothing, as before a sleep.
+    pub(super) fn schedule_all_stalled(&mut self) {
+        self.scheduled.extend(self.lined_up.drain(..));
+    }
+}
+
 #[derive(Default)]
 pub struct Fairness {
     /// The turns in a row in which a push has found no room, though other traffic did.

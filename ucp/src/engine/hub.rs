@@ -185,6 +185,8 @@ pub struct Hub {
     /// Endpoints with something to send or to decide. A sink cannot call its transport, so this
     /// is done after polling.
     pub scheduled: Vec<Id>,
+    /// Stalled ones that are [due](Self::line_up_stalled) only in a later poll.
+    pub lined_up: VecDeque<Id>,
     pub errand: Option<Errand>,
     pub to_close: Vec<(Route, Ending)>,
     /// Endpoints that a worker's fence or flush must visit.
@@ -231,6 +233,7 @@ impl Hub {
             routes: transports.map(|kind| Routes { kind, owners: Vec::new(), live: 0 }).collect(),
             live_transports: 0,
             scheduled: Vec::new(),
+            lined_up: VecDeque::new(),
             errand: None,
             to_close: Vec::new(),
             unsettled: Vec::new(),

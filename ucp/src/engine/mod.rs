@@ -254,10 +254,7 @@ impl Engine {
         std::mem::swap(&mut turn, &mut self.state.hub.scheduled);
         let mut count: usize = turn.drain(..).map(|id| self.advance(id, ends_burst)).sum();
         self.turn = turn;
-        // Those that are back may wait for what they all share, such as a transport's buffers.
-        if let stalled @ [_, _, ..] = &mut self.state.hub.scheduled[..] {
-            stalled.rotate_left(1);
-        }
+        self.state.hub.line_up_stalled();
         while let Some((route, ending)) = self.state.hub.to_close.pop() {
             self.transports[route.transport].close(route.conn, ending);
             count += 1;
@@ -315,6 +312,7 @@ impl Engine {
             self.state.review_held(now);
             self.next_tick = Some(now + TICK);
         }
+        self.state.hub.schedule_all_stalled();
         count += self.do_chores(true);
         let hub = &self.state.hub;
         self.next_tick =
@@ -326,6 +324,7 @@ impl Engine {
     /// Prepares to sleep, and returns what the last look found to do.
     pub fn arm(&mut self) -> usize {
         (0..self.carriers.len()).for_each(|transport| self.transports[transport].arm());
+        self.state.hub.schedule_all_stalled();
         // One with no connection needs its look too: arming may have taken a first caller's event.
         self.poll_undelivered_of(u32::MAX)
     }

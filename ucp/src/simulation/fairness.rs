@@ -104,3 +104,26 @@ fn a_flush_or_a_close_does_not_wait_for_later_answers_to_leave() {
         assert!(ends_amid(&workers, ask, || ending.is_complete()) && ending.wait().is_ok());
     }
 }
+
+#[test]
+fn one_of_hundreds_of_stalled_endpoints_goes_on_when_it_alone_has_room() {
+    let network = Network::new(1, Weather { has_device: false, window: 4096, ..Weather::CALM });
+    let workers = [1, 2, 3].map(|id| Worker::simulated(&network, &Default::default(), id));
+    let [sender, _stopped, reader] = &workers;
+    // Counts around multiples of those that a poll visits.
+    for stalled in [63, 64, 65, 127, 128, 129, 194] {
+        let to = |nth: usize| sender.connect(workers[1 + nth / stalled].address()).unwrap();
+        let endpoints = Vec::from_iter((0..=stalled).map(to));
+        endpoints.iter().for_each(|endpoint| drop(endpoint.start_establish()));
+        turns(&workers, Instant::now());
+        for endpoint in &endpoints {
+            (0..20).for_each(|tag| drop(endpoint.start_send(tag, vec![0; 1000])));
+        }
+        let last = reader.start_recv(19, vec![0; 1000]);
+        let poll = || [sender, reader].map(Worker::progress);
+        assert!((0..1000).any(|_| poll().contains(&true) && last.is_complete()), "among {stalled}");
+        (0..19).for_each(|tag| assert!(reader.claim(tag).now().is_some()));
+        drop(endpoints);
+        turns(&workers, Instant::now());
+    }
+}

@@ -10,6 +10,9 @@ use crate::{Conn, Message, Sent, Sink};
 use ucs::slab::Id;
 use ucs::{Span, error};
 
+/// A poll that finds the send queue full looks after only so many peers, and the next goes on.
+const MOST_WAITING: usize = 64;
+
 impl Packet {
     /// Adds all of a message, if there is room.
     #[inline(always)]
@@ -123,10 +126,11 @@ impl Datagrams {
 
     /// Looks after the dirty peers, and returns how much there was to report.
     pub(super) fn tend(&mut self, now: Micros, sink: &mut dyn Sink) -> usize {
-        let (count, mut reports) = (self.dirty.len(), 0);
+        let (count, mut visited, mut reports) = (self.dirty.len(), 0, 0);
         // Peers that find the queue full line up again behind `count`.
-        for index in 0..count {
-            let id = self.dirty[index];
+        while visited < count && (visited < MOST_WAITING || self.outbox.has_room()) {
+            let id = self.dirty[visited];
+            visited += 1;
             let Some(peer) = self.peers.get_mut(id) else { continue };
             peer.is_dirty = false;
             reports += usize::from(peer.report_posted(conn(id), sink));
@@ -141,10 +145,10 @@ impl Datagrams {
             }
             self.transmit(id, now);
         }
-        self.dirty.drain(..count);
+        self.dirty.drain(..visited);
         // Or the first would have all the room, each time.
-        if let waiting @ [_, _, ..] = &mut self.dirty[..] {
-            waiting.rotate_left(1);
+        if visited == count && !self.dirty.is_empty() {
+            self.dirty.rotate_left(1);
         }
         self.outbox.ring();
         reports
