@@ -23,9 +23,10 @@ enum End {
 
 type Connect = fn() -> Result<[End; 2]>;
 
-const CONTENDERS: [(&str, Connect); 7] = [
+const CONTENDERS: [(&str, Connect); 8] = [
     ("Ferrule tags, shm", || Ok(ferrule("shm", 0)?.map(End::Tags))),
     ("Ferrule stream, shm", || Ok(ferrule("shm", 0)?.map(End::Stream))),
+    ("  beside an idle one", || Ok(ferrule("shm", 1)?.map(End::Stream))),
     ("  beside 256 idle ones", || Ok(ferrule("shm", 256)?.map(End::Stream))),
     ("tokio UnixStream", || Ok(<[_; 2]>::from(UnixStream::pair()?).map(End::Unix))),
     ("Ferrule tags, tcp", || Ok(ferrule("tcp", 0)?.map(End::Tags))),
