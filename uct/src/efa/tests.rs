@@ -203,15 +203,14 @@ fn a_read_that_the_peer_refuses_ends() {
 }
 
 #[test]
-fn a_write_is_posted_before_the_next_progress() {
+fn a_read_is_posted_before_the_next_progress() {
     let mut pair = Pair::with_strictness("n");
     let (conn, nowhere) = (pair.connect(), Remote { address: 4096, base: 0, key: &[1; 16] });
     let (origin, _) = &mut pair.ends[0];
-    // SAFETY: the source is static.
-    match unsafe { origin.put(conn, b"early"[..].into(), nowhere, 1) } {
-        Ok(()) => assert_eq!(origin.pieces.len(), 1),
-        Err(error) => assert_eq!(error.kind(), ErrorKind::Unsupported),
-    }
+    // SAFETY: the target is never freed.
+    let started = unsafe { origin.get(conn, vec![0; 8].leak().into(), nowhere, 1) };
+    let reads = origin.link.limits.reads;
+    assert_eq!((started.is_ok(), origin.pieces.len()), (reads, reads.into()));
 }
 
 #[test]

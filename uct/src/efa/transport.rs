@@ -37,7 +37,7 @@ pub struct Efa {
     connections: Slab<Connection>,
     /// If peers can read.
     pledging: Option<Pledging>,
-    pieces: Slab<Piece>,
+    pub(super) pieces: Slab<Piece>,
     completions: Vec<Completion>,
     /// The connections that have transfers to post.
     transferring: Vec<Conn>,
