@@ -21,6 +21,7 @@ pub mod prefetch;
 pub mod processor;
 pub mod rcache;
 pub mod request_state;
+pub mod rotation;
 pub mod segment;
 pub mod settings;
 pub mod slab;

@@ -52,7 +52,7 @@ static void on_failure(void *unused, ucp_ep_h failed, ucs_status_t status)
     reader.is_closing = 1;
 }
 
-/* Returns once the reader's worker has all of a stream and its end, and has delivered nothing. */
+/* Returns once the reader's worker has seen a stream's end, and has delivered nothing. */
 static void send_all_and_end(void)
 {
     const ucp_worker_h writer = make_worker(context, UCS_THREAD_MODE_SINGLE);
@@ -66,6 +66,10 @@ static void send_all_and_end(void)
         await_alone(writer, ucp_stream_send_nbx(out, &record, sizeof record, &plain));
     await_alone(writer, ucp_ep_close_nbx(out, &plain));
     ucp_worker_destroy(writer);
+    /* A send fails within its call once the async thread has seen the end. */
+    for (void *send; !UCS_PTR_IS_ERR(send = ucp_tag_send_nbx(reader.ep, NULL, 0, 0, &plain)); sched_yield())
+        if (send)
+            ucp_request_free(send);
 }
 
 static void a_reader_gets_all_before_the_failure(struct reader habits)

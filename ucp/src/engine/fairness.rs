@@ -6,24 +6,21 @@
 use super::hub::Hub;
 use super::lane::{Lane, Stalled, Step};
 use super::link::Link;
+use ucs::rotation;
 
 /// For how many turns a push that finds no room may be passed over.
 const MAX_OVERTAKEN: u8 = 4;
 
-/// How many stalled endpoints a poll visits. In a large all-to-all, thousands would crowd out
-/// the completions that they wait for.
-const MOST_STALLED: usize = 64;
-
 impl Hub {
-    /// Follows the turns. Those that are back may wait for what they all share, such as a
-    /// transport's buffers, so another is first each time.
+    /// Follows the turns. Those that are back may wait for what they all share.
     #[inline(always)]
     pub(super) fn line_up_stalled(&mut self) {
         if self.scheduled.len() > 1 || !self.lined_up.is_empty() {
             let line = &mut self.lined_up;
             line.extend(self.scheduled.drain(..));
-            self.scheduled.extend(line.drain(..line.len().min(MOST_STALLED)));
-            self.scheduled.rotate_left(1);
+            let turns = rotation::turns_among(line.len());
+            line.rotate_left(usize::from(turns == line.len()));
+            self.scheduled.extend(line.drain(..turns));
         }
     }
 

@@ -125,6 +125,10 @@ impl Event {
         self.request().is_some_and(|request| request.place() == endpoint.0)
     }
 
+    pub fn is_stream_read_of(&self, endpoint: Id) -> bool {
+        self.is_of(endpoint) && self.request().is_some_and(Request::is_stream_read)
+    }
+
     pub fn brings_bytes(&self) -> bool {
         matches!(self, Self::Received(.., 1..) | Self::Completed(_, Outcome { len: 1.., .. }))
     }

@@ -69,7 +69,7 @@ impl<'a> Lane<'a> {
 /// Why an operation cannot go on for now.
 #[derive(PartialEq)]
 pub enum Stalled {
-    /// Nothing will tell when it can, as when it waits for room. So it gets a turn in every poll.
+    /// Nothing will tell when it can, as when it waits for room. So it gets turns unasked.
     Blindly,
     /// It waits for an answer, credit or a completion, each of which has it [reconsidered](Link::reconsider).
     ForNews,

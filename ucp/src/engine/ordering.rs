@@ -13,8 +13,8 @@ use uct::{Conn, Put, Transport};
 
 /// How many gets by message, or accesses by a device, may be under way. The rest wait in the backlog.
 const WINDOW: usize = 1024;
-/// A target copies what its unanswered gets would read before it lets a write change that. So
-/// a write waits for gets that are longer together.
+/// A target copies what its unanswered gets would read before it lets a write change that. So a
+/// write waits if it may hit gets that are longer together. Only [`WINDOW`] bounds the short ones.
 const MAX_PRESERVED: usize = 1 << 20;
 
 /// Who does an access.
@@ -43,8 +43,9 @@ pub struct Ordering {
     atomic_words: Range<u64>,
     /// Gets by message.
     pub reads: usize,
-    /// It covers all those since there was last none, which are this long together.
-    read: (Range<u64>, usize),
+    /// It covers all those since there was last none.
+    read_range: Range<u64>,
+    read_bytes: usize,
     pub device_accesses: usize,
     /// Those of them that are puts from a copy, where all that share a report count as one.
     copied_puts: usize,
@@ -92,10 +93,10 @@ impl Ordering {
 
     #[inline(always)]
     pub fn count_read(&mut self, (address, len): (u64, usize)) {
-        let ((cover, total), end) = (&self.read, address.saturating_add(len as u64));
-        self.read = match self.reads {
+        let (read, end) = (&self.read_range, address.saturating_add(len as u64));
+        (self.read_range, self.read_bytes) = match self.reads {
             0 => (address..end, len),
-            _ => (cover.start.min(address)..cover.end.max(end), total.saturating_add(len)),
+            _ => (read.start.min(address)..read.end.max(end), self.read_bytes.saturating_add(len)),
         };
         self.reads += 1;
     }
@@ -180,13 +181,14 @@ impl Ordering {
     /// Whether it would keep within bounds what the target and the transport hold for us.
     #[inline(always)]
     pub fn has_room_for(&self, action: Action, path: Path, place: (u64, usize)) -> bool {
-        let (cover, total) = &self.read;
         match (path, action) {
             (Path::Mapping | Path::Attachment, _) => true,
             (Path::Device, _) => self.device_accesses < WINDOW,
             (Path::Message, Action::Get) => self.reads < WINDOW,
             (Path::Message, _) => {
-                self.reads == 0 || *total <= MAX_PRESERVED || !overlaps(cover, place)
+                self.reads == 0
+                    || self.read_bytes <= MAX_PRESERVED
+                    || !overlaps(&self.read_range, place)
             }
         }
     }

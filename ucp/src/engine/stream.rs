@@ -37,7 +37,7 @@ pub struct Stream {
     /// Nobody will read it.
     is_discarded: bool,
     is_listed: bool,
-    /// A receive has had the chance to take bytes, and to end only in a later progress.
+    /// Unless some receive could take bytes and end later, no events need searching.
     has_deferred_reads: bool,
     /// The endpoint's failure has waited for a receive that had failed too.
     has_let_failed_read_pass: bool,
@@ -150,7 +150,7 @@ impl Link {
 
     /// Whether a receive may have bytes that the program has not been told of. Later ones must wait.
     fn has_untold_read(&self, hub: &Hub) -> bool {
-        self.stream.has_deferred_reads && hub.events.iter().any(|event| event.is_of(self.id))
+        self.stream.has_deferred_reads && hub.events.iter().any(|it| it.is_stream_read_of(self.id))
     }
 
     fn list_as_readable(&mut self, hub: &mut Hub) {
@@ -239,7 +239,8 @@ impl Engine {
     /// that posts each from the last then gets all that had arrived, and its own failure, first.
     pub fn postpone_failure(&mut self, endpoint: Id) -> bool {
         let Some((link, hub)) = self.state.link(endpoint) else { return false };
-        let brings_bytes = |event: &Event| event.is_of(endpoint) && event.brings_bytes();
+        let brings_bytes =
+            |event: &Event| event.is_stream_read_of(endpoint) && event.brings_bytes();
         let must_wait = link.has_untold_read(hub)
             && (hub.events.iter().any(brings_bytes)
                 || !std::mem::replace(&mut link.stream.has_let_failed_read_pass, true));

@@ -96,8 +96,9 @@ impl Core {
 }
 
 impl Worker {
-    /// Moves data and delivers events. Returns zero exactly if there was nothing to do, or if it
-    /// has come amid a run of [detached accesses](Self::access_detached) and has not looked.
+    /// Moves data and delivers events. Returns zero if it has found nothing to do. Amid a run of
+    /// [detached accesses](Self::access_detached) it may not have looked, nor at all of a crowd of
+    /// stalled endpoints. [Arming](Self::arm) misses nothing.
     #[inline(always)]
     pub fn progress(&self) -> usize {
         self.progress_for(self)

@@ -6,7 +6,7 @@
 
 use super::worker::Core;
 use super::{Id, Outcome, Prepare, Request, Started, Worker};
-use crate::engine::{Engine, Purpose, Waiter};
+use crate::engine::{Engine, Event, Purpose, Waiter};
 use std::sync::atomic::{Ordering::SeqCst, fence};
 use ucs::{Result, lock::Guard};
 
@@ -69,13 +69,16 @@ impl Worker {
     /// would need for a request.
     pub fn close(&self, endpoint: Id, force: bool, request: Request) -> Started {
         let started = self.start_close(endpoint, force, request);
-        self.after_own_events(endpoint, started, force && self.may_deliver())
+        match (force && self.may_deliver()) || self.is_in_outermost_callback() {
+            true => self.behind(started, |event| event.may_concern(endpoint)),
+            false => self.in_turn(started),
+        }
     }
 
     /// The same, once the program has heard of the endpoint's failure. Mercury cannot reconnect if
     /// that gives it a request.
     pub fn close_failed(&self, endpoint: Id, force: bool, request: Request) -> Started {
-        self.after_own_events(endpoint, self.start_close(endpoint, force, request), true)
+        self.behind(self.start_close(endpoint, force, request), |event| event.is_of(endpoint))
     }
 
     fn start_close(&self, endpoint: Id, force: bool, request: Request) -> Started {
@@ -86,22 +89,18 @@ impl Worker {
         })
     }
 
-    /// A program frees what the endpoint's callbacks use once the close has ended. So it follows
-    /// those even in a callback, unless that is nested already.
-    fn after_own_events(&self, endpoint: Id, started: Started, passes_others: bool) -> Started {
-        let has_own = |core: Guard<'_, Core>| {
-            core.engine.state.hub.events.iter().any(|event| event.may_concern(endpoint))
+    /// Has a close follow its endpoint's own events, since the program then frees what their
+    /// callbacks use. That holds in a callback too, unless it is nested already.
+    fn behind(&self, started: Started, is_own: impl Fn(&Event) -> bool) -> Started {
+        let must_wait = |core: Guard<'_, Core>| {
+            (self.would_overtake(&core) || self.is_in_outermost_callback())
+                && core.engine.state.hub.events.iter().any(is_own)
         };
-        let is_in_callback = self.is_in_outermost_callback();
         match started {
-            Started::Finished(request, outcome) if is_in_callback || passes_others => {
-                match self.enter().is_ok_and(has_own) {
-                    true if is_in_callback => self.complete_later(request, outcome),
-                    true => self.in_turn(Started::Finished(request, outcome)),
-                    false => Started::Finished(request, outcome),
-                }
+            Started::Finished(request, outcome) if self.enter().is_ok_and(must_wait) => {
+                self.complete_later(request, outcome)
             }
-            _ => self.in_turn(started),
+            _ => started,
         }
     }
 

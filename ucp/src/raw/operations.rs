@@ -304,6 +304,7 @@ impl Worker {
         (fill, may_wait): (Fill, bool),
         request: Request,
     ) -> Started {
+        request.mark_as_stream_read();
         let started = self.start(endpoint, request, |engine, waiter| {
             engine.receive_stream(endpoint, buffer, (fill, may_wait), waiter)
         });

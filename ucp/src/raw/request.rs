@@ -41,6 +41,7 @@ struct Header {
     /// The bytes between the header and the handle, which a caller may have left unaligned.
     padding: u8,
     part: Part,
+    reads_stream: bool,
     failure: Option<ErrorKind>,
     word: u64,
     len: usize,
@@ -100,7 +101,7 @@ impl Request {
             (&raw mut (*header).state).write(RequestState::new(is_shared));
             (*header).is_pooled = is_pooled;
             (*header).padding = padding as u8;
-            (*header).part = Part::None;
+            ((*header).part, (*header).reads_stream) = (Part::None, false);
             (*header).worker = worker;
             (*header).place = 0;
             ((*header).hooks.settle, (*header).hooks.notify) = (None, None);
@@ -112,6 +113,16 @@ impl Request {
     pub(crate) fn set_place(self, place: u64) {
         // SAFETY: it has not been started, or it is pending and the worker's lock is held.
         unsafe { (*self.0.as_ptr()).place = place };
+    }
+
+    pub(crate) fn mark_as_stream_read(self) {
+        // SAFETY: it has not been started.
+        unsafe { (*self.0.as_ptr()).reads_stream = true };
+    }
+
+    pub(crate) fn is_stream_read(self) -> bool {
+        // SAFETY: the caller holds its event, and the mark does not change.
+        unsafe { (*self.0.as_ptr()).reads_stream }
     }
 
     /// Completes a success with nothing to settle under the worker's lock, unless that would run or

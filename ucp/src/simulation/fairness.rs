@@ -111,7 +111,7 @@ fn one_of_hundreds_of_stalled_endpoints_goes_on_when_it_alone_has_room() {
     let workers = [1, 2, 3].map(|id| Worker::simulated(&network, &Default::default(), id));
     let [sender, _stopped, reader] = &workers;
     // Counts around multiples of those that a poll visits.
-    for stalled in [63, 64, 65, 127, 128, 129, 194] {
+    for stalled in [60, 63, 64, 65, 121, 122, 128, 194] {
         let to = |nth: usize| sender.connect(workers[1 + nth / stalled].address()).unwrap();
         let endpoints = Vec::from_iter((0..=stalled).map(to));
         endpoints.iter().for_each(|endpoint| drop(endpoint.start_establish()));

@@ -89,15 +89,12 @@ impl<R> Cache<R> {
         if let Some(mut window) = Window::around(&pages)
             && window.pages.len() <= self.max_bytes / 8
             && !window.is_disturbed()
-            && is_watched(&window.pages)
         {
-            match register(window.pages.clone()) {
-                Ok(wide) => {
-                    let pages = window.pages.clone();
-                    return Ok(self.keep(pages, wide, || is_sound() && !window.is_disturbed()));
-                }
-                Err(_) => window.give_up(),
+            let wide = window.pages.clone();
+            if let Some(Ok(registration)) = is_watched(&wide).then(|| register(wide.clone())) {
+                return Ok(self.keep(wide, registration, || is_sound() && !window.is_disturbed()));
             }
+            window.give_up();
         }
         let may_keep = pages.len() <= self.max_bytes && is_watched(&pages);
         let registration = register(pages.clone())?;

@@ -66,7 +66,7 @@ impl Window {
         self.unmaps.any(|gone| gone.start < self.pages.end && self.pages.start < gone.end)
     }
 
-    /// A device has refused it, so this pool gets no more.
+    /// It cannot be watched or registered, so this pool gets no more.
     pub fn give_up(self) {
         POOLS.lock().remove(&self.pool);
     }

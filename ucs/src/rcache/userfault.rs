@@ -64,7 +64,10 @@ impl Monitor {
 
     /// Whether [`get`](Self::get) would give one. It starts no thread.
     pub fn is_possible() -> bool {
-        MONITOR.get().map_or_else(|| Self::open().inspect_err(explain).is_ok(), Option::is_some)
+        match MONITOR.get() {
+            Some(_) => Self::get().is_some(),
+            None => Self::open().inspect_err(explain).is_ok(),
+        }
     }
 
     fn open() -> Result<Self> {

@@ -50,14 +50,14 @@ pub enum Service {
 #[cfg(feature = "verbs")]
 pub fn open(service: Service, settings: &Values) -> Result<Arc<dyn Domain>> {
     let device = ibverbs::open(settings, service == Service::Dc)?;
-    domain(device, service, settings, service != Service::Ud && ucs::rcache::hears_of_unmaps())
+    domain(device, service, settings, ucs::rcache::hears_of_unmaps)
 }
 
 fn domain(
     device: Arc<dyn Device>,
     service: Service,
     settings: &Values,
-    hears_of_unmaps: bool,
+    hears_of_unmaps: fn() -> bool,
 ) -> Result<Arc<dyn Domain>> {
     let paths = settings.ib_paths.0.unwrap_or(device.port().paths.into());
     let options = Options {
@@ -65,7 +65,7 @@ fn domain(
         bytes_before_paths: if settings.ib_paths.0.is_some() { 0 } else { WORTH_PATHS },
         keepalive: settings.keepalive().0,
         loss_percent: settings.ud_loss_percent.0,
-        is_caching: hears_of_unmaps && settings.max_cached() > 0,
+        is_caching: service != Service::Ud && settings.max_cached() > 0 && hears_of_unmaps(),
         expected_peers: settings.expected_peers.0.map_or(4, |count| count.0 as usize),
         coalescing: Coalescing::new(settings),
         stats: settings.stats,

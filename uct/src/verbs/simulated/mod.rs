@@ -94,7 +94,7 @@ impl Fabric {
         model: Model,
         settings: &Values,
     ) -> Result<Arc<dyn Domain>> {
-        super::domain(self.add_device(model), service, settings, true)
+        super::domain(self.add_device(model), service, settings, || true)
     }
 
     pub(super) fn add_device(&self, model: Model) -> Arc<dyn Device> {

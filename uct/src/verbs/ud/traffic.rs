@@ -8,10 +8,7 @@ use crate::verbs::device::{ROUTING_HEADER, Status};
 use crate::verbs::record::{self, Burst};
 use crate::{Conn, Message, Sent, Sink};
 use ucs::slab::Id;
-use ucs::{Span, error};
-
-/// A poll that finds the send queue full looks after only so many peers, and the next goes on.
-const MOST_WAITING: usize = 64;
+use ucs::{Span, error, rotation};
 
 impl Packet {
     /// Adds all of a message, if there is room.
@@ -127,8 +124,9 @@ impl Datagrams {
     /// Looks after the dirty peers, and returns how much there was to report.
     pub(super) fn tend(&mut self, now: Micros, sink: &mut dyn Sink) -> usize {
         let (count, mut visited, mut reports) = (self.dirty.len(), 0, 0);
+        let turns = rotation::turns_among(count);
         // Peers that find the queue full line up again behind `count`.
-        while visited < count && (visited < MOST_WAITING || self.outbox.has_room()) {
+        while visited < count && (visited < turns || self.outbox.has_room()) {
             let id = self.dirty[visited];
             visited += 1;
             let Some(peer) = self.peers.get_mut(id) else { continue };
