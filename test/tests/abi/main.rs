@@ -62,7 +62,7 @@ macro_rules! programs {
     )+};
 }
 
-programs! { tags requests datatypes memory active_messages streams stream_ends threads overlaps absences process queries }
+programs! { tags requests datatypes memory active_messages streams endings threads overlaps absences process queries }
 
 /// Valgrind would take these for faults.
 #[test]

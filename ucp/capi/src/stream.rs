@@ -45,7 +45,8 @@ pub unsafe extern "C" fn ucp_stream_recv_nbx(
         let (buffer, mut unpacking) = params.data(buffer, count)?.incoming()?;
         unpacking.iter_mut().for_each(|it| it.is_of_stream = true);
         let request = operation.request_with(unpacking)?;
-        let started = worker.receive_stream(ep.id, buffer, (fill, params.may_wait()), request);
+        let receive = || worker.receive_stream(ep.id, buffer, (fill, params.may_wait()), request);
+        let started = if params.may_wait() { receive() } else { worker.between_callbacks(receive) };
         operation.conclude_with(started, |outcome| {
             if !length.is_null() {
                 *length = outcome.len;
@@ -61,7 +62,9 @@ pub unsafe extern "C" fn ucp_stream_recv_data_nb(
     length: *mut usize,
 ) -> ucs_status_ptr_t {
     status_ptr(|| {
-        let Some(block) = ep.worker.raw.take_stream(ep.id, HEADROOM)? else {
+        // Another thread may be in the callback of the bytes before these.
+        let worker = &*ep.worker.raw;
+        let Some(block) = worker.between_callbacks(|| worker.take_stream(ep.id, HEADROOM))? else {
             return Ok(std::ptr::null_mut());
         };
         let block = Box::into_raw(block.into_boxed_slice());

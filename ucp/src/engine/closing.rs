@@ -9,6 +9,7 @@ use super::deadlines::Timer;
 use super::endpoints::{CLIENT_SERVER, State};
 use super::hub::{Event, Hub, Route, Waiter};
 use super::link::{Awaited, Inflow, Link, Op};
+use super::notice::Notice;
 use super::passed_flushes::marks_of;
 use super::send::Class;
 use super::wire::kind;
@@ -43,6 +44,7 @@ pub struct Closing {
     pub open: Vec<Route>,
     /// Whether the operations have been failed.
     pub is_over: bool,
+    pub notice: Notice,
     pub timer: Timer,
 }
 
@@ -396,6 +398,7 @@ impl Engine {
         let late_callers = std::mem::take(&mut link.wireup.accepted);
         if !std::mem::replace(&mut link.closing.is_over, true) {
             let failed = link.fail_all(hub, &error);
+            link.note_unread(hub);
             if endpoint.is_watched {
                 hub.events.push_back(Event::EndpointFailed(id));
             }

@@ -129,10 +129,6 @@ impl Event {
         self.is_of(endpoint) && self.request().is_some_and(Request::is_stream_read)
     }
 
-    pub fn brings_bytes(&self) -> bool {
-        matches!(self, Self::Received(.., 1..) | Self::Completed(_, Outcome { len: 1.., .. }))
-    }
-
     /// The request that it may complete.
     pub fn request(&self) -> Option<Request> {
         match self {

@@ -25,6 +25,7 @@ mod lane;
 mod link;
 mod listeners;
 mod matching;
+mod notice;
 mod operations;
 mod ordering;
 mod pairings;

@@ -2,7 +2,7 @@
 
 use super::Engine;
 use super::buffer::Buffer;
-use super::hub::{Event, Hub, Outcome, Waiter, would_wait};
+use super::hub::{Hub, Outcome, Waiter, would_wait};
 use super::link::Link;
 use std::collections::VecDeque;
 use ucs::{Error, Result, Span, error, slab::Id};
@@ -39,8 +39,6 @@ pub struct Stream {
     is_listed: bool,
     /// Unless some receive could take bytes and end later, no events need searching.
     has_deferred_reads: bool,
-    /// The endpoint's failure has waited for a receive that had failed too.
-    has_let_failed_read_pass: bool,
 }
 
 impl Read {
@@ -149,7 +147,7 @@ impl Link {
     }
 
     /// Whether a receive may have bytes that the program has not been told of. Later ones must wait.
-    fn has_untold_read(&self, hub: &Hub) -> bool {
+    pub(super) fn has_untold_read(&self, hub: &Hub) -> bool {
         self.stream.has_deferred_reads && hub.events.iter().any(|it| it.is_stream_read_of(self.id))
     }
 
@@ -233,19 +231,6 @@ impl Engine {
         hub.budget.refund_leaving(bytes.len(), 0);
         (0..headroom).for_each(|_| bytes.push_front(0));
         Ok(Some(bytes.into()))
-    }
-
-    /// Puts the endpoint's failure back in the queue, if a receive has ended behind it. A reader
-    /// that posts each from the last then gets all that had arrived, and its own failure, first.
-    pub fn postpone_failure(&mut self, endpoint: Id) -> bool {
-        let Some((link, hub)) = self.state.link(endpoint) else { return false };
-        let brings_bytes =
-            |event: &Event| event.is_stream_read_of(endpoint) && event.brings_bytes();
-        let must_wait = link.has_untold_read(hub)
-            && (hub.events.iter().any(brings_bytes)
-                || !std::mem::replace(&mut link.stream.has_let_failed_read_pass, true));
-        hub.events.extend(must_wait.then_some(Event::EndpointFailed(endpoint)));
-        must_wait
     }
 
     /// An endpoint whose stream has got bytes since it was last returned.

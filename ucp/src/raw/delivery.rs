@@ -70,6 +70,14 @@ impl<'a> Delivering<'a> {
         mark.store(thread_number() | if outer == NOBODY { 0 } else { NESTED }, Relaxed);
         Self { mark, outer }
     }
+
+    /// For a callback that a call runs by itself. That is no wait, so it does not count as nested.
+    pub(super) fn join(worker: &'a Worker) -> Self {
+        match worker.deliverer.load(Relaxed) {
+            NOBODY => Self::begin(worker),
+            outer => Self { mark: &worker.deliverer, outer },
+        }
+    }
 }
 
 impl Drop for Delivering<'_> {

@@ -8,7 +8,7 @@ use super::worker::Core;
 use super::{Id, Outcome, Prepare, Request, Started, Worker};
 use crate::engine::{Engine, Event, Purpose, Waiter};
 use std::sync::atomic::{Ordering::SeqCst, fence};
-use ucs::{Result, lock::Guard};
+use ucs::Result;
 
 impl Worker {
     /// Completes once the endpoint's earlier accesses are complete at the target and its earlier
@@ -19,9 +19,10 @@ impl Worker {
         let wait = |engine: &mut Engine, waiter| engine.flush_by_waiting(endpoint, waiter);
         let start = |request| match self.start_unqueued(endpoint, request, wait) {
             true => Started::Pending(request),
-            false => self.in_turn(self.start(endpoint, request, submit)),
+            false => self.start(endpoint, request, submit),
         };
-        self.flush_unless(|engine| engine.is_flushed(endpoint), prepare, start)
+        let is_own = |event: &Event| event.is_of(endpoint);
+        self.flush_unless(|engine| engine.is_flushed(endpoint), is_own, prepare, start)
     }
 
     /// Flushes every endpoint.
@@ -29,12 +30,13 @@ impl Worker {
     pub fn flush_all(&self, prepare: impl Prepare) -> Result<Started> {
         self.flush_unless(
             |engine| !engine.has_unsettled(true),
+            |event| event.request().is_some(),
             prepare,
             |request| {
-                self.in_turn(self.start(Id(0), request, |engine, _| {
+                self.start(Id(0), request, |engine, _| {
                     engine.flush_all(request);
                     Ok(())
-                }))
+                })
             },
         )
     }
@@ -68,17 +70,19 @@ impl Worker {
     /// A forced close waits only for what may concern its endpoint, since Mercury frees what it
     /// would need for a request.
     pub fn close(&self, endpoint: Id, force: bool, request: Request) -> Started {
-        let started = self.start_close(endpoint, force, request);
-        match (force && self.may_deliver()) || self.is_in_outermost_callback() {
-            true => self.behind(started, |event| event.may_concern(endpoint)),
-            false => self.in_turn(started),
-        }
+        let is_own = |event: &Event| event.may_concern(endpoint);
+        self.deferred_if(self.start_close(endpoint, force, request), |core| match force {
+            true => !self.may_deliver() || self.would_overtake_any(core, is_own),
+            false => self.would_overtake_own(core, is_own),
+        })
     }
 
     /// The same, once the program has heard of the endpoint's failure. Mercury cannot reconnect if
     /// that gives it a request.
     pub fn close_failed(&self, endpoint: Id, force: bool, request: Request) -> Started {
-        self.behind(self.start_close(endpoint, force, request), |event| event.is_of(endpoint))
+        self.deferred_if(self.start_close(endpoint, force, request), |core| {
+            self.would_overtake_any(core, |event| event.is_of(endpoint))
+        })
     }
 
     fn start_close(&self, endpoint: Id, force: bool, request: Request) -> Started {
@@ -87,21 +91,6 @@ impl Worker {
             engine.state.release(endpoint, force, waiter);
             Ok(())
         })
-    }
-
-    /// Has a close follow its endpoint's own events, since the program then frees what their
-    /// callbacks use. That holds in a callback too, unless it is nested already.
-    fn behind(&self, started: Started, is_own: impl Fn(&Event) -> bool) -> Started {
-        let must_wait = |core: Guard<'_, Core>| {
-            (self.would_overtake(&core) || self.is_in_outermost_callback())
-                && core.engine.state.hub.events.iter().any(is_own)
-        };
-        match started {
-            Started::Finished(request, outcome) if self.enter().is_ok_and(must_wait) => {
-                self.complete_later(request, outcome)
-            }
-            _ => started,
-        }
     }
 
     /// Closes an endpoint in the background.
@@ -113,19 +102,36 @@ impl Worker {
     fn flush_unless(
         &self,
         is_settled: impl FnOnce(&mut Engine) -> bool,
+        is_own: impl Fn(&Event) -> bool + Copy,
         prepare: impl Prepare,
         start: impl FnOnce(Request) -> Started,
     ) -> Result<Started> {
         fence(SeqCst);
         let mut core = self.enter()?;
         core.alternation.note_wait();
-        let (is_settled, must_wait) = (is_settled(&mut core.engine), self.would_overtake(&core));
+        let must_wait = |core: &Core| self.would_overtake_own(core, is_own);
+        let settled = is_settled(&mut core.engine).then(|| must_wait(&core));
         drop(core);
-        Ok(match (is_settled, must_wait) {
-            (true, false) => Started::Done(0),
-            (true, true) => self.complete_later(prepare()?, Outcome::default()),
-            (false, _) => start(prepare()?),
+        Ok(match settled {
+            Some(false) => Started::Done(0),
+            Some(true) => self.complete_later(prepare()?, Outcome::default()),
+            None => self.deferred_if(start(prepare()?), must_wait),
         })
+    }
+
+    /// Like [`would_overtake`](Self::would_overtake), but the events that an end vouches for count
+    /// in a callback too. The program may free what their callbacks use.
+    #[inline(always)]
+    fn would_overtake_own(&self, core: &Core, is_own: impl Fn(&Event) -> bool) -> bool {
+        !self.has_delivered_all(core)
+            && (self.would_overtake(core) || self.would_overtake_any(core, is_own))
+    }
+
+    /// None counts in a callback that is nested already, so that waits nest no deeper.
+    #[inline(never)]
+    fn would_overtake_any(&self, core: &Core, is_own: impl Fn(&Event) -> bool) -> bool {
+        (self.would_overtake(core) || self.is_in_outermost_callback())
+            && core.engine.state.hub.events.iter().any(is_own)
     }
 
     pub(super) fn must_wait_its_turn(&self) -> bool {
@@ -134,8 +140,13 @@ impl Worker {
 
     /// Puts an end that has come at once behind the events that are yet to be delivered.
     pub(super) fn in_turn(&self, started: Started) -> Started {
+        self.deferred_if(started, |core| self.would_overtake(core))
+    }
+
+    #[inline(always)]
+    fn deferred_if(&self, started: Started, must_wait: impl FnOnce(&Core) -> bool) -> Started {
         match started {
-            Started::Finished(request, outcome) if self.must_wait_its_turn() => {
+            Started::Finished(request, outcome) if self.enter().is_ok_and(|it| must_wait(&it)) => {
                 self.complete_later(request, outcome)
             }
             _ => started,

@@ -25,14 +25,18 @@ impl Worker {
             core = self.enter().ok()?;
         }
         core.awaiting_turn -= 1;
-        Some(Delivering::begin(self))
+        Some(Delivering::join(self))
     }
 
     /// Returns once the callback that another thread is in, if any, has.
     pub fn outlast_callback(&self) {
-        if self.is_shared() {
-            self.await_turn();
-        }
+        self.between_callbacks(|| ());
+    }
+
+    /// Runs `call` while no other thread is in a callback.
+    pub fn between_callbacks<T>(&self, call: impl FnOnce() -> T) -> T {
+        let _turn = self.is_shared().then(|| self.await_turn());
+        call()
     }
 
     /// Whether completing `request` could overlap another thread's callback with its own.

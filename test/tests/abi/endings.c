@@ -1,4 +1,4 @@
-/* A stream's receives beside its endpoint's failure and close, and beside the other ways to read. */
+/* An error handler, a close, a flush or a read does not overtake the callbacks that it must follow. */
 #include "fixture.h"
 #include <sched.h>
 
@@ -10,6 +10,9 @@ static struct reader {
     int record, records, failed_receives, failures;
     /* It posts again after a failure, or posts once more in its error handler. */
     int is_stubborn, reads_in_handler;
+    /* Its records are tagged messages, and it may probe for them in its main loop instead. */
+    int is_tagged, probes;
+    void *receive;
     int is_receiving, is_closing;
     void *close;
 } reader;
@@ -30,9 +33,20 @@ static void on_record(void *request, ucs_status_t status, size_t length, void *u
         read_on();
 }
 
+static void on_tagged_record(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info, void *unused)
+{
+    on_record(request, status, info->length, unused);
+}
+
 static void read_on(void)
 {
     size_t length;
+    if (reader.is_tagged) {
+        reader.is_receiving = 1;
+        reader.receive = ucp_tag_recv_nbx(receiver, &reader.record, sizeof(int), 2, EXACT,
+                                          CALLING(recv, on_tagged_record, NULL, UCP_OP_ATTR_FLAG_NO_IMM_CMPL));
+        return;
+    }
     ucp_request_param_t param =
         *CALLING(recv_stream, on_record, NULL, UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
     param.flags = UCP_STREAM_RECV_FLAG_WAITALL;
@@ -45,6 +59,9 @@ static void on_failure(void *unused, ucp_ep_h failed, ucs_status_t status)
 {
     (void)unused, (void)status;
     reader.failures++;
+    CHECK(reader.records == RECORDS);
+    if (reader.receive)
+        ucp_request_cancel(receiver, reader.receive);
     CHECK(reader.is_stubborn || !reader.is_receiving);
     if (reader.reads_in_handler)
         read_on();
@@ -61,9 +78,11 @@ static void send_all_and_end(void)
                                     .err_handler = {on_failure, NULL}};
     reader.ep = connect_workers(receiver, writer);
     OK(await(ucp_ep_modify_nb(reader.ep, &params)));
-    read_on();
+    if (!reader.probes)
+        read_on();
     for (int record = 0; record < RECORDS; record++)
-        await_alone(writer, ucp_stream_send_nbx(out, &record, sizeof record, &plain));
+        await_alone(writer, reader.is_tagged ? ucp_tag_send_nbx(out, &record, sizeof record, 2, &plain)
+                                             : ucp_stream_send_nbx(out, &record, sizeof record, &plain));
     await_alone(writer, ucp_ep_close_nbx(out, &plain));
     ucp_worker_destroy(writer);
     /* A send fails within its call once the async thread has seen the end. */
@@ -76,10 +95,46 @@ static void a_reader_gets_all_before_the_failure(struct reader habits)
 {
     reader = habits;
     send_all_and_end();
-    PROGRESS_UNTIL(reader.failures);
+    for (ucp_tag_recv_info_t info; !reader.failures; progress()) {
+        ucp_tag_message_h message = reader.probes ? ucp_tag_probe_nb(receiver, 2, EXACT, 1, &info) : NULL;
+        if (message) {
+            reader.records++;
+            OK(await(ucp_tag_msg_recv_nbx(receiver, &reader.record, sizeof(int), message, &plain)));
+        }
+    }
     await(reader.close);
-    CHECK(reader.records == RECORDS && reader.failed_receives && !reader.is_receiving);
-    CHECK(reader.failures == 1);
+    CHECK(reader.failures == 1 && !reader.is_receiving && (reader.failed_receives || reader.probes));
+}
+
+enum { GETS = 4 };
+static int gets_told;
+
+static void on_flush(void *request, ucs_status_t status, void *is_flushed)
+{
+    CHECK(status == UCS_OK && gets_told == GETS);
+    *(int *)is_flushed = 1;
+    ucp_request_free(request);
+}
+
+static void on_get(void *request, ucs_status_t status, void *is_flushed)
+{
+    OK(status);
+    ucp_request_free(request);
+    if (gets_told++ == 0) {
+        CHECK(UCS_PTR_IS_PTR(ucp_ep_flush_nbx(ep, CALLING(send, on_flush, is_flushed, 0))));
+        CHECK(UCS_PTR_IS_PTR(ucp_worker_flush_nbx(sender, CALLING(send, on_flush, (int *)is_flushed + 1, 0))));
+    }
+}
+
+static void a_flush_from_a_callback_follows_the_gets_before_it(void)
+{
+    static int source, targets[GETS], is_flushed[2];
+    const struct region region = expose(&source, sizeof source, 0, 0);
+    for (int nth = 0; nth < GETS; nth++)
+        CHECK(UCS_PTR_IS_PTR(ucp_get_nbx(ep, &targets[nth], sizeof(int), region.at, region.key,
+                                         CALLING(send, on_get, is_flushed, 0))));
+    PROGRESS_UNTIL(is_flushed[0] && is_flushed[1]);
+    withdraw(region);
 }
 
 static void no_bytes_overtake_a_receive_that_has_not_been_seen_to_end(void)
@@ -112,5 +167,8 @@ int main(void)
     a_reader_gets_all_before_the_failure((struct reader){0});
     a_reader_gets_all_before_the_failure((struct reader){.is_stubborn = 1});
     a_reader_gets_all_before_the_failure((struct reader){.reads_in_handler = 1});
+    a_reader_gets_all_before_the_failure((struct reader){.is_tagged = 1});
+    a_reader_gets_all_before_the_failure((struct reader){.is_tagged = 1, .probes = 1});
+    a_flush_from_a_callback_follows_the_gets_before_it();
     return tear_down();
 }
