@@ -54,6 +54,11 @@ fn prime_above(least: u64) -> u64 {
 }
 
 impl Index {
+    /// How many nodes it has room for.
+    pub fn room(&self) -> usize {
+        self.nodes
+    }
+
     /// Adds a node that is in `list` already. If that takes more room, all are added anew.
     #[inline(always)]
     pub fn add<T: Default>(&mut self, list: &List<T>, node: Node, key: impl Fn(&T) -> u64) {

@@ -12,7 +12,7 @@ pub use list::Node;
 
 /// How far a search scans before it builds an index.
 const SCAN: usize = 12;
-/// The unexpected queue keeps indexes for this many masks. MPI uses four.
+/// The unexpected queue keeps indexes for this many masks, and for the full one. MPI uses four.
 const MAX_MASKS: usize = 8;
 
 pub struct Receive<T> {
@@ -176,8 +176,8 @@ pub struct Unexpected<T> {
 struct View {
     mask: u64,
     index: Index,
-    /// Since the queue was last empty.
-    was_used: bool,
+    /// How often the queue has run empty since it was used.
+    idle_fillings: usize,
 }
 
 impl View {
@@ -236,13 +236,13 @@ impl<T: Default> Unexpected<T> {
         let Some(view) = self.views.iter_mut().find(|view| view.mask == mask) else {
             return self.search(tag & mask, mask);
         };
-        view.was_used = true;
+        view.idle_fillings = 0;
         view.oldest(&self.list, tag)
     }
 
     #[inline(never)]
     fn search(&mut self, tag: u64, mask: u64) -> Option<Node> {
-        let depth = if self.views.len() < MAX_MASKS { SCAN } else { usize::MAX };
+        let depth = if self.views.len() < MAX_MASKS || mask == !0 { SCAN } else { usize::MAX };
         let mut scan = self.list.iter();
         if let Some((node, _)) =
             scan.by_ref().take(depth).find(|(_, (found, _))| found & mask == tag)
@@ -250,7 +250,7 @@ impl<T: Default> Unexpected<T> {
             return Some(node);
         }
         scan.next()?;
-        let mut view = View { mask, index: Index::default(), was_used: true };
+        let mut view = View { mask, index: Index::default(), idle_fillings: 0 };
         view.index.fill(&self.list, |(found, _)| found & mask);
         let oldest = view.oldest(&self.list, tag);
         self.views.push(view);
@@ -275,11 +275,14 @@ impl<T: Default> Unexpected<T> {
     }
 
     /// A queue that was searched deep tends to be so again, and indexing a message as it arrives
-    /// overlaps the wait for the next.
+    /// overlaps the wait for the next. After a flood an index is slow to build, and so stays longer.
     #[cold]
     #[inline(never)]
     fn drop_idle_views(&mut self) {
-        self.views.retain_mut(|view| std::mem::take(&mut view.was_used));
+        self.views.retain_mut(|view| {
+            view.idle_fillings += 1;
+            view.idle_fillings <= 1 + view.index.room() / 64
+        });
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Node, &(u64, T))> {
@@ -293,6 +296,23 @@ mod tests {
 
     fn take_first<T>(model: &mut Vec<T>, matches: impl Fn(&T) -> bool) -> Option<T> {
         model.iter().position(matches).map(|at| model.remove(at))
+    }
+
+    #[test]
+    fn exact_tags_get_an_index_after_any_masks_and_a_large_one_lasts() {
+        let mut unexpected = Unexpected::<()>::default();
+        (0..1000).for_each(|tag| _ = unexpected.push(tag));
+        for mask in (0..20).map(|bit| !(1 << 32 << bit)).chain([!0]) {
+            assert!(unexpected.find(999, mask).is_some());
+        }
+        for tag in (0..1000).chain([0; 10]) {
+            if unexpected.is_empty() {
+                unexpected.push(tag);
+            }
+            let node = unexpected.find(tag, !0).unwrap();
+            unexpected.remove(node);
+        }
+        assert!(unexpected.views.iter().any(|view| view.mask == !0));
     }
 
     #[test]
