@@ -73,8 +73,14 @@ impl Data {
     fn scattered(self) -> Result<Buffer> {
         let Self { count, datatype, .. } = self;
         match datatype & UCP_DATATYPE_CLASS_MASK {
-            // SAFETY: the promise made to `new`.
-            UCP_DATATYPE_IOV => Ok(unsafe { Buffer::scattered(self.runs()) }),
+            UCP_DATATYPE_IOV => {
+                // A request's own claim covers a short list.
+                if count > 16 {
+                    ucs::headroom::claim("a copy of an iov", count.saturating_mul(48), 0)?;
+                }
+                // SAFETY: the promise made to `new`.
+                Ok(unsafe { Buffer::scattered(self.runs()) })
+            }
             UCP_DATATYPE_CONTIG => {
                 let size = datatype >> UCP_DATATYPE_SHIFT;
                 bail!(InvalidInput, "{count} elements of {size} bytes exceed the address space")

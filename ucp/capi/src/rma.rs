@@ -383,7 +383,8 @@ pub unsafe extern "C" fn ucp_worker_flush(worker: ucp_worker_h) -> ucs_status_t 
 }
 
 /// Holds each endpoint's later operations until its earlier accesses are complete. It blocks like a
-/// flush if the program could pass one with a store, to its own memory or through `ucp_rkey_ptr`.
+/// flush if the program could pass one with a store, to its own memory or through `ucp_rkey_ptr`,
+/// and for an endpoint that has thousands queued.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_fence(worker: ucp_worker_h) -> ucs_status_t {
     let worker = &*worker.raw;

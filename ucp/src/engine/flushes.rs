@@ -10,6 +10,9 @@ use super::link::{Link, Op};
 use crate::raw::{Context, Request};
 use ucs::{Result, slab::Id};
 
+/// A fence waits for an endpoint that has queued more, or a loop of fenced accesses would run ever further ahead.
+const MOST_FENCED: usize = 4096;
+
 impl Engine {
     pub fn flush(&mut self, id: Id, waiter: Waiter) -> Result<()> {
         match self.state.link(id) {
@@ -96,26 +99,30 @@ impl Engine {
         self.state.hub.unsettled = unsettled;
     }
 
+    /// The endpoints that a fence must wait for, to hold its caller back.
+    pub fn swamped(&self) -> Vec<Id> {
+        let is_swamped = |endpoint: &Endpoint| {
+            endpoint.link.as_ref().is_some_and(|link| link.backlog.len() > MOST_FENCED)
+                && (self.settings.async_progress || !self.state.is_own(endpoint))
+        };
+        self.state.unsettled_where(is_swamped)
+    }
+
     /// The unsettled endpoints to memory that this process can store to: its own context's, and if
     /// it `has_pointers`, any on this host. Only the async thread could serve another worker of ours.
     pub fn passable_by_stores(&self, has_pointers: bool) -> Vec<Id> {
-        let State { endpoints, hub, worker, .. } = &self.state;
         let is_passable = |endpoint: &Endpoint| {
             let (peer, lane) =
                 (endpoint.peer.worker, endpoint.link.as_ref().and_then(|it| it.lane));
             match self.state.is_own(endpoint) {
-                true => peer == *worker || self.settings.async_progress,
+                true => peer == self.state.worker || self.settings.async_progress,
                 false => {
                     has_pointers
                         && lane.is_none_or(|it| !self.carriers[it.transport].kind.is_network())
                 }
             }
         };
-        hub.unsettled
-            .iter()
-            .copied()
-            .filter(|&id| endpoints.get(id).is_some_and(is_passable))
-            .collect()
+        self.state.unsettled_where(is_passable)
     }
 }
 
@@ -123,6 +130,11 @@ impl State {
     /// Whether it leads to a worker of this context.
     fn is_own(&self, endpoint: &Endpoint) -> bool {
         Context::number_of(endpoint.peer.worker) == Context::number_of(self.worker)
+    }
+
+    fn unsettled_where(&self, holds: impl Fn(&Endpoint) -> bool) -> Vec<Id> {
+        let unsettled = self.hub.unsettled.iter().copied();
+        unsettled.filter(|&id| self.endpoints.get(id).is_some_and(&holds)).collect()
     }
 
     #[inline(never)]

@@ -24,8 +24,9 @@ impl Engine {
 
     pub fn submit(&mut self, id: Id, op: Op) -> Result<()> {
         let (link, hub) = self.state.usable(id)?;
+        // A fence or a close cannot be refused, so there must be room for those too.
         link.backlog
-            .try_reserve(1)
+            .try_reserve(4)
             .map_err(|_| error!(OutOfMemory, "cannot queue an operation"))?;
         link.enqueue(hub, op);
         Ok(())

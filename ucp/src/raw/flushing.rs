@@ -48,12 +48,15 @@ impl Worker {
     }
 
     /// A [`fence`](Self::fence) that ends once the program's own stores can pass nothing either: to
-    /// its regions, and if it `has_pointers` into its peers', to those. A flush still hears of failures.
+    /// its regions, and if it `has_pointers` into its peers', to those. It also waits for a long queue.
+    /// A flush still hears of failures.
     pub fn fence_for_stores(&self, has_pointers: bool) -> Result<Started> {
         fence(SeqCst);
         let endpoints = self.change(|engine| {
+            let mut endpoints = engine.swamped();
             engine.fence();
-            engine.passable_by_stores(has_pointers)
+            endpoints.append(&mut engine.passable_by_stores(has_pointers));
+            endpoints
         })?;
         if endpoints.is_empty() {
             return Ok(Started::Done(0));

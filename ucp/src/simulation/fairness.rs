@@ -1,6 +1,7 @@
 //! Traffic that never lets up holds nothing else back for long.
 
 use super::{pair_on, turns};
+use crate::raw::Started;
 use crate::{Access, Atomic, Endpoint, Memory, RemoteKey, Request, Worker};
 use std::collections::VecDeque;
 use std::time::Instant;
@@ -126,4 +127,19 @@ fn one_of_hundreds_of_stalled_endpoints_goes_on_when_it_alone_has_room() {
         drop(endpoints);
         turns(&workers, Instant::now());
     }
+}
+
+#[test]
+fn a_fence_holds_back_a_program_that_runs_far_ahead() {
+    let (workers, [Side { endpoint, key, .. }, _]) = &sides(Weather::CALM);
+    let raw = workers[0].raw();
+    let mut fences = std::iter::repeat_with(|| {
+        drop(endpoint.start_get(key, 0, vec![0]));
+        raw.fence_for_stores(false).unwrap()
+    });
+    assert!(fences.by_ref().take(2000).all(|it| matches!(it, Started::Done(_))));
+    let held = fences.take(100).find(|it| matches!(it, Started::Pending(_))).unwrap();
+    settle(workers);
+    // SAFETY: the request is this test's.
+    assert!(unsafe { raw.finish(held) }.error.is_none());
 }
