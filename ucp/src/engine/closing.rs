@@ -186,7 +186,7 @@ impl Link {
         self.backlog.iter().any(|op| op.waiter() == waiter)
             || self.awaited.iter().any(|(_, awaited)| awaited.waiter() == waiter)
             || self.waiting_for_posted.iter().any(|&(_, it)| it == waiter)
-            || self.pushes.iter().any(|push| push.waiter() == waiter)
+            || self.pushes.iter().chain(&self.unfed).any(|push| push.waiter() == waiter)
             || matches!(&self.inflow, Inflow::Receive(transfer) if transfer.waiter == waiter)
     }
 
@@ -219,7 +219,7 @@ impl Link {
         }
         let had_posted = !self.waiting_for_posted.is_empty();
         let posted = self.waiting_for_posted.drain(..).map(|(_, waiter)| waiter);
-        let pushed = self.pushes.drain(..).map(|push| push.waiter());
+        let pushed = self.pushes.drain(..).chain(self.unfed.drain(..)).map(|push| push.waiter());
         posted.chain(pushed).for_each(|waiter| hub.complete(waiter, error.clone().into()));
         self.fail_backlog(hub, error, had_posted);
         (self.replies, self.to_fetch) = Default::default();

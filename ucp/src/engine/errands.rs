@@ -105,6 +105,7 @@ impl Link {
                 let source = Source::Region { region, address };
                 let push = Push { id, source, sent: 0, len, zero_copy: false };
                 self.pushes.insert(place(self.pushes.len()), push);
+                self.may_push_regions = true;
             }
             Task::Rendezvous => self.to_fetch.insert(place(self.to_fetch.len()), Id(id)),
         }

@@ -92,6 +92,12 @@ impl Engine {
 }
 
 impl Hub {
+    /// Whether `waiter`'s message is packed only once it is [woken](Self::wake_feeder).
+    pub fn has_feeder(&self, waiter: Waiter) -> bool {
+        let Waiter::Group(id) = waiter else { return false };
+        self.groups.get(id).is_some_and(|group| group.feeder.is_some())
+    }
+
     /// Has the next piece of `waiter`'s message packed. False if that is on its way anyhow.
     pub fn wake_feeder(&mut self, waiter: Waiter, is_on_network: bool) -> bool {
         let Waiter::Group(id) = waiter else { return false };

@@ -262,12 +262,17 @@ impl Link {
         }
     }
 
-    /// Those that wait for the application to pack are passed by, and only the first of them is fed.
+    /// Those that wait for the application to pack are passed by. Only the first of them is fed, and
+    /// the others are set aside until one such has ended.
     pub(super) fn run_pushes(&mut self, hub: &mut Hub, lane: &mut Lane<'_>) -> Step {
         let mut starved = 0;
         while let Some(mut push) = self.pushes.remove(starved) {
             if self.push(hub, lane, &mut push).is_err() {
                 let (waiter, is_starved) = (push.waiter(), push.is_starved());
+                if is_starved && starved > 0 && hub.has_feeder(waiter) {
+                    self.unfed.push_back(push);
+                    continue;
+                }
                 self.pushes.insert(starved, push);
                 if !is_starved {
                     return Err(Stalled::Blindly);
@@ -281,6 +286,9 @@ impl Link {
                 self.send_replies(lane)?;
             } else {
                 self.closing.pushes_owed = self.closing.pushes_owed.saturating_sub(1);
+                if let Some(next) = self.unfed.pop_front_if(|_| push.pieces().is_some()) {
+                    self.pushes.insert(starved, next);
+                }
             }
         }
         if starved == 0 { Ok(()) } else { Err(Stalled::Blindly) }

@@ -86,7 +86,12 @@ impl Push {
 
     /// Whether it waits for a piece to be packed.
     pub fn is_starved(&self) -> bool {
-        matches!(&self.source, Source::Message(buffer, _) if buffer.pieces().is_some_and(Pieces::are_spent))
+        self.pieces().is_some_and(Pieces::are_spent)
+    }
+
+    pub fn pieces(&self) -> Option<&Pieces> {
+        let Source::Message(buffer, _) = &self.source else { return None };
+        buffer.pieces()
     }
 }
 
@@ -208,6 +213,10 @@ pub struct Link {
     pub waiting_for_posted: VecDeque<(u64, Waiter)>,
     pub replies: VecDeque<Reply>,
     pub pushes: VecDeque<Push>,
+    /// Those that wait to be packed, behind one of the others that is in pieces too.
+    pub unfed: VecDeque<Push>,
+    /// Whether any of the pushes may answer a get.
+    pub may_push_regions: bool,
     pub fairness: Fairness,
     /// The offers that wait to be [acted on](Self::act_on_offer).
     pub to_fetch: VecDeque<Id>,
@@ -251,6 +260,8 @@ impl Link {
             waiting_for_posted: VecDeque::new(),
             replies: VecDeque::new(),
             pushes: VecDeque::new(),
+            unfed: VecDeque::new(),
+            may_push_regions: false,
             fairness: Fairness::default(),
             to_fetch: VecDeque::new(),
             awaited: Slab::default(),

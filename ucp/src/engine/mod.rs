@@ -338,7 +338,7 @@ impl Engine {
     pub fn begin_to_leave(&mut self) {
         for id in self.state.endpoints.ids_where(|_| true) {
             if let Some((link, _)) = self.state.link(id) {
-                link.closing.pushes_owed = link.pushes.len() + link.receipts();
+                link.closing.pushes_owed = link.pushes.len() + link.unfed.len() + link.receipts();
             }
         }
     }

@@ -215,7 +215,11 @@ impl Engine {
             Inflow::Receive(it) => Some(self.describe(it)),
             _ => None,
         };
-        let leaving = link.pushes.iter().map(|it| format!("payload, {} of {} B", it.sent, it.len));
+        let leaving = link
+            .pushes
+            .iter()
+            .chain(&link.unfed)
+            .map(|it| format!("payload, {} of {} B", it.sent, it.len));
         list(out, "waiting for the peer", awaited.chain(arriving).chain(leaving))?;
         match (link.stream.bytes.len(), link.stream.reads.len()) {
             (0, 0) => Ok(()),

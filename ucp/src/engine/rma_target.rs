@@ -76,13 +76,14 @@ impl Link {
         if hub.errand.is_some() {
             self.queue_get_errand(hub);
         }
-        if self.pushes.is_empty() { Ok(()) } else { self.copy_gets(hub, written) }
+        if self.may_push_regions { self.copy_gets(hub, written) } else { Ok(()) }
     }
 
     /// Short ones become replies wherever they are, and so stay ahead of the write's own reply.
     #[inline(never)]
     fn copy_gets(&mut self, hub: &mut Hub, written: Range<u64>) -> Result<()> {
         let mut result = Ok(());
+        self.may_push_regions = false;
         self.pushes.retain_mut(|push| {
             let Source::Region { region, address } = push.source else { return true };
             let is_short = push.len <= uct::MIN_MESSAGE && push.sent == 0;
@@ -104,8 +105,8 @@ impl Link {
                     (push.sent, push.len) = (0, copy.len());
                     push.source = Source::Message(Buffer::owned(copy), Waiter::Nobody);
                 }
-                Some(Err(why)) => result = Err(why),
-                None => {}
+                Some(Err(why)) => (result, self.may_push_regions) = (Err(why), true),
+                None => self.may_push_regions = true,
             }
             true
         });
