@@ -1228,7 +1228,8 @@ ucs_status_ptr_t ucp_worker_flush_nb(ucp_worker_h worker,
 ucs_status_t ucp_worker_flush(ucp_worker_h worker);
 
 // Holds each endpoint's later operations until its earlier accesses are complete. It blocks like a
-// flush if the program could pass one with a store, to its own memory or through `ucp_rkey_ptr`.
+// flush if the program could pass one with a store, to its own memory or through `ucp_rkey_ptr`,
+// and for an endpoint that has thousands queued.
 ucs_status_t ucp_worker_fence(ucp_worker_h worker);
 
 // Describes a status in a few words.
