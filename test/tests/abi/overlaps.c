@@ -135,6 +135,31 @@ static void a_cancel_that_waits_leaves_its_receive_to_the_callback(void)
     CHECK(cancelled.calls == 1 && await(unmatched) == UCS_ERR_CANCELED && await(receive) == UCS_OK);
 }
 
+static void *poll_stream_until_left(void *polled)
+{
+    for (size_t length; stage != LEFT; sched_yield())
+        CHECK(!ucp_stream_recv_data_nb(polled, &length));
+    return NULL;
+}
+
+static void reading_a_stream_waits_and_makes_nobody_wait(void)
+{
+    size_t length;
+    ucp_ep_h own = connect_workers(receiver, receiver);
+    void *receive = receive_lingering();
+    OUTLASTS_THE_CALLBACK(CHECK(!ucp_stream_recv_data_nb(own, &length)));
+    CHECK(await(receive) == UCS_OK && await(ucp_ep_flush_nbx(own, &plain)) == UCS_OK);
+
+    stage = WAITING;
+    CHECK(pthread_create(&other, NULL, poll_stream_until_left, own) == 0);
+    /* A flush would give a request, if the poller passed for a callback. */
+    for (int flushes = 0; flushes < 20000; flushes++)
+        CHECK(!ucp_ep_flush_nbx(own, &plain));
+    stage = LEFT;
+    pthread_join(other, NULL);
+    OK(await(ucp_ep_close_nbx(own, &plain)));
+}
+
 static ucs_status_t linger_on_message(void *unused, void *data, size_t length, ucp_ep_h back, unsigned flags)
 {
     (void)unused, (void)data, (void)length, (void)back, (void)flags;
@@ -235,6 +260,7 @@ int main(void)
     callbacks_within_calls_do_not_overlap_it();
     a_cancel_that_waits_leaves_its_receive_to_the_callback();
     cancelling_a_send_does_not_wait();
+    reading_a_stream_waits_and_makes_nobody_wait();
     removing_a_handler();
     closing_an_endpoint_or_removing_its_handler();
     destroying_a_listener();

@@ -45,8 +45,7 @@ pub unsafe extern "C" fn ucp_stream_recv_nbx(
         let (buffer, mut unpacking) = params.data(buffer, count)?.incoming()?;
         unpacking.iter_mut().for_each(|it| it.is_of_stream = true);
         let request = operation.request_with(unpacking)?;
-        let receive = || worker.receive_stream(ep.id, buffer, (fill, params.may_wait()), request);
-        let started = if params.may_wait() { receive() } else { worker.between_callbacks(receive) };
+        let started = worker.receive_stream(ep.id, buffer, (fill, params.may_wait()), request);
         operation.conclude_with(started, |outcome| {
             if !length.is_null() {
                 *length = outcome.len;
@@ -62,9 +61,7 @@ pub unsafe extern "C" fn ucp_stream_recv_data_nb(
     length: *mut usize,
 ) -> ucs_status_ptr_t {
     status_ptr(|| {
-        // Another thread may be in the callback of the bytes before these.
-        let worker = &*ep.worker.raw;
-        let Some(block) = worker.between_callbacks(|| worker.take_stream(ep.id, HEADROOM))? else {
+        let Some(block) = ep.worker.raw.take_stream_in_turn(ep.id, HEADROOM)? else {
             return Ok(std::ptr::null_mut());
         };
         let block = Box::into_raw(block.into_boxed_slice());

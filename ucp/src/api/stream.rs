@@ -44,8 +44,8 @@ impl<M: Threading> Endpoint<M> {
     }
 
     /// All the bytes that have arrived, once there are any and earlier receives are complete.
-    /// At the stream's end it gives
-    /// [`EndOfStream`](crate::ErrorKind::EndOfStream), and if bytes may have been lost, another error.
+    /// At the stream's end it gives [`EndOfStream`](crate::ErrorKind::EndOfStream), and if bytes
+    /// may have been lost, another error.
     pub fn stream_data(&self) -> Next<'_, Result<Vec<u8>>, M> {
         Next::new(self.worker(), [self.id.0, 0], |worker, [id, _]| {
             worker.raw().take_stream(Id(id), 0).transpose()

@@ -3,12 +3,13 @@
 //! A call that may end at once takes `prepare`, which makes its request only if one is needed.
 //! No call delivers anything: a request that ends inside one comes back as [`Started::Finished`].
 
+use super::worker::Core;
 use super::{
     ActiveMessage, Buffer, Claimed, Class, Delivery, Fill, Id, MAX_ACTIVE_HEADER, Outcome, Request,
     Worker,
 };
 use crate::engine::{Engine, Envelope, Outgoing, Short, Waiter, kind};
-use ucs::{Result, bail, error, out_of_line};
+use ucs::{Result, bail, error, lock::Guard, out_of_line};
 use uct::Message;
 
 /// What became of a call that starts an operation.
@@ -60,7 +61,17 @@ impl Worker {
         request: Request,
         submit: impl FnOnce(&mut Engine, Waiter) -> Result<()>,
     ) -> Started {
-        let outcome = self.enter().and_then(|mut core| {
+        Self::start_under(self.enter(), endpoint, request, submit)
+    }
+
+    #[inline(always)]
+    fn start_under(
+        lock: Result<Guard<'_, Core>>,
+        endpoint: Id,
+        request: Request,
+        submit: impl FnOnce(&mut Engine, Waiter) -> Result<()>,
+    ) -> Started {
+        let outcome = lock.and_then(|mut core| {
             core.is_primed = false;
             let (engine, waiter) = (&mut core.engine, Waiter::Request(request));
             let queued_before = engine.state.hub.events.len();
@@ -305,7 +316,9 @@ impl Worker {
         request: Request,
     ) -> Started {
         request.mark_as_stream_read();
-        let started = self.start(endpoint, request, |engine, waiter| {
+        // Another thread may be in the callback of the bytes before these.
+        let lock = if may_wait { self.enter() } else { self.enter_between_callbacks() };
+        let started = Self::start_under(lock, endpoint, request, |engine, waiter| {
             engine.receive_stream(endpoint, buffer, (fill, may_wait), waiter)
         });
         if may_wait { self.after_earlier_events(started) } else { started }
@@ -331,6 +344,14 @@ impl Worker {
     /// Takes what an endpoint's stream has buffered, behind `headroom` zeroes.
     pub fn take_stream(&self, endpoint: Id, headroom: usize) -> Result<Option<Vec<u8>>> {
         self.change(|engine| engine.take_stream(endpoint, headroom))?
+    }
+
+    /// The same, once any callback that another thread is in has returned. It may be of earlier bytes.
+    pub fn take_stream_in_turn(&self, endpoint: Id, headroom: usize) -> Result<Option<Vec<u8>>> {
+        let mut core = self.enter_between_callbacks()?;
+        let taken = core.engine.take_stream(endpoint, headroom);
+        core.catch_up();
+        taken
     }
 
     /// An endpoint whose stream has got bytes since it was last returned.

@@ -7,7 +7,7 @@ use super::delivery::{Delivering, NOBODY};
 use super::hooks::as_callback;
 use super::worker::Core;
 use super::{Outcome, Request, Started, Worker};
-use ucs::out_of_line;
+use ucs::{Result, lock::Guard, out_of_line};
 
 impl Worker {
     /// Whether progress is to begin no further callback, since a call is waiting for its turn.
@@ -15,28 +15,23 @@ impl Worker {
         core.awaiting_turn > 0 && self.deliverer() == NOBODY
     }
 
-    /// `None` in a forked child.
-    fn await_turn(&self) -> Option<Delivering<'_>> {
-        let mut core = self.enter().ok()?;
+    /// Locks the worker while no other thread is in a callback. That is no turn, so threads that
+    /// poll by this do not keep progress from delivering.
+    pub(super) fn enter_between_callbacks(&self) -> Result<Guard<'_, Core>> {
+        let mut core = self.enter()?;
         core.awaiting_turn += 1;
-        while !self.may_deliver() {
+        while self.is_shared() && !self.may_deliver() {
             drop(core);
             std::thread::yield_now();
-            core = self.enter().ok()?;
+            core = self.enter()?;
         }
         core.awaiting_turn -= 1;
-        Some(Delivering::join(self))
+        Ok(core)
     }
 
     /// Returns once the callback that another thread is in, if any, has.
     pub fn outlast_callback(&self) {
-        self.between_callbacks(|| ());
-    }
-
-    /// Runs `call` while no other thread is in a callback.
-    pub fn between_callbacks<T>(&self, call: impl FnOnce() -> T) -> T {
-        let _turn = self.is_shared().then(|| self.await_turn());
-        call()
+        drop(self.enter_between_callbacks());
     }
 
     /// Whether completing `request` could overlap another thread's callback with its own.
@@ -55,7 +50,7 @@ impl Worker {
             return call();
         }
         out_of_line(|| {
-            let _turn = self.await_turn();
+            let _turn = self.enter_between_callbacks().map(|_locked| Delivering::join(self));
             as_callback(call)
         })
     }
