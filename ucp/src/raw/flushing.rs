@@ -10,6 +10,9 @@ use crate::engine::{Engine, Event, Purpose, Waiter};
 use std::sync::atomic::{Ordering::SeqCst, fence};
 use ucs::Result;
 
+/// An end waits behind more events without asking whose they are, since each one's callback may flush.
+const MOST_SEARCHED: usize = 256;
+
 impl Worker {
     /// Completes once the endpoint's earlier accesses are complete at the target and its earlier
     /// sends have left. If the endpoint is connecting, that waits for the connection.
@@ -126,8 +129,10 @@ impl Worker {
     /// in a callback too. The program may free what their callbacks use.
     #[inline(always)]
     fn would_overtake_own(&self, core: &Core, is_own: impl Fn(&Event) -> bool) -> bool {
+        let is_long = core.engine.state.hub.events.len() > MOST_SEARCHED;
         !self.has_delivered_all(core)
-            && (self.would_overtake(core) || self.would_overtake_any(core, is_own))
+            && (self.would_overtake(core)
+                || self.would_overtake_any(core, |event| is_long || is_own(event)))
     }
 
     /// None counts in a callback that is nested already, so that waits nest no deeper.
