@@ -12,6 +12,8 @@ static struct reader {
     int is_stubborn, reads_in_handler;
     /* Its records are tagged messages, and it may probe for them in its main loop instead. */
     int is_tagged, probes;
+    /* Other endpoints' messages pile up while it reads. */
+    int is_in_crowd;
     void *receive;
     int is_receiving, is_closing;
     void *close;
@@ -91,10 +93,26 @@ static void send_all_and_end(void)
             ucp_request_free(send);
 }
 
+/* It takes 256 endpoints for one to share the reader's account of buffered messages. */
+static void crowd_in(void)
+{
+    static const char long_message[1000];
+    for (ucp_tag_t tag = 100; tag < 100 + 256; tag++) {
+        const ucp_ep_h own = connect_workers(receiver, receiver);
+        void *send = ucp_tag_send_nbx(own, long_message, sizeof long_message, tag, &plain);
+        if (send)
+            ucp_request_free(send);
+        for (ucp_tag_recv_info_t info; !ucp_tag_probe_nb(receiver, tag, EXACT, 0, &info);)
+            sched_yield();
+    }
+}
+
 static void a_reader_gets_all_before_the_failure(struct reader habits)
 {
     reader = habits;
     send_all_and_end();
+    if (reader.is_in_crowd)
+        crowd_in();
     for (ucp_tag_recv_info_t info; !reader.failures; progress()) {
         ucp_tag_message_h message = reader.probes ? ucp_tag_probe_nb(receiver, 2, EXACT, 1, &info) : NULL;
         if (message) {
@@ -169,6 +187,7 @@ int main(void)
     a_reader_gets_all_before_the_failure((struct reader){.reads_in_handler = 1});
     a_reader_gets_all_before_the_failure((struct reader){.is_tagged = 1});
     a_reader_gets_all_before_the_failure((struct reader){.is_tagged = 1, .probes = 1});
+    a_reader_gets_all_before_the_failure((struct reader){.is_in_crowd = 1});
     a_flush_from_a_callback_follows_the_gets_before_it();
     return tear_down();
 }

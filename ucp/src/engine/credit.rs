@@ -65,7 +65,7 @@ impl Link {
     }
 
     /// How much of the budget the peer's messages take.
-    pub(super) fn share(&self, hub: &Hub) -> usize {
+    fn share(&self, hub: &Hub) -> usize {
         hub.budget.share_of(self.account) + self.stream.bytes.len()
     }
 

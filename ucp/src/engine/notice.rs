@@ -14,8 +14,8 @@ const PATIENCE: u8 = 8;
 
 #[derive(Default)]
 pub struct Notice {
-    /// What was left at the last look.
-    unread: usize,
+    /// The least that has been [left](Link::unread).
+    unread: [usize; 2],
     patience: u8,
     /// It has waited for a stream's receive that took nothing. A reader may post those for ever.
     has_let_failed_read_pass: bool,
@@ -25,16 +25,21 @@ impl Link {
     /// Comes when the endpoint has failed.
     pub(super) fn note_unread(&mut self, hub: &Hub) {
         self.closing.notice =
-            Notice { unread: self.share(hub), patience: PATIENCE, ..Notice::default() };
+            Notice { unread: self.unread(hub), patience: PATIENCE, ..Notice::default() };
+    }
+
+    /// Of its messages and of its stream. Another endpoint may share the account, and add to the first.
+    fn unread(&self, hub: &Hub) -> [usize; 2] {
+        [hub.budget.share_of(self.account), self.stream.bytes.len()]
     }
 
     fn holds_notice_back(&mut self, hub: &Hub) -> bool {
-        let (unread, has_untold_read) = (self.share(hub), self.has_untold_read(hub));
+        let (unread, has_untold_read) = (self.unread(hub), self.has_untold_read(hub));
         let notice = &mut self.closing.notice;
-        // Another endpoint may share the account, and add to it.
-        if unread < notice.unread {
-            (notice.unread, notice.patience) = (unread, PATIENCE);
-        } else if unread > 0 && notice.patience > 0 {
+        let least = [0, 1].map(|kind| unread[kind].min(notice.unread[kind]));
+        if least != notice.unread {
+            (notice.unread, notice.patience) = (least, PATIENCE);
+        } else if least != [0, 0] && notice.patience > 0 {
             notice.patience -= 1;
         } else {
             return has_untold_read
