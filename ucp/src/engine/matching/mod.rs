@@ -12,7 +12,7 @@ pub use list::Node;
 
 /// How far a search scans before it builds an index.
 const SCAN: usize = 12;
-/// The unexpected queue keeps indexes for this many masks, and for the full one. MPI uses four.
+/// The unexpected queue indexes no further mask, but for the full one, while this many are in use. MPI uses four.
 const MAX_MASKS: usize = 8;
 
 pub struct Receive<T> {
@@ -242,7 +242,11 @@ impl<T: Default> Unexpected<T> {
 
     #[inline(never)]
     fn search(&mut self, tag: u64, mask: u64) -> Option<Node> {
-        let depth = if self.views.len() < MAX_MASKS || mask == !0 { SCAN } else { usize::MAX };
+        let has_room = |views: &[View]| views.len() < MAX_MASKS || mask == !0;
+        if !has_room(&self.views) {
+            self.views.retain(|view| view.idle_fillings <= 1);
+        }
+        let depth = if has_room(&self.views) { SCAN } else { usize::MAX };
         let mut scan = self.list.iter();
         if let Some((node, _)) =
             scan.by_ref().take(depth).find(|(_, (found, _))| found & mask == tag)
@@ -313,6 +317,19 @@ mod tests {
             unexpected.remove(node);
         }
         assert!(unexpected.views.iter().any(|view| view.mask == !0));
+    }
+
+    #[test]
+    fn an_idle_index_makes_room_for_one_in_use() {
+        let mut unexpected = Unexpected::<()>::default();
+        for mask in (0..2 * MAX_MASKS).map(|bit| !(1 << 32 << bit)) {
+            (0..2000).for_each(|tag| _ = unexpected.push(tag));
+            assert!(unexpected.find(1999, mask).is_some());
+            assert!(unexpected.views.iter().any(|view| view.mask == mask));
+            while let Some(oldest) = unexpected.find(0, 0) {
+                unexpected.remove(oldest);
+            }
+        }
     }
 
     #[test]
