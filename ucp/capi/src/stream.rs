@@ -61,7 +61,7 @@ pub unsafe extern "C" fn ucp_stream_recv_data_nb(
     length: *mut usize,
 ) -> ucs_status_ptr_t {
     status_ptr(|| {
-        let Some(block) = ep.worker.raw.take_stream_in_turn(ep.id, HEADROOM)? else {
+        let Some(block) = ep.worker.raw.take_stream_between_callbacks(ep.id, HEADROOM)? else {
             return Ok(std::ptr::null_mut());
         };
         let block = Box::into_raw(block.into_boxed_slice());

@@ -301,8 +301,7 @@ impl Worker {
     /// Drops an active message that this worker delivered.
     pub fn release_active(&self, message: ActiveMessage) {
         if let Ok(mut core) = self.enter() {
-            core.engine.release_active(message);
-            core.catch_up();
+            core.change(|engine| engine.release_active(message));
         }
     }
 
@@ -347,11 +346,12 @@ impl Worker {
     }
 
     /// The same, once any callback that another thread is in has returned. It may be of earlier bytes.
-    pub fn take_stream_in_turn(&self, endpoint: Id, headroom: usize) -> Result<Option<Vec<u8>>> {
-        let mut core = self.enter_between_callbacks()?;
-        let taken = core.engine.take_stream(endpoint, headroom);
-        core.catch_up();
-        taken
+    pub fn take_stream_between_callbacks(
+        &self,
+        endpoint: Id,
+        headroom: usize,
+    ) -> Result<Option<Vec<u8>>> {
+        self.enter_between_callbacks()?.change(|engine| engine.take_stream(endpoint, headroom))
     }
 
     /// An endpoint whose stream has got bytes since it was last returned.

@@ -70,6 +70,14 @@ impl Core {
         self.pacer.begin_waiting();
     }
 
+    /// Makes a change, and sends whatever it calls for.
+    #[inline(always)]
+    pub fn change<T>(&mut self, change: impl FnOnce(&mut Engine) -> T) -> T {
+        let value = change(&mut self.engine);
+        self.catch_up();
+        value
+    }
+
     /// Sends whatever a change has called for.
     #[inline(always)]
     pub fn catch_up(&mut self) {
@@ -259,13 +267,10 @@ impl Worker {
         Some(core)
     }
 
-    /// Makes a change, and sends whatever it calls for.
+    /// Locks the worker for one [change](Core::change).
     #[inline(always)]
     pub(super) fn change<T>(&self, change: impl FnOnce(&mut Engine) -> T) -> Result<T> {
-        let mut core = self.enter()?;
-        let value = change(&mut core.engine);
-        core.catch_up();
-        Ok(value)
+        Ok(self.enter()?.change(change))
     }
 
     /// Whether threads may call it at the same time.
